@@ -1,0 +1,1 @@
+"""The package for cluster deployments, installed as `raytrain.cluster`."""

@@ -1,0 +1,3 @@
+"""Distributed training that neither the worker count nor a crash can change."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,153 @@
+"""Showing a run as it goes: a live bar on a terminal, plain lines in a pipe."""
+
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from raytrain.cli.output import duration, printable
+from raytrain.runs.attempt import Pulse
+from raytrain.runs.journal import Feed, Level, Record, metrics_of
+from raytrain.runs.run import Run
+
+PLAIN_EVERY_S = 5.0
+PREFIX = {"info": "", "warning": "Warning: ", "error": "Error: "}
+STYLE = {"info": None, "warning": "yellow", "error": "red"}
+
+
+def record_text(record: Record, synthetic: bool) -> str | None:
+    """Return the line for an event or a point of the journal."""
+    if "text" in record:
+        return f"{PREFIX[record['level']]}{record['text']}"
+    metrics = metrics_of(record)
+    if "train/loss" in metrics:
+        parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
+        parts.append(f"{metrics['perf/examples_per_s']:,.0f} examples/s")
+    else:  # breakdowns, such as val/accuracy/colour, are for the summary and MLflow
+        parts = [
+            f"{key} {value:.4f}"
+            for key, value in metrics.items()
+            if key.startswith(("val/", "test/")) and key.count("/") == 1
+        ]
+        if not parts:
+            return None
+        parts += ["(synthetic data)"] if synthetic else []
+    return "  ".join([f"step {record['step']:,}", *parts])
+
+
+class _Pace:
+    """Estimates the time left from the last minute."""
+
+    def __init__(self) -> None:
+        self.marks: deque[tuple[float, int]] = deque()
+
+    def left(self, done: int, total: int) -> str:
+        now = time.monotonic()
+        if self.marks and done < self.marks[-1][1]:
+            self.marks.clear()
+        if not self.marks or done > self.marks[-1][1]:
+            self.marks.append((now, done))
+        while len(self.marks) > 2 and now - self.marks[1][0] > 60:
+            self.marks.popleft()
+        then, before = self.marks[0]
+        if done == before or done >= total:
+            return ""
+        return f"{duration((total - done) * (self.marks[-1][0] - then) / (done - before))} left"
+
+
+class Display:
+    """A `View`. A closed pipe or terminal never ends the run that it shows."""
+
+    def __init__(self, *, stderr: bool) -> None:
+        self._stream = sys.stderr if stderr else sys.stdout
+        self._console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+        )
+        self._line = self._bar.add_task("", detail="")
+        self._live = self._stream.isatty() and self._console.is_interactive
+        self._shown_at = 0.0
+        self._label = ""
+        self._pace, self._training_pace = _Pace(), _Pace()
+        self._feed: Feed | None = None
+        self._synthetic = False
+        self._loss = self._left = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar.live.is_started:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def say(self, text: str, level: Level = "info") -> None:
+        self._print(PREFIX[level] + text, level)
+
+    def _print(self, text: str, level: Level = "info") -> None:
+        with suppress(OSError):
+            if self._live:
+                self._console.print(printable(text), style=STYLE[level], soft_wrap=True)
+            else:
+                print(printable(text), file=self._stream, flush=True)
+
+    def _due(self, period: float) -> bool:
+        if (now := time.monotonic()) - self._shown_at < period:
+            return False
+        self._shown_at = now
+        return True
+
+    def _draw(self, label: str, done: int, total: int, detail: str) -> None:
+        if self._due(0.2):
+            with suppress(OSError):
+                self._bar.start()
+                self._bar.update(
+                    self._line, description=label, completed=done, total=total or 1, detail=detail
+                )
+                self._bar.refresh()
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if label != self._label:
+            self._label, self._pace, self._shown_at = label, _Pace(), 0.0
+        detail = f"{done:,}/{total:,}  {self._pace.left(done, total)}".rstrip() if total else ""
+        if self._live:
+            self._draw(label, done, total, detail)
+        elif total and self._due(PLAIN_EVERY_S):
+            self._print(f"{label}: {detail}")
+
+    def follow(self, run: Run) -> None:
+        self._feed, self._synthetic = Feed(run.folder), run.identity.synthetic
+        self._feed.read()
+        self._shown_at = 0.0
+
+    def refresh(self, pulse: Pulse | None) -> None:
+        if pulse and pulse.first_step_at:
+            self._left = self._training_pace.left(pulse.step, pulse.steps)
+        for record in self._feed.read() if self._feed else []:
+            if (text := record_text(record, self._synthetic)) is None:
+                continue
+            if "train/loss" not in record:
+                self._print(text, record.get("level", "info"))
+            elif self._live:
+                self._loss = f"loss {record['train/loss']:.4f}"
+            elif self._due(PLAIN_EVERY_S):
+                self._print(f"{text}  {self._left}".rstrip())
+        if not self._live:
+            return
+        if pulse is None or pulse.phase == "starting":
+            self._draw("Starting workers" if not self._loss else "Waiting for workers", 0, 0, "")
+            return
+        label = pulse.phase.capitalize()
+        if pulse.phase in ("validating", "testing"):
+            label += f" {pulse.done}/{pulse.total}"
+        detail = f"step {pulse.step:,}/{pulse.steps:,}  {self._loss}  {self._left}"
+        self._draw(label, pulse.step, pulse.steps, detail)

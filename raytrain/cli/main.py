@@ -1,0 +1,64 @@
+"""The `raytrain` command, and how it ends."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+
+import click
+
+from raytrain import __version__
+from raytrain.cli import manage, tools, train
+from raytrain.cli.output import printable
+from raytrain.errors import RaytrainError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="raytrain")
+def cli() -> None:
+    """Distributed training that neither the worker count nor a crash can change.
+
+    \b
+    raytrain submit task=vqa --workers 8
+    raytrain ui
+    """
+
+
+for _command in (*train.COMMANDS, *manage.COMMANDS, *tools.COMMANDS):
+    cli.add_command(_command)
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        return cli.main(arguments, "raytrain", standalone_mode=False, obj=time.time()) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return 130
+    except RaytrainError as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        return error.exit_status
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        click.echo(f"Error: {error.strerror or error}{where}.", err=True)
+        return 1
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    status = run()
+    busy = ("worker", "loader", "saver")
+    if status and any(thread.name.startswith(busy) for thread in threading.enumerate()):
+        # A hung or abandoned worker would block the interpreter's exit, or crash in it.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -1,0 +1,273 @@
+"""The commands that manage runs: runs, show, logs, stop, sync and clean."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raytrain.cli.output import columns, duration, echo, echo_json, json_option, size, summary_text
+from raytrain.errors import RaytrainError
+
+if TYPE_CHECKING:
+    from raytrain.runs.clean import Removal
+    from raytrain.runs.run import Run
+
+
+def correct_record(spare: Run | None = None) -> None:
+    """Record the end of runs whose command was killed, in their folders and in MLflow."""
+    from raytrain.tracking.sync import correct_killed
+
+    for warning in correct_killed(spare):
+        echo(f"Warning: {warning}", err=True)
+
+
+def reference_to(run: Run) -> str:
+    from raytrain.runs import home
+
+    at_home = run.folder.path.parent == home.runs_folder().path
+    return run.name if at_home else str(run.folder.path)
+
+
+def _find(reference: str) -> Run:
+    from raytrain.runs import home
+
+    run = home.find(reference)
+    correct_record()
+    return run
+
+
+def _all() -> list[Run]:
+    from raytrain.runs import home
+
+    correct_record()
+    found, problems = home.all_runs()
+    for problem in problems:
+        echo(f"Warning: {problem}", err=True)
+    return found
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    for split in ("test/", "val/", "train/"):
+        for key, value in summary["metrics"].items():
+            if key.startswith(split):
+                return f"{key} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
+    return ""
+
+
+@click.command()
+@json_option
+def runs(as_json: bool) -> None:
+    """List the runs, oldest first."""
+    from raytrain.runs.summary import summarise
+
+    summaries = []
+    for run in _all():
+        try:
+            summaries.append(summarise(run))
+        except RaytrainError as error:
+            echo(f"Warning: {error}", err=True)
+    if as_json:
+        echo_json(summaries)
+    elif not summaries:
+        echo("There are no runs yet. Try: raytrain submit task=vqa")
+    else:
+        rows = [
+            [
+                *(str(each[key]) for key in ("run", "task", "status", "workers", "steps")),
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
+                duration(each["seconds"]["total"]),
+                _headline(each),
+            ]
+            for each in summaries
+        ]
+        header = ["RUN", "TASK", "STATUS", "WORKERS", "STEPS", "STARTED", "TIME", "SCORE"]
+        echo(columns([header, *rows]))
+
+
+@click.command()
+@click.argument("run")
+@json_option
+def show(run: str, as_json: bool) -> None:
+    """Summarise a run. RUN is its name, the start of its name, or its path."""
+    from raytrain.runs.checkpoints import checkpoints
+    from raytrain.runs.summary import summarise
+    from raytrain.tracking.cursor import behind
+
+    found = _find(run)
+    summary = summarise(found)
+    steps = [each.step for each in reversed(checkpoints(found.folder))]
+    if as_json:
+        echo_json(summary | {"checkpoints": steps})
+        return
+    splits = ", ".join(f"{count:,} {split}" for split, count in summary["examples"].items())
+    mlflow = f"run {summary['mlflow_run_id']}" if summary["mlflow_run_id"] else "no run"
+    lag = f" (behind: raytrain sync {found.name})" if behind(found) else ""
+    facts = [
+        ("Folder", summary["path"]),
+        ("Examples", splits),
+        ("Checkpoints", f"steps {', '.join(map(str, steps))}" if steps else "none"),
+        ("MLflow", f"{mlflow} in experiment {summary['experiment']}{lag}"),
+    ]
+    echo(f"{columns(facts)}\n\n{summary_text(summary, reference_to(found))}")
+
+
+@click.command()
+@click.argument("run")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--raw", is_flag=True, help="Print the output of Ray and its workers instead.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array, when complete.")
+def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
+    """Print a run's messages and metrics."""
+    from raytrain.cli.display import record_text
+    from raytrain.runs.journal import Feed
+
+    if raw and as_json:
+        raise click.UsageError("--raw output is text, so it does not go with --json.")
+    found = _find(run)
+    feed, offset, records = Feed(found.folder), 0, []
+    while True:
+        state = found.state()  # first, so that an ended run's last lines are not missed
+        if raw:
+            data = found.folder.read("logs/workers.log", offset)
+            data = data if state.ended else data[: data.rfind(b"\n") + 1]
+            offset += len(data)
+            lines = data.decode(errors="replace").splitlines()
+        elif as_json:
+            records += feed.read()
+            lines = []
+        else:
+            lines = [
+                f"{time.strftime('%H:%M:%S', time.localtime(record['time']))}  {text}"
+                for record in feed.read()
+                if (text := record_text(record, found.identity.synthetic))
+            ]
+        for line in lines:
+            echo(line)
+        if state.ended or not follow:
+            break
+        time.sleep(0.3)
+    if as_json:
+        echo_json(records)
+    elif state.ended and not raw:
+        echo(f"{found.name} {state.status}. {state.reason or ''}".rstrip())
+
+
+@click.command()
+@click.argument("run")
+@json_option
+def stop(run: str, as_json: bool) -> None:
+    """Make a run save its last finished step and end. Waits until it has."""
+    from raytrain.runs.summary import summarise
+
+    found = _find(run)
+    if (state := found.state()).ended:
+        echo(f"{found.name} is not running: it has {state.status}.", err=as_json)
+    else:
+        echo(f"Asking {found.name} to save and stop.", err=as_json)
+    while not (attempt := found.attempts()[-1]).state().ended:
+        attempt.request_stop("raytrain stop")
+        time.sleep(0.1)
+    if as_json:
+        echo_json(summarise(found))
+    elif not state.ended:
+        echo(summary_text(summarise(found), reference_to(found)))
+
+
+@click.command()
+@click.argument("run", required=False)
+@json_option
+def sync(run: str | None, as_json: bool) -> int:
+    """Send MLflow what it missed, of one run or of all that have ended.
+
+    It goes to MLFLOW_TRACKING_URI if that is set, and else to the store that the run used.
+    """
+    from raytrain.runs import home
+    from raytrain.tracking import sync as tracking
+
+    chosen = [home.find(run)] if run else list(filter(tracking.lacking, home.all_runs()[0]))
+    sent, status = [], 0
+    for each in chosen:
+        try:
+            cursor = tracking.sync(each, again=bool(run))
+        except RaytrainError as error:
+            echo(f"Error: {error}", err=True)
+            status = 1
+        else:
+            sent.append({"run": each.name, "mlflow_run_id": cursor.run_id})
+            echo(f"{each.name} is in MLflow as {cursor.run_id}.", err=as_json)
+    if as_json:
+        echo_json(sent)
+    elif not chosen:
+        echo("MLflow has every run that has ended.")
+    return status
+
+
+def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[Removal]:
+    from raytrain.runs import clean, home
+
+    ended = [run for run in _all() if run.state().ended]
+    named = {run.folder: run for run in map(home.find, names)}
+    if checkpoints and named:
+        return [each for run in named.values() for each in clean.spare_checkpoints(run)]
+    if failed:
+        named |= {run.folder: run for run in ended if run.state().status == "failed"}
+    removals = [clean.whole_run(run) for run in named.values()]
+    rest = [run for run in ended if run.folder not in named]
+    if checkpoints:
+        removals += [each for run in rest for each in clean.spare_checkpoints(run)]
+    if not (names or failed or checkpoints):
+        removals += [each for run in rest for each in clean.leftovers(run)]
+        removals += [*clean.stray_leftovers(), *clean.idle_caches()]
+    return removals
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[RUN]...")
+@click.option("--failed", is_flag=True, help="The runs that have failed.")
+@click.option("--checkpoints", is_flag=True, help="Of finished runs, all but the best and last.")
+@click.option("-y", "--yes", is_flag=True, help="Remove without asking.")
+@json_option
+def clean(
+    names: tuple[str, ...], failed: bool, checkpoints: bool, yes: bool, as_json: bool
+) -> None:
+    """Show what can be removed, and with --yes remove it.
+
+    Alone: cached data that is not in use, and what crashes left. With RUN: that run's folder.
+    Running runs and MLflow's records are never touched.
+
+    \b
+    raytrain clean
+    raytrain clean --failed --yes
+    """
+    removals = _removals(names, failed, checkpoints)
+    total = size(sum(each.size for each in removals))
+    if removals and not as_json:
+        echo(columns([(each.kind, size(each.size), str(each.folder.path)) for each in removals]))
+        yes = yes or (sys.stdin.isatty() and click.confirm(f"Remove these ({total})?"))
+    removed = [yes and each.remove() for each in removals]
+    if as_json:
+        echo_json(
+            [
+                {
+                    "kind": each.kind,
+                    "path": str(each.folder.path),
+                    "bytes": each.size,
+                    "removed": gone,
+                }
+                for each, gone in zip(removals, removed, strict=True)
+            ]
+        )
+    elif not removals:
+        echo("There is nothing to remove.")
+    elif not yes:
+        echo(f"Nothing was removed. With --yes, this frees {total}.")
+    else:
+        freed = sum(each.size for each, gone in zip(removals, removed, strict=True) if gone)
+        kept = "" if all(removed) else f" Kept {removed.count(False)} that came into use."
+        echo(f"Removed {size(freed)}.{kept}")
+
+
+COMMANDS = (runs, show, logs, stop, sync, clean)

@@ -1,0 +1,105 @@
+"""Plain text and JSON for the terminal."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot steer the terminal."""
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
+    )
+
+
+def echo(text: str = "", *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def echo_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+@contextmanager
+def stdout_reserved(active: bool) -> Iterator[None]:
+    """Send all that anything prints to stderr, so that stdout holds only the JSON."""
+    if not active:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02d}m"
+    return f"{minutes}m{whole:02d}s" if minutes else f"{seconds:.{1 if seconds < 10 else 0}f}s"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def summary_text(summary: Mapping[str, Any], reference: str) -> str:
+    """Describe a run, and the commands that a user may want next."""
+    seconds, best = summary["seconds"], summary["best_step"]
+    workers = f"{summary['workers']} worker{'s' if summary['workers'] > 1 else ''}"
+    lines = [f"{summary['run']} {summary['status']}: {summary['steps']:,} steps on {workers}"]
+    if best is not None:
+        lines[0] += f", best at step {best:,}"
+    if summary["reason"]:
+        lines.append(summary["reason"])
+    if summary["metrics"]:
+        if summary["synthetic"]:
+            lines.append("Scores on synthetic data (the built-in sample):")
+        lines.append(_metrics_table(summary["metrics"]))
+    times = [f"{duration(seconds['total'])} in all"]
+    if seconds["first_step"] is not None:
+        times.append(f"first step after {duration(seconds['first_step'])}")
+    if rate := summary["throughput"]["examples_per_s"]:
+        times.append(f"training {duration(seconds['train'])} at {rate:,.0f} examples/s")
+    lines.append(f"Time: {', '.join(times)}.")
+    name = shlex.quote(reference)
+    commands = {
+        "finished": [("raytrain ui", "curves, settings and predictions")],
+        "stopped": [(f"raytrain resume {name}", "go on from the last checkpoint")],
+        "failed": [(f"raytrain resume {name}", "go on from the last checkpoint")],
+    }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])
+    commands.append((f"raytrain logs {name}", "all that the run has reported"))
+    return "\n".join([*lines, "Next:", columns(commands, "  ")])
+
+
+def _metrics_table(metrics: Mapping[str, float]) -> str:
+    splits = list(dict.fromkeys(key.partition("/")[0] for key in metrics))
+    scored = [key for key in metrics if not key.startswith("train/")]
+    names = dict.fromkeys(key.partition("/")[2] for key in [*scored, *metrics])
+    cells = {key: f"{value:.4f}" for key, value in metrics.items()}
+    rows = [[name, *(cells.get(f"{split}/{name}", "") for split in splits)] for name in names]
+    return columns([["", *splits], *rows], "  ")

@@ -1,0 +1,78 @@
+"""The commands around runs: tasks and ui."""
+
+import inspect
+import textwrap
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from raytrain.cli.manage import correct_record
+from raytrain.cli.output import columns, echo, echo_json, json_option
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _about(task: type) -> str:
+    return (inspect.getdoc(task) or "").partition("\n")[0]
+
+
+@click.command()
+@click.argument("name", required=False, metavar="[TASK]")
+@json_option
+def tasks(name: str | None, as_json: bool) -> None:
+    """List the tasks, or one task's settings with their defaults."""
+    from raytrain import registry
+    from raytrain.config import fields, values
+
+    if name is None:
+        known = [{"task": each, "help": _about(registry.load(each))} for each in registry.names()]
+        if as_json:
+            echo_json(known)
+        else:
+            echo(columns([list(each.values()) for each in known]))
+            echo("\n`raytrain tasks TASK` lists a task's settings.")
+        return
+    task = registry.configure({"task": name})
+    defaults = values(task.config)
+    settings: list[dict[str, Any]] = [
+        {
+            "key": key,
+            "default": defaults.get(key),
+            "choices": _choices(field.annotation),
+            "help": field.description or "",
+        }
+        for key, field in fields(task.settings)
+        if key != "task"
+    ]
+    if as_json:
+        echo_json({"task": name, "help": _about(type(task)), "settings": settings})
+        return
+    rows = [("SETTING", "DEFAULT", "HELP")]
+    for each in settings:
+        choices = f" One of: {', '.join(each['choices'])}." if each["choices"] else ""
+        first, *rest = textwrap.wrap(f"{each['help']}{choices}", 62) or [""]
+        rows += [(each["key"], _shown(each["default"]), first), *(("", "", line) for line in rest)]
+    echo(f"{name}: {_about(type(task))}\n\n{columns(rows)}")
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
+def ui(port: int) -> None:
+    """Serve MLflow's UI on this machine's loopback address."""
+    from raytrain.tracking.ui import serve
+
+    correct_record()
+    serve(port, echo)
+
+
+COMMANDS = (tasks, ui)

@@ -1,0 +1,246 @@
+"""The settings that all tasks share, each with its type, default and help."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic.fields import FieldInfo
+
+
+def setting(default: Any, help: str, *, resumable: bool = False, **bounds: Any) -> Any:
+    """Declare a setting. `resumable` ones may change on resume: they leave the past as it is."""
+    return Field(default, description=help, json_schema_extra={"resumable": resumable}, **bounds)
+
+
+def _number(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def _whole(value: object) -> object:
+    if isinstance(value, str) and "e" in value.lower() and _number(value).is_integer():
+        return int(float(value))
+    return value
+
+
+def _none(value: object) -> object:
+    return None if isinstance(value, str) and value.lower() in ("none", "auto") else value
+
+
+def _absolute(path: Path) -> Path:
+    try:
+        return path.expanduser().resolve()
+    except RuntimeError as error:  # an unknown ~user, or a loop of links
+        raise ValueError(str(error)) from None
+
+
+def _interval(value: object) -> int | str:
+    text = str(value).strip().lower()
+    number = _number(text.removesuffix("ep"))
+    if 0 <= number <= 1e12:
+        if text.endswith("ep"):
+            return f"{number:.12g}ep"
+        if number.is_integer():
+            return int(number)
+    raise ValueError("expected a number of steps, like 200, or of epochs, like 0.5ep")
+
+
+def _positive(interval: int | str) -> int | str:
+    if interval in (0, "0ep"):
+        raise ValueError("expected more than 0")
+    return interval
+
+
+def _share(value: object) -> float | str:
+    if value is None or str(value).lower() == "none" or _number(value) == 0:
+        return "none"
+    if 0 < _number(value) < 1:
+        return _number(value)
+    raise ValueError("expected a share between 0 and 1, like 0.1, or none")
+
+
+def _items(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
+    return value
+
+
+Unset = BeforeValidator(_none)
+"""Lets `none` and `auto` clear an optional setting that is not text."""
+Listed = BeforeValidator(_items)
+"""Lets `1,2,3` and `[1,2,3]` stand for a list."""
+Int: TypeAlias = Annotated[int, BeforeValidator(_whole), Field(le=2**53)]
+Count: TypeAlias = Annotated[Int, Field(ge=1)]
+Location: TypeAlias = Annotated[Path, AfterValidator(_absolute)]
+Interval: TypeAlias = Annotated[int | str, PlainValidator(_interval)]
+Period: TypeAlias = Annotated[Interval, AfterValidator(_positive)]
+Share: TypeAlias = Annotated[float | str, PlainValidator(_share)]
+Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
+
+
+def in_steps(interval: int | str, steps_per_epoch: int) -> int:
+    """Convert an interval to steps. A positive one is at least one step."""
+    if isinstance(interval, int):
+        return interval
+    epochs = float(interval.removesuffix("ep"))
+    return max(1, round(epochs * steps_per_epoch)) if epochs else 0
+
+
+class Section(BaseModel):
+    """A group of settings. Unknown keys are refused."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
+    )
+
+
+class DataConfig(Section):
+    path: Location | None = setting(
+        None, "File or folder of data. Absent: the task's built-in sample.", resumable=True
+    )
+    seed: Int = setting(0, "Seed of the splits and of the built-in sample.", ge=0)
+    val: Share = setting(
+        0.1, "Share held out if there is no validation file. none: train on everything."
+    )
+    test: Share = setting(0.1, "Share held out if there is no test file. none: do not test.")
+
+
+class ModelConfig(Section):
+    name: str = setting("default", "The model.")
+
+
+class TrainConfig(Section):
+    batch_size: Count = setting(32, "Examples in one update, over all workers.")
+    micro_batches: Annotated[Count | None, Unset] = setting(
+        None,
+        "Slices that a batch is cut into. More use less memory. Absent: one per worker.",
+        resumable=True,
+    )
+    epochs: float = setting(10, "Length of the run in epochs.", gt=0, le=1e9, resumable=True)
+    steps: Annotated[Count | None, Unset] = setting(
+        None, "Length of the run in steps. Wins over epochs.", resumable=True
+    )
+    eval_every: Period = setting("1ep", "Interval between validations.", resumable=True)
+    eval_batch_size: Annotated[Count | None, Unset] = setting(
+        None, "Examples that a worker evaluates at once. Absent: batch_size.", resumable=True
+    )
+    log_every: Period = setting(10, "Interval between points of the curves.", resumable=True)
+    patience: Int = setting(
+        0, "Stop after this many validations without a new best. 0 is off.", ge=0, resumable=True
+    )
+    monitor: str | None = setting(
+        None, "Validation metric that picks the best checkpoint. Absent: the task's main one."
+    )
+    mode: Annotated[Literal["min", "max"] | None, Unset] = setting(
+        None, "Whether a lower or a higher monitor is better. Absent: as suits the metric."
+    )
+    deterministic: bool = setting(False, "Use only deterministic CUDA kernels.")
+    precision: Literal["fp32", "bf16", "fp16", "fp64"] = setting(
+        "fp32", "bf16 and fp16 are mixed precision; fp16 scales the loss."
+    )
+    clip_norm: float = setting(0.0, "Largest norm of the gradient. 0 is off.", ge=0)
+    overfit: Int = setting(
+        0, "Train and validate on the first this many training examples. 0 is off.", ge=0
+    )
+    init_from: str | None = setting(
+        None, "Start from the weights of a run (its best), a checkpoint or a safetensors file."
+    )
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "auto gives each worker a GPU if the machine has any.", resumable=True
+    )
+    threads: Annotated[Annotated[Count, Field(le=4096)] | None, Unset] = setting(
+        None, "Threads of each worker. Absent: the cores, divided.", resumable=True
+    )
+    timeout: float = setting(
+        1800,
+        "Seconds without progress after which a rank counts as hung. 0 is off.",
+        ge=0,
+        le=1e7,
+        resumable=True,
+    )
+    restarts: Int = setting(
+        3, "Dead workers replaced in a row without a new checkpoint.", ge=0, resumable=True
+    )
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "The optimiser.")
+    lr: float = setting(1e-3, "Peak learning rate.", gt=0)
+    group_lr: dict[str, Annotated[float, Field(ge=0)]] = setting(
+        {}, "Peak rates of parts of the model, like optim.group_lr.text=1e-5."
+    )
+    weight_decay: float = setting(0.01, "Weight decay. Biases and norms have none.", ge=0)
+    betas: Annotated[tuple[Beta, Beta], Listed] = setting((0.9, 0.999), "Adam's two decay rates.")
+    momentum: Beta = setting(0.9, "SGD's momentum.")
+    schedule: Literal[
+        "constant", "linear", "cosine", "cosine_restarts", "inverse_sqrt", "plateau"
+    ] = setting("constant", "How the rate moves after the warm-up.")
+    warmup: Interval = setting(0, "Length of the linear warm-up.")
+    horizon: Annotated[Period | None, Unset] = setting(
+        None, "Where linear and cosine reach the floor. Absent: the run's first length."
+    )
+    floor: float = setting(0.02, "Lowest rate of a decay, as a share of the peak.", ge=0, le=1)
+    cycle: Period = setting("1ep", "cosine_restarts: length of the first cycle.")
+    cycle_growth: float = setting(2.0, "cosine_restarts: factor on each next length.", ge=1)
+    decay: float = setting(0.5, "Factor on the peak at each restart or plateau.", gt=0, le=1)
+    plateau_patience: Count = setting(3, "plateau: validations without a new best before a cut.")
+
+
+class CheckpointConfig(Section):
+    every: Period = setting("1ep", "Interval between checkpoints.", resumable=True)
+    minutes: float = setting(
+        10, "Also save after this long without a checkpoint. 0 is off.", ge=0, resumable=True
+    )
+    keep: Count = setting(2, "Best checkpoints kept beside the last.", resumable=True)
+
+
+class TrackingConfig(Section):
+    tensorboard: bool = setting(False, "Also write TensorBoard events.", resumable=True)
+
+
+class Config(Section):
+    """All settings of a run. A task subclasses it to add its own."""
+
+    task: str = setting("", "The task.")
+    seed: Int = setting(0, "Seed of the first weights, the order of examples and dropout.", ge=0)
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+
+def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield every setting under its dotted key."""
+    for name, field in section.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield from fields(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def resumable(section: type[Section]) -> list[str]:
+    """Return the keys that may change on resume."""
+    return [key for key, field in fields(section) if field.json_schema_extra == {"resumable": True}]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested mappings into one with dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def values(config: Config) -> dict[str, Any]:
+    """Return a config as dotted keys and JSON values."""
+    return flatten(config.model_dump(mode="json"))

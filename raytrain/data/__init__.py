@@ -1,0 +1,1 @@
+"""What tasks share for reading and caching data."""

@@ -1,0 +1,73 @@
+"""Finding the files of each split, and holding out the splits that have none."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from raytrain.config import DataConfig
+from raytrain.errors import UsageError
+
+T = TypeVar("T")
+SPLITS = ("train", "val", "test")
+_WORDS = {
+    "train": r"train(ing)?",
+    "val": r"val|valid|validation|dev",
+    "test": r"test(ing)?",
+}
+
+
+def split_of(path: Path) -> str | None:
+    """Tell the split from a name such as `train.csv`, `val_qa.json` or `testset.json`."""
+    name = path.name.lower()
+    found = [
+        s for s, words in _WORDS.items() if re.search(rf"(?<![a-z])({words})(set)?(?![a-z])", name)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def files_by_split(paths: Iterable[Path]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in sorted(paths):
+        if split := split_of(path):
+            if split in files:
+                raise UsageError(
+                    f"Both {files[split].name} and {path.name} in {path.parent} look like the "
+                    f"{split} split. Move or rename one."
+                )
+            files[split] = path
+    return files
+
+
+def complete_splits(
+    given: Mapping[str, Sequence[T]], group: Callable[[T], str], data: DataConfig, unit: str
+) -> tuple[dict[str, list[T]], list[str]]:
+    """Return all three splits, and notes on what was held out.
+
+    A missing split takes whole groups (such as videos) from the training split. The choice
+    follows `data.seed` and the groups' names, and the test split is the same whatever `data.val`.
+    """
+    splits = {split: list(given.get(split, ())) for split in SPLITS}
+    groups = sorted(
+        {group(item) for item in splits["train"]},
+        key=lambda name: hashlib.sha256(f"{data.seed} {name}".encode()).digest(),
+    )
+    total, notes = len(groups), []
+    for split, share in (("test", data.test), ("val", data.val)):
+        if isinstance(share, str):
+            if split == "val":
+                splits["train"] += splits["val"]
+            splits[split] = []
+        elif split not in given and total:
+            size = max(1, round(share * total))
+            if size >= len(groups):
+                raise UsageError(
+                    f"Too few {unit} ({total}) to hold out a {split} split and still train. "
+                    f"Add more, lower data.{split}, or set data.{split}=none."
+                )
+            held, groups = set(groups[:size]), groups[size:]
+            splits[split] = [item for item in splits["train"] if group(item) in held]
+            splits["train"] = [item for item in splits["train"] if group(item) not in held]
+            notes.append(f"Held out {size:,} of {total:,} {unit} as the {split} split.")
+    return splits, notes

@@ -1,0 +1,228 @@
+"""Reading a table from CSV, TSV, JSON, JSON lines or Parquet, as people really save them."""
+
+import csv
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.data.text import MAX_LINE, open_bytes, read_text, split_lines
+from raytrain.errors import UsageError, quote
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
+MAX_BYTES = 1 << 30
+HEADER_WITHIN = 50
+"""Lines that may come above the header."""
+SEPARATORS = "\t,;|"
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """Such as "line 7", for messages."""
+    cells: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: list[str]
+    """Names in the form that `column_name` gives."""
+    rows: list[Row]
+
+    def find(self, *names: str) -> str | None:
+        """Return the first of these columns that the table has."""
+        return next((name for name in names if name in self.columns), None)
+
+    def require(self, *names: str) -> str:
+        if (found := self.find(*names)) is None:
+            have = ", ".join(name[:40] for name in self.columns[:30])
+            raise UsageError(f"{self.path} has no {names[0]!r} column. Its columns are: {have}.")
+        return found
+
+    def error(self, row: Row, problem: str) -> UsageError:
+        return UsageError(f"{self.path}, {row.place}: {problem}")
+
+
+def is_table(path: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith(SUFFIXES) and not name.startswith((".", "~$"))
+
+
+def column_name(text: object) -> str:
+    """`Video ID`, `videoId` and `video-id` are all `video_id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", str(text)))
+    return re.sub(r"[\W_]+", "_", spaced).strip("_").lower()
+
+
+def as_text(value: Any) -> str:
+    """Return a cell as trimmed text, the same from every format. An absent one is empty."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    # JSON can spell half a surrogate pair, which no file can hold.
+    text = str(value).encode(errors="replace").decode()
+    return re.sub(r"^[\s\u200b\ufeff]+", "", text).rstrip("\u200b\ufeff").rstrip()
+
+
+def read_table(path: Path, expected: Collection[str], encoding: str | None = None) -> Table:
+    """Read a table, telling its format from its contents.
+
+    In delimited text, the header is the line that has the most of the `expected` column names.
+    """
+    with open_bytes(path) as file:
+        parquet = file.read(4) == b"PAR1"
+    if parquet:
+        table = _from_records(path, _parquet(path))
+    else:
+        text = read_text(path, MAX_BYTES, encoding)
+        named_json = ".json" in path.name.lower() or ".ndjson" in path.name.lower()
+        if re.match(r'\s*(\{\s*"|\[\s*[{\]])', text) or (named_json and text.lstrip()[0] in "[{/"):
+            table = _from_records(path, _json(text, path))
+        else:
+            table = _delimited(split_lines(text, path), path, expected)
+    if not table.rows:
+        raise UsageError(f"{path} has no rows.")
+    return table
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        records = pq.ParquetFile(path).read().to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
+    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+
+
+def _json(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the records of an array, of an object around one, or of one object after another."""
+    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[\s,\ufeff]*")
+    values: list[tuple[int, Any]] = []
+    line, position = 1, 0
+    while (match := gap.match(text, position)) and (start := match.end()) < len(text):
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, column {error.colno}"
+            raise UsageError(f"{path}, {where}: not valid JSON: {error.msg}.") from None
+        except (RecursionError, ValueError):
+            raise UsageError(f"{path}, line {line}: nested too deeply, or a huge number.") from None
+        values.append((line, value))
+        line += text.count("\n", start, position)
+    if len(values) == 1:
+        whole = values[0][1]
+        if isinstance(whole, dict):
+            lists = [
+                v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)
+            ]
+            whole = lists[0] if len(lists) == 1 else whole
+        if isinstance(whole, list):
+            return ((f"record {number}", record) for number, record in enumerate(whole, 1))
+    return ((f"line {line}", value) for line, value in values)
+
+
+def _from_records(path: Path, records: Iterator[tuple[str, Any]]) -> Table:
+    names: dict[str, str] = {}
+    rows = []
+    for place, record in records:
+        if record is not None and not isinstance(record, dict):
+            raise UsageError(f"{path}, {place}: expected an object, and found {quote(record)}.")
+        cells = {}
+        for key, value in (record or {}).items():
+            if isinstance(value, str) and len(value) > MAX_LINE:
+                raise UsageError(
+                    f"{path}, {place}: {quote(key)} is over the limit of {MAX_LINE:,} characters."
+                )
+            cells[names.get(key) or names.setdefault(key, column_name(key))] = value
+        if any(map(as_text, cells.values())):
+            rows.append(Row(place, cells))
+    return Table(path, list(dict.fromkeys(names.values())), rows)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]:
+    """Return the header's line and separator: most known names, then most names, then first."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, int]:
+        names = {column_name(cell) for cell in _split(lines[candidate[0]], candidate[1])} - {""}
+        return len(names & set(expected)), len(names)
+
+    filled = (number for number, line in enumerate(lines) if line.strip(SEPARATORS + ' "'))
+    numbers = [number for number, _ in zip(filled, range(HEADER_WITHIN), strict=False)] or [0]
+    return max(((number, sign) for number in numbers for sign in SEPARATORS), key=merit)
+
+
+def _parse(
+    lines: list[str], first: int, separator: str, **dialect: Any
+) -> tuple[list[tuple[int, list[str]]], int | None]:
+    """Return the records from index `first` with their line numbers, and the line of any error."""
+    source = (line + "\n" for line in lines[first:])
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, **dialect)
+    records, number = [], first + 1
+    try:
+        for cells in reader:
+            records.append((number, cells))
+            number = first + reader.line_num + 1
+    except csv.Error:
+        return records, number
+    return records, None
+
+
+def _records(
+    lines: list[str], first: int, separator: str, path: Path
+) -> list[tuple[int, list[str]]]:
+    records, broken = _parse(lines, first, separator, strict=True)
+    if broken is None:
+        return records
+    # Blanks after a closing quote, or tab-separated text with quotes of its own, are safe to read
+    # as long as no quote swallows the end of its line.
+    for quoting in [csv.QUOTE_MINIMAL, *([csv.QUOTE_NONE] if separator == "\t" else [])]:
+        records, failed = _parse(lines, first, separator, quoting=quoting)
+        if failed is None and not any("\n" in cell for _, cells in records for cell in cells):
+            return records
+    raise UsageError(f"{path}, line {broken}: a quote opens here and is not closed properly.")
+
+
+def _delimited(lines: list[str], path: Path, expected: Collection[str]) -> Table:
+    csv.field_size_limit(MAX_LINE)
+    first, separator = _find_header(lines, expected)
+    (_, header), *records = _records(lines, first, separator, path)
+    names = [column_name(cell) for cell in header]
+    table = Table(path, [name for name in names if name], [])
+    for name in expected:
+        if names.count(name) > 1:
+            raise UsageError(f"{path}, line {first + 1}: there are two {name!r} columns.")
+    for number, cells in records:
+        cells = [as_text(cell) for cell in cells]
+        filled = [cell for cell in cells if cell]
+        comment = len(filled) == 1 < len(table.columns) and cells[0].startswith("#")
+        repeated_header = (
+            bool(cells)
+            and column_name(cells[0]) == names[0]
+            and ([column_name(cell) for cell in cells] == names)
+        )
+        if not filled or comment or repeated_header:
+            continue
+        row = Row(f"line {number}", {n: cell for n, cell in zip(names, cells, strict=False) if n})
+        if any(cells[len(names) :]):
+            raise table.error(
+                row,
+                f"{len(cells)} cells under a header of {len(names)}. "
+                f"Put quotes around text that contains {separator!r}.",
+            )
+        table.rows.append(row)
+    return table

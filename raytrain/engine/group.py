@@ -1,0 +1,64 @@
+"""The ranks of a run, and what they do together. Every rank must make the same calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raytrain.runs.attempt import Pulse
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    device: torch.device
+    pulse: Pulse
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Mark a wait for the others. An error leaves the mark, which shows whose fault it is."""
+        self.pulse.waiting = self.size > 1
+        yield
+        self.pulse.waiting = False
+        self.pulse.moves += 1
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], object]:
+        """Start to sum a tensor over the ranks, in place. Returns the call that waits for it."""
+        if self.size == 1:
+            return lambda: None
+        wait: Callable[[], object] = dist.all_reduce(tensor, async_op=True).wait
+        return wait
+
+    def share(self, value: T) -> T:
+        """Return rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            with self.waiting():
+                dist.broadcast_object_list(box)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Return all ranks' values on rank 0, and nothing elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.leader else []
+        with self.waiting():
+            dist.gather_object(value, values or None)
+        return values
+
+    def seed(self, seed: int) -> None:
+        # torch.manual_seed would visit every kind of device, at a cost that shows in a small step.
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)

@@ -1,0 +1,193 @@
+"""The one training loop: it decides when to update, validate, save, stop and test."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+from safetensors.torch import load_file
+
+from raytrain.engine.evaluate import predict_split
+from raytrain.engine.loading import ahead
+from raytrain.engine.meter import Meter, peak_memory_mb
+from raytrain.engine.progress import Validation
+from raytrain.engine.reports import write_reports
+from raytrain.engine.schedule import rate_factor
+from raytrain.engine.session import Session
+from raytrain.engine.step import DivergedError, Work
+from raytrain.errors import RaytrainError, listing
+from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints, first_whole
+from raytrain.task import Dataset
+
+NOTICE_EVERY_S = 5.0
+
+
+class Message(NamedTuple):
+    """What a rank tells the others in each step. All that depends on a clock is agreed this way."""
+
+    stop: float
+    save: float
+    ask_notice: float
+    waited_s: float
+    memory_mb: float
+
+
+class Loop:
+    """All ranks call every method together."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.config = session.task.config
+        self.plan = session.plan
+        self.progress = session.progress
+        self.pulse = session.group.pulse
+        self.meter = Meter(self.progress)
+        self.stopping = False
+        self.save_wanted = False
+        self.asked_at = time.monotonic()
+
+    def run(self) -> Literal["finished", "stopped"]:
+        session, progress = self.session, self.progress
+        load = partial(session.step.load, session.data["train"], self.plan)
+        steps = range(progress.step + 1, self.plan.steps + 1)
+        with closing(ahead(load, steps, session.group.device)) as batches:
+            while True:
+                # This comes first because a run can stop between a step and its validation.
+                if self._validation_due():
+                    self._validate()
+                if self.stopping or self._done():
+                    break
+                if self.save_wanted:
+                    session.save()
+                self._update(batches)
+        self.pulse.phase = "saving"
+        session.save(wait=True)
+        self.meter.lap()
+        if self.stopping or not self._test():
+            return "stopped"
+        return "finished"
+
+    def _done(self) -> bool:
+        progress = self.progress
+        return progress.step >= self.plan.steps or progress.out_of_patience(self.config)
+
+    def _update(self, batches: Iterator[Work]) -> None:
+        progress, meter = self.progress, self.meter
+        self.pulse.phase = "training"
+        before = time.perf_counter()
+        work = next(batches)
+        meter.waited_s += time.perf_counter() - before
+
+        step = progress.step + 1
+        rate = rate_factor(self.plan, step, progress.plateaus(self.config))
+        outcome = self.session.step.apply(step, work, rate, self._message())
+        progress.step = self.pulse.step = step
+        progress.examples += work.examples
+        progress.loss_total += outcome.loss_total
+        progress.loss_items += outcome.loss_items
+        self.pulse.first_step_at = self.pulse.first_step_at or time.time()
+        meter.lap()
+
+        agreed = Message(*map(max, zip(*outcome.messages, strict=True)))
+        self.stopping = bool(agreed.stop)
+        self.save_wanted = bool(agreed.save) or self.plan.due(self.config.checkpoint.every, step)
+        if agreed.ask_notice:
+            self.asked_at = time.monotonic()
+            self.stopping |= self.session.preempted()
+        scheduled = self.plan.due(self.config.train.log_every, step)
+        if scheduled or step == self.plan.steps:
+            optim = self.config.optim
+            self.session.log(meter.point(outcome, optim, rate, agreed.waited_s, agreed.memory_mb))
+        if scheduled:
+            progress.loss_total = progress.loss_items = 0.0
+            meter.restart()
+
+    def _message(self) -> Message:
+        session = self.session
+        return Message(
+            stop=session.stop.is_set(),
+            save=session.save_overdue(),
+            ask_notice=session.group.leader and time.monotonic() - self.asked_at > NOTICE_EVERY_S,
+            waited_s=self.meter.waited_s,
+            memory_mb=peak_memory_mb(session.group.device),
+        )
+
+    def _validation_due(self) -> bool:
+        step = self.progress.step
+        due = self.plan.due(self.config.train.eval_every, step) or step == self.plan.steps
+        return due and "val" in self.session.data and not (self.progress.validated or self.stopping)
+
+    def _validate(self) -> None:
+        progress, train = self.progress, self.config.train
+        self.pulse.phase = "validating"
+        data = self.session.data["val"]
+        scores, _ = self._score("val", data, self.plan.examples if train.overfit else len(data))
+        if scores is None:
+            self.stopping = True
+            return
+        for name in ("val/loss", train.monitor):
+            if not math.isfinite(scores.get(name, 0.0)):
+                raise DivergedError(f"metric {name}", progress.step)
+        cost = scores[train.monitor] * (1 if train.mode == "min" else -1)
+        scheduled = self.plan.due(train.eval_every, progress.step)
+        progress.validations.append(Validation(progress.step, cost, scheduled))
+        self.session.log(scores)
+        self.save_wanted |= progress.step in progress.ranking()[: self.config.checkpoint.keep]
+        if progress.out_of_patience(self.config) and progress.step < self.plan.steps:
+            self.session.note(
+                f"Stopping early: no better {train.monitor} in {train.patience} validations."
+            )
+
+    def _score(
+        self, split: str, data: Dataset, examples: int
+    ) -> tuple[Mapping[str, float] | None, pa.Table | None]:
+        """Return the scores on all ranks (None if interrupted), and the predictions on rank 0."""
+        session = self.session
+        self.meter.lap()
+        table = predict_split(
+            session.task, session.model, data, examples, session.group, session.stop.is_set
+        )
+        scores = None
+        if table is not None and session.group.leader:
+            scored = session.task.score(data, table)
+            scores = {f"{split}/{name}": float(value) for name, value in scored.items()}
+        scores = session.group.share(scores)
+        self.meter.lap(evaluating=True)
+        return scores, table
+
+    def _test(self) -> bool:
+        """Test the best checkpoint, once. Returns False if interrupted."""
+        session = self.session
+        self.pulse.phase = "testing"
+        best = session.group.share(self._best_step() if session.group.leader else 0)
+        metrics = {"best/step": float(best)}
+        if "test" in session.data:
+            session.model.load_state_dict(
+                load_file(Checkpoint.at(session.run.folder, best).weights)
+            )
+            data = session.data["test"]
+            scores, table = self._score("test", data, len(data))
+            if scores is None:
+                return False
+            metrics |= scores
+            if session.group.leader:
+                write_reports(session.attempt, session.task.report(data, table))
+        session.log(metrics)
+        if session.saver:
+            session.saver.record(self.progress, best)
+        return True
+
+    def _best_step(self) -> int:
+        """The best checkpoint whose weights are whole. Without validation, the last."""
+        found = {each.step: each for each in checkpoints(self.session.run.folder)}
+        steps = dict.fromkeys([*self.progress.ranking(), self.progress.step])
+        best, problems = first_whole([found[step] for step in steps if step in found], WEIGHTS)
+        if best is None:
+            raise RaytrainError(f"No whole checkpoint is left to test.{listing(problems)}")
+        if best.step != (first := next(iter(steps))):
+            lost = " ".join(problems) or f"The best checkpoint, of step {first}, is gone."
+            self.session.note(f"{lost} Testing step {best.step} instead.", "warning")
+        return best.step

@@ -1,0 +1,57 @@
+"""The points of the training curves."""
+
+import resource
+import sys
+import time
+
+import torch
+
+from raytrain.config import OptimConfig
+from raytrain.engine.progress import Progress
+from raytrain.engine.step import Outcome
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Return this rank's peak: allocated on its GPU, or else resident."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+class Meter:
+    """Keeps the time of training and of evaluation apart, and speeds since the last point."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self._lap = time.perf_counter()
+        self.restart()
+
+    def restart(self) -> None:
+        self.waited_s = 0.0
+        self._since = (self.progress.train_s, self.progress.examples)
+
+    def lap(self, *, evaluating: bool = False) -> None:
+        """Book the time since the last lap."""
+        start, self._lap = self._lap, time.perf_counter()
+        if evaluating:
+            self.progress.evaluate_s += self._lap - start
+        else:
+            self.progress.train_s += self._lap - start
+
+    def point(
+        self, outcome: Outcome, optim: OptimConfig, rate: float, waited_s: float, memory_mb: float
+    ) -> dict[str, float]:
+        """The loss and the speeds cover the steps since the last point; the rest is this step's."""
+        progress = self.progress
+        seconds = progress.train_s - self._since[0]
+        return {
+            "train/loss": progress.loss_total / (progress.loss_items or 1),
+            **({} if outcome.penalty is None else {"train/penalty": outcome.penalty}),
+            "train/lr": optim.lr * rate,
+            **{f"train/lr_{part}": peak * rate for part, peak in optim.group_lr.items()},
+            "train/grad_norm": outcome.grad_norm,
+            "perf/examples_per_s": round((progress.examples - self._since[1]) / seconds, 2),
+            "perf/data_wait_share": round(min(1.0, waited_s / seconds), 4),
+            "perf/peak_memory_mb": round(memory_mb, 1),
+        }

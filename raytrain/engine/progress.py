@@ -1,0 +1,59 @@
+"""The loop's own state, and the choices that follow from the validations so far."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raytrain.config import Config
+
+
+class Validation(NamedTuple):
+    step: int
+    cost: float
+    """The monitored metric, negated if higher is better."""
+    scheduled: bool
+    """False for the extra one at the end of a run. It can be the best, but it does not count
+    towards patience, so that an extended run goes on as a longer one would have."""
+
+
+@dataclass
+class Progress:
+    """Checkpointed with the weights. Equal on all ranks, but for the seconds."""
+
+    step: int = 0
+    examples: int = 0
+    validations: list[Validation] = field(default_factory=list)
+    loss_total: float = 0.0
+    """Summed since the last point of the loss curve, as is `loss_items`."""
+    loss_items: float = 0.0
+    train_s: float = 0.0
+    evaluate_s: float = 0.0
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Progress":
+        return cls(**stored | {"validations": [Validation(*row) for row in stored["validations"]]})
+
+    @property
+    def validated(self) -> bool:
+        return bool(self.validations) and self.validations[-1].step == self.step
+
+    def ranking(self) -> list[int]:
+        """Return the validated steps, best first. Of equal ones the earliest wins."""
+        return [each.step for each in sorted(self.validations, key=lambda each: each.cost)]
+
+    def _droughts(self) -> list[int]:
+        """Count, at each scheduled validation, how many in a row brought no new best."""
+        best, droughts = float("inf"), [0]
+        for each in self.validations:
+            if each.scheduled:
+                droughts.append(0 if each.cost < best else droughts[-1] + 1)
+                best = min(best, each.cost)
+        return droughts
+
+    def out_of_patience(self, config: Config) -> bool:
+        return 0 < config.train.patience <= self._droughts()[-1]
+
+    def plateaus(self, config: Config) -> int:
+        if config.optim.schedule != "plateau":
+            return 0
+        patience = config.optim.plateau_patience
+        return sum(drought > 0 and drought % patience == 0 for drought in self._droughts())

@@ -1,0 +1,169 @@
+"""Writing checkpoints in the background, pruning them, and reading them back."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from raytrain.engine.progress import Progress
+from raytrain.errors import RaytrainError, listing
+from raytrain.runs.attempt import Attempt
+from raytrain.runs.checkpoints import (
+    MANIFEST,
+    STATE,
+    WEIGHTS,
+    Checkpoint,
+    checkpoints,
+    describe_files,
+    first_whole,
+    manifest_bytes,
+)
+from raytrain.runs.journal import METRICS
+from raytrain.runs.run import Run, Standing
+from raytrain.task import Weights
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _pack(tree: Any, tensors: Weights, path: str = "") -> Any:
+    """Copy a tree's tensors into `tensors`, and return the rest in a form that JSON keeps."""
+    if isinstance(tree, Tensor):
+        tensors[name := f"{len(tensors)}{path}"] = _copy(tree)
+        return {"tensor": name}
+    if isinstance(tree, Mapping):
+        return {
+            "dict": [[key, _pack(item, tensors, f"{path}.{key}")] for key, item in tree.items()]
+        }
+    if isinstance(tree, list | tuple):
+        kind = "list" if isinstance(tree, list) else "tuple"
+        return {kind: [_pack(item, tensors, path) for item in tree]}
+    if isinstance(tree, float):
+        return {"float": repr(float(tree))}  # JSON has no infinity
+    if tree is None or isinstance(tree, int | str):
+        return tree
+    raise RaytrainError(f"Cannot checkpoint {path[1:]}, which is a {type(tree).__name__}.")
+
+
+def _unpack(packed: Any, tensors: Weights) -> Any:
+    if not isinstance(packed, dict):
+        return packed
+    [(kind, inner)] = packed.items()
+    if kind == "tensor":
+        return tensors[inner].clone()  # or it would keep a pruned file mapped
+    if kind == "float":
+        return float(inner)
+    if kind == "dict":
+        return {key: _unpack(item, tensors) for key, item in inner}
+    items = [_unpack(item, tensors) for item in inner]
+    return items if kind == "list" else tuple(items)
+
+
+def read(checkpoint: Checkpoint) -> tuple[Weights, dict[str, Any], Progress]:
+    """Return a checkpoint's weights, other state and progress. No pickle is involved."""
+    manifest = checkpoint.manifest()
+    state = _unpack(manifest["state"], load_file(checkpoint.folder.path / STATE))
+    return load_file(checkpoint.weights), state, Progress.from_json(manifest["progress"])
+
+
+def resume_point(run: Run) -> tuple[Checkpoint | None, list[str]]:
+    """Return the newest whole checkpoint, and the damage to newer ones.
+
+    None means that the run has not taken a step: step 0 is saved before step 1 begins.
+    """
+    checkpoint, problems = first_whole(checkpoints(run.folder))
+    if checkpoint is None and (problems or run.standing() or run.folder.read(METRICS, limit=1)):
+        raise RaytrainError(
+            f"{run.name} has no whole checkpoint to go on from.{listing(problems)}\n"
+            f"To train it anew: raytrain submit --config {run.folder.path / 'config.yaml'}"
+        )
+    return checkpoint, problems
+
+
+class Saver:
+    """Rank 0's writer. Training waits for a copy in memory, and for any earlier write."""
+
+    def __init__(self, run: Run, attempt: Attempt, keep: int, restored: int | None) -> None:
+        self.run = run
+        self.attempt = attempt
+        self.keep = keep
+        self.step = restored
+        self.saved_at = time.monotonic()
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="saver")
+        self._pending: Future[None] | None = None
+
+    def save(self, weights: Weights, state: dict[str, Any], progress: Progress) -> None:
+        self.wait()
+        progress = deepcopy(progress)
+        if progress.step == self.step:
+            self._pending = self._pool.submit(self._amend, progress)
+        else:
+            tensors: Weights = {}
+            packed = _pack(state, tensors)
+            files = {WEIGHTS: {key: _copy(value) for key, value in weights.items()}, STATE: tensors}
+            self._pending = self._pool.submit(self._write, files, packed, progress)
+        self.step = progress.step
+        self.saved_at = time.monotonic()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        try:
+            if pending:
+                pending.result()
+        except (OSError, SafetensorError) as error:
+            raise RaytrainError(
+                f"Cannot write the checkpoint of step {self.step}: {error}. Earlier checkpoints "
+                "are whole. If the disk is full, make room (`raytrain clean` helps) and resume."
+            ) from error
+
+    def _write(self, files: dict[str, Weights], packed: Any, progress: Progress) -> None:
+        checkpoint = Checkpoint.at(self.run.folder, progress.step)
+        self.run.folder.sync(METRICS)  # a checkpoint never outlives the record of its steps
+        with checkpoint.folder.staged() as directory:
+            for name, tensors in files.items():
+                save_file(tensors, directory / name)
+            contents = {"files": describe_files(directory), "progress": asdict(progress)}
+            (directory / MANIFEST).write_bytes(manifest_bytes(contents | {"state": packed}))
+            self.attempt.check_current()
+            checkpoint.folder.remove()  # a damaged one, which this attempt went back behind
+        self._settle(progress)
+
+    def _amend(self, progress: Progress) -> None:
+        """The tensors of this step are there already; only a validation or the time is new."""
+        checkpoint = Checkpoint.at(self.run.folder, progress.step)
+        contents = checkpoint.manifest() | {"progress": asdict(progress)}
+        self.run.folder.sync(METRICS)
+        self.attempt.check_current()
+        checkpoint.folder.write(MANIFEST, manifest_bytes(contents))
+        self._settle(progress)
+
+    def _settle(self, progress: Progress) -> None:
+        """Keep the last and `keep` more: the best, then the newest, to fall back on."""
+        found = {each.step: each for each in checkpoints(self.run.folder)}
+        ranking = [step for step in progress.ranking() if step in found]
+        self.record(progress, ranking[0] if ranking else None)
+        older = [step for step in found if step < progress.step]
+        wanted = dict.fromkeys([progress.step, *ranking[: self.keep], *older])
+        for step in found.keys() - set(list(wanted)[: self.keep + 1]):
+            found[step].folder.remove()
+
+    def record(self, progress: Progress, best_step: int | None) -> None:
+        self.attempt.check_current()
+        self.run.record_standing(
+            Standing(
+                progress.step, best_step, progress.examples, progress.train_s, progress.evaluate_s
+            )
+        )

@@ -1,0 +1,113 @@
+"""One rank's hold on a run: its task, data and model, restored to the last checkpoint."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from raytrain.engine import saver
+from raytrain.engine.group import Group
+from raytrain.engine.initial import load_first_weights, new_model
+from raytrain.engine.plan import Plan
+from raytrain.engine.progress import Progress
+from raytrain.engine.step import DivergedError, GradientStep
+from raytrain.runs.attempt import Attempt
+from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.journal import Journal, Level, note
+from raytrain.runs.run import Run
+from raytrain.task import AnyTask, Dataset
+
+
+class Session:
+    """All ranks construct it and call it together; only rank 0's calls write."""
+
+    def __init__(
+        self,
+        task: AnyTask,
+        run: Run,
+        attempt: Attempt,
+        prepared: Path,
+        group: Group,
+        stop: threading.Event,
+        notice: Callable[[], bool],
+    ) -> None:
+        self.task = task
+        self.run = run
+        self.attempt = attempt
+        self.group = group
+        self.stop = stop
+        self._notice = notice
+        self.data: dict[str, Dataset] = {
+            split: task.open(prepared, split)
+            for split in ("train", "val", "test")
+            if run.identity.examples[split]
+        }
+        if task.config.train.overfit:
+            self.data["val"] = self.data["train"]
+        self.plan = Plan(task.config, len(self.data["train"]))
+        self.model = new_model(task, run.assets()).to(group.device).train()
+        self.step = GradientStep(task, self.model, group)
+        self.progress = Progress()
+        restored = self._restore()
+        self.saver = self.journal = None
+        if group.leader:
+            self.saver = saver.Saver(run, attempt, task.config.checkpoint.keep, restored)
+            self.journal = Journal(attempt, self.progress.step)
+        group.pulse.step, group.pulse.steps = self.progress.step, self.plan.steps
+        if restored is None:
+            self.save(wait=True)
+
+    def _restore(self) -> int | None:
+        """Load the newest whole checkpoint and return its step, or None for a new run."""
+        step = None
+        if self.group.leader:
+            checkpoint, problems = saver.resume_point(self.run)
+            for problem in problems:
+                self.note(f"{problem} Using the one before it.", "warning")
+            step = checkpoint.step if checkpoint else None
+        if (step := self.group.share(step)) is None:
+            if self.task.config.train.init_from:
+                self.note(load_first_weights(self.task, self.model, self.run.assets()))
+            return None
+        weights, state, self.progress = saver.read(Checkpoint.at(self.run.folder, step))
+        self.model.load_state_dict(weights)
+        self.step.load_state_dict(state["step"])
+        self.task.load_state_dict(state["task"])
+        self.note(f"Going on from the checkpoint of step {step:,}.")
+        return step
+
+    def save(self, *, wait: bool = False) -> None:
+        # A finite gradient can still overflow the weights, and those must not push out good ones.
+        if not torch.stack([each.isfinite().all() for each in self.step.parameters]).all():
+            raise DivergedError("model", self.progress.step)
+        if self.saver:
+            state = {"step": self.step.state_dict(), "task": self.task.state_dict()}
+            self.saver.save(self.model.state_dict(), state, self.progress)
+            if wait:
+                self.saver.wait()
+
+    def save_overdue(self) -> bool:
+        """Whether rank 0's clock asks for a checkpoint. Raises if the last write failed."""
+        if not self.saver:
+            return False
+        self.saver.check()
+        return 0 < self.task.config.checkpoint.minutes * 60 < time.monotonic() - self.saver.saved_at
+
+    def preempted(self) -> bool:
+        with self.group.waiting():
+            preempted = self._notice()
+        if preempted and self.group.leader:
+            self.attempt.request_stop("a preemption notice")
+        return preempted
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        if self.journal:
+            step = self.progress.step
+            self.journal.write(step, step / self.plan.per_epoch, metrics)
+
+    def note(self, text: str, level: Level = "info") -> None:
+        if self.group.leader:
+            self.attempt.check_current()
+            note(self.run.folder, text, level)

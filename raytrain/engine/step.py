@@ -1,0 +1,209 @@
+"""One optimiser step, the same on any number of workers."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raytrain.engine.group import Group
+from raytrain.engine.loading import autocast, to_device
+from raytrain.engine.norms import RunningStatistics
+from raytrain.engine.optimiser import build_optimiser
+from raytrain.engine.plan import Plan
+from raytrain.errors import RaytrainError
+from raytrain.task import AnyTask, Dataset
+
+
+class DivergedError(RaytrainError):
+    """A number that is not finite. All ranks raise it together."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"The {what} is not finite at step {step}. The last good checkpoint stays. "
+            "Try a lower optim.lr, a longer optim.warmup or train.clip_norm."
+        )
+
+
+class Pass(NamedTuple):
+    """One forward and backward pass of this rank."""
+
+    batch: Any
+    dropout_seed: int
+    share: float
+    """Of the global batch's examples. 0 marks the dummy pass of a rank without a slice."""
+
+
+class Work(NamedTuple):
+    passes: list[Pass]
+    examples: int
+    """In the global batch."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A step's figures, equal on all ranks."""
+
+    loss_total: float
+    loss_items: float
+    grad_norm: float
+    penalty: float | None
+    messages: list[list[float]]
+    """What each rank sent along."""
+
+
+class _Objective(nn.Module):
+    """Puts the task's loss behind `forward`, where DDP needs it."""
+
+    def __init__(self, task: AnyTask, model: nn.Module) -> None:
+        super().__init__()
+        self.task = task
+        self.model = model
+
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor | int]:
+        total, items = self.task.loss(self.model, batch)
+        return total, items
+
+
+def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    # DDP would average over ranks; the step divides by the count instead.
+    work = dist.all_reduce(bucket.buffer(), async_op=True)
+    group.pulse.waiting = bucket.is_last()
+    summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+    return summed
+
+
+class GradientStep:
+    def __init__(self, task: AnyTask, model: nn.Module, group: Group) -> None:
+        self.task = task
+        self.model = model
+        self.group = group
+        self.train = task.config.train
+        self.optimiser = build_optimiser(model, task.config.optim)
+        self.parameters = [p for each in self.optimiser.param_groups for p in each["params"]]
+        # The loss is a sum, so the usual first scale of 65,536 would overflow for many steps.
+        self.scaler = torch.amp.GradScaler(
+            group.device.type, init_scale=256, enabled=self.train.precision == "fp16"
+        )
+        self.statistics = RunningStatistics(model, group)
+        self.objective: nn.Module = _Objective(task, model)
+        if group.size > 1:
+            # find_unused_parameters also stops DDP from regrouping its buckets after the first
+            # pass, which would make a resumed run add in another order than an unbroken one.
+            with group.waiting():
+                self.objective = DistributedDataParallel(
+                    self.objective,
+                    find_unused_parameters=True,
+                    forward_sync_buffers=False,
+                    gradient_as_bucket_view=True,
+                )
+            self.objective.register_comm_hook(group, _sum_bucket)
+
+    def load(self, data: Dataset, plan: Plan, step: int) -> Work:
+        """Load this rank's slices of a step. Runs in the loader's thread."""
+        slices = plan.slices(step)
+        examples = sum(len(each.indices) for each in slices)
+        own = slices[self.group.rank :: self.group.size]
+        passes = [
+            Pass(
+                data.batch(each.indices, each.seeds),
+                each.dropout_seed,
+                len(each.indices) / examples if own else 0.0,
+            )
+            for each in own or slices[:1]
+        ]
+        return Work(passes, examples)
+
+    def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
+        """Update the weights at `rate` times each peak rate. All ranks.
+
+        `message` travels in the step's own reduction, and reaches every rank.
+        """
+        # One row per rank: loss total, loss items, message.
+        rows = torch.zeros(self.group.size, 2 + len(message), dtype=torch.float64)
+        rows[self.group.rank, 2:] = torch.tensor(message, dtype=torch.float64)
+        rows = rows.to(self.group.device, non_blocking=True)
+        self._accumulate(work.passes, rows)
+        norm, penalty = self._finish_gradients(rows[:, 1].sum())
+        extras = [norm] if penalty is None else [norm, penalty]
+        # The step's one wait for the device.
+        flat = torch.cat([rows.flatten(), torch.stack(extras).double()]).tolist()
+        width = rows.shape[1]
+        table = [flat[start : start + width] for start in range(0, rows.numel(), width)]
+        outcome = Outcome(
+            loss_total=sum(row[0] for row in table),
+            loss_items=sum(row[1] for row in table),
+            grad_norm=flat[rows.numel()],
+            penalty=None if penalty is None else flat[-1],
+            messages=[row[2:] for row in table],
+        )
+        if not math.isfinite(outcome.loss_total):
+            raise DivergedError("loss", step)
+        if math.isfinite(outcome.grad_norm):
+            self._descend(rate, norm)
+        elif not self.scaler.is_enabled() or self.scaler.get_scale() < 2**-16:
+            raise DivergedError("gradient", step)
+        self.scaler.update()  # after an overflow in fp16: no update, and a lower scale
+        return outcome
+
+    def _accumulate(self, passes: list[Pass], rows: Tensor) -> None:
+        """Sum the gradients and `rows` over all slices of all ranks."""
+        device, precision = self.group.device, self.train.precision
+        self.optimiser.zero_grad()
+        self.statistics.begin()
+        for number, each in enumerate(passes, 1):
+            last = number == len(passes)
+            self.group.seed(each.dropout_seed)
+            with nullcontext() if last else getattr(self.objective, "no_sync", nullcontext)():
+                with autocast(device, precision):
+                    total, items = self.objective(to_device(each.batch, device, precision))
+                if each.share:
+                    rows[self.group.rank, 0] += total.detach()
+                    rows[self.group.rank, 1] += items
+                if last:
+                    wait = self.group.start_sum(rows)  # overlaps the backward pass
+                self.scaler.scale(total if each.share else total * 0).backward()
+            self.statistics.collect(each.share)
+            self.group.pulse.moves += 1
+        with self.group.waiting():
+            wait()
+        self.statistics.finish()
+
+    def _finish_gradients(self, items: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Divide by the global count and add the penalty. Returns the norm and the penalty."""
+        gradients = []
+        for parameter in self.parameters:
+            if parameter.grad is None:  # unused in this batch, which must not depend on slicing
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        self.scaler.unscale_(self.optimiser)
+        torch._foreach_div_(gradients, torch.where(items > 0, items, 1).to(gradients[0].dtype))
+        if (penalty := self.task.penalty(self.model)) is not None:
+            extra = torch.autograd.grad(penalty, self.parameters, materialize_grads=True)
+            torch._foreach_add_(gradients, extra)
+            penalty = penalty.detach()
+        return nn.utils.get_total_norm(gradients, foreach=True), penalty
+
+    def _descend(self, rate: float, norm: Tensor) -> None:
+        if self.train.clip_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.train.clip_norm, norm, True)
+        for each in self.optimiser.param_groups:
+            each["lr"] = each["peak"] * rate
+        self.optimiser.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimiser.state_dict()["state"]
+        return {
+            "optimiser": {str(index): value for index, value in state.items()},
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        state = {int(index): value for index, value in stored["optimiser"].items()}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+        self.scaler.load_state_dict(stored["scaler"])

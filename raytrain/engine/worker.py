@@ -1,0 +1,126 @@
+"""The function that every worker runs, in Ray, under torchrun or in the calling process."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from raytrain import registry
+from raytrain.config import TrainConfig
+from raytrain.engine.failures import explain, out_of_memory
+from raytrain.engine.group import Group
+from raytrain.engine.job import STARTUP_S, Job
+from raytrain.engine.loop import Loop
+from raytrain.engine.session import Session
+from raytrain.engine.step import DivergedError
+from raytrain.errors import RaytrainError
+from raytrain.runs.attempt import Attempt, Pulse
+from raytrain.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place, as its launcher sees it."""
+
+    rank: int
+    device: torch.device
+    store: dist.Store | None = None
+    """Where the ranks meet. Needed for more than one."""
+    notice: Callable[[], bool] = lambda: False
+    """Whether a machine is about to be taken away. All ranks call it together."""
+
+
+class _Reporter(threading.Thread):
+    """Publishes the pulse and looks out for a stop request, so that the loop touches no file."""
+
+    def __init__(self, attempt: Attempt, pulse: Pulse) -> None:
+        super().__init__(name="pulse", daemon=True)
+        self.attempt = attempt
+        self.pulse = pulse
+        self.stop = threading.Event()
+        self._over = threading.Event()
+
+    def run(self) -> None:
+        while True:
+            with suppress(OSError):  # a full disk is for the checkpoint or the journal to report
+                if self.attempt.stop_reason():
+                    self.stop.set()
+                if self.pulse.beats % 5 == 0:
+                    self.attempt.write_pulse(self.pulse)
+            self.pulse.beats += 1
+            if self._over.wait(0.1):
+                return
+
+    def close(self) -> None:
+        self._over.set()
+        self.join()
+        with suppress(OSError):
+            self.attempt.write_pulse(self.pulse)
+
+
+def work(job: Job, seat: Seat) -> Pulse:
+    """Train this rank's part of a job. Never raises: the returned pulse holds the outcome."""
+    pulse = Pulse(seat.rank, os.getpid())
+    reporter = _Reporter(job.attempt, pulse)
+    reporter.start()
+    session = None
+    try:
+        run = Run(Path(job.run))
+        task = registry.configure(run.settings())
+        group = Group(seat.rank, job.workers, seat.device, pulse)
+        _set_up(job, task.config.train, seat, group)
+        session = Session(task, run, job.attempt, Path(job.data), group, reporter.stop, seat.notice)
+        outcome = Loop(session).run()
+        group.gather(None)  # no rank leaves while rank 0 still writes
+        group.share(None)
+        pulse.outcome = outcome
+        if job.workers > 1:
+            dist.destroy_process_group()
+    except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
+        pulse.reason = explain(error, seat.rank, pulse.step)
+        pulse.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
+        lost = pulse.waiting and _from_transport(error)
+        if session:
+            with suppress(RaytrainError, RuntimeError):
+                if session.saver:
+                    session.saver.wait()  # the checkpoint being written is from before the failure
+                if isinstance(error, DivergedError):
+                    session.group.share(None)
+        pulse.outcome = "lost" if lost else "failed"
+    reporter.close()
+    return pulse
+
+
+def _from_transport(error: BaseException) -> bool:
+    # A CUDA fault surfaces at whatever call comes next, a collective included.
+    return not out_of_memory(error) and not isinstance(error, torch.AcceleratorError)
+
+
+def _set_up(job: Job, train: TrainConfig, seat: Seat, group: Group) -> None:
+    torch.set_num_threads(job.threads)
+    cuda = seat.device.type == "cuda"
+    if train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # On a CPU it costs little, and without it threads may add in any order.
+    torch.set_deterministic_debug_mode("error" if train.deterministic else 0 if cuda else "warn")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if cuda:
+        torch.cuda.set_device(seat.device)
+    if job.workers > 1:
+        # The driver's watchdog fires first, because it can name the rank that hangs.
+        patience = max(train.timeout, STARTUP_S) + 60 if train.timeout else 1e7
+        with group.waiting():
+            dist.init_process_group(
+                "nccl" if cuda else "gloo",
+                store=seat.store,
+                rank=seat.rank,
+                world_size=job.workers,
+                timeout=timedelta(seconds=patience),
+                device_id=seat.device if cuda else None,
+            )

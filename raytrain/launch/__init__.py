@@ -1,0 +1,1 @@
+"""Starting and supervising workers. Only this package knows Ray."""

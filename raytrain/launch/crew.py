@@ -1,0 +1,68 @@
+"""The ways to run workers share one interface. The simplest is one worker in this process."""
+
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import torch
+
+from raytrain.engine.job import Job
+from raytrain.engine.worker import Seat, work
+from raytrain.runs.attempt import Pulse
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a launcher knows when its workers have gone."""
+
+    pulses: list[Pulse] = field(default_factory=list)
+    """Last pulses, which on a full disk may not have reached the run folder."""
+    deaths: dict[int, str] = field(default_factory=dict)
+    """Ranks that died without a word, with what the launcher saw."""
+    error: str | None = None
+
+
+class Crew(ABC):
+    separate = False
+    """Whether the workers are processes that can be ended and replaced."""
+
+    def __init__(self, workers: int, here: int) -> None:
+        self.workers = workers
+        self.here = here
+
+    @abstractmethod
+    def start(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def poll(self) -> Ending | None:
+        """Return None while the job runs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End whatever can be ended."""
+
+
+class InProcess(Crew):
+    """Runs rank 0 in a thread, which leaves the main one free for signals and the watchdog."""
+
+    def __init__(self, workers: int = 1, here: int = 1) -> None:
+        super().__init__(workers, here)
+        self._thread: threading.Thread | None = None
+        self._pulses: list[Pulse] = []
+
+    def seat(self, job: Job) -> Seat:
+        return Seat(0, torch.device("cuda:0" if job.device == "cuda" else "cpu"))
+
+    def start(self, job: Job) -> None:
+        seat = self.seat(job)
+        self._thread = threading.Thread(
+            target=lambda: self._pulses.append(work(job, seat)), name="worker", daemon=True
+        )
+        self._thread.start()
+
+    def poll(self) -> Ending | None:
+        return None if self._thread and self._thread.is_alive() else Ending(self._pulses)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.join(0.2)

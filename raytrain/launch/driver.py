@@ -1,0 +1,197 @@
+"""From settings to a supervised run. Every check comes before the first write."""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from raytrain import registry
+from raytrain.config import resumable, values
+from raytrain.engine.initial import load_first_weights, locate_weights, new_model
+from raytrain.engine.optimiser import parameter_groups
+from raytrain.engine.plan import Plan
+from raytrain.errors import UsageError, quote, suggest
+from raytrain.launch import torchrun
+from raytrain.launch.crew import Crew, InProcess
+from raytrain.launch.diagnosis import Verdict
+from raytrain.launch.local_ray import LocalRay
+from raytrain.launch.resources import Placement, count, place
+from raytrain.launch.signals import Signals
+from raytrain.launch.supervisor import Supervisor, View
+from raytrain.runs import home
+from raytrain.runs.attempt import Attempt, State
+from raytrain.runs.journal import note
+from raytrain.runs.run import Identity, Run
+from raytrain.task import AnyTask, Prepared
+from raytrain.tracking.provenance import provenance
+from raytrain.tracking.store import named_uri
+
+
+@dataclass(frozen=True)
+class Labels:
+    name: str | None = None
+    experiment: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+    def check(self) -> None:
+        """Refuse now what MLflow would refuse later."""
+        if self.experiment is not None and not 0 < len(self.experiment.strip()) <= 250:
+            raise UsageError("--experiment needs a name of 1 to 250 characters.")
+        for key, value in self.tags.items():
+            parts = key.split("/")
+            if not re.fullmatch(r"[\w./: -]{1,250}", key) or not all(p.strip(".") for p in parts):
+                raise UsageError(
+                    f"--tag {quote(key)}: a key has at most 250 letters, digits, spaces and "
+                    "_ - . :, with / only between words."
+                )
+            if key.startswith("raytrain.") or len(value) > 5000:
+                raise UsageError(
+                    f"--tag {key}: keys under raytrain. are reserved, and a value has at most "
+                    "5,000 characters."
+                )
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A run that has passed every check."""
+
+    task: AnyTask
+    prepared: Prepared
+    plan: Plan
+    placement: Placement
+
+    def examples(self) -> dict[str, int]:
+        sizes = {**self.prepared.examples, "skipped": self.prepared.skipped}
+        if self.task.config.train.overfit:
+            sizes["train"] = sizes["val"] = self.plan.examples
+        return sizes
+
+    def describe(self) -> list[str]:
+        placement, sizes = self.placement, self.examples()
+        splits = ", ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
+        devices = "a GPU" if placement.device == "cuda" else count(placement.threads, "CPU thread")
+        return [
+            *self.prepared.notes,
+            f"Examples: {splits}.",
+            f"Plan: {count(self.plan.steps, 'step')} in batches of "
+            f"{self.task.config.train.batch_size:,} ({self.plan.per_epoch:,} an epoch), on "
+            f"{count(placement.workers, 'worker')} with {devices}"
+            f"{' each' if placement.workers > 1 else ''}.",
+        ]
+
+    def warnings(self) -> list[str]:
+        return [*self.prepared.warnings, *self.placement.warnings]
+
+    def state(self, started: float) -> State:
+        return State(self.placement.workers, self.placement.threads, self.placement.device, started)
+
+
+def choose_crew(workers: int | None, default: int = 1) -> Crew:
+    if torchrun.detected():
+        return torchrun.Torchrun()
+    workers = workers or default
+    return InProcess() if workers == 1 else LocalRay(workers)
+
+
+def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
+    return registry.configure(values(task.config) | dict(changes))
+
+
+def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
+    """Check the machine and the data, and fill in the settings that depend on them."""
+    train = task.config.train
+    placement = place(train, crew.workers, crew.here, torch.cuda.device_count())
+    home.ensure_writable()
+    prepared = task.prepare(home.cache(), view.progress)
+    if not prepared.examples["train"]:
+        raise UsageError("The training split has no examples.")
+
+    metrics = {f"val/{name}": mode for name, mode in prepared.metrics.items()}
+    monitor = train.monitor or next(iter(metrics))
+    monitor = monitor if monitor in metrics or "/" in monitor else f"val/{monitor}"
+    if monitor not in metrics:
+        raise UsageError(
+            f"train.monitor={quote(train.monitor)} is not a validation metric of this task."
+            f"{suggest(monitor, metrics)} Choose from: {', '.join(metrics)}."
+        )
+    if not prepared.examples["val"] and not train.overfit:
+        if train.patience:
+            raise UsageError("train.patience needs validation data, and there is none.")
+        if task.config.optim.schedule == "plateau":
+            raise UsageError("optim.schedule=plateau needs validation data, and there is none.")
+    filled = {
+        "train.monitor": monitor,
+        "train.mode": train.mode or metrics[monitor],
+        "train.micro_batches": train.micro_batches or crew.workers,
+    }
+    task = amend(task, filled)
+    return Blueprint(task, prepared, Plan(task.config, prepared.examples["train"]), placement)
+
+
+def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprint:
+    labels.check()
+    home.new_path(labels.name, task.config.task)
+    if reference := task.config.train.init_from:
+        task = amend(task, {"train.init_from": str(locate_weights(reference))})
+    blueprint = draw_up(task, crew, view)
+    task, optim, plan = blueprint.task, blueprint.task.config.optim, blueprint.plan
+    if reference or optim.group_lr:
+        model = new_model(task, blueprint.prepared.assets)
+        parameter_groups(model, optim)
+        if reference:
+            load_first_weights(task, model, blueprint.prepared.assets)
+    if optim.schedule == "cosine_restarts" and plan.in_steps(optim.warmup) >= plan.in_steps(
+        optim.cycle
+    ):
+        raise UsageError(
+            f"optim.warmup={optim.warmup} must be shorter than optim.cycle={optim.cycle}."
+        )
+    return blueprint
+
+
+def submit(
+    blueprint: Blueprint, labels: Labels, crew: Crew, view: View, started: float
+) -> tuple[Run, Verdict]:
+    task, prepared = blueprint.task, blueprint.prepared
+    identity = Identity(
+        id=uuid.uuid4().hex,
+        task=task.config.task,
+        experiment=labels.experiment or task.config.task,
+        created=time.time(),
+        tags=labels.tags,
+        fingerprint=prepared.fingerprint,
+        examples=blueprint.examples(),
+        synthetic=prepared.synthetic,
+        provenance=provenance(task),
+        resumable=[*resumable(task.settings), "optim.horizon"],
+    )
+    state = blueprint.state(started)
+    with Signals() as signals:
+        path = home.new_path(labels.name, identity.task)
+        run = Run.create(path, identity, task.config, prepared.assets, state)
+        attempt = run.attempts()[-1]
+        return run, oversee(run, attempt, state, blueprint, crew, view, signals, named_uri())
+
+
+def oversee(
+    run: Run,
+    attempt: Attempt,
+    state: State,
+    blueprint: Blueprint,
+    crew: Crew,
+    view: View,
+    signals: Signals,
+    store: str | None,
+) -> Verdict:
+    """Announce a claimed run and see it through."""
+    view.follow(run)
+    for line in [f"Run {run.name}, in {run.folder.path}", *blueprint.describe()]:
+        note(run.folder, line)
+    for line in blueprint.warnings():
+        note(run.folder, line, "warning")
+    config, prepared = blueprint.task.config, blueprint.prepared.folder
+    return Supervisor(run, attempt, state, config, prepared, crew, view, signals, store).supervise()

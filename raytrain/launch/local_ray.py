@@ -1,0 +1,73 @@
+"""Several workers on this machine: a private Ray, kept in a helper process."""
+
+import json
+import socket
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from raytrain.engine.job import Job
+from raytrain.launch.crew import Crew, Ending
+from raytrain.launch.loopback import ray_environment
+from raytrain.processes import Helper
+from raytrain.runs.attempt import Pulse
+
+LOG = "logs/workers.log"
+SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+    "RAY_TRAIN_V2_ENABLED": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class LocalRay(Crew):
+    separate = True
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers, workers)
+        self._helper: Helper | None = None
+        self._closed_port: socket.socket | None = None
+
+    def start(self, job: Job) -> None:
+        if not (self._helper and self._helper.alive):
+            self.close()
+            self._helper = self._boot(job)
+        order = {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
+        self._helper.send(json.dumps(order))
+
+    def _boot(self, job: Job) -> Helper:
+        # Ray's socket paths add about 75 characters, and may have 103 in all.
+        base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp"
+        scratch = tempfile.mkdtemp(prefix="rt-", dir=base)
+        self._closed_port = socket.socket()
+        self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
+        environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
+        environment |= SETTINGS | {"OMP_NUM_THREADS": str(job.threads)}
+        log = Path(job.run) / LOG
+        return Helper(
+            "raytrain.launch.ray_host", [scratch], environment, log, Path(scratch), scratch
+        )
+
+    def poll(self) -> Ending | None:
+        assert self._helper
+        alive = self._helper.alive
+        if (reply := self._helper.reply()) is None:
+            if alive:
+                return None
+            self.close()
+            return Ending(error="Ray ended unexpectedly")
+        stored = json.loads(reply)
+        if stored["error"]:  # the trouble is Ray's own, so the next attempt gets a new one
+            self.close()
+        deaths = {int(rank): text for rank, text in stored["deaths"].items()}
+        return Ending([Pulse(**each) for each in stored["pulses"]], deaths, stored["error"])
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.close()
+        if self._closed_port:
+            self._closed_port.close()
+        self._helper = self._closed_port = None

@@ -1,0 +1,70 @@
+"""The helper process that holds a private Ray and runs one TorchTrainer for each attempt."""
+
+import json
+import queue
+import sys
+from pathlib import Path
+from typing import Any
+
+from raytrain.processes import attach
+
+OBJECT_STORE_BYTES = 100 << 20  # nothing large goes through it
+
+
+def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    """Run the workers once. The driver decides about retries: Ray would repeat any error."""
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
+    from ray.train.torch import TorchTrainer
+
+    from raytrain.launch.ray_worker import OwnGroupConfig, RankFailedError, train_rank
+
+    job = order["job"]
+    name = f"attempt-{job['number']}"
+    cuda = job["device"] == "cuda"
+    trainer = TorchTrainer(
+        train_rank,
+        train_loop_config=order | {"rendezvous": str(scratch / f"{name}.store")},
+        torch_config=OwnGroupConfig("nccl" if cuda else "gloo"),  # type: ignore[arg-type]
+        scaling_config=ScalingConfig(
+            num_workers=job["workers"],
+            use_gpu=cuda,
+            # Threads are set apart from this, which only has to fit.
+            resources_per_worker={"CPU": 0.001, **({"GPU": 1} if cuda else {})},
+        ),
+        run_config=RunConfig(
+            name=name,
+            storage_path=str(scratch / "train"),
+            failure_config=FailureConfig(
+                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+            ),
+        ),
+    )
+    ending: dict[str, Any] = {"pulses": [], "deaths": {}, "error": None}
+    try:
+        ending["pulses"].append(trainer.fit().return_value)
+    except WorkerGroupError as error:
+        for rank, failure in error.worker_failures.items():
+            if isinstance(failure, RankFailedError):
+                ending["pulses"].append(failure.args[0])
+            else:
+                ending["deaths"][rank] = f"{type(failure).__name__}: {failure}"
+    except Exception as error:  # noqa: BLE001 (the process boundary: the driver reports it)
+        ending["error"] = f"Ray failed: {type(error).__name__}: {error}"
+    return ending
+
+
+def main() -> None:
+    scratch = Path(sys.argv[1])
+    orders: queue.Queue[str] = queue.Queue()
+    reply = attach(orders.put, str(scratch))
+    import ray
+
+    ray.init(
+        address="local", num_cpus=1, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES
+    )
+    while True:
+        reply(json.dumps(fit(json.loads(orders.get()), scratch)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Fitting the workers to this machine."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from raytrain.config import TrainConfig
+from raytrain.errors import UsageError
+
+WORKER_BYTES = 300 << 20
+"""A worker with torch loaded needs about this much before it has a model."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    threads: int
+    device: str
+    warnings: tuple[str, ...] = ()
+
+
+def cores() -> int:
+    """Count the physical cores that this process may use, within a container's quota."""
+    count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = min(count, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, max(1, int(quota) // int(period)))
+    return count
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def place(train: TrainConfig, workers: int, here: int, gpus: int) -> Placement:
+    """Place `workers`, of which `here` run on this machine with its `gpus`."""
+    device = "cuda" if train.device == "cuda" or (train.device == "auto" and gpus) else "cpu"
+    if device == "cuda" and here > gpus:
+        fewer = f"--workers {gpus} or " if gpus else ""
+        raise UsageError(
+            f"Each worker needs a GPU: that is {count(here, 'GPU')}, and this machine has {gpus}. "
+            f"Use {fewer}train.device=cpu."
+        )
+    if here * WORKER_BYTES > (memory := psutil.virtual_memory().total):
+        raise UsageError(
+            f"{count(here, 'worker')} need at least {here * WORKER_BYTES / 2**30:,.0f} GB of "
+            f"memory, and this machine has {memory / 2**30:.0f} GB. Use fewer --workers."
+        )
+    warnings = []
+    available = cores()
+    if device == "cpu" and here > available:
+        warnings.append(
+            f"{here} workers share {count(available, 'core')} (oversubscribed): the training is "
+            f"the same, but --workers {available} would be faster."
+        )
+    busy = min(train.micro_batches or workers, train.batch_size)
+    if busy < workers:
+        remedy = (
+            f"Set train.micro_batches={workers} to use them all; that changes dropout's draws."
+            if workers <= train.batch_size
+            else f"A batch has only {count(train.batch_size, 'example')}."
+        )
+        warnings.append(f"Only {busy} of {workers} workers get a slice of each batch. {remedy}")
+    threads = train.threads or max(1, available // here)
+    return Placement(workers, threads, device, tuple(warnings))

@@ -1,0 +1,104 @@
+"""Going on with a run, after checking that its past stays as it was."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from raytrain import registry
+from raytrain.config import resumable, values
+from raytrain.engine.plan import Plan
+from raytrain.engine.progress import Progress
+from raytrain.engine.saver import resume_point
+from raytrain.errors import UsageError
+from raytrain.launch.crew import Crew
+from raytrain.launch.diagnosis import Verdict
+from raytrain.launch.driver import Blueprint, amend, draw_up, oversee
+from raytrain.launch.signals import Signals
+from raytrain.launch.supervisor import View
+from raytrain.runs.attempt import State
+from raytrain.runs.journal import METRICS, Tail
+from raytrain.runs.run import Run
+from raytrain.task import AnyTask
+from raytrain.tracking.provenance import provenance
+from raytrain.tracking.sync import target
+
+
+def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
+    if "train.epochs" in changes:  # a recorded train.steps would win over it
+        changes = {"train.steps": None, **changes}
+    if changes.get("task", run.identity.task) != run.identity.task:
+        raise UsageError(f"task cannot change: {run.name} is a {run.identity.task} run.")
+    after = amend(before, changes)
+    old, new, free = values(before.config), values(after.config), resumable(before.settings)
+    fixed = [key for key in new if key not in free and new[key] != old.get(key)]
+    if fixed:
+        told = ", ".join(f"{key} (from {old.get(key)} to {new[key]})" for key in fixed)
+        raise UsageError(
+            f"Changing {told} would change the steps already taken. To go on from these weights "
+            f"with other settings, submit a new run with train.init_from={run.name}. "
+            f"A resume may change: {', '.join(free)}."
+        )
+    return after
+
+
+def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -> Blueprint:
+    """Keep the horizon and the threads, and warn of what can still differ."""
+    config, plan, placement = blueprint.task.config, blueprint.plan, blueprint.placement
+    examples = blueprint.prepared.examples["train"]
+    old = Plan(before.config, examples)
+    warnings = list(placement.warnings)
+    if config.optim.schedule in ("linear", "cosine") and plan.steps != old.steps:
+        task = amend(blueprint.task, {"optim.horizon": config.optim.horizon or old.horizon})
+        blueprint = replace(blueprint, task=task, plan=Plan(task.config, examples))
+        if plan.steps > old.horizon:
+            warnings.append(
+                f"The {config.optim.schedule} schedule ends at step {old.horizon:,}, as recorded. "
+                f"After it the rate stays at {config.optim.lr * config.optim.floor:.3g}."
+            )
+    threads = placement.threads
+    if placement.workers == last.workers and config.train.threads == before.config.train.threads:
+        threads = last.threads
+    now = provenance(blueprint.task)
+    for key in ("version.raytrain", "version.torch"):
+        if (then := run.identity.provenance.get(key)) != now.get(key):
+            warnings.append(
+                f"The run began with {key.removeprefix('version.')} {then}, and this is "
+                f"{now.get(key)}: the results may differ in their last bits."
+            )
+    placement = replace(placement, threads=threads, warnings=tuple(warnings))
+    return replace(blueprint, placement=placement)
+
+
+def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started: float) -> Verdict:
+    last = run.require_ended()
+    before = registry.configure(run.settings())
+    task = _changed_task(run, before, changes)
+    plan = Plan(task.config, run.identity.examples["train"])
+    taken = max((record["step"] for record in Tail(run.folder, METRICS).read()), default=0)
+    checkpoint, damage = resume_point(run)
+    progress = Progress.from_json(checkpoint.manifest()["progress"]) if checkpoint else Progress()
+    if plan.steps < (taken := max(taken, progress.step)):
+        key = "train.steps" if task.config.train.steps else "train.epochs"
+        raise UsageError(f"{key} asks for {plan.steps:,} steps, and {taken:,} have been taken.")
+    if last.state().status == "finished" and not damage:
+        if progress.step >= plan.steps:
+            view.say(f"{run.name} has finished. To extend it, raise train.steps or train.epochs.")
+            return Verdict("finished")
+        if progress.out_of_patience(task.config):
+            view.say(f"{run.name} stopped early. To go on, raise train.patience or set it to 0.")
+            return Verdict("finished")
+
+    blueprint = draw_up(task, crew, view)
+    if blueprint.prepared.fingerprint != run.identity.fingerprint:
+        raise UsageError(
+            f"The data at data.path={task.config.data.path or '(the built-in sample)'} has changed "
+            f"since {run.name} began: its fingerprint was {run.identity.fingerprint}, and is "
+            f"{blueprint.prepared.fingerprint}. Restore it, give its new place as data.path, or "
+            f"submit a new run with train.init_from={run.name}."
+        )
+    blueprint = _fit_to_past(run, before, last.state(), blueprint)
+    state = blueprint.state(started)
+    with Signals() as signals:
+        attempt = run.take_over(last, state)
+        run.record_config(blueprint.task.config)
+        return oversee(run, attempt, state, blueprint, crew, view, signals, target(run))

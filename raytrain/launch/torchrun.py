@@ -1,0 +1,60 @@
+"""Running under torchrun: rank 0 is also the driver, and tells the others their job."""
+
+import json
+import os
+import signal
+from dataclasses import asdict
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from raytrain.engine.job import Job
+from raytrain.engine.worker import Seat
+from raytrain.launch.crew import InProcess
+from raytrain.launch.loopback import keep_on_loopback
+from raytrain.launch.signals import Signals
+
+PREPARING = timedelta(days=7)
+"""How long the other ranks wait for rank 0 to prepare the data."""
+
+
+def detected() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
+
+
+class Torchrun(InProcess):
+    def __init__(self) -> None:
+        store, self.rank, workers = next(dist.rendezvous("env://", timeout=PREPARING))
+        super().__init__(workers, int(os.environ["LOCAL_WORLD_SIZE"]))
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self.store = dist.PrefixStore(f"raytrain/{restart}", store)
+        if self.here == workers:
+            keep_on_loopback(os.environ)
+
+    def seat(self, job: Job) -> Seat:
+        gpu = f"cuda:{os.environ['LOCAL_RANK']}"
+        return Seat(self.rank, torch.device(gpu if job.device == "cuda" else "cpu"), self.store)
+
+    def start(self, job: Job) -> None:
+        self.store.set("job", json.dumps(asdict(job)))
+        super().start(job)
+
+    def close(self) -> None:
+        if not self.store.check(["job"]):
+            self.store.set("job", "null")  # a dry run or a mistake: the others may leave
+        super().close()
+
+    def follow(self) -> int:
+        """Be a rank other than 0, in silence. Returns the exit status."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot end the wait below
+        if (stored := json.loads(self.store.get("job"))) is None:
+            return 0
+        job = Job(**stored)
+        with Signals() as signals:
+            InProcess.start(self, job)
+            while (ending := self.poll()) is None and not signals.insisted:
+                if signals.reason:
+                    job.attempt.request_stop(signals.reason)
+                self.close()
+        return 0 if ending and ending.pulses[0].outcome in ("finished", "stopped") else 1

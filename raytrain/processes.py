@@ -1,0 +1,125 @@
+"""Helper processes that cannot outlive the command, and take all that they started with them.
+
+A helper leads a POSIX session of its own. So Ctrl-C reaches only the command, and the helper's
+descendants can be told from every other process, even after their parents have gone.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def _members(session: int) -> list[psutil.Process]:
+    found = set()
+    with suppress(psutil.Error):
+        found.update(psutil.Process(session).children(recursive=True))
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(pid) == session:
+                found.add(psutil.Process(pid))
+    alive = []
+    for process in found:
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def end_session(session: int, scratch: str | None) -> None:
+    """Kill every process of a session but the caller, then remove its scratch folder."""
+    deadline = time.monotonic() + 30  # a process stuck in the kernel cannot be killed
+    while (members := _members(session)) and time.monotonic() < deadline:
+        for process in members:
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        time.sleep(0.02)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class Helper:
+    """The command's end of a helper: `python -m MODULE ARGUMENTS`, which must call `attach`."""
+
+    def __init__(
+        self,
+        module: str,
+        arguments: list[str],
+        environment: Mapping[str, str],
+        log: Path,
+        cwd: Path,
+        scratch: str | None = None,
+    ) -> None:
+        self._scratch = scratch
+        self._replies: list[str] = []
+        self.alive = True
+        paths = environment.get("PYTHONPATH", "").split(os.pathsep)
+        absolute = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env={**environment, "PYTHONPATH": absolute},
+                cwd=cwd,
+                start_new_session=True,
+            )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                self._replies.append(line.decode().rstrip("\n"))
+        self.alive = False
+
+    def send(self, line: str) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `alive` tells
+            os.write(self._process.stdin.fileno(), line.encode() + b"\n")
+
+    def reply(self) -> str | None:
+        """Return the oldest reply not yet taken."""
+        return self._replies.pop(0) if self._replies else None
+
+    def close(self) -> None:
+        # The helper is reaped only afterwards, so its id cannot have passed to a stranger.
+        if self._process.returncode is None:
+            end_session(self._process.pid, self._scratch)
+            assert self._process.stdin
+            self._process.stdin.close()
+            self._process.wait()
+
+
+def attach(on_line: Callable[[str], object], scratch: str | None = None) -> Callable[[str], None]:
+    """In a helper: listen to the command, and end when it does. Returns the way to reply."""
+    requests, replies = os.fdopen(os.dup(0)), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    def listen() -> None:
+        for line in requests:
+            on_line(line.rstrip("\n"))
+        # Becoming another program ends all threads at once, so none can start a process late.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, scratch or ""])
+
+    def reply(line: str) -> None:
+        with suppress(BrokenPipeError):
+            os.write(replies, line.encode() + b"\n")
+
+    threading.Thread(target=listen, daemon=True).start()
+    return reply
+
+
+if __name__ == "__main__" and os.getsid(0) == os.getpid():
+    end_session(os.getpid(), sys.argv[1])

@@ -1,0 +1,163 @@
+"""Who is writing a run, and how that ended.
+
+Each start of the workers is a numbered attempt with a folder of its own. Creating the next folder
+is the only way to take a run over, and only one process can do it. The run's status is that of
+its last attempt.
+"""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import psutil
+
+from raytrain.errors import RaytrainError
+from raytrain.runs.folder import Folder, to_json
+
+Status: TypeAlias = Literal["queued", "running", "finished", "stopped", "failed"]
+HEARTBEAT_S = 2.0
+SILENCE_S = 60.0
+"""An owner on another machine counts as dead after this long without a heartbeat."""
+
+
+class SupersededError(RaytrainError):
+    """A later attempt owns the run, so this one must write nothing more."""
+
+
+def _machine() -> str:
+    """Name the space in which process ids mean something."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
+def _birth(pid: int) -> str | None:
+    """Tell a live process from a later one with the same id. None if there is none."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if not psutil.LINUX:
+            return f"{process.create_time():.2f}"
+        # On Linux create_time() moves when the clock is set; ticks since boot do not.
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {ticks}"
+    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+        return None
+
+
+@dataclass(frozen=True)
+class State:
+    """The contents of an attempt's status.json. Times are seconds since the epoch."""
+
+    workers: int
+    threads: int
+    device: str
+    started: float
+    status: Status = "running"
+    reason: str | None = None
+    first_step_s: float | None = None
+    heartbeat: float = field(default_factory=time.time)
+    """The owner's last sign of life, which for an ended attempt is its end."""
+    machine: str = field(default_factory=_machine)
+    pid: int = field(default_factory=os.getpid)
+    birth: str | None = field(default_factory=lambda: _birth(os.getpid()))
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("queued", "running")
+
+    def owner_alive(self) -> bool:
+        if self.machine == _machine():
+            return self.birth is not None and _birth(self.pid) == self.birth
+        return time.time() - self.heartbeat < SILENCE_S
+
+
+@dataclass(frozen=True)
+class Attempt:
+    run: Folder
+    number: int
+
+    @property
+    def folder(self) -> Folder:
+        return self.run / f"attempts/{self.number:04d}"
+
+    def state(self) -> State:
+        """Return the state. An attempt whose owner died has failed, whatever its file says."""
+        state = self._read()
+        if state.ended or state.owner_alive():
+            return state
+        state = self._read()  # the owner may have ended it just before it left
+        if state.ended:
+            return state
+        state = replace(state, status="failed", reason="The command was killed.")
+        with suppress(OSError):  # a reader may lack the right or the room to write
+            self.folder.write("status.json", to_json(asdict(state)))
+        return state
+
+    def _read(self) -> State:
+        stored = self.folder.read_json("status.json")
+        if stored is None:  # a loss of power during a heartbeat
+            return State(1, 1, "cpu", 0.0, "failed", "Its status was lost.", heartbeat=0.0, pid=0)
+        return State(**stored)
+
+    def claim(self, state: State) -> bool:
+        return self.folder.create({"status.json": to_json(asdict(state))})
+
+    def update(self, state: State, **changes: Any) -> State:
+        """Record a heartbeat, with any changes."""
+        state = replace(state, heartbeat=time.time(), **changes)
+        self.folder.write("status.json", to_json(asdict(state)), durable=state.ended)
+        return state
+
+    def next(self) -> "Attempt":
+        return Attempt(self.run, self.number + 1)
+
+    def check_current(self) -> None:
+        """Call before writing anything outside the attempt's own folder."""
+        if self.next().folder.exists():
+            raise SupersededError("Another command has taken this run over.")
+
+    def request_stop(self, reason: str) -> None:
+        if not self.folder.exists("stop"):
+            self.folder.write("stop", reason.encode(), durable=False)
+
+    def stop_reason(self) -> str | None:
+        return self.folder.read("stop").decode() or None
+
+    def write_pulse(self, pulse: "Pulse") -> None:
+        self.folder.write(f"rank-{pulse.rank}.json", to_json(asdict(pulse)), durable=False)
+
+    def pulses(self) -> dict[int, "Pulse"]:
+        names = (name for name in self.folder.names() if name.startswith("rank-"))
+        stored = (self.folder.read_json(name) for name in names)
+        return {pulse["rank"]: Pulse(**pulse) for pulse in stored if pulse}
+
+
+@dataclass
+class Pulse:
+    """Where one rank is. Each rank rewrites its own twice a second."""
+
+    rank: int
+    pid: int
+    phase: Literal["starting", "training", "validating", "testing", "saving"] = "starting"
+    step: int = 0
+    steps: int = 0
+    done: int = 0
+    """Batches of the current evaluation that are done, out of `total`."""
+    total: int = 0
+    beats: int = 0
+    """Grows while the process lives."""
+    moves: int = 0
+    """Grows while the work goes on."""
+    waiting: bool = False
+    """In a collective, so any delay or error is another rank's doing."""
+    first_step_at: float | None = None
+    outcome: Literal["finished", "stopped", "failed", "lost"] | None = None
+    """`lost`: this rank lost contact with another."""
+    reason: str | None = None
+    exit_status: int = 1

@@ -1,0 +1,99 @@
+"""The checkpoint folders of a run, and their checksummed manifests. No tensors are read here."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.runs.folder import Folder, to_json
+
+MANIFEST = "manifest.json"
+WEIGHTS = "model.safetensors"
+STATE = "state.safetensors"
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(contents: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+
+def describe_files(directory: Path) -> dict[str, Any]:
+    return {
+        path.name: {"bytes": path.stat().st_size, "sha256": _checksum(path)}
+        for path in sorted(directory.iterdir())
+    }
+
+
+def manifest_bytes(contents: dict[str, Any]) -> bytes:
+    return to_json({**contents, "sha256": _seal(contents)})
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+
+    @classmethod
+    def at(cls, run: Folder, step: int) -> "Checkpoint":
+        return cls(run / f"checkpoints/step-{step:08d}")
+
+    @property
+    def step(self) -> int:
+        return int(self.folder.path.name.removeprefix("step-"))
+
+    @property
+    def weights(self) -> Path:
+        return self.folder.path / WEIGHTS
+
+    def manifest(self) -> dict[str, Any]:
+        """Return the manifest, or raise ValueError if it is damaged."""
+        contents = json.loads(self.folder.read(MANIFEST))
+        if not isinstance(contents, dict) or contents.pop("sha256", None) != _seal(contents):
+            raise ValueError("wrong checksum")
+        return contents
+
+    def damage(self, only: str | None = None) -> str | None:
+        """Say what is wrong with the checkpoint, or with one file of it. None if it is whole."""
+        try:
+            files = self.manifest()["files"]
+        except (ValueError, OSError):
+            return self._damaged(f"{MANIFEST} is missing or corrupt")
+        for name in [only] if only else files:
+            path, expected = self.folder.path / name, files[name]
+            try:
+                if (size := path.stat().st_size) != expected["bytes"]:
+                    return self._damaged(f"{name} has {size:,} of {expected['bytes']:,} bytes")
+                if _checksum(path) != expected["sha256"]:
+                    return self._damaged(f"{name} fails its checksum")
+            except OSError as error:
+                return self._damaged(f"{name}: {error.strerror}")
+        return None
+
+    def _damaged(self, how: str) -> str:
+        return f"Checkpoint {self.folder.path.name} is damaged: {how}."
+
+
+def checkpoints(run: Folder) -> list[Checkpoint]:
+    """Return a run's checkpoints, newest first."""
+    folder = run / "checkpoints"
+    found = [
+        Checkpoint(folder / name) for name in folder.names() if re.fullmatch(r"step-\d+", name)
+    ]
+    return sorted(found, key=lambda each: -each.step)
+
+
+def first_whole(
+    candidates: list[Checkpoint], only: str | None = None
+) -> tuple[Checkpoint | None, list[str]]:
+    """Return the first whole checkpoint, and what is wrong with those before it."""
+    problems = []
+    for each in candidates:
+        if (damage := each.damage(only)) is None:
+            return each, problems
+        problems.append(damage)
+    return None, problems

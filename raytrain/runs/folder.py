@@ -1,0 +1,165 @@
+"""Every file operation on a run folder. Each write is whole or absent."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.errors import RaytrainError
+
+SCRAP = ".partial-"
+"""Starts the name of anything half written or half removed."""
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def _scrap(beside: Path) -> Path:
+    return beside.with_name(SCRAP + uuid.uuid4().hex[:12])
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.path / name)
+
+    def exists(self, name: str = "") -> bool:
+        return (self.path / name).exists()
+
+    def names(self) -> list[str]:
+        """List the entries that are complete."""
+        try:
+            return sorted(entry.name for entry in self.path.iterdir() if entry.name[0] != ".")
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def scraps(self) -> list["Folder"]:
+        """List what interrupted writes and removals left, at any depth."""
+        return [Folder(path) for path in sorted(self.path.rglob(SCRAP + "*"))]
+
+    def size(self) -> int:
+        paths = self.path.rglob("*") if self.path.is_dir() else [self.path]
+        return sum(path.lstat().st_size for path in paths if path.is_file())
+
+    def read(self, name: str, offset: int = 0, limit: int = -1) -> bytes:
+        """Return a file's bytes, or none if it is absent."""
+        try:
+            with (self.path / name).open("rb") as file:
+                file.seek(offset)
+                return file.read(limit)
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
+
+    def read_json(self, name: str) -> Any:
+        """Return a file's value, or None if it is absent or empty."""
+        data = self.read(name)
+        try:
+            return json.loads(data) if data else None
+        except ValueError as error:
+            raise RaytrainError(f"{self.path / name} is damaged: {error}.") from None
+
+    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Replace a file. A durable write also survives a loss of power."""
+        target = self.path / name
+        if "/" in name:
+            target.parent.mkdir(exist_ok=True)
+        scrap = _scrap(target)
+        try:
+            scrap.write_bytes(data)
+            if durable:
+                _sync(scrap)
+            scrap.replace(target)
+        finally:
+            scrap.unlink(missing_ok=True)
+
+    def append(self, name: str, line: bytes) -> None:
+        """Add one line in a single write, so that two processes' lines do not mix."""
+        with (self.path / name).open("ab", buffering=0) as file:
+            written = file.write(line)
+            if written < len(line):  # the next write reports why: usually a full disk
+                start = file.tell() - written
+                try:
+                    while written < len(line):
+                        written += file.write(line[written:])
+                except OSError:
+                    file.truncate(start)
+                    raise
+
+    def drop_torn_line(self, name: str) -> None:
+        """Cut off a last line that has no end. Only the run's owner may."""
+        with suppress(FileNotFoundError), (self.path / name).open("r+b") as file:
+            end = file.seek(0, os.SEEK_END)
+            while end:
+                start = file.seek(max(0, end - 65536))
+                if (newline := file.read(end - start).rfind(b"\n")) >= 0:
+                    end = start + newline + 1
+                    break
+                end = start
+            file.truncate(end)
+
+    def sync(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            _sync(self.path / name)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yield a directory to fill, which then becomes this folder all at once.
+
+        Raises FileExistsError if the folder exists by then.
+        """
+        scrap = _scrap(self.path)
+        scrap.mkdir(parents=True)
+        try:
+            yield scrap
+            mode = scrap.stat().st_mode & 0o666
+            for path in scrap.rglob("*"):
+                if path.is_file():
+                    with suppress(PermissionError):  # some network file systems have no modes
+                        path.chmod(mode)  # safetensors writes files that only their owner can read
+                _sync(path)
+            _sync(scrap)
+            try:
+                scrap.rename(self.path)
+            except OSError:
+                if self.path.exists():
+                    raise FileExistsError(self.path) from None
+                raise
+            _sync(self.path.parent)
+        finally:
+            shutil.rmtree(scrap, ignore_errors=True)
+
+    def create(self, files: Mapping[str, bytes]) -> bool:
+        """Create this folder with these files. Of several callers, exactly one gets True."""
+        try:
+            with self.staged() as directory:
+                for name, data in files.items():
+                    (directory / name).parent.mkdir(parents=True, exist_ok=True)
+                    (directory / name).write_bytes(data)
+        except FileExistsError:
+            return False
+        return True
+
+    def remove(self) -> None:
+        """Remove this folder or file. An interrupted removal leaves only a scrap."""
+        with suppress(FileNotFoundError):
+            scrap = self.path.rename(_scrap(self.path))
+            if scrap.is_dir() and not scrap.is_symlink():
+                shutil.rmtree(scrap)
+            else:
+                scrap.unlink()

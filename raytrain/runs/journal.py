@@ -1,0 +1,88 @@
+"""The two files that only grow: metrics.jsonl and events.jsonl."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+from raytrain.runs.attempt import Attempt
+from raytrain.runs.folder import Folder
+
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+Record: TypeAlias = dict[str, Any]
+Level: TypeAlias = Literal["info", "warning", "error"]
+
+
+def metrics_of(record: Record) -> dict[str, float]:
+    return {key: value for key, value in record.items() if "/" in key}
+
+
+class Tail:
+    """Reads the lines added since the last read. A half-written line waits until it is whole."""
+
+    def __init__(self, folder: Folder, name: str, offset: int = 0) -> None:
+        self.folder = folder
+        self.name = name
+        self.offset = offset
+
+    def read(self, limit: int = -1) -> list[Record]:
+        """Return new records, from about `limit` bytes if given. Unreadable lines are left out."""
+        data = self.folder.read(self.name, self.offset, limit)
+        if len(data) == limit and b"\n" not in data:
+            return self.read(limit * 2)
+        whole = data[: data.rfind(b"\n") + 1]
+        self.offset += len(whole)
+        records = []
+        for line in whole.splitlines():
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict) and "time" in record:
+                records.append(record)
+        return records
+
+
+class Journal:
+    """Writes metrics. The first record of a step wins, because MLflow cannot delete a point."""
+
+    def __init__(self, attempt: Attempt, from_step: int) -> None:
+        self.attempt = attempt
+        self.recorded = {
+            (record["step"], key)
+            for record in Tail(attempt.run, METRICS).read()
+            if record["step"] >= from_step
+            for key in record
+        }
+
+    def write(self, step: int, epoch: float, metrics: Mapping[str, float]) -> None:
+        new = {
+            key: value
+            for key, value in metrics.items()
+            if math.isfinite(value) and (step, key) not in self.recorded
+        }
+        if new:
+            self.attempt.check_current()
+            _append(self.attempt.run, METRICS, {"step": step, "epoch": round(epoch, 4), **new})
+
+
+def note(folder: Folder, text: str, level: Level = "info") -> None:
+    """Tell whoever watches the run, now or later."""
+    _append(folder, EVENTS, {"level": level, "text": text})
+
+
+def _append(folder: Folder, name: str, record: Record) -> None:
+    folder.append(name, json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n")
+
+
+class Feed:
+    """Events and metrics together, in order of time."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.tails = [Tail(folder, METRICS), Tail(folder, EVENTS)]
+
+    def read(self) -> list[Record]:
+        records = [record for tail in self.tails for record in tail.read()]
+        return sorted(records, key=lambda record: record["time"])

@@ -1,0 +1,130 @@
+"""One run: what it is, and who may write it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.config import Config
+from raytrain.errors import RaytrainError, UsageError
+from raytrain.resolve import dump, parse_yaml
+from raytrain.runs.attempt import Attempt, State
+from raytrain.runs.folder import Folder, to_json
+from raytrain.runs.journal import EVENTS, METRICS
+from raytrain.task import Assets
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The contents of run.json, which never change."""
+
+    id: str
+    task: str
+    experiment: str
+    created: float
+    tags: Mapping[str, str]
+    fingerprint: str
+    examples: Mapping[str, int]
+    synthetic: bool
+    provenance: Mapping[str, str]
+    resumable: list[str]
+    """The settings that may change, which MLflow therefore gets as tags."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The contents of progress.json: how far the run had come at its last checkpoint."""
+
+    step: int = 0
+    best_step: int | None = None
+    examples: int = 0
+    train_s: float = 0.0
+    evaluate_s: float = 0.0
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.folder = Folder(path)
+        self.name = path.name
+        stored = self.folder.read_json("run.json")
+        if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+            raise UsageError(f"{path} is not a run folder: it has no run.json with a format.")
+        if (version := stored.pop("format")) > FORMAT:
+            raise UsageError(
+                f"{self.name} has format {version}, and this raytrain reads up to {FORMAT}. "
+                "Upgrade raytrain to open it."
+            )
+        try:
+            self.identity = Identity(**stored)
+        except TypeError as error:
+            raise RaytrainError(f"{path / 'run.json'} is damaged: {error}.") from None
+
+    @classmethod
+    def create(
+        cls, path: Path, identity: Identity, config: Config, assets: Assets, state: State
+    ) -> "Run":
+        """Create the folder, already owned by the caller as attempt 1."""
+        files = {
+            "run.json": to_json({"format": FORMAT, **asdict(identity)}),
+            "config.yaml": dump(config).encode(),
+            METRICS: b"",
+            "attempts/0001/status.json": to_json(asdict(state)),
+            **{f"assets/{name}": data for name, data in assets.items()},
+        }
+        if not Folder(path).create(files):
+            raise name_in_use(path.name)
+        return cls(path)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the recorded config as dotted keys and text."""
+        text = self.folder.read("config.yaml").decode(errors="replace")
+        return parse_yaml(text, str(self.folder.path / "config.yaml"))
+
+    def record_config(self, config: Config) -> None:
+        self.folder.write("config.yaml", dump(config).encode())
+
+    def assets(self) -> Assets:
+        folder = self.folder / "assets"
+        return {name: folder.read(name) for name in folder.names()}
+
+    def standing(self) -> Standing | None:
+        """Return None before the first checkpoint."""
+        stored = self.folder.read_json("progress.json")
+        return Standing(**stored) if stored else None
+
+    def record_standing(self, standing: Standing) -> None:
+        self.folder.write("progress.json", to_json(asdict(standing)))
+
+    def attempts(self) -> list[Attempt]:
+        numbers = sorted(int(name) for name in (self.folder / "attempts").names() if name.isdigit())
+        return [Attempt(self.folder, number) for number in numbers or [1]]
+
+    def state(self) -> State:
+        return self.attempts()[-1].state()
+
+    def require_ended(self) -> Attempt:
+        """Return the last attempt, or refuse if a command is still writing the run."""
+        last = self.attempts()[-1]
+        if not (state := last.state()).ended:
+            raise UsageError(
+                f"{self.name} is running (process {state.pid} on {state.machine.split()[0]}). "
+                f"Stop it first: raytrain stop {self.name}"
+            )
+        return last
+
+    def take_over(self, last: Attempt, state: State) -> Attempt:
+        """Become the run's one writer, provided that nothing has happened since `last`."""
+        attempt = last.next()
+        if not attempt.claim(state):
+            raise UsageError(f"Another command has just taken {self.name} over.")
+        for name in (METRICS, EVENTS):
+            self.folder.drop_torn_line(name)
+        return attempt
+
+
+def name_in_use(name: str) -> UsageError:
+    return UsageError(
+        f"A run named {name} exists. Choose another --name, or go on: raytrain resume {name}"
+    )

@@ -1,0 +1,54 @@
+"""A run's summary: the JSON of `submit`, `resume` and `show`."""
+
+from typing import Any
+
+from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.runs.run import Run, Standing
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    states = [attempt.state() for attempt in run.attempts()]
+    state = states[-1]
+    standing = run.standing() or Standing()
+    records = Tail(run.folder, METRICS).read()
+    steps = standing.step
+    if state.status not in ("finished", "stopped"):
+        steps = max([steps, *(record["step"] for record in records)])
+
+    # The latest loss, the validation of the best checkpoint, and the test of the run as it ended.
+    metrics: dict[str, float] = {}
+    for record in sorted(records, key=lambda record: record["step"]):
+        for key, value in metrics_of(record).items():
+            if (
+                (key == "train/loss" and record["step"] <= steps)
+                or (key.startswith("val/") and record["step"] == standing.best_step)
+                or (key.startswith("test/") and record["step"] == steps)
+            ):
+                metrics[key] = value
+
+    tracking = run.folder.read_json("tracking.json") or {}
+    rate = standing.examples / standing.train_s if standing.train_s else None
+    return {
+        "run": run.name,
+        "task": run.identity.task,
+        "status": state.status,
+        "reason": state.reason,
+        "workers": state.workers,
+        "steps": steps,
+        "best_step": standing.best_step,
+        "metrics": metrics,
+        "synthetic": run.identity.synthetic,
+        "examples": dict(run.identity.examples),
+        "seconds": {
+            "first_step": state.first_step_s,
+            "train": round(standing.train_s, 3),
+            "evaluate": round(standing.evaluate_s, 3),
+            "total": round(sum(each.heartbeat - each.started for each in states), 3),
+        },
+        "throughput": {"examples_per_s": rate and round(rate, 1)},
+        "created": run.identity.created,
+        "experiment": run.identity.experiment,
+        "tags": dict(run.identity.tags),
+        "path": str(run.folder.path),
+        "mlflow_run_id": tracking.get("run_id"),
+    }

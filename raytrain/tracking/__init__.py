@@ -1,0 +1,1 @@
+"""The mirror of a run. Only this package knows MLflow."""

@@ -1,0 +1,44 @@
+"""tracking.json: how much of a run its MLflow store has."""
+
+from dataclasses import asdict, dataclass
+
+from raytrain.runs.folder import to_json
+from raytrain.runs.run import Run
+from raytrain.tracking.store import named_uri, redact
+
+
+@dataclass
+class Cursor:
+    store: str | None
+    """The store's URI without credentials. None is the store in RAYTRAIN_HOME."""
+    run_id: str | None = None
+    offset: int = 0
+    """Bytes of the journal that have been sent."""
+    settled: int = 0
+    """The last attempt whose end has been sent in full."""
+    error: str | None = None
+
+    @classmethod
+    def read(cls, run: Run) -> "Cursor":
+        return cls(**run.folder.read_json("tracking.json") or {"store": None})
+
+    @classmethod
+    def for_store(cls, run: Run, uri: str | None) -> "Cursor":
+        """Return the cursor if it belongs to this store, or else a new one."""
+        cursor, store = cls.read(run), uri and redact(uri)
+        return cursor if cursor.store == store else cls(store)
+
+    def write(self, run: Run) -> None:
+        run.folder.write("tracking.json", to_json(asdict(self)), durable=False)
+
+
+def own_uri(run: Run) -> str | None:
+    """Return the store that the run went to, with the environment's credentials if they fit."""
+    named, store = named_uri(), Cursor.read(run).store
+    return named if named and redact(named) == store else store
+
+
+def behind(run: Run) -> bool:
+    """Whether the run has ended and its store lacks some of it."""
+    last = run.attempts()[-1]
+    return last.state().ended and Cursor.read(run).settled != last.number

@@ -1,0 +1,57 @@
+"""Bringing MLflow up to date with runs that have ended."""
+
+import time
+from contextlib import suppress
+
+from raytrain.errors import RaytrainError
+from raytrain.runs import home
+from raytrain.runs.run import Run
+from raytrain.tracking.cursor import Cursor, behind, own_uri
+from raytrain.tracking.mirror import Mirror
+from raytrain.tracking.store import full_uri, named_uri, redact
+from raytrain.tracking.writer import Writer, brief
+
+
+def correct_killed(spare: Run | None = None) -> list[str]:
+    """Give MLflow the end of each run whose command died before it could. Returns warnings.
+
+    A run whose store has already failed waits for `sync`, so that a dead server costs other
+    commands nothing.
+    """
+    warnings = []
+    for run in home.all_runs()[0]:
+        with suppress(OSError, RaytrainError):  # one bad folder must not stop every command
+            if (spare and run.folder == spare.folder) or not behind(run) or Cursor.read(run).error:
+                continue
+            if run.state().owner_alive():  # it is sending the end itself
+                continue
+            writer = Writer(run, own_uri(run))
+            try:
+                writer.finish()
+                while writer.busy:
+                    time.sleep(0.05)
+            finally:
+                writer.close()
+            if warning := writer.warning():
+                warnings.append(warning)
+    return warnings
+
+
+def target(run: Run) -> str | None:
+    """Return the store that `sync` and `resume` use: the one named now, or else the run's own."""
+    return named_uri() or own_uri(run)
+
+
+def lacking(run: Run) -> bool:
+    cursor = Cursor.for_store(run, target(run))
+    return run.state().ended and (cursor.run_id is None or behind(run))
+
+
+def sync(run: Run, *, again: bool) -> Cursor:
+    uri = target(run)
+    try:
+        return Mirror(run, uri).push(again=again)
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of requests
+        raise RaytrainError(
+            f"MLflow at {redact(full_uri(uri))} did not take {run.name}: {brief(error)}."
+        ) from error

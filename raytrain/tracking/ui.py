@@ -1,0 +1,61 @@
+"""Serving MLflow's UI on loopback."""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from raytrain.errors import RaytrainError, UsageError
+from raytrain.processes import Helper, attach
+from raytrain.runs.home import ensure_writable, home
+from raytrain.tracking.store import QUIET, connect, full_uri, named_uri, redact
+
+HOST = "127.0.0.1"
+
+
+def _answers(port: int) -> bool:
+    with suppress(OSError), closing(http.client.HTTPConnection(HOST, port, timeout=2)) as web:
+        web.request("GET", "/health")
+        return web.getresponse().status == 200
+    return False
+
+
+def serve(port: int, say: Callable[[str], object]) -> None:
+    """Serve the store until interrupted."""
+    uri = full_uri(named_uri())
+    if uri.startswith(("http://", "https://")):
+        say(f"MLFLOW_TRACKING_URI names a server, whose UI is at {redact(uri)}")
+        return
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise UsageError(f"Cannot use port {port}: {reason}. Choose another with --port.") from None
+    ensure_writable()
+    environment = {
+        **os.environ,
+        **QUIET,
+        "MLFLOW_BACKEND_STORE_URI": uri,  # not an argument, because it may hold a password
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    log = home() / "ui.log"
+    say(f"Starting MLflow on {redact(uri)}")
+    with closing(Helper(__name__, [str(port)], environment, log, cwd=home())) as helper:
+        while helper.alive and not _answers(port):
+            time.sleep(0.2)
+        if helper.alive:
+            say(f"Open http://{HOST}:{port}  (Ctrl-C ends it)")
+        while helper.alive:
+            time.sleep(0.2)
+    raise RaytrainError(f"MLflow's server has ended. Its output is in {log}.")
+
+
+if __name__ == "__main__":
+    attach(lambda line: None)
+    connect(os.environ["MLFLOW_BACKEND_STORE_URI"])
+    options = ["--host", HOST, "--port", sys.argv[1], "--workers", "1"]
+    subprocess.run([sys.executable, "-P", "-m", "mlflow", "server", *options], check=False)

@@ -1,0 +1,117 @@
+"""Turning questions into numbers. Everything here is learned from the training split alone."""
+
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from .config import VideoData
+from .frames import Frames
+from .questions import Question
+from .vocabulary import Head, Vocabulary
+from .words import Tokeniser, commonest, words
+
+VERSION = 1
+IGNORED = -100
+"""The label of an answer that the open head cannot give. It has no loss, and counts as wrong."""
+MAX_WORDS = 50_000
+MAX_TYPES = 12
+
+
+def build_vocabulary(
+    train: Sequence[Question], head: Head, frames: Frames, data: VideoData
+) -> Vocabulary:
+    texts = (text for each in train for text in (each.text, *each.choices))
+    counts = [int(each.answer) for each in train] if head == "count" else [0]
+    return Vocabulary(
+        head=head,
+        words=commonest((word for text in texts for word in words(text)), MAX_WORDS),
+        answers=commonest((each.answer for each in train), data.answers) if head == "open" else [],
+        mean_count=statistics.fmean(counts),
+        max_count=max(10, *counts),
+        clips=frames.index.shape[1],
+        clip_frames=frames.index.shape[2],
+    )
+
+
+class _Guesser:
+    """The baselines that see no picture: the commonest answer, overall or to the same question."""
+
+    def __init__(self, train: Sequence[Question]) -> None:
+        self.overall = Counter(each.answer for each in train)
+        self.by_question: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        for each in train:
+            self.by_question[tuple(words(each.text))][each.answer] += 1
+        self.favourite = self.overall.most_common(1)[0][0]
+
+    def commonest(self, question: Question) -> str:
+        return max(question.choices, key=self.overall.__getitem__, default=self.favourite)
+
+    def from_question(self, question: Question) -> str:
+        seen = self.by_question.get(tuple(words(question.text)), Counter())
+        candidates = question.choices or seen or [self.favourite]
+        return max(candidates, key=lambda answer: (seen[answer], self.overall[answer]))
+
+
+def _type(question: Question) -> str:
+    """The table's own type, or else the first word, spelled so that it can name a metric."""
+    name = "_".join(words(question.kind) or words(question.text)[:1])
+    return re.sub(r"\W", "", name)[:40] or "other"
+
+
+def write_splits(
+    splits: Mapping[str, Sequence[Question]],
+    vocabulary: Vocabulary,
+    media_number: Callable[[Question], int],
+    max_words: int,
+    folder: Path,
+) -> None:
+    """Write each split as a table, and its word ids as an array that can be memory-mapped."""
+    tokeniser, guesser = Tokeniser(vocabulary.words, max_words), _Guesser(splits["train"])
+    types = commonest(map(_type, splits["train"]), MAX_TYPES)
+    outputs = {answer: number for number, answer in enumerate(vocabulary.answers)}
+
+    def label(question: Question) -> int:
+        if vocabulary.head == "choice":
+            return question.choices.index(question.answer)
+        return (
+            int(question.answer)
+            if vocabulary.head == "count"
+            else outputs.get(question.answer, IGNORED)
+        )
+
+    for name, split in splits.items():
+        if not split:
+            continue
+        encoded = [
+            [tokeniser.encode(q.text, choice) for choice in q.choices or [""]] for q in split
+        ]
+        longest = max(len(ids) for each in encoded for ids, _ in each)
+        tokens = np.zeros((len(split), max(map(len, encoded)), longest), np.int32)
+        firsts = np.zeros(tokens.shape[:2], np.int32)
+        for row, each in enumerate(encoded):
+            for column, (ids, first) in enumerate(each):
+                tokens[row, column, : len(ids)], firsts[row, column] = ids, first
+        np.save(folder / f"{name}.tokens.npy", tokens)
+        np.save(folder / f"{name}.firsts.npy", firsts)
+        table = pa.table(
+            {
+                "media": [each.media for each in split],
+                "media_number": [media_number(each) for each in split],
+                "question": [each.text for each in split],
+                "choices": pa.array([each.choices for each in split], pa.list_(pa.string())),
+                "answer": [each.answer for each in split],
+                "label": [label(each) for each in split],
+                "type": [kind if (kind := _type(each)) in types else "other" for each in split],
+                "commonest_answer": [guesser.commonest(each) for each in split],
+                "question_only": [guesser.from_question(each) for each in split],
+            }
+        )
+        with pa.ipc.new_file(folder / f"{name}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    for file, contents in vocabulary.to_assets().items():
+        (folder / file).write_bytes(contents)

@@ -1,0 +1,139 @@
+"""Decoding the sampled frames of one video or image."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, TypeAlias
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+Pixels: TypeAlias = NDArray[np.uint8]
+Sampler: TypeAlias = Callable[[int], list[list[int]]]
+MAX_PIXELS = 8192 * 8192
+MAX_FRAMES = 1_000_000
+IMAGES = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")
+# Only containers that hold their own frames: a playlist could name other files, or URLs.
+CONTAINERS = "gif,mov,mp4,avi,matroska,webm,mpeg,mpegts,ogg,flv,asf"
+
+
+class BadMediaError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Decoded:
+    frames: Pixels
+    """(distinct frames, size, size, 3), RGB."""
+    clips: NDArray[np.intp]
+    """(clips, frames in a clip): rows of `frames`."""
+    length: int
+    """The true number of frames."""
+
+
+def decode(file: IO[bytes], size: int, sampler: Sampler) -> Decoded:
+    """Decode a seekable file, whose kind is told from its contents."""
+    try:
+        try:
+            image = Image.open(file, formats=IMAGES)
+        except UnidentifiedImageError:
+            length, frames = _video(file, size, sampler)
+        else:
+            length, frames = _image(image, size, sampler)
+    except Image.DecompressionBombError:
+        raise _too_large("") from None
+    except av.FFmpegError as error:
+        raise BadMediaError(f"cannot be decoded ({error.strerror})") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # all are Pillow's for bad files
+        raise BadMediaError(f"cannot be decoded ({error})") from None
+    numbers = sorted(frames)
+    clips = np.searchsorted(numbers, np.array(sampler(length)))
+    return Decoded(np.stack([frames[number] for number in numbers]), clips, length)
+
+
+def _too_large(shape: str) -> BadMediaError:
+    return BadMediaError(f"has frames{shape} over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise _too_large(f" of {width}×{height},")
+
+
+def _wanted(length: int, sampler: Sampler) -> set[int]:
+    return {number for clip in sampler(length) for number in clip}
+
+
+def _image(image: Image.Image, size: int, sampler: Sampler) -> tuple[int, dict[int, Pixels]]:
+    _check_size(*image.size)
+    animated = image.format in ("PNG", "WEBP")  # a JPEG's or TIFF's further frames are not time
+    length = getattr(image, "n_frames", 1) if animated else 1
+    frames = {}
+    for number in sorted(_wanted(length, sampler)):
+        image.seek(number)
+        frame = ImageOps.exif_transpose(image)
+        if frame.mode[0] in "IF":  # deep grey, as scans have: convert() would clip it to white
+            grey = np.nan_to_num(np.asarray(frame, dtype=np.float64))
+            grey = (grey - grey.min()) * 255 / (np.ptp(grey) or 1)
+            frame = Image.fromarray(grey.round().astype(np.uint8))
+        if frame.has_transparency_data:
+            frame = Image.alpha_composite(
+                Image.new("RGBA", frame.size, "white"), frame.convert("RGBA")
+            )
+        frames[number] = np.asarray(
+            frame.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+        )
+    return length, frames
+
+
+@contextmanager
+def _container(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    if not file.seek(0, 2):
+        raise BadMediaError("is empty")
+    file.seek(0)
+    options = {"format_whitelist": CONTAINERS, "max_pixels": str(MAX_PIXELS)}
+    with av.open(file, "r", options=options, metadata_errors="ignore") as container:
+        if not container.streams.video or container.streams.video[0].codec_context is None:
+            raise BadMediaError("has no video that can be decoded")
+        stream = container.streams.video[0]
+        _check_size(stream.codec_context.width, stream.codec_context.height)
+        stream.codec_context.thread_count = 1  # files are decoded side by side
+        yield container, stream
+
+
+def _video(file: IO[bytes], size: int, sampler: Sampler) -> tuple[int, dict[int, Pixels]]:
+    """Headers lie about length. Packets are cheap to count and mostly right; decoding decides."""
+    file.seek(0)
+    if (head := file.read(10))[:4] == b"GIF8":  # FFmpeg hides the size of one that is too large
+        _check_size(int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
+    guess = 0
+    with _container(file) as (container, stream):
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                raise BadMediaError("is cut short or damaged")
+            if (guess := guess + bool(packet.size)) > MAX_FRAMES:
+                raise BadMediaError(f"is over the limit of {MAX_FRAMES:,} frames")
+    length, frames = _pick(file, size, _wanted(guess, sampler))
+    if not length:
+        raise BadMediaError("has no frames")
+    if length != guess:
+        length, frames = _pick(file, size, _wanted(length, sampler))
+    return length, frames
+
+
+def _pick(file: IO[bytes], size: int, wanted: Collection[int]) -> tuple[int, dict[int, Pixels]]:
+    frames, length = {}, 0
+    scaler = VideoReformatter()
+    with _container(file) as (container, stream):
+        for length, frame in enumerate(container.decode(stream), 1):
+            if length - 1 in wanted:
+                scaled = scaler.reformat(
+                    frame, size, size, "rgb24", interpolation="AREA", threads=1
+                )
+                # Phones store a turn instead of turning the picture.
+                frames[length - 1] = np.rot90(scaled.to_ndarray(), round(frame.rotation / 90))
+    return length, frames

@@ -1,0 +1,50 @@
+"""Scoring predictions. Each score is computed once, over all examples of a split."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from .data import Questions
+from .encode import IGNORED
+from .vocabulary import Head
+
+MONITORS: Mapping[Head, Mapping[str, Literal["min", "max"]]] = {
+    "open": {"accuracy": "max", "loss": "min"},
+    "choice": {"accuracy": "max", "loss": "min"},
+    "count": {"mse": "min", "mse_rounded": "min", "accuracy": "max", "loss": "min"},
+}
+
+
+def answers(data: Questions, predictions: pa.Table) -> list[str]:
+    """Return the predicted answers as text."""
+    vocabulary, outputs = data.vocabulary, predictions["output"].to_pylist()
+    if vocabulary.head == "count":
+        rounded = np.nan_to_num(outputs).round().clip(0, vocabulary.max_count)
+        return [str(int(count)) for count in rounded]
+    if vocabulary.head == "choice":
+        choices = data.table["choices"].to_pylist()
+        return [each[output] for each, output in zip(choices, outputs, strict=False)]
+    return [vocabulary.answers[output] for output in outputs]
+
+
+def score(data: Questions, predictions: pa.Table) -> dict[str, float]:
+    truth = data.table.slice(0, len(predictions)).to_pydict()
+    labels, predicted = np.array(truth["label"]), answers(data, predictions)
+
+    def hits(guesses: list[str]) -> np.ndarray:
+        return np.array([a == b for a, b in zip(guesses, truth["answer"], strict=True)])
+
+    right = hits(predicted)
+    loss = sum(predictions["loss"].to_pylist()) / max(1, np.count_nonzero(labels != IGNORED))
+    scores = {}
+    if data.vocabulary.head == "count":
+        scores = {"mse": loss, "mse_rounded": np.square(np.array(predicted, float) - labels).mean()}
+    scores |= {"accuracy": right.mean(), "loss": loss}
+    types = np.array(truth["type"])
+    for name in sorted(set(truth["type"])):
+        scores[f"accuracy_by_type/{name}"] = right[types == name].mean()
+    for baseline in ("question_only", "commonest_answer"):
+        scores[f"baseline/{baseline}"] = hits(truth[baseline]).mean()
+    return {name: float(value) for name, value in scores.items()}

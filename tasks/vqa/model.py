@@ -1,0 +1,56 @@
+"""LRCE: two encoders, their fusion, and a head with its loss."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .config import VqaConfig
+from .data import Batch
+from .encode import IGNORED
+from .encoders import TextEncoder, VideoEncoder
+from .fusion import Fusion
+from .vocabulary import Vocabulary
+from .words import PAD
+
+MARGIN = 1.0
+
+
+class Lrce(nn.Module):
+    def __init__(self, config: VqaConfig, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        model, data = config.model, config.data
+        self.kind = vocabulary.head
+        self.hinge = model.choice_loss == "hinge"
+        self.video = VideoEncoder(model.video_width, data.frame_size, vocabulary.clip_frames)
+        self.text = TextEncoder(model, len(vocabulary.words), data.max_words)
+        video_shape = (vocabulary.clips, self.video.steps, self.video.cells, self.video.width)
+        self.fusion = Fusion(model, video_shape, (data.max_words, self.text.width))
+        self.head = nn.Linear(model.width, len(vocabulary.answers) if self.kind == "open" else 1)
+        if self.kind == "count":
+            # Every output starts near the mean, and above 0, where the ReLU passes gradient.
+            nn.init.normal_(self.head.weight, std=0.01 / model.width**0.5)
+            nn.init.constant_(self.head.bias, max(vocabulary.mean_count, 0.1))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Return scores (batch, answers or choices), or counts (batch,)."""
+        video = self.video(batch.clips.flatten(0, 1)).unflatten(0, batch.clips.shape[:2])
+        absent = batch.tokens[..., 0] == PAD  # a choice that this question does not have
+        # Attention over nothing but padding is not defined, so an absent choice gets one word.
+        tokens = torch.cat([batch.tokens[..., :1] + absent[..., None], batch.tokens[..., 1:]], -1)
+        text = self.text(tokens.flatten(0, 1), batch.segments.flatten(0, 1))
+        scores: Tensor = self.head(
+            self.fusion(video, text.unflatten(0, absent.shape), tokens == PAD)
+        )
+        scores = scores.flatten(1).to(torch.promote_types(scores.dtype, torch.float32))
+        if self.kind == "count":
+            return scores[:, 0].relu()
+        return scores.masked_fill(absent, -torch.inf) if self.kind == "choice" else scores
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return each example's loss, which is 0 for an ignored label."""
+        if self.kind == "count":
+            return (outputs - labels).square()
+        if self.kind == "choice" and self.hinge:
+            gaps = (MARGIN + outputs - outputs.gather(1, labels[:, None])).relu()
+            return gaps.scatter(1, labels[:, None], 0.0).sum(1)
+        return functional.cross_entropy(outputs, labels, ignore_index=IGNORED, reduction="none")

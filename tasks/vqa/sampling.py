@@ -1,0 +1,16 @@
+"""LRCE's multi-segment sampling: which frames of a video make up its clips."""
+
+from collections.abc import Sequence
+
+
+def clip_indices(frames: int, length: int, scales: Sequence[int]) -> list[list[int]]:
+    """Return `sum(scales)` clips of `length` frame numbers. A short video repeats frames."""
+    if frames < length:
+        return [[number * frames // length for number in range(length)]] * sum(scales)
+    clips = []
+    for scale in scales:
+        stride = max(1, frames // length // scale)
+        pool = range(stride // 2, frames, stride)
+        hop = (len(pool) - length) // (scale - 1) if scale > 1 else 0
+        clips += [list(pool[number * hop : number * hop + length]) for number in range(scale)]
+    return clips

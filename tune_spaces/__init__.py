@@ -1,0 +1,1 @@
+"""The package for search spaces, installed as `raytrain.tune_spaces`."""
