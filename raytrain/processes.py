@@ -4,9 +4,9 @@ A helper leads a POSIX session of its own. So Ctrl-C reaches only the command, a
 descendants can be told from every other process, even after their parents have gone.
 """
 
+import ctypes
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 
-def _members(session: int) -> list[psutil.Process]:
+def _members(session: int) -> set[psutil.Process]:
     found = set()
     with suppress(psutil.Error):
         found.update(psutil.Process(session).children(recursive=True))
@@ -26,22 +26,31 @@ def _members(session: int) -> list[psutil.Process]:
         with suppress(OSError, psutil.Error):
             if os.getsid(pid) == session:
                 found.add(psutil.Process(pid))
-    alive = []
-    for process in found:
-        with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
-                alive.append(process)
-    return alive
+    return found - {psutil.Process()}
+
+
+def _adopt_orphans(adopt: bool) -> None:
+    """Linux's PR_SET_CHILD_SUBREAPER. A container may have no init that would reap them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(36, int(adopt), 0, 0, 0)
 
 
 def end_session(session: int, scratch: str | None) -> None:
     """Kill every process of a session but the caller, then remove its scratch folder."""
+    _adopt_orphans(True)
     deadline = time.monotonic() + 30  # a process stuck in the kernel cannot be killed
-    while (members := _members(session)) and time.monotonic() < deadline:
-        for process in members:
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
-        time.sleep(0.02)
+    settled = 0
+    while settled < 2 and time.monotonic() < deadline:  # the last round only reaps
+        settled += 1
+        for process in _members(session):
+            with suppress(psutil.Error, ChildProcessError):
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    settled = 0
+                    process.kill()
+                elif process.pid != session:
+                    os.waitpid(process.pid, os.WNOHANG)
+        time.sleep(0 if settled else 0.02)
+    _adopt_orphans(False)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
 

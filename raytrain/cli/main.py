@@ -54,6 +54,9 @@ def run(arguments: list[str] | None = None) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` starts it ignored
+    # Or every rank would advise against DDP settings that the engine needs.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     status = run()
     busy = ("worker", "loader", "saver")
     if status and any(thread.name.startswith(busy) for thread in threading.enumerate()):

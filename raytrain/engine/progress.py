@@ -30,7 +30,9 @@ class Progress:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Progress":
-        return cls(**stored | {"validations": [Validation(*row) for row in stored["validations"]]})
+        progress = cls(**stored)
+        progress.validations = [Validation(*row) for row in stored["validations"]]
+        return progress
 
     @property
     def validated(self) -> bool:

@@ -99,6 +99,8 @@ class Saver:
         self.saved_at = time.monotonic()
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="saver")
         self._pending: Future[None] | None = None
+        for scrap in (run.folder / "checkpoints").scraps():  # of saves that a crash cut short
+            scrap.remove()
 
     def save(self, weights: Weights, state: dict[str, Any], progress: Progress) -> None:
         self.wait()

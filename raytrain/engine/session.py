@@ -39,13 +39,12 @@ class Session:
         self.group = group
         self.stop = stop
         self._notice = notice
+        sources = {"train": "train", "val": "train" if task.config.train.overfit else "val"}
         self.data: dict[str, Dataset] = {
-            split: task.open(prepared, split)
+            split: task.open(prepared, sources.get(split, split))
             for split in ("train", "val", "test")
             if run.identity.examples[split]
         }
-        if task.config.train.overfit:
-            self.data["val"] = self.data["train"]
         self.plan = Plan(task.config, len(self.data["train"]))
         self.model = new_model(task, run.assets()).to(group.device).train()
         self.step = GradientStep(task, self.model, group)
@@ -93,7 +92,8 @@ class Session:
         if not self.saver:
             return False
         self.saver.check()
-        return 0 < self.task.config.checkpoint.minutes * 60 < time.monotonic() - self.saver.saved_at
+        minutes: float = self.task.config.checkpoint.minutes
+        return 0 < minutes * 60 < time.monotonic() - self.saver.saved_at
 
     def preempted(self) -> bool:
         with self.group.waiting():

@@ -1,5 +1,6 @@
 """One optimiser step, the same on any number of workers."""
 
+import gc
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -195,6 +196,15 @@ class GradientStep:
         for each in self.optimiser.param_groups:
             each["lr"] = each["peak"] * rate
         self.optimiser.step()
+
+    def release(self) -> None:
+        """Drop DDP, before the process group goes.
+
+        Were DDP the group's last owner, it would wait for gloo's threads while holding the
+        interpreter that they need.
+        """
+        del self.objective
+        gc.collect()
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimiser.state_dict()["state"]

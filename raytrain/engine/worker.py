@@ -1,6 +1,8 @@
 """The function that every worker runs, in Ray, under torchrun or in the calling process."""
 
+import ctypes
 import os
+import platform
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -81,6 +83,7 @@ def work(job: Job, seat: Seat) -> Pulse:
         group.share(None)
         pulse.outcome = outcome
         if job.workers > 1:
+            session.step.release()
             dist.destroy_process_group()
     except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
         pulse.reason = explain(error, seat.rank, pulse.step)
@@ -102,8 +105,20 @@ def _from_transport(error: BaseException) -> bool:
     return not out_of_memory(error) and not isinstance(error, torch.AcceleratorError)
 
 
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system, only to fault them in again.
+
+    That can double the time of a step on a CPU. The numbers are M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+    and M_TOP_PAD, the last of which is what keeps the heaps of threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((-3, 64 << 20), (-1, 1 << 30), (-2, 64 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
+
+
 def _set_up(job: Job, train: TrainConfig, seat: Seat, group: Group) -> None:
     torch.set_num_threads(job.threads)
+    _keep_freed_memory()
     cuda = seat.device.type == "cuda"
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

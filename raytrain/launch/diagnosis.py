@@ -71,12 +71,9 @@ class Watchdog:
         frozen = [r for r in everyone if self._clock - self._beats.get(r, (0, 0.0))[1] > limit / 2]
         busy = [rank for rank in everyone if rank not in pulses or not pulses[rank].waiting]
         ranks = frozen or busy or list(everyone)
-        pulse = pulses.get(ranks[0])
-        where = (
-            f"{pulse.phase} after step {pulse.step:,} (process {pulse.pid})"
-            if pulse
-            else "starting"
-        )
+        where = "starting"
+        if first := pulses.get(ranks[0]):
+            where = f"{first.phase} after step {first.step:,} (process {first.pid})"
         return Verdict(
             "failed",
             f"{_ranks(ranks)} hung while {where}: timed out after {limit:g} s without progress. "

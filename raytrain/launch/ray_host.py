@@ -24,7 +24,7 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     trainer = TorchTrainer(
         train_rank,
         train_loop_config=order | {"rendezvous": str(scratch / f"{name}.store")},
-        torch_config=OwnGroupConfig("nccl" if cuda else "gloo"),  # type: ignore[arg-type]
+        torch_config=OwnGroupConfig("nccl" if cuda else "gloo"),
         scaling_config=ScalingConfig(
             num_workers=job["workers"],
             use_gpu=cuda,
@@ -59,9 +59,7 @@ def main() -> None:
     reply = attach(orders.put, str(scratch))
     import ray
 
-    ray.init(
-        address="local", num_cpus=1, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES
-    )
+    ray.init(address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
     while True:
         reply(json.dumps(fit(json.loads(orders.get()), scratch)))
 

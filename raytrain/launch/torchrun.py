@@ -48,7 +48,11 @@ class Torchrun(InProcess):
     def follow(self) -> int:
         """Be a rank other than 0, in silence. Returns the exit status."""
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot end the wait below
-        if (stored := json.loads(self.store.get("job"))) is None:
+        try:
+            stored = json.loads(self.store.get("job"))
+        except dist.DistNetworkError:  # rank 0 held the store, and has left with its own message
+            stored = None
+        if stored is None:
             return 0
         job = Job(**stored)
         with Signals() as signals:
@@ -56,5 +60,5 @@ class Torchrun(InProcess):
             while (ending := self.poll()) is None and not signals.insisted:
                 if signals.reason:
                     job.attempt.request_stop(signals.reason)
-                self.close()
+                InProcess.close(self)
         return 0 if ending and ending.pulses[0].outcome in ("finished", "stopped") else 1

@@ -91,7 +91,7 @@ def first_whole(
     candidates: list[Checkpoint], only: str | None = None
 ) -> tuple[Checkpoint | None, list[str]]:
     """Return the first whole checkpoint, and what is wrong with those before it."""
-    problems = []
+    problems: list[str] = []
     for each in candidates:
         if (damage := each.damage(only)) is None:
             return each, problems

@@ -1,5 +1,6 @@
 """RAYTRAIN_HOME, and finding and naming the runs in it."""
 
+import itertools
 import os
 import re
 import secrets
@@ -35,14 +36,14 @@ def new_path(name: str | None, task: str) -> Path:
     """Return the folder for a new run, making up a free name if none is given."""
     runs = runs_folder()
     if name is None:
-        while runs.exists(name := f"{task}-{secrets.token_hex(2)}"):
-            pass
-    elif not re.fullmatch(r"\w[\w.+=-]*", name) or len(name.encode()) > 120:
+        made_up = (f"{task}-{secrets.token_hex(2 + tries // 8)}" for tries in itertools.count())
+        return runs.path / next(each for each in made_up if not runs.exists(each))
+    if not re.fullmatch(r"\w[\w.+=-]*", name) or len(name.encode()) > 120:
         raise UsageError(
             f"--name {quote(name)}: use at most 120 letters, digits and . _ + = -, "
             "starting with a letter or digit."
         )
-    elif runs.exists(name):
+    if runs.exists(name):
         raise name_in_use(name)
     return runs.path / name
 

@@ -29,7 +29,7 @@ class VideoData(DataConfig):
         None, "Whether numbered choices count from 0 or 1. Absent: as the answers show."
     )
     frame_size: Int = setting(
-        64, "Side of the square that frames are stretched to.", ge=16, le=1024
+        48, "Side of the square that frames are stretched to.", ge=16, le=1024, multiple_of=4
     )
     clip_frames: Int = setting(5, "Frames in a clip.", ge=1, le=256)
     scales: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], Listed] = setting(

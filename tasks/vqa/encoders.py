@@ -12,43 +12,52 @@ from torch.nn import functional
 from .config import LrceModel
 from .words import PAD, UNKNOWN
 
-MEAN = (0.485, 0.456, 0.406)
-STD = (0.229, 0.224, 0.225)
+PATCH = 4
+PIXEL_STD = 58.0
+"""About ImageNet's, in bytes. The mean that is taken off is each frame's own."""
 
 
 class VideoEncoder(nn.Module):
-    """Like Video Swin, it takes patches of 2 frames by 4×4 pixels; convolutions do the rest."""
+    """Like Video Swin, it embeds patches of 2 frames by 4×4 pixels. Convolutions do the rest."""
 
     def __init__(self, width: int, frame_size: int, clip_frames: int) -> None:
         super().__init__()
         self.width = width
         self.steps = math.ceil(clip_frames / 2)
-        self.cells = math.ceil(frame_size // 4 / 4) ** 2
+        self.cells = math.ceil(frame_size / (4 * PATCH)) ** 2
+        self.patches = nn.Linear(2 * PATCH * PATCH * 3, width // 4, bias=False)
         self.layers = nn.Sequential(
-            nn.Conv2d(6, width // 4, 4, stride=4),
-            nn.ReLU(inplace=True),
+            nn.ReLU(),
             nn.Conv2d(width // 4, width // 2, 3, stride=2, padding=1),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(width // 2, width, 3, stride=2, padding=1),
-            nn.ReLU(inplace=True),
+            nn.GroupNorm(1, width // 2),
+            nn.ReLU(),
+            nn.Conv2d(width // 2, width, 1, bias=False),
+            nn.MaxPool2d(2, ceil_mode=True),
         )
-        for layer in self.layers:
-            if isinstance(layer, nn.Conv2d):
+        for layer in (self.patches, *self.layers):
+            if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight)
-        self.scale: Tensor
-        self.shift: Tensor
-        self.register_buffer("scale", 1 / (255 * torch.tensor(STD)), persistent=False)
-        self.register_buffer("shift", -torch.tensor(MEAN) / torch.tensor(STD), persistent=False)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
 
     def forward(self, clips: Tensor) -> Tensor:
         """(n, frames, height, width, 3) bytes → (n, steps, cells, width)."""
         if clips.shape[1] % 2:
             clips = torch.cat([clips, clips[:, -1:]], 1)
-        first, second = (clips[:, start::2].flatten(0, 1).to(self.scale.dtype) for start in (0, 1))
-        # A frame and its change hold what the two frames do, and motion is learned much sooner.
-        pairs = torch.cat([first * self.scale + self.shift, (second - first) * self.scale], -1)
-        features: Tensor = self.layers(pairs.permute(0, 3, 1, 2))
-        return features.permute(0, 2, 3, 1).reshape(len(clips), self.steps, self.cells, self.width)
+        side = clips.shape[2] // PATCH
+        # Four bytes at a time, which makes this the cheap part.
+        rows = clips.reshape(-1, 2, side, PATCH, side, PATCH * 3).view(torch.int32)
+        patches = rows.permute(0, 2, 4, 1, 3, 5).contiguous().view(torch.uint8).flatten(3)
+        # The weights see a frame and its change, from which motion is learned much sooner than
+        # from two frames. That and the pixels' scale are folded into them, to spare a pass.
+        of_frame, of_change = self.patches.weight.chunk(2, 1)
+        weight = torch.cat([of_frame - 2 * of_change, 2 * of_change], 1) / PIXEL_STD
+        embedded = functional.linear(patches.to(weight.dtype), weight)
+        embedded = embedded - embedded.mean((1, 2), keepdim=True)
+        cells: Tensor = self.layers(embedded.permute(0, 3, 1, 2))
+        # Each cell also carries the whole frame, or one small thing would drown in attention.
+        cells = cells + cells.amax((2, 3), keepdim=True)
+        return cells.permute(0, 2, 3, 1).reshape(len(clips), self.steps, self.cells, self.width)
 
 
 class TextEncoder(nn.Module):
@@ -71,6 +80,7 @@ class TextEncoder(nn.Module):
                 model.dropout,
                 functional.gelu,
                 batch_first=True,
+                bias=False,  # a key's bias has no effect, so Adam would fill it with rounding noise
             )
             for _ in range(model.text_layers)
         )

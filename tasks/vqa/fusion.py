@@ -39,11 +39,19 @@ class SummaryLayer(nn.Module):
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width, EPSILON) for _ in range(3))
         self.dropout = nn.Dropout(model.dropout)
-        for each in (self.query, self.key, self.value):
+        # At first a layer passes on what it attends to, at full strength, and adds nothing else.
+        # With torch's defaults, a deep post-norm recurrence learns several times more slowly.
+        for each in (self.query, self.key):
             nn.init.xavier_uniform_(each.weight)
+        for each in (self.value, self.out):
+            nn.init.xavier_normal_(each.weight)
+        for each in (self.own_out, self.contract):
+            nn.init.zeros_(each.weight)
+        for each in (self.value, self.out, self.own_out, self.contract):
+            nn.init.zeros_(each.bias)
 
     def _attend(self, summary: Tensor, video: Tensor, text: Tensor, mask: Tensor) -> Tensor:
-        batch, choices, width = summary.shape
+        _, choices, width = summary.shape
         by_head = (self.heads, width // self.heads)
         query = self.query(summary).unflatten(-1, by_head) / math.sqrt(by_head[1])
         probe = torch.einsum("bchk,hkw->bchw", query, self.key.weight.view(*by_head, width))
@@ -52,9 +60,7 @@ class SummaryLayer(nn.Module):
         on_text = probe @ text.mT + mask
         weights = self.dropout(torch.cat([on_video, on_text], -1).softmax(-1))
         of_video, of_text = weights.split([video.shape[1], text.shape[2]], -1)
-        mixed = (of_video.flatten(1, 2) @ video).view(
-            batch, choices, self.heads, width
-        ) + of_text @ text
+        mixed = (of_video.flatten(1, 2) @ video).view_as(probe) + of_text @ text
         values = torch.einsum("bchw,hkw->bchk", mixed, self.value.weight.view(*by_head, width))
         values = values + weights.sum(-1, keepdim=True) * self.value.bias.view(by_head)
         attended: Tensor = self.out(values.flatten(2))
@@ -67,8 +73,8 @@ class SummaryLayer(nn.Module):
         summary = self.norms[0](summary + self.dropout(self.own_out(self.own_value(summary))))
         summary = self.norms[1](summary + self.dropout(self._attend(summary, video, text, mask)))
         hidden = self.dropout(functional.gelu(self.expand(summary)))
-        summary = self.norms[2](summary + self.dropout(self.contract(hidden)))
-        return summary
+        result: Tensor = self.norms[2](summary + self.dropout(self.contract(hidden)))
+        return result
 
 
 class Fusion(nn.Module):
@@ -83,6 +89,7 @@ class Fusion(nn.Module):
         (clips, steps, cells, video_width), (words, text_width) = video_shape, text_shape
         width = model.width
         self.from_video = nn.Linear(video_width, width)
+        nn.init.zeros_(self.from_video.bias)
         self.from_text = nn.Identity() if text_width == width else nn.Linear(text_width, width)
         self.video_token, self.text_token, self.summary = (_learned(1, width) for _ in range(3))
         self.space, self.time = _learned(cells + 1, width), _learned(steps, 1, width)

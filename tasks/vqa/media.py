@@ -1,5 +1,6 @@
 """Decoding the sampled frames of one video or image."""
 
+import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 Pixels: TypeAlias = NDArray[np.uint8]
 Sampler: TypeAlias = Callable[[int], list[list[int]]]
 MAX_PIXELS = 8192 * 8192
 MAX_FRAMES = 1_000_000
 IMAGES = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")
+PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 # Only containers that hold their own frames: a playlist could name other files, or URLs.
 CONTAINERS = "gif,mov,mp4,avi,matroska,webm,mpeg,mpegts,ogg,flv,asf"
 
@@ -48,7 +50,7 @@ def decode(file: IO[bytes], size: int, sampler: Sampler) -> Decoded:
         raise _too_large("") from None
     except av.FFmpegError as error:
         raise BadMediaError(f"cannot be decoded ({error.strerror})") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # all are Pillow's for bad files
+    except PILLOW_ERRORS as error:
         raise BadMediaError(f"cannot be decoded ({error})") from None
     numbers = sorted(frames)
     clips = np.searchsorted(numbers, np.array(sampler(length)))
@@ -105,11 +107,34 @@ def _container(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.VideoStream
         yield container, stream
 
 
+def _check_gif(file: IO[bytes], head: bytes) -> None:
+    """FFmpeg hides the size of a GIF that is too large, and plays a cut one without complaint."""
+    _check_size(int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
+    file.seek(-2, 2)
+    if file.read() != b"\0;":  # no end mark, which some whole files lack too
+        file.seek(0)
+        for frame in ImageSequence.Iterator(Image.open(file, formats=["GIF"])):
+            frame.load()
+
+
+def _check_matroska(file: IO[bytes], head: bytes) -> None:
+    """It plays a cut WebM too, whose segment says how long it should be (RFC 8794, section 4)."""
+    before, _, rest = head.partition(b"\x18\x53\x80\x67")
+    if rest and rest[0]:
+        width = 9 - rest[0].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(rest[:width]) & unknown
+        if size != unknown and file.seek(0, 2) < len(before) + 4 + width + size:
+            raise BadMediaError("is cut short")
+
+
 def _video(file: IO[bytes], size: int, sampler: Sampler) -> tuple[int, dict[int, Pixels]]:
     """Headers lie about length. Packets are cheap to count and mostly right; decoding decides."""
     file.seek(0)
-    if (head := file.read(10))[:4] == b"GIF8":  # FFmpeg hides the size of one that is too large
-        _check_size(int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
+    if (head := file.read(256)).startswith(b"GIF8"):
+        _check_gif(file, head)
+    elif head.startswith(b"\x1a\x45\xdf\xa3"):
+        _check_matroska(file, head)
     guess = 0
     with _container(file) as (container, stream):
         for packet in container.demux(stream):
@@ -135,5 +160,7 @@ def _pick(file: IO[bytes], size: int, wanted: Collection[int]) -> tuple[int, dic
                     frame, size, size, "rgb24", interpolation="AREA", threads=1
                 )
                 # Phones store a turn instead of turning the picture.
-                frames[length - 1] = np.rot90(scaled.to_ndarray(), round(frame.rotation / 90))
+                frames[length - 1] = np.rot90(
+                    scaled.to_ndarray().view(np.uint8), round(frame.rotation / 90)
+                )
     return length, frames

@@ -37,7 +37,7 @@ def score(data: Questions, predictions: pa.Table) -> dict[str, float]:
         return np.array([a == b for a, b in zip(guesses, truth["answer"], strict=True)])
 
     right = hits(predicted)
-    loss = sum(predictions["loss"].to_pylist()) / max(1, np.count_nonzero(labels != IGNORED))
+    loss = sum(predictions["loss"].to_pylist()) / max(1, int((labels != IGNORED).sum()))
     scores = {}
     if data.vocabulary.head == "count":
         scores = {"mse": loss, "mse_rounded": np.square(np.array(predicted, float) - labels).mean()}

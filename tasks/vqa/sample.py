@@ -1,4 +1,4 @@
-"""The built-in sample: GIF files of two moving shapes, and tables of questions about them.
+"""The built-in sample: GIF files of a moving and a still shape, and questions about them.
 
 Colours, shapes and directions are drawn independently, so a question alone says little. A path is
 as likely as its reverse, so no set of frames shows a direction without its order.
@@ -48,40 +48,39 @@ class Thing:
         if self.shape == "square":
             canvas.rectangle((x - r, y - r, x + r, y + r), ink)
         elif self.shape == "ring":
-            canvas.ellipse((x - r, y - r, x + r, y + r), outline=ink, width=2)
+            canvas.ellipse((x - r, y - r, x + r, y + r), outline=ink, width=3)
         else:
-            canvas.rectangle((x - r, y - 1, x + r, y + 1), ink)
-            canvas.rectangle((x - 1, y - r, x + 1, y + r), ink)
+            canvas.rectangle((x - r, y - 2, x + r, y + 2), ink)
+            canvas.rectangle((x - 2, y - r, x + 2, y + r), ink)
+
+
+def _thing(colour: str, shape: str, travel: float, draw: random.Random) -> Thing:
+    direction, radius = draw.choice(list(DIRECTIONS)), draw.randint(8, 10)
+    margins = (radius + abs(axis) * travel / 2 for axis in DIRECTIONS[direction])
+    x, y = (draw.uniform(margin, SIDE - 1 - margin) for margin in margins)
+    return Thing(colour, shape, direction, radius, (x, y), travel)
 
 
 def _scene(draw: random.Random) -> list[Thing]:
-    """Two things that differ in colour, shape and direction, and never touch."""
-    looks = list(
-        zip(*(draw.sample(list(each), 2) for each in (COLOURS, SHAPES, DIRECTIONS)), strict=True)
-    )
+    """A moving thing and a still one, which differ in colour and shape and never touch."""
+    colours, shapes = draw.sample(list(COLOURS), 2), draw.sample(SHAPES, 2)
     while True:
-        things = []
-        for colour, shape, direction in looks:
-            radius, travel = draw.randint(6, 7), draw.uniform(26, 36)
-            margins = (radius + 1 + abs(axis) * travel / 2 for axis in DIRECTIONS[direction])
-            x, y = (draw.uniform(margin, SIDE - 1 - margin) for margin in margins)
-            things.append(Thing(colour, shape, direction, radius, (x, y), travel))
-        paths = ([thing.centre(tenth / 10) for thing in things] for tenth in range(11))
-        if all(max(abs(a[0] - b[0]), abs(a[1] - b[1])) > 17 for a, b in paths):
-            return things
+        moving = _thing(colours[0], shapes[0], draw.uniform(32, 42), draw)
+        path = [moving.centre(tenth / 10) for tenth in range(11)]
+        still = _thing(colours[1], shapes[1], 0, draw)
+        x, y = still.centre(0)
+        if all(max(abs(x - a), abs(y - b)) > moving.radius + still.radius for a, b in path):
+            return [moving, still]
 
 
-def _questions(things: list[Thing], draw: random.Random) -> list[tuple[str, str, str]]:
-    one, other = draw.sample(things, 2)
-    either = draw.choice(things)
+def _questions(moving: Thing, draw: random.Random) -> list[tuple[str, str, str]]:
+    looks = [
+        ("What colour is the moving shape?", moving.colour, "colour"),
+        ("Which shape is moving?", moving.shape, "shape"),
+    ]
     return [
-        (f"Which way does the {one.colour} shape move?", one.direction, "motion"),
-        draw.choice(
-            [
-                (f"What colour is the {other.shape}?", other.colour, "colour"),
-                (f"What shape is the {either.colour} thing?", either.shape, "shape"),
-            ]
-        ),
+        (f"Which way does the {moving.colour} shape move?", moving.direction, "motion"),
+        draw.choice(looks),
     ]
 
 
@@ -106,7 +105,7 @@ def _build(videos: int, seed: int, progress: OnProgress, folder: Path) -> None:
         things, name = _scene(draw), f"gifs/{number:05d}.gif"
         _write_gif(things, draw.randint(15, 17), folder / name)
         split = list(tables)[min(2, number // held)]
-        tables[split] += [(name, *question) for question in _questions(things, draw)]
+        tables[split] += [(name, *question) for question in _questions(things[0], draw)]
         progress("Drawing the sample", number + 1, videos)
     for split, rows in tables.items():
         with (folder / f"{split}.csv").open("w", newline="") as file:

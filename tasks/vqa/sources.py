@@ -104,9 +104,10 @@ def _recognise(table: Table, roots: list[Path], locator: Locator) -> tuple[str, 
     if "video_id" in columns and not columns & {"video", "image"}:
         if names := _msvd_names(roots):
             return "MSVD-QA", names
-        ids = {as_text(row.cells.get("video_id")) for row in table.rows}
-        if all(each.isdigit() for each in ids) and not any(map(locator.find, ids)):
-            return "MSRVTT-QA", {each: f"video{each}" for each in ids}
+        ids = {plain(as_text(row.cells.get("video_id"))) for row in table.rows}
+        names = {each: f"video{each}" for each in ids if each.isdigit()}
+        if any(map(locator.find, names.values())) or (names and "category_id" in columns):
+            return "MSRVTT-QA", names
     return "a table of questions", {}
 
 

@@ -26,11 +26,12 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     settings = VqaConfig
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 64,
-        "train.epochs": 20,
+        "train.epochs": 12,
         "train.clip_norm": 1.0,
-        "optim.lr": 3e-3,
+        "optim.lr": 2e-3,
+        "optim.betas": (0.9, 0.98),
         "optim.schedule": "cosine",
-        "optim.warmup": "0.5ep",
+        "optim.warmup": "1ep",
     }
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:

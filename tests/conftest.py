@@ -1,0 +1,61 @@
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from raytrain.tracking.store import QUIET, connect, full_uri
+
+PLUGINS = str(Path(__file__).parent / "plugins")
+sys.path.insert(0, PLUGINS)
+os.environ.update(QUIET, PYTHONPATH=PLUGINS, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+pytest.register_assert_rewrite("harness")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: orphans stay in our sight
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has its own RAYTRAIN_HOME and folder, and must leave no process behind."""
+    from harness import strays
+
+    for name in ("output", "work"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("RAYTRAIN_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TEST_OUTPUT", str(tmp_path / "output"))
+    monkeypatch.chdir(tmp_path / "work")
+    yield tmp_path / "home"
+    deadline = time.monotonic() + 10
+    while (left := strays()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    described = [repr(process) for process in left]
+    for process in left:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    assert not described, "processes were left behind"
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    connect(f"sqlite:///{file}")
+    return file
+
+
+@pytest.fixture
+def store(home, empty_store):
+    """A client of the home's MLflow store, whose schema is copied to save its slow creation."""
+    home.mkdir(exist_ok=True)
+    shutil.copy(empty_store, home / "mlflow.db")
+    return connect(full_uri(None))

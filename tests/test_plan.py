@@ -1,0 +1,81 @@
+"""Batches, seeds and schedules."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raytrain import registry
+from raytrain.engine.plan import Plan
+from raytrain.engine.schedule import rate_factor
+
+
+def plan(examples=50, **settings):
+    dotted = {key.replace("__", "."): value for key, value in settings.items()}
+    return Plan(registry.configure({"task": "toy", **dotted}).config, examples)
+
+
+@given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 9), st.integers(0, 3))
+def test_an_epoch_has_each_example_once_however_it_is_sliced(examples, size, slices, epoch):
+    whole = plan(examples, train__batch_size=size)
+    sliced = plan(examples, train__batch_size=size, train__micro_batches=slices)
+    seen = []
+    for step in range(epoch * whole.per_epoch + 1, (epoch + 1) * whole.per_epoch + 1):
+        indices, seeds = whole.batch(step)
+        parts = sliced.slices(step)
+        assert np.array_equal(np.concatenate([part.indices for part in parts]), indices)
+        assert np.array_equal(np.concatenate([part.seeds for part in parts]), seeds)
+        assert len({part.dropout_seed for part in parts}) == min(slices, len(indices))
+        seen += indices.tolist()
+    assert sorted(seen) == list(range(examples))
+
+
+def test_epochs_and_seeds_have_their_own_orders():
+    batches = [plan(seed=seed).batch(step) for seed in (0, 1) for step in (1, 8)]
+    assert len({tuple(indices) for indices, _ in batches}) == 4
+    assert len({seed for _, seeds in batches for seed in seeds}) == 32
+
+
+def test_steps_win_over_epochs():
+    assert (plan(train__epochs=2).steps, plan(train__epochs=2, train__steps=5).steps) == (14, 5)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", {1: 0.25, 4: 1, 99: 1}),
+        ("linear", {2: 0.5, 5: 1, 10: 0.55, 15: 0.1, 99: 0.1}),
+        ("cosine", {2: 0.5, 5: 1, 7: 0.1 + 0.45 * (1 + math.cos(math.pi / 5)), 10: 0.55, 99: 0.1}),
+        ("inverse_sqrt", {4: 1, 16: 0.5, 64: 0.25, 9999: 0.1}),
+    ],
+)
+def test_schedules_by_hand(schedule, expected):
+    run = plan(optim__schedule=schedule, optim__warmup=4, optim__floor=0.1, train__steps=14)
+    assert {step: rate_factor(run, step) for step in expected} == pytest.approx(expected)
+
+
+def test_plateaus_cut_the_rate_down_to_the_floor():
+    run = plan(optim__schedule="plateau", optim__floor=0.1)
+    assert [rate_factor(run, 9, cuts) for cuts in (0, 1, 2, 9)] == [1, 0.5, 0.25, 0.1]
+
+
+@pytest.mark.parametrize("growth", [1, 2])
+def test_cosine_with_restarts_is_lrce_s(growth):
+    """MSVD-QA's recipe, at 100 steps an epoch, against the paper's formula in epochs."""
+    lr, floor, warm = 5e-5, 1e-8, 0.1
+    settings = {"optim__warmup": "0.1ep", "optim__floor": floor / lr, "optim__cycle_growth": growth}
+    run = plan(800, optim__schedule="cosine_restarts", **settings)
+    start = 0
+    for cycle in range(3):
+        length, peak = growth**cycle, lr * 0.5**cycle
+        for step in range(length * 100):
+            u = step / 100
+            share = (
+                u / warm if u < warm else (1 + math.cos(math.pi * (u - warm) / (length - warm))) / 2
+            )
+            assert lr * rate_factor(run, start + step + 1) == pytest.approx(
+                floor + (peak - floor) * share
+            )
+        start += length * 100

@@ -1,0 +1,303 @@
+"""Recognising, checking and scoring data sets."""
+
+import csv
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from harness import folder, predictions, raytrain, refused, shared
+from PIL import Image
+from raytrain.tasks.vqa import frames
+from raytrain.tasks.vqa.sources import read_source
+from raytrain.tasks.vqa.words import Tokeniser, plain, words
+
+from raytrain import registry
+from raytrain.errors import UsageError
+from raytrain.resolve import parse_overrides
+
+ALL = "data.val=none data.test=none"
+
+
+def task_for(settings):
+    return registry.configure(parse_overrides(f"task=vqa data.frame_size=16 {settings}".split()))
+
+
+def prepare(settings):
+    task = task_for(settings)
+    return task, task.prepare(Path("cache").resolve(), lambda *progress: None)
+
+
+def split(settings, name="train"):
+    task, prepared = prepare(settings)
+    return task.open(prepared.folder, name)
+
+
+def table(name, rows, header=("video", "question", "answer")):
+    with Path(name).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+@pytest.fixture(autouse=True)
+def clips():
+    Path("clips").mkdir()
+    for number in range(12):
+        first, *rest = (Image.new("RGB", (8, 8), (20 * number, 40 * n, 0)) for n in range(6))
+        first.save(f"clips/{number}.gif", save_all=True, append_images=rest)
+
+
+ROWS = [(f"clips/{n % 12}.gif", f"What is {n % 5}?", "abc"[n % 3]) for n in range(36)]
+
+
+def test_one_table_is_held_out_by_video_and_seed_does_not_move_it():
+    table("all.csv", ROWS)
+    videos = {
+        name: set(split("data.path=all.csv", name).table["media"].to_pylist())
+        for name in ("train", "val", "test")
+    }
+    assert [len(each) for each in videos.values()] == [10, 1, 1]
+    assert len(set.union(*videos.values())) == 12
+    fingerprints = [
+        prepare(f"data.path=. {each}")[1].fingerprint for each in ("", "seed=1", "data.seed=1")
+    ]
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
+def test_the_fingerprint_follows_contents_and_media_decodes_once(monkeypatch):
+    calls, decode = [], frames.decode
+    monkeypatch.setattr(frames, "decode", lambda *args: calls.append(1) or decode(*args))
+    table("all.csv", ROWS)
+    clean = prepare("data.path=all.csv")[1].fingerprint
+    loose = [(f".\\Clips\\{Path(v).stem}", q, f" {a.upper()}") for v, q, a in ROWS]
+    table("loose.csv", loose, ("Video", "Question", "Answer"))
+    assert prepare("data.path=loose.csv")[1].fingerprint == clean
+    assert len(calls) == 12
+    shutil.copytree("clips", "moved/clips")
+    shutil.copy("all.csv", "moved")
+    assert prepare("data.path=moved")[1].fingerprint == clean
+    shutil.copy("clips/1.gif", "moved/clips/0.gif")
+    assert prepare("data.path=moved")[1].fingerprint != clean
+
+
+def test_vocabularies_come_from_training_alone_and_unknown_answers_are_wrong():
+    table("train.csv", [("0.gif", "what", a) for a in "bbaacccd"])
+    table("val.csv", [("1.gif", "valword", "d")])
+    table("test.csv", [("2.gif", "testword", a) for a in ("C", "d", "new", "b")])
+    data = split("data.path=. data.answers=3", "test")
+    assert (data.vocabulary.words, data.vocabulary.answers) == (["what"], ["c", "b", "a"])
+    assert data.table["label"].to_pylist() == [0, -100, -100, 1]
+    outputs = pa.table({"output": [0, 0, 0, 2], "loss": [1.0, 0, 0, 3.0]})
+    scores = task_for("").score(data, outputs)
+    assert (scores["accuracy"], scores["loss"], scores["baseline/commonest_answer"]) == (
+        0.25,
+        2,
+        0.25,
+    )
+    assert prepare("data.path=. data.val=none")[1].examples == {"train": 9, "val": 0, "test": 4}
+
+
+def test_counts_are_scored_raw_and_rounded_into_range():
+    table("all.csv", [("0.gif", "How many hops?", count) for count in ("0", "2.0", "10")])
+    data = split(f"data.path=all.csv {ALL}")
+    outputs = pa.table({"output": [0.4, 3.0, 14.0], "loss": [0.16, 1.0, 16.0]})
+    scores = task_for("").score(data, outputs)
+    assert data.vocabulary.mean_count == 4
+    assert [scores[key] for key in ("mse", "mse_rounded", "accuracy")] == pytest.approx(
+        [5.72, 1 / 3, 2 / 3]
+    )
+
+
+CHOICES = [["Red", "blue", "green"], ["up", "down"], ["one", "two", "three"]]
+
+
+@pytest.mark.parametrize("answers", [("red", "Down", "three"), "012", "123", "ABC"])
+@pytest.mark.parametrize("form", ["list", "json", "bars", "columns"])
+def test_choices_and_their_answers_in_every_spelling(form, answers):
+    spell = {
+        "list": lambda each: {"choices": each},
+        "json": lambda each: {"Options": json.dumps(each)},
+        "bars": lambda each: {"choices": " | ".join(each)},
+        "columns": lambda each: {f"a{n}": text for n, text in enumerate(each, 1)},
+    }[form]
+    rows = [
+        {"video": "0.gif", "question": "Which?", "answer": answer, **spell(choices)}
+        for choices, answer in zip(CHOICES, answers, strict=True)
+    ]
+    Path("all.json").write_text(json.dumps(rows))
+    data = split(f"data.path=all.json {ALL}")
+    assert data.table["answer"].to_pylist() == ["red", "down", "three"]
+    batch = data.batch(np.arange(3), None)
+    assert (batch.labels.tolist(), batch.segments[0, 0].tolist()) == ([0, 1, 2], [0, 1])
+
+
+def test_numbered_answers_that_could_start_at_0_or_1_are_not_guessed():
+    table(
+        "all.csv", [("0.gif", "Which?", "1", "a|b|c")], ("video", "question", "answer", "choices")
+    )
+    with pytest.raises(UsageError, match=r"data\.first_choice"):
+        prepare(f"data.path=all.csv {ALL}")
+    assert split(f"data.path=all.csv {ALL} data.first_choice=1").table["label"].to_pylist() == [0]
+
+
+def test_bad_media_and_rows_are_listed_or_skipped_and_counted():
+    Path("clips/3.gif").write_text("not a GIF")
+    Path("clips/4.gif").unlink()
+    table("all.csv", [*ROWS, ("clips/5.gif", "", "a")])
+    listed = ("clips/3.gif cannot be decoded", "clips/4.gif is missing (all.csv, line 6)")
+    refused(
+        "submit task=vqa data.path=all.csv",
+        *listed,
+        "line 38: the question is empty",
+        "on_bad=skip",
+    )
+    examples = raytrain(
+        "submit task=vqa data.path=all.csv data.on_bad=skip train.steps=1 --json"
+    ).json["examples"]
+    assert examples == {"train": 24, "val": 3, "test": 3, "skipped": 7}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("data.path=absent", "absent does not exist"),
+        ("data.path=clips", "no training table"),
+        ("data.path=nameless.csv", "no 'video' or 'image' column"),
+        ("data.path=gone.csv data.on_bad=skip", "No question of the train split"),
+        ("data.path=all.csv model.head=choice", "needs a 'choices' column"),
+        ("data.path=all.csv model.head=count", "'a' is not a count"),
+        ("data.path=all.csv data.subset=count", "is for TGIF-QA"),
+        ("model.heads=5", "must divide"),
+        ("data.encoding=klingon", "name of an encoding"),
+    ],
+)
+def test_a_mistake_in_the_data_is_named(settings, message):
+    table("all.csv", ROWS)
+    table("nameless.csv", ROWS, ("thing", "question", "answer"))
+    table("gone.csv", [("gone.gif", "What?", "a")])
+    with pytest.raises(UsageError, match=message):
+        prepare(settings)
+
+
+def test_stills_alone_take_one_frame_and_mix_with_videos():
+    Image.new("L", (5, 9), 99).save("still.png")
+    table("stills.csv", [("still.png", "What?", "a")], ("image", "question", "answer"))
+    table("mixed.csv", [("still.png", "What?", "a"), *ROWS[:1]])
+    assert split(f"data.path=stills.csv {ALL}").clips(np.arange(1)).shape == (1, 1, 1, 16, 16, 3)
+    mixed = split(f"data.path=mixed.csv {ALL}").clips(np.arange(2))
+    assert mixed.shape == (2, 3, 5, 16, 16, 3)
+    assert (mixed[0] == 99).all()
+
+
+def test_the_ablations_hide_the_picture_or_only_its_order():
+    normal, blank, shuffled = (
+        split(f"data.sample_videos=10 data.frames={kind}").clips(np.arange(1))[0].reshape(15, -1)
+        for kind in ("normal", "blank", "shuffled")
+    )
+    assert not blank.any()
+    assert not np.array_equal(normal, shuffled)
+    assert sorted(map(bytes, normal)) == sorted(map(bytes, shuffled))
+
+
+def test_words_and_long_questions():
+    assert words("What’s the CAFÉ's name? 这是") == [
+        "what",
+        "s",
+        "the",
+        "café",
+        "s",
+        "name",
+        "这",
+        "是",
+    ]
+    assert [plain(each) for each in (" X-Ray ", "3.0", "3.5", "1,000")] == [
+        "x-ray",
+        "3",
+        "3.5",
+        "1,000",
+    ]
+    assert Tokeniser(["a", "b"], 4).encode("a " * 9, "b c b") == ([2, 2, 3, 1], 2)
+    assert Tokeniser([], 4).encode("?") == ([1], 1)
+
+
+def test_msrvtt_s_layout():
+    Path("video").mkdir()
+    for number, name in enumerate(("train", "val", "test")):
+        shutil.copy(f"clips/{number}.gif", f"video/video{number}.mp4")
+        rows = [{"answer": "a", "category_id": 1, "id": 0, "question": "who?", "video_id": number}]
+        Path(f"{name}_qa.json").write_text(json.dumps(rows))
+    prepared = prepare("data.path=.")[1]
+    assert "MSRVTT-QA" in prepared.notes[0]
+    assert prepared.examples == {"train": 1, "val": 1, "test": 1}
+
+
+def test_msvd_qa():
+    line = f"submit task=vqa data.path={shared('msvd-qa')} data.frame_size=16 train.steps=2"
+    refused(line, "is missing", "on_bad=skip")
+    summary = raytrain(f"{line} data.on_bad=skip --name run --json").json
+    assert summary["examples"] == {"train": 799, "val": 233, "test": 356, "skipped": 50505 - 1388}
+    assert len(predictions("run")) == 356
+    assert {"test/accuracy_by_type/what", "test/accuracy_by_type/who"} <= set(summary["metrics"])
+    assert not summary["synthetic"]
+    assert Image.open(folder("run") / "reports/examples.png").width > 800
+
+
+def test_vqa_rad():
+    data = split(f"data.path={shared('vqa-rad')}", "test")
+    assert Counter(data.table["type"].to_pylist()) == {"closed": 272, "open": 179}
+    assert data.table["answer"].to_pylist().count("no") / 451 == pytest.approx(0.295, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("file", "rows"),
+    [
+        *(("Train_action", 20471), ("Test_action", 2274), ("Train_count", 26839)),
+        *(("Test_count", 3554), ("Test_frameqa", 13691), ("Test_transition", 6232)),
+    ],
+)
+def test_every_tgif_file_reads(file, rows):
+    path = shared("tgif-qa") / f"annotations/{file}_question.csv"
+    source = read_source(path, task_for("").config.data)
+    questions = source.splits["train"]
+    assert (len(questions), source.name) == (rows, f"TGIF-QA ({file.partition('_')[2]})")
+    assert not any(each.flaw for each in questions)
+    assert {len(each.choices) for each in questions} == {
+        5 if file.endswith(("action", "tion")) else 0
+    }
+    if "transition" in file:
+        assert any('respond "no"' in each.choices for each in questions)
+    if "frameqa" in file:
+        assert {each.kind for each in questions} == {"object", "number", "colour", "location"}
+
+
+def test_a_tgif_folder_needs_its_subset_and_leaves_total_alone():
+    Path("annotations").mkdir()
+    Path("clips").rename("gifs")
+    header = ("gif_name", "question", "answer", "description")
+    for name in ("Train_frameqa", "Test_frameqa", "Total_frameqa", "Train_count"):
+        table(
+            f"annotations/{name}_question.csv",
+            [(n, "what ?", name, "secret") for n in range(4)],
+            header,
+        )
+    with pytest.raises(UsageError, match=r"frameqa, count questions.*data\.subset"):
+        prepare("data.path=.")
+    vocabulary = split("data.path=. data.subset=frameqa").vocabulary
+    assert (vocabulary.words, vocabulary.answers) == (["what"], ["train_frameqa"])
+
+
+@pytest.mark.parametrize(
+    ("subset", "extra"),
+    [("action", ""), ("action", "model.choice_loss=hinge"), ("frameqa", ""), ("count", "")],
+)
+def test_each_head_overfits_real_tgif_questions(subset, extra):
+    path = shared("tgif-qa") / f"annotations/Test_{subset}_question.csv"
+    settings = f"data.on_bad=skip {ALL} data.frame_size=16 train.overfit=12 model.dropout=0 {extra}"
+    length = "train.steps=100 train.eval_every=100 train.threads=1"
+    metrics = raytrain(f"submit task=vqa data.path={path} {settings} {length} --json").json[
+        "metrics"
+    ]
+    assert metrics["val/accuracy"] == 1
+    assert metrics["val/loss"] < 0.1
