@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from raytrain import memory
+
 
 def _members(session: int) -> set[psutil.Process]:
     found = set()
@@ -112,6 +114,7 @@ class Helper:
 
 def attach(on_line: Callable[[str], object], scratch: str | None = None) -> Callable[[str], None]:
     """In a helper: listen to the command, and end when it does. Returns the way to reply."""
+    memory.tune_for_imports()
     requests, replies = os.fdopen(os.dup(0)), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -9,7 +9,7 @@ from types import FrameType
 
 import click
 
-from raytrain import __version__
+from raytrain import __version__, memory
 from raytrain.cli import manage, tools, train
 from raytrain.cli.output import printable
 from raytrain.errors import RaytrainError
@@ -57,6 +57,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` starts it ignored
     # Or every rank would advise against DDP settings that the engine needs.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    memory.tune_for_imports()
     status = run()
     busy = ("worker", "loader", "saver")
     if status and any(thread.name.startswith(busy) for thread in threading.enumerate()):

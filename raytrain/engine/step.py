@@ -204,6 +204,7 @@ class GradientStep:
         interpreter that they need.
         """
         del self.objective
+        gc.unfreeze()
         gc.collect()
 
     def state_dict(self) -> dict[str, Any]:

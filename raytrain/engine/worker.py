@@ -1,8 +1,6 @@
 """The function that every worker runs, in Ray, under torchrun or in the calling process."""
 
-import ctypes
 import os
-import platform
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from raytrain import registry
+from raytrain import memory, registry
 from raytrain.config import TrainConfig
 from raytrain.engine.failures import explain, out_of_memory
 from raytrain.engine.group import Group
@@ -78,6 +76,7 @@ def work(job: Job, seat: Seat) -> Pulse:
         group = Group(seat.rank, job.workers, seat.device, pulse)
         _set_up(job, task.config.train, seat, group)
         session = Session(task, run, job.attempt, Path(job.data), group, reporter.stop, seat.notice)
+        memory.tune_for_training()
         outcome = Loop(session).run()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.share(None)
@@ -105,20 +104,8 @@ def _from_transport(error: BaseException) -> bool:
     return not out_of_memory(error) and not isinstance(error, torch.AcceleratorError)
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each step's tensors to the system, only to fault them in again.
-
-    That can double the time of a step on a CPU. The numbers are M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-    and M_TOP_PAD, the last of which is what keeps the heaps of threads.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in ((-3, 64 << 20), (-1, 1 << 30), (-2, 64 << 20)):
-            ctypes.CDLL(None).mallopt(option, size)
-
-
 def _set_up(job: Job, train: TrainConfig, seat: Seat, group: Group) -> None:
     torch.set_num_threads(job.threads)
-    _keep_freed_memory()
     cuda = seat.device.type == "cuda"
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -59,7 +59,12 @@ def main() -> None:
     reply = attach(orders.put, str(scratch))
     import ray
 
-    ray.init(address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        object_store_memory=OBJECT_STORE_BYTES,
+        runtime_env={"worker_process_setup_hook": "raytrain.memory.tune_for_imports"},
+    )
     while True:
         reply(json.dumps(fit(json.loads(orders.get()), scratch)))
 

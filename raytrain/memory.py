@@ -1,0 +1,26 @@
+"""Process-wide memory settings, each of which saves a large share of some wait."""
+
+import ctypes
+import gc
+import platform
+
+_USUAL = gc.get_threshold()
+
+
+def tune_for_imports() -> None:
+    """Collect garbage rarely. It is a third of the time that importing torch and Ray takes."""
+    gc.set_threshold(200_000, 50, 50)
+
+
+def tune_for_training() -> None:
+    """Collect as usual again, and keep freed memory for the next step.
+
+    glibc would return each step's tensors to the system only to fault them in again, which can
+    double the time of a step on a CPU.
+    """
+    gc.freeze()
+    gc.set_threshold(*_USUAL)
+    if platform.libc_ver()[0] == "glibc":
+        # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD and M_TOP_PAD, which is what keeps a thread's heaps.
+        for option, size in ((-3, 64 << 20), (-1, 1 << 30), (-2, 64 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
