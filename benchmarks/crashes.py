@@ -113,7 +113,8 @@ def main() -> None:
             "One MLflow point a step": sorted((p.step, p.value) for p in points) == curve(unbroken),
         }
     print(
-        "| Killed | Kills | Saves cut short | Steps lost (mean, most) | Seconds to the next step (median, most) |"
+        "| Killed | Kills | Saves cut short | Steps lost (mean, most) "
+        "| Seconds to the next step (median, most) |"
     )
     print("|---|---|---|---|---|")
     for kind, rows in outcomes.items():

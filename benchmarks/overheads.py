@@ -37,8 +37,9 @@ def saving() -> None:
     gaps = {step: ends[step] - ends[before] for before, step in pairwise(sorted(ends)[:-1])}
     written = (run / "checkpoints/step-00000020/manifest.json").stat().st_mtime - ends[20]
     print(
-        f"A checkpoint of {size / 1e6:.0f} MB is written in {written:.1f} s. The step that starts it "
-        f"takes {gaps[21]:.2f} s, and the median step {statistics.median(gaps.values()):.2f} s."
+        f"A checkpoint of {size / 1e6:.0f} MB is written in {written:.1f} s. The step that "
+        f"starts it takes {gaps[21]:.2f} s, and "
+        f"the median step {statistics.median(gaps.values()):.2f} s."
     )
 
 

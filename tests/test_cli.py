@@ -12,7 +12,17 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import BIN, curve, folder, raytrain, reach, refused, saved_steps, start
+from harness import (
+    BIN,
+    curve,
+    folder,
+    raytrain,
+    reach,
+    refused,
+    saved_steps,
+    start,
+    start_installed,
+)
 
 from raytrain import registry
 from raytrain.cli.output import printable
@@ -189,6 +199,11 @@ def test_a_closed_pipe_does_not_end_the_run(store):
         process.stdout.close()
     assert process.returncode == 0
     assert raytrain("show run --json").json["status"] == "finished"
+
+
+def test_a_locale_without_a_user_s_letters_is_no_error():
+    line = f"{JOB} model.name=café --dry-run"
+    assert "caf\\xe9" in start_installed(line, PYTHONIOENCODING="ascii").wait().expect(0).out
 
 
 def test_users_text_cannot_steer_the_terminal():

@@ -56,6 +56,8 @@ FORMS = {
     "empty columns": delimited([["", *row, "", ""] for row in ROWS], ["", *COLUMNS, "", ""]),
     "padding": CLEAN.replace(",no", " , no\xa0").replace(',"Is', ', "Is'),
     "two files joined": delimited(ROWS[:1]) + "# more\n" + delimited(ROWS[1:]),
+    "pasted from Markdown": f"```csv\n{CLEAN}```\n",
+    "zero padding": CLEAN.replace(",no", ",no\0"),
     "json": json.dumps(RECORDS, indent=1),
     "json in an object": json.dumps({"version": 1, "data": RECORDS}),
     "json lines": "\r\n\r\n".join(map(json.dumps, RECORDS)),

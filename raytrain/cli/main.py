@@ -1,5 +1,6 @@
 """The `raytrain` command, and how it ends."""
 
+import io
 import os
 import signal
 import sys
@@ -57,6 +58,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` starts it ignored
     # Or every rank would advise against DDP settings that the engine needs.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a user's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     memory.tune_for_imports()
     status = run()
     busy = ("worker", "loader", "saver")

@@ -34,9 +34,8 @@ def reference_to(run: Run) -> str:
 def _find(reference: str) -> Run:
     from raytrain.runs import home
 
-    run = home.find(reference)
     correct_record()
-    return run
+    return home.find(reference)
 
 
 def _all() -> list[Run]:
@@ -161,6 +160,7 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
 def stop(run: str, as_json: bool) -> None:
     """Make a run save its last finished step and end. Waits until it has."""
     from raytrain.runs.summary import summarise
+    from raytrain.tracking.cursor import unattempted
 
     found = _find(run)
     if (state := found.state()).ended:
@@ -169,6 +169,8 @@ def stop(run: str, as_json: bool) -> None:
         echo(f"Asking {found.name} to save and stop.", err=as_json)
     while not (attempt := found.attempts()[-1]).state().ended:
         attempt.request_stop("raytrain stop")
+        time.sleep(0.1)
+    while unattempted(found) and found.state().owner_alive():  # MLflow is getting the end
         time.sleep(0.1)
     if as_json:
         echo_json(summarise(found))

@@ -34,6 +34,7 @@ def tasks(name: str | None, as_json: bool) -> None:
     from raytrain import registry
     from raytrain.config import fields, values
 
+    correct_record()
     if name is None:
         known = [{"task": each, "help": _about(registry.load(each))} for each in registry.names()]
         if as_json:

@@ -69,10 +69,10 @@ def submit(
     with stdout_reserved(as_json), _stage(workers, 1, as_json) as (crew, display):
         from raytrain.launch import driver
 
+        correct_record()
         labels = driver.Labels(name, experiment, dict(tag.split("=", 1) for tag in tags))
         blueprint = driver.check_new(registry.configure(given), labels, crew, display)
         if not dry_run:
-            correct_record()
             run, verdict = driver.submit(blueprint, labels, crew, display, started)
     return _print_plan(blueprint, as_json) if dry_run else _report(run, verdict, as_json)
 

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -50,6 +51,9 @@ def entry(cache: Path, kind: str, key: object, build: Callable[[Path], object]) 
             draft.mkdir()
             try:
                 build(draft)
+                for file in filter(Path.is_file, draft.iterdir()):
+                    with file.open("rb") as opened:  # or a loss of power could leave it hollow
+                        os.fsync(opened.fileno())
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)

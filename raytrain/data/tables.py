@@ -69,7 +69,7 @@ def as_text(value: Any) -> str:
         value = value.decode(errors="replace")
     # JSON can spell half a surrogate pair, which no file can hold.
     text = str(value).encode(errors="replace").decode()
-    return re.sub(r"^[\s\u200b\ufeff]+", "", text).rstrip("\u200b\ufeff").rstrip()
+    return text.strip().strip("\0\u200b\ufeff").strip()
 
 
 def read_table(path: Path, expected: Collection[str], encoding: str | None = None) -> Table:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ def guess_encoding(head: bytes, path: Path) -> str:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > 4 * min(even, odd) and max(even, odd) > len(head) / 16:
         return "utf-16-le" if odd > even else "utf-16-be"
-    if even or odd:
+    if even + odd > len(head) / 50 or re.search(rb"\0.*[\1-\6]|[\1-\6].*\0", head, re.DOTALL):
         raise UsageError(f"{path} is not a text file.")
     return "utf-8"
 
@@ -99,6 +100,9 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
         raise UsageError(f"{path} is larger than the limit of {limit >> 20:,} MB.")
     text = decode(buffer.getvalue(), path, encoding).removesuffix("\x1a")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\0", "")  # the padding of fixed-width exports
+    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):  # pasted from Markdown
+        text = fenced[1]
     if not text or text.isspace():
         raise UsageError(f"{path} is empty.")
     return text

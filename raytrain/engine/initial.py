@@ -1,5 +1,6 @@
 """A model's first weights: seeded, or taken from `train.init_from`."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -24,10 +25,10 @@ def new_model(task: AnyTask, assets: Assets) -> nn.Module:
 
 def locate_weights(reference: str) -> Path:
     """Return the safetensors file that a run, a checkpoint folder or a file name stands for."""
-    path = Path(reference).expanduser().resolve()
-    if (path / WEIGHTS).is_file():
+    path = Path(os.path.expanduser(reference)).resolve()
+    if os.path.isfile(path / WEIGHTS):
         path /= WEIGHTS
-    elif not path.is_file():
+    elif not os.path.isfile(path):
         try:
             run = home.find(reference)
         except UsageError as error:

@@ -132,8 +132,8 @@ class GradientStep:
         self._accumulate(work.passes, rows)
         norm, penalty = self._finish_gradients(rows[:, 1].sum())
         extras = [norm] if penalty is None else [norm, penalty]
-        # The step's one wait for the device.
-        flat = torch.cat([rows.flatten(), torch.stack(extras).double()]).tolist()
+        with self.group.waiting():  # the step's one wait for the device, and so for NCCL
+            flat = torch.cat([rows.flatten(), torch.stack(extras).double()]).tolist()
         width = rows.shape[1]
         table = [flat[start : start + width] for start in range(0, rows.numel(), width)]
         outcome = Outcome(

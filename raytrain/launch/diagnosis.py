@@ -37,7 +37,7 @@ def judge(pulses: Mapping[int, Pulse], ending: Ending | None, workers: int) -> V
     if ending.error:
         return Verdict("failed", f"{ending.error} (near step {step:,}).", 1, retry=True)
     lost = {rank: pulse for rank, pulse in pulses.items() if pulse.outcome == "lost"}
-    dead = sorted(ending.deaths) or [rank for rank in range(workers) if rank not in lost]
+    dead = sorted(ending.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
     if any("OutOfMemoryError" in text for text in ending.deaths.values()):
         return Verdict("failed", f"{_ranks(dead)} ran out of memory. {MEMORY_REMEDY}", 1)
     if not dead:  # no rank is at fault, so the trouble lies between them

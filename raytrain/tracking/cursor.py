@@ -16,6 +16,8 @@ class Cursor:
     """Bytes of the journal that have been sent."""
     settled: int = 0
     """The last attempt whose end has been sent in full."""
+    abandoned: int = 0
+    """The last attempt whose end the store did not take, and which now waits for `sync`."""
     error: str | None = None
 
     @classmethod
@@ -42,3 +44,8 @@ def behind(run: Run) -> bool:
     """Whether the run has ended and its store lacks some of it."""
     last = run.attempts()[-1]
     return last.state().ended and Cursor.read(run).settled != last.number
+
+
+def unattempted(run: Run) -> bool:
+    """Whether the run is behind and its store has not refused the end either."""
+    return behind(run) and Cursor.read(run).abandoned != run.attempts()[-1].number

@@ -41,6 +41,7 @@ class Mirror:
         self.on_upload = on_upload
         self.client = connect(full_uri(uri))
         self._run_id: str | None = None
+        self._experiment_id = ""
         self._described: tuple[int, str] | None = None
 
     def push(self, *, again: bool = False) -> Cursor:
@@ -105,7 +106,6 @@ class Mirror:
         settings = {key: _text(value) for key, value in self.run.settings().items()}
         standing = self.run.standing()
         tags = {
-            **identity.tags,
             **identity.provenance,
             **{key: settings.pop(key) for key in identity.resumable if key in settings},
             **{f"examples.{split}": str(size) for split, size in identity.examples.items()},
@@ -118,6 +118,7 @@ class Mirror:
             "raytrain.status": state.status,
             "raytrain.reason": _text(state.reason)[:4000],
             "raytrain.path": str(self.run.folder.path),
+            **identity.tags,
         }
         if identity.synthetic:
             tags["mlflow.note.content"] = "The scores are on synthetic data: the built-in sample."

@@ -6,7 +6,7 @@ from contextlib import suppress
 from raytrain.errors import RaytrainError
 from raytrain.runs import home
 from raytrain.runs.run import Run
-from raytrain.tracking.cursor import Cursor, behind, own_uri
+from raytrain.tracking.cursor import Cursor, behind, own_uri, unattempted
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import full_uri, named_uri, redact
 from raytrain.tracking.writer import Writer, brief
@@ -15,13 +15,12 @@ from raytrain.tracking.writer import Writer, brief
 def correct_killed(spare: Run | None = None) -> list[str]:
     """Give MLflow the end of each run whose command died before it could. Returns warnings.
 
-    A run whose store has already failed waits for `sync`, so that a dead server costs other
-    commands nothing.
+    Each end is tried once and then waits for `sync`, so a dead server does not slow every command.
     """
     warnings = []
     for run in home.all_runs()[0]:
         with suppress(OSError, RaytrainError):  # one bad folder must not stop every command
-            if (spare and run.folder == spare.folder) or not behind(run) or Cursor.read(run).error:
+            if (spare and run.folder == spare.folder) or not unattempted(run):
                 continue
             if run.state().owner_alive():  # it is sending the end itself
                 continue

@@ -85,10 +85,11 @@ class _Process:
         self.grace_s = LOCAL_GRACE_S if sqlite_file(full_uri(self.uri)) else REMOTE_GRACE_S
         self.last_error: str | None = None
 
-    def fail(self, error: str) -> None:
+    def fail(self, error: str, *, final: bool) -> None:
         with suppress(OSError):
             cursor = Cursor.for_store(self.run, self.uri)
             cursor.error = error
+            cursor.abandoned = self.run.attempts()[-1].number if final else cursor.abandoned
             cursor.write(self.run)
         if error != self.last_error:
             self.reply(error)
@@ -107,7 +108,7 @@ class _Process:
             except Exception as error:  # noqa: BLE001 (no failure of a store may end a run)
                 if brief(error) != self.last_error:
                     print(redact(traceback.format_exc()), file=sys.stderr)
-                self.fail(brief(error))
+                self.fail(brief(error), final=last)
                 mirror = None  # a server that comes back may have another database
             if last:
                 return
@@ -129,7 +130,7 @@ class _Process:
         while thread.is_alive() and time.monotonic() - since < self.grace_s:
             thread.join(0.05)
         if thread.is_alive():
-            self.fail("it is too slow")
+            self.fail("it is too slow", final=True)
         os._exit(0)
 
 

@@ -44,7 +44,8 @@ class SummaryLayer(nn.Module):
         for each in (self.query, self.key):
             nn.init.xavier_uniform_(each.weight)
         for each in (self.value, self.out):
-            nn.init.xavier_normal_(each.weight)
+            # In float64, so that the number of threads does not show in the result.
+            each.weight.data.copy_(nn.init.orthogonal_(torch.empty(width, width).double()))
         for each in (self.own_out, self.contract):
             nn.init.zeros_(each.weight)
         for each in (self.value, self.out, self.own_out, self.contract):

@@ -1,5 +1,6 @@
 """Recognising a data set from its contents: TGIF-QA, MSVD-QA, MSRVTT-QA, VQA-RAD or a user's."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,7 +54,7 @@ def _tgif_files(files: list[Path], subset: str | None) -> list[Path]:
 
 
 def find_tables(path: Path, subset: str | None) -> dict[str, Path]:
-    if not path.exists():
+    if not os.path.exists(path):
         raise UsageError(f"data.path: {path} does not exist.")
     files = [path]
     if path.is_dir():

@@ -100,7 +100,7 @@ def test_vocabularies_come_from_training_alone_and_unknown_answers_are_wrong():
 
 
 def test_counts_are_scored_raw_and_rounded_into_range():
-    table("all.csv", [("0.gif", "How many hops?", count) for count in ("0", "2.0", "10")])
+    table("all.csv", [("0.gif", "How many hops?", count) for count in ("0", "2.0", "1.0E+01")])
     data = split(f"data.path=all.csv {ALL}")
     outputs = pa.table({"output": [0.4, 3.0, 14.0], "loss": [0.16, 1.0, 16.0]})
     scores = task_for("").score(data, outputs)
