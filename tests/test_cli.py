@@ -202,8 +202,8 @@ def test_a_closed_pipe_does_not_end_the_run(store):
 
 
 def test_a_locale_without_a_user_s_letters_is_no_error():
-    line = f"{JOB} model.name=café --dry-run"
-    assert "caf\\xe9" in start_installed(line, PYTHONIOENCODING="ascii").wait().expect(0).out
+    line = f"{JOB} model.name=字 --dry-run"
+    assert "\\u5b57" in start_installed(line, PYTHONIOENCODING="latin-1").wait().expect(0).out
 
 
 def test_users_text_cannot_steer_the_terminal():

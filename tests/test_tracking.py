@@ -202,7 +202,7 @@ def test_simultaneous_first_runs_on_a_new_store_all_succeed():
 def test_ui_serves_the_store_on_loopback(store):
     summary, port = raytrain(f"{JOB} --json", tracked=True).json, free_port()
     command = start_installed(f"ui --port {port}")
-    command.wait_for(lambda: f"http://127.0.0.1:{port}" in command.text("out"))
+    command.wait_for(lambda: f"http://127.0.0.1:{port}/#/experiments/1/runs" in command.text("out"))
     config = answers(port, f"get-artifact?path=config.yaml&run_uuid={summary['mlflow_run_id']}")
     assert config.startswith(b"task: toy")
     sockets = [each for each in psutil.net_connections() if each.laddr and each.laddr.port == port]

@@ -163,7 +163,6 @@ class Loop:
         session = self.session
         self.pulse.phase = "testing"
         best = session.group.share(self._best_step() if session.group.leader else 0)
-        metrics = {"best/step": float(best)}
         if "test" in session.data:
             session.model.load_state_dict(
                 load_file(Checkpoint.at(session.run.folder, best).weights)
@@ -172,10 +171,9 @@ class Loop:
             scores, table = self._score("test", data, len(data))
             if scores is None:
                 return False
-            metrics |= scores
             if session.group.leader:
                 write_reports(session.attempt, session.task.report(data, table))
-        session.log(metrics)
+            session.log(scores)
         if session.saver:
             session.saver.record(self.progress, best)
         return True

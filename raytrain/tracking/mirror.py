@@ -75,7 +75,6 @@ class Mirror:
         if (found := self.client.get_experiment_by_name(name)) is None:
             file = sqlite_file(full_uri(self.uri))
             location = (file.parent / "artifacts").as_uri() if file else None
-            # Without this tag the UI opens the experiment as one about LLM traces.
             tags = {"mlflow.experimentKind": "custom_model_development"}
             try:
                 return self.client.create_experiment(name, location, tags)

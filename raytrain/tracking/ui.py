@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.processes import Helper, attach
-from raytrain.runs.home import ensure_writable, home
+from raytrain.runs.home import all_runs, ensure_writable, home
 from raytrain.tracking.store import QUIET, connect, full_uri, named_uri, redact
 
 HOST = "127.0.0.1"
@@ -48,14 +48,19 @@ def serve(port: int, say: Callable[[str], object]) -> None:
         while helper.alive and not _answers(port):
             time.sleep(0.2)
         if helper.alive:
-            say(f"Open http://{HOST}:{port}  (Ctrl-C ends it)")
+            # Without this query, the UI opens on its pages for LLM traces.
+            page = f"#/{helper.reply()}?workflowType=machine_learning"
+            say(f"Open http://{HOST}:{port}/{page}  (Ctrl-C ends it)")
         while helper.alive:
             time.sleep(0.2)
     raise RaytrainError(f"MLflow's server has ended. Its output is in {log}.")
 
 
 if __name__ == "__main__":
-    attach(lambda line: None)
-    connect(os.environ["MLFLOW_BACKEND_STORE_URI"])
+    reply = attach(lambda line: None)
+    client = connect(os.environ["MLFLOW_BACKEND_STORE_URI"])
+    runs = all_runs()[0]
+    latest = client.get_experiment_by_name(runs[-1].identity.experiment) if runs else None
+    reply(f"experiments/{latest.experiment_id}/runs" if latest else "experiments")
     options = ["--host", HOST, "--port", sys.argv[1], "--workers", "1"]
     subprocess.run([sys.executable, "-P", "-m", "mlflow", "server", *options], check=False)

@@ -19,6 +19,9 @@ class VideoData(DataConfig):
     subset: Annotated[Literal["action", "transition", "frameqa", "count"] | None, Unset] = setting(
         None, "TGIF-QA's question type, if the folder has several."
     )
+    hold_out: Literal["auto", "video", "question"] = setting(
+        "auto", "What a missing split is held out by. auto: video, but question for VQA-RAD."
+    )
     on_bad: Literal["error", "skip"] = setting(
         "error", "What to do with missing or corrupt media, and with incomplete rows."
     )

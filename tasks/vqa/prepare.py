@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytrain.data import cache
-from raytrain.data.splits import complete_splits
+from raytrain.data.splits import SPLITS, complete_splits
 from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress, Prepared
 
@@ -20,6 +20,7 @@ from .questions import Question, settle_choices
 from .sample import sample_folder
 from .sources import Source, read_source
 from .vocabulary import Head
+from .words import words
 
 Splits = Mapping[str, Sequence[Question]]
 QUICK_FILES = 200
@@ -130,8 +131,15 @@ def prepare(config: VqaConfig, root: Path, progress: OnProgress) -> Prepared:
         """Names a video by its bytes, so that copies of it stay in one split."""
         return frames.digests[number(question)] or ""
 
-    splits, held = complete_splits(good, content, data, "videos or images")
-    lost = Counter({name: len(given[name]) - len(good[name]) for name in given})
+    # Validation should ask what the test asks. Held out by image, VQA-RAD's cannot see a model
+    # learn about the images that its test shares with training, and picks checkpoints by chance.
+    if data.hold_out == "question" or (data.hold_out == "auto" and source.shares_media):
+        splits, held = complete_splits(
+            good, lambda q: f"{content(q)} {words(q.text)}", data, "distinct questions"
+        )
+    else:
+        splits, held = complete_splits(good, content, data, "videos or images")
+    lost = Counter({name: len(given[name]) - len(good[name]) for name in SPLITS if name in given})
     counts = ", ".join(f"{count:,} {name}" for name, count in (+lost).items())
     rows = {
         name: [(content(q), q.text, q.answer, q.choices, q.kind) for q in split]

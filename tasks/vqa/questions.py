@@ -48,7 +48,9 @@ def _choice_columns(table: Table) -> list[str]:
             numbered[name] = int(mark) if mark.isdigit() else ord(mark)
     if len(numbered) < 2:
         return (
-            [name for name in "abcdefgh" if name in table.columns] if "b" in table.columns else []
+            [name for name in "abcdefgh" if name in table.columns]
+            if {"a", "b"} <= set(table.columns)
+            else []
         )
     return sorted(numbered, key=numbered.__getitem__)
 

@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from itertools import zip_longest
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from .data import Questions
 from .metrics import answers
 
-EXAMPLES, FRAMES, CELL, GAP, CAPTION = 8, 6, 112, 8, 440
+EXAMPLES, FRAMES, CELL, GAP, CAPTION = 8, 5, 120, 8, 520
 INK, RIGHT, WRONG = "#202020", "#13733a", "#b3261e"
 
 
@@ -30,13 +30,17 @@ def prediction_table(data: Questions, predictions: pa.Table) -> pa.Table:
 
 def _choose(rows: list[dict[str, Any]]) -> list[int]:
     """Take right and wrong answers of each type in turn, from different videos while they last."""
-    groups: dict[tuple[bool, str], list[int]] = {}
+    groups: dict[tuple[str, bool], list[int]] = {}
     for number, row in enumerate(rows):
-        groups.setdefault((not row["correct"], row["type"]), []).append(number)
-    turns = zip_longest(*(groups[key] for key in sorted(groups, key=lambda key: key[::-1])))
-    order = [number for turn in turns for number in turn if number is not None]
-    firsts = {rows[number]["media"]: number for number in reversed(order)}
-    return sorted(order, key=lambda number: firsts[rows[number]["media"]] != number)[:EXAMPLES]
+        groups.setdefault((row["type"], not row["correct"]), []).append(number)
+    chosen: list[int] = []
+    turns = cycle(groups[key] for key in sorted(groups))
+    while len(chosen) < min(EXAMPLES, len(rows)):
+        if group := next(turns):
+            shown = {rows[number]["media"] for number in chosen}
+            chosen.append(next((n for n in group if rows[n]["media"] not in shown), group[0]))
+            group.remove(chosen[-1])
+    return chosen
 
 
 def example_picture(data: Questions, table: pa.Table) -> bytes:
@@ -46,9 +50,9 @@ def example_picture(data: Questions, table: pa.Table) -> bytes:
     pixels = data.clips(np.array(chosen))
     pixels = pixels.reshape(len(chosen), -1, *pixels.shape[3:])
     shown = np.linspace(0, pixels.shape[1] - 1, min(FRAMES, pixels.shape[1])).round().astype(int)
-    left, top = GAP + len(shown) * (CELL + GAP), 40
+    left, top = GAP + len(shown) * (CELL + GAP), 46
     picture = Image.new("RGB", (left + CAPTION, top + len(chosen) * (CELL + GAP)), "white")
-    canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(17)
+    canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(22)
     title = "Test examples, right and wrong" + (" (synthetic data)" if data.synthetic else "")
     canvas.text((GAP, 10), title, INK, font)
     for line, number in enumerate(chosen):
@@ -57,12 +61,12 @@ def example_picture(data: Questions, table: pa.Table) -> bytes:
             picture.paste(
                 Image.fromarray(frame).resize((CELL, CELL)), (GAP + column * (CELL + GAP), y)
             )
-        question = textwrap.wrap(row["question"], 48, max_lines=3, placeholder=" ...")
+        question = textwrap.wrap(row["question"], 44, max_lines=3, placeholder=" ...")
         verdict = f"Model: {row['prediction'][:32]} ({'right' if row['correct'] else 'wrong'})"
         texts = [*((text, INK) for text in question), (f"Answer: {row['answer'][:40]}", INK)]
         for place, (text, ink) in enumerate(
             [*texts, (verdict, RIGHT if row["correct"] else WRONG)]
         ):
-            canvas.text((left + GAP, y + 22 * place), text, ink, font)
+            canvas.text((left + GAP, y + 24 * place), text, ink, font)
     picture.save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()

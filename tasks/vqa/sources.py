@@ -28,6 +28,8 @@ class Source:
     first_choice: int | None
     counts: bool
     """Whether the format itself says that the answers are counts."""
+    shares_media: bool
+    """Whether its own splits divide the questions, and share the videos or images."""
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -130,6 +132,8 @@ def _read(path: Path, encoding: str | None) -> tuple[str, list[Question]]:
 
 def read_source(path: Path, data: VideoData) -> Source:
     files = find_tables(path, data.subset)
+    if data.test == "none":
+        files.pop("test", None)
     read = {split: _read(file, data.encoding) for split, file in files.items()}
     name, match = read["train"][0], TGIF_FILE.fullmatch(files["train"].name)
     first_choice = 0 if name == "TGIF-QA" and data.first_choice is None else data.first_choice
@@ -138,4 +142,5 @@ def read_source(path: Path, data: VideoData) -> Source:
         splits={split: questions for split, (_, questions) in read.items()},
         first_choice=first_choice,
         counts=bool(match and match[2].lower() == "count"),
+        shares_media=name == "VQA-RAD",
     )

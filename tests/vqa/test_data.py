@@ -99,6 +99,12 @@ def test_vocabularies_come_from_training_alone_and_unknown_answers_are_wrong():
     assert prepare("data.path=. data.val=none")[1].examples == {"train": 9, "val": 0, "test": 4}
 
 
+def test_a_test_table_that_is_not_wanted_is_not_read():
+    table("train.csv", ROWS)
+    table("test.csv", [("gone.gif", "What?", "a")])
+    assert prepare("data.path=. data.test=none")[1].examples["test"] == 0
+
+
 def test_counts_are_scored_raw_and_rounded_into_range():
     table("all.csv", [("0.gif", "How many hops?", count) for count in ("0", "2.0", "1.0E+01")])
     data = split(f"data.path=all.csv {ALL}")
@@ -241,7 +247,17 @@ def test_msvd_qa():
     assert len(predictions("run")) == 356
     assert {"test/accuracy_by_type/what", "test/accuracy_by_type/who"} <= set(summary["metrics"])
     assert not summary["synthetic"]
-    assert Image.open(folder("run") / "reports/examples.png").width > 800
+    assert Image.open(folder("run") / "reports/examples.png").size == (1168, 1070)
+
+
+@pytest.mark.parametrize(("hold_out", "shared_images"), [("auto", True), ("video", False)])
+def test_vqa_rad_is_held_out_by_question_as_its_test_is(hold_out, shared_images):
+    settings = f"data.path={shared('vqa-rad')} data.hold_out={hold_out}"
+    train, val = (split(settings, name).table.to_pydict() for name in ("train", "val"))
+    assert len(train["media"]) + len(val["media"]) == 3064
+    assert bool(set(train["media"]) & set(val["media"])) == shared_images
+    asked = [set(zip(each["media"], each["question"], strict=True)) for each in (train, val)]
+    assert not asked[0] & asked[1]
 
 
 def test_vqa_rad():
