@@ -1,6 +1,7 @@
 """The settings that all tasks share, each with its type, default and help."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
@@ -33,7 +34,9 @@ def _none(value: object) -> object:
 
 def _absolute(path: Path) -> Path:
     try:
-        return path.expanduser().resolve()
+        path = path.expanduser()
+        # A linked file stays where it was named, because what it refers to lies beside the link.
+        return path.parent.resolve() / path.name if os.path.isfile(path) else path.resolve()
     except RuntimeError as error:  # an unknown ~user, or a loop of links
         raise ValueError(str(error)) from None
 

@@ -7,12 +7,13 @@ descendants can be told from every other process, even after their parents have 
 import ctypes
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -57,6 +58,21 @@ def end_session(session: int, scratch: str | None) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+@contextmanager
+def _shielded() -> Iterator[None]:
+    """Processes started in here, and all of theirs, have these signals blocked.
+
+    Slurm and systemd signal every process of a job, and Ray must last until the run is saved.
+    """
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class Helper:
     """The command's end of a helper: `python -m MODULE ARGUMENTS`, which must call `attach`."""
 
@@ -75,7 +91,7 @@ class Helper:
         paths = environment.get("PYTHONPATH", "").split(os.pathsep)
         absolute = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("ab") as output:
+        with log.open("ab") as output, _shielded():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
                 stdin=subprocess.PIPE,

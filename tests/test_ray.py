@@ -92,6 +92,20 @@ def test_ray_s_preemption_notice_saves_and_stops(store):
     assert saved_steps("run")[-1] == max(curve("run"))
 
 
+def test_sigterm_to_every_process_of_the_job_still_saves(store):
+    line = (
+        f"{JOB} train.steps=9999 checkpoint.every=999 data.val=none --workers 2 --name run --json"
+    )
+    command = start_installed(line, TOY_SLEEP=0.05)
+    reach(command, "run", 3)
+    for process in strays():  # as Slurm and systemd send it
+        process.terminate()
+    summary = command.wait().expect(143).json
+    assert summary["reason"] == "Stopped by SIGTERM."
+    assert summary["steps"] == saved_steps("run")[-1] == max(curve("run"))
+    assert store.get_run(summary["mlflow_run_id"]).info.status == "KILLED"
+
+
 def _counters(pid):
     """The kernel's counts, in a network namespace, of packets that had nowhere to go."""
     lines = [line.split() for line in Path(f"/proc/{pid}/net/snmp").read_text().splitlines()]

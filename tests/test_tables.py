@@ -105,6 +105,7 @@ def test_another_script_in_a_legacy_encoding_is_not_guessed(text, encoding):
         ("\ufeff \n", "is empty"),
         ("video,question,answer\n", "has no rows"),
         ("[]", "has no rows"),
+        ("\n,,,\n", "has no rows"),
         ("video,question\na,b", "no 'answer' column. Its columns are: video, question"),
         ("video,question,answer,Answer\na,b,c,d", "two 'answer' columns"),
         ("video,question,answer\na,b, or c,d", "line 2: 4 cells under a header of 3"),
@@ -119,7 +120,7 @@ def test_another_script_in_a_legacy_encoding_is_not_guessed(text, encoding):
         (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
         (CLEAN.encode() + b"b.gif,caf\xe9,no", "line 4: not valid utf-8"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_table_is_named(data, message):
     with pytest.raises(UsageError, match=message):

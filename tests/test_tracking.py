@@ -5,8 +5,10 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import urllib.request
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -185,9 +187,35 @@ def test_a_server_that_never_answers_costs_one_warning(store):
     assert_mirrored(store, "run", "FINISHED")
 
 
-def test_a_store_that_refuses_costs_one_warning(store):
+def test_a_server_that_refuses_costs_one_warning():
+    class Refuser(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(403)
+
+    with HTTPServer(("127.0.0.1", 0), Refuser) as refuser:
+        threading.Thread(target=refuser.serve_forever, daemon=True).start()
+        uri = f"http://127.0.0.1:{refuser.server_port}"
+        out = raytrain(f"{JOB} --name run", tracked=True, MLFLOW_TRACKING_URI=uri).out
+        refuser.shutdown()
+    assert out.count("Warning") == 1
+    assert "403" in out
+
+
+def test_a_deleted_experiment_gets_a_successor(store):
     store.delete_experiment(store.create_experiment("toy"))
-    assert raytrain(f"{JOB} --name run", tracked=True).out.count("Warning") == 1
+    raytrain(f"{JOB} --name run", tracked=True)
+    assert only_run(store, "toy (2)").info.status == "FINISHED"
+
+
+def test_a_killed_run_that_moves_to_another_store_is_ended_in_the_first(store, server):
+    command = start(f"{JOB} --name run", tracked=True, TOY_FAULT="hang:0:9")
+    command.wait_for(lambda: cursor("run").get("offset"))
+    os.kill(command.pid, signal.SIGKILL)
+    command.wait()
+    other = f"sqlite:///{server.database}"
+    raytrain("resume run", tracked=True, MLFLOW_TRACKING_URI=other)
+    assert only_run(store).info.status == "FAILED"
+    assert_mirrored(connect(other), "run", "FINISHED")
 
 
 def test_simultaneous_first_runs_on_a_new_store_all_succeed():

@@ -203,7 +203,7 @@ def sync(run: str | None, as_json: bool) -> int:
     if as_json:
         echo_json(sent)
     elif not chosen:
-        echo("MLflow has every run that has ended.")
+        echo("No run is waiting to be sent. `raytrain sync RUN` sends all of one again.")
     return status
 
 

@@ -203,6 +203,8 @@ def _delimited(lines: list[str], path: Path, expected: Collection[str]) -> Table
     (_, header), *records = _records(lines, first, separator, path)
     names = [column_name(cell) for cell in header]
     table = Table(path, [name for name in names if name], [])
+    if not table.columns:
+        return table
     for name in expected:
         if names.count(name) > 1:
             raise UsageError(f"{path}, line {first + 1}: there are two {name!r} columns.")

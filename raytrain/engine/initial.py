@@ -43,6 +43,15 @@ def locate_weights(reference: str) -> Path:
     return path
 
 
+def _assets_of(weights: Path, task: str, ours: Assets) -> Assets:
+    """Find the assets that go with weights: their run's, or those beside them, as in MLflow."""
+    source = weights.parent.parent.parent
+    if (source / "run.json").exists():
+        return run.assets() if (run := Run(source)).identity.task == task else {}
+    beside = {name: Folder(weights.parent).read(name) for name in ours}
+    return beside if all(beside.values()) else {}
+
+
 def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
     """Load every tensor of `train.init_from` that fits by name and shape, and say which did not."""
     path = Path(task.config.train.init_from)
@@ -50,9 +59,8 @@ def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
         weights = load_file(path)
     except (SafetensorError, OSError) as error:
         raise UsageError(f"train.init_from: {path} is not a safetensors file: {error}.") from None
-    source = path.parent.parent.parent
-    if (source / "run.json").exists() and (run := Run(source)).identity.task == task.config.task:
-        weights = task.adapt(weights, run.assets(), model, assets)
+    if theirs := _assets_of(path, task.config.task, assets):
+        weights = task.adapt(weights, theirs, model, assets)
     own = model.state_dict()
     fitting = {
         key: value for key, value in weights.items() if key in own and own[key].shape == value.shape
@@ -62,4 +70,6 @@ def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
     model.load_state_dict(fitting, strict=False)
     fresh = [key for key in own if key not in fitting]
     report = f"Starting from {len(fitting)} of {len(own)} tensors of {path}."
+    if assets and not theirs:
+        report += f" No {', '.join(assets)} came with them, so they are taken to match this run's."
     return f"{report} These start anew:{listing(fresh, 5)}" if fresh else report

@@ -1,6 +1,7 @@
 """The function that every worker runs, in Ray, under torchrun or in the calling process."""
 
 import os
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,23 +46,29 @@ class _Reporter(threading.Thread):
         self.pulse = pulse
         self.stop = threading.Event()
         self._over = threading.Event()
+        self._writing = threading.Lock()
 
     def run(self) -> None:
         while True:
             with suppress(OSError):  # a full disk is for the checkpoint or the journal to report
+                if signal.SIGTERM in signal.sigpending():  # a worker in Ray has it blocked
+                    self.attempt.request_stop("SIGTERM")
                 if self.attempt.stop_reason():
                     self.stop.set()
                 if self.pulse.beats % 5 == 0:
-                    self.attempt.write_pulse(self.pulse)
+                    self.publish()
             self.pulse.beats += 1
             if self._over.wait(0.1):
                 return
 
+    def publish(self) -> None:
+        with self._writing, suppress(OSError):
+            self.attempt.write_pulse(self.pulse)
+
     def close(self) -> None:
         self._over.set()
         self.join()
-        with suppress(OSError):
-            self.attempt.write_pulse(self.pulse)
+        self.publish()
 
 
 def work(job: Job, seat: Seat) -> Pulse:
@@ -77,6 +84,8 @@ def work(job: Job, seat: Seat) -> Pulse:
         _set_up(job, task.config.train, seat, group)
         session = Session(task, run, job.attempt, Path(job.data), group, reporter.stop, seat.notice)
         memory.tune_for_training()
+        pulse.phase = "training"
+        reporter.publish()  # at once: a stop kills workers that are only starting, without a save
         outcome = Loop(session).run()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.share(None)

@@ -40,8 +40,8 @@ def judge(pulses: Mapping[int, Pulse], ending: Ending | None, workers: int) -> V
     dead = sorted(ending.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
     if any("OutOfMemoryError" in text for text in ending.deaths.values()):
         return Verdict("failed", f"{_ranks(dead)} ran out of memory. {MEMORY_REMEDY}", 1)
-    if not dead:  # no rank is at fault, so the trouble lies between them
-        return Verdict("failed", lost[0].reason, 1, retry=True)
+    if not dead:  # no rank is at fault, and what failed on all of them would fail again
+        return Verdict("failed", lost[0].reason, 1)
     return Verdict("failed", f"{_ranks(dead)} died near step {step:,}.", 1, retry=True)
 
 

@@ -36,6 +36,8 @@ def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Ray Train would otherwise scan the machine for a dashboard, and may find another Ray's.
         "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{closed_port}",
+        # Under `uv run`, Ray would start each worker through uv, which may go to the network.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "no_proxy": direct,
         "NO_PROXY": direct,
     }

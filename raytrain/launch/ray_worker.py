@@ -1,6 +1,7 @@
 """What Ray Train's actors import. Its controller loads this too, so torch is imported late."""
 
 import os
+import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,18 @@ class RankFailedError(Exception):
 
 
 def train_rank(order: dict[str, Any]) -> dict[str, Any]:
+    rank = ray.train.get_context().get_world_rank()
+    try:
+        pulse = _work(order, rank)
+    except Exception:  # noqa: BLE001 (untold, it would pass for a death, and be retried)
+        reason = f"Rank {rank} could not start:\n{traceback.format_exc().rstrip()}"
+        pulse = {"rank": rank, "pid": os.getpid(), "outcome": "failed", "reason": reason}
+    if pulse["outcome"] not in ("finished", "stopped"):
+        raise RankFailedError(pulse)
+    return pulse
+
+
+def _work(order: dict[str, Any], rank: int) -> dict[str, Any]:
     # The private HOME is for Ray's own processes; a task expects the user's, and their folder.
     os.environ["HOME"] = order["home"]
     os.chdir(order["cwd"])
@@ -48,12 +61,9 @@ def train_rank(order: dict[str, Any]) -> dict[str, Any]:
 
     job = Job(**order["job"])
     seat = Seat(
-        rank=ray.train.get_context().get_world_rank(),
+        rank=rank,
         device=get_device(),
         store=dist.FileStore(order["rendezvous"], job.workers),
         notice=lambda: ray.train.get_preemption_info() is not None,
     )
-    pulse = work(job, seat)
-    if pulse.outcome not in ("finished", "stopped"):
-        raise RankFailedError(asdict(pulse))
-    return asdict(pulse)
+    return asdict(work(job, seat))

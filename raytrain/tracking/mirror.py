@@ -68,10 +68,10 @@ class Mirror:
                 cursor.write(self.run)
             return cursor
 
-    def _experiment(self) -> str:
+    def _experiment(self, number: int = 1) -> str:
         from mlflow.exceptions import MlflowException
 
-        name = self.run.identity.experiment
+        name = self.run.identity.experiment + (f" ({number})" if number > 1 else "")
         if (found := self.client.get_experiment_by_name(name)) is None:
             file = sqlite_file(full_uri(self.uri))
             location = (file.parent / "artifacts").as_uri() if file else None
@@ -81,6 +81,8 @@ class Mirror:
             except MlflowException:
                 if (found := self.client.get_experiment_by_name(name)) is None:
                     raise
+        if found.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
+            return self._experiment(number + 1)
         return str(found.experiment_id)
 
     def _own_runs(self, experiment: str) -> list[str]:

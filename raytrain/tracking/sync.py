@@ -20,7 +20,8 @@ def correct_killed(spare: Run | None = None) -> list[str]:
     warnings = []
     for run in home.all_runs()[0]:
         with suppress(OSError, RaytrainError):  # one bad folder must not stop every command
-            if (spare and run.folder == spare.folder) or not unattempted(run):
+            going_on = spare and run.folder == spare.folder and target(run) == own_uri(run)
+            if going_on or not unattempted(run):
                 continue
             if run.state().owner_alive():  # it is sending the end itself
                 continue

@@ -61,6 +61,7 @@ if __name__ == "__main__":
     client = connect(os.environ["MLFLOW_BACKEND_STORE_URI"])
     runs = all_runs()[0]
     latest = client.get_experiment_by_name(runs[-1].identity.experiment) if runs else None
-    reply(f"experiments/{latest.experiment_id}/runs" if latest else "experiments")
+    active = latest and latest.lifecycle_stage == "active"
+    reply(f"experiments/{latest.experiment_id}/runs" if latest and active else "experiments")
     options = ["--host", HOST, "--port", sys.argv[1], "--workers", "1"]
     subprocess.run([sys.executable, "-P", "-m", "mlflow", "server", *options], check=False)

@@ -1,6 +1,7 @@
 """The settings of video question answering."""
 
 import codecs
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -10,7 +11,9 @@ from raytrain.config import Config, Count, DataConfig, Int, Listed, ModelConfig,
 
 def _known_encoding(name: str | None) -> str | None:
     try:
-        return name and b"".decode(name) + codecs.lookup(name).name
+        with suppress(UnicodeError):
+            b"text".decode(name or "ascii")  # refuses codecs that are not for text, such as hex
+        return name and codecs.lookup(name).name
     except LookupError:
         raise ValueError("expected the name of an encoding, like gbk or latin-1") from None
 

@@ -40,6 +40,9 @@ class Questions(Dataset):
         self._media = self._integers("media_number")
         self._blank = data.frames == "blank"
         self._rows = self._frames.index
+        if self.vocabulary.clips == self.vocabulary.clip_frames == 1:  # a model of stills
+            clip, frame = (size // 2 for size in self._rows.shape[1:])
+            self._rows = self._rows[:, clip : clip + 1, frame : frame + 1]
         if data.frames == "shuffled":
             flat = self._rows.reshape(len(self._rows), -1)
             self._rows = (

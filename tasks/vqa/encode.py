@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from .config import VideoData
-from .frames import Frames
 from .questions import Question
 from .vocabulary import Head, Vocabulary
 from .words import Tokeniser, commonest, words
@@ -23,7 +22,7 @@ MAX_TYPES = 12
 
 
 def build_vocabulary(
-    train: Sequence[Question], head: Head, frames: Frames, data: VideoData
+    train: Sequence[Question], head: Head, still: bool, data: VideoData
 ) -> Vocabulary:
     texts = (text for each in train for text in (each.text, *each.choices))
     counts = [int(each.answer) for each in train] if head == "count" else [0]
@@ -33,8 +32,8 @@ def build_vocabulary(
         answers=commonest((each.answer for each in train), data.answers) if head == "open" else [],
         mean_count=statistics.fmean(counts),
         max_count=max(10, *counts),
-        clips=frames.index.shape[1],
-        clip_frames=frames.index.shape[2],
+        clips=1 if still else sum(data.scales),
+        clip_frames=1 if still else data.clip_frames,
     )
 
 

@@ -1,5 +1,6 @@
 """Decoding the sampled frames of one video or image."""
 
+import errno
 import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -51,6 +52,8 @@ def decode(file: IO[bytes], size: int, sampler: Sampler) -> Decoded:
     except av.FFmpegError as error:
         raise BadMediaError(f"cannot be decoded ({error.strerror})") from None
     except PILLOW_ERRORS as error:
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # the disk's, not the file's
+            raise
         raise BadMediaError(f"cannot be decoded ({error})") from None
     numbers = sorted(frames)
     clips = np.searchsorted(numbers, np.array(sampler(length)))

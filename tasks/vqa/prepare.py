@@ -52,7 +52,7 @@ def _choose_head(source: Source, wanted: str) -> Head:
 def _fit_to_head(source: Source, head: Head, notes: list[str]) -> Splits:
     questions = [each for split in source.splits.values() for each in split]
     if any(each.choices for each in source.splits["train"]):
-        questions, reading = settle_choices(questions, source.first_choice)
+        questions, reading = settle_choices(questions, source.splits["train"], source.first_choice)
         notes.append(f"The answers are read as {reading}.")
     if head != "choice":
         questions = [replace(each, choices=()) if each.choices else each for each in questions]
@@ -148,7 +148,8 @@ def prepare(config: VqaConfig, root: Path, progress: OnProgress) -> Prepared:
     fingerprint = cache.digest(head, rows)
     names = [each.media for split in splits.values() for each in split]
     key = (VERSION, fingerprint, frames.folder.name, names, data.max_words, data.answers)
-    vocabulary = build_vocabulary(splits["train"], head, frames, data)
+    still = frames.all_still([number(each) for each in splits["train"]])
+    vocabulary = build_vocabulary(splits["train"], head, still, data)
 
     def build(folder: Path) -> None:
         write_splits(splits, vocabulary, number, data.max_words, folder)

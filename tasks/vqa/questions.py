@@ -104,12 +104,14 @@ def read_questions(table: Table, find: Callable[[str], tuple[str, Path | None]])
     return [read(row) for row in table.rows]
 
 
-def settle_choices(questions: Sequence[Question], first: int | None) -> tuple[list[Question], str]:
+def settle_choices(
+    questions: Sequence[Question], train: Sequence[Question], first: int | None
+) -> tuple[list[Question], str]:
     """Turn each answer into the text of its choice, and say how the answers were read.
 
-    They may be that text, a letter or a number. All rows are read the same way.
+    They may be that text, a letter or a number. The training rows decide for all.
     """
-    usable = [each for each in questions if not each.flaw]
+    usable = [each for each in train if not each.flaw]
 
     def by_number(start: int) -> Callable[[Question], int]:
         return lambda q: int(q.answer) - start if re.fullmatch(r"[0-9]{1,9}", q.answer) else -1

@@ -102,7 +102,7 @@ def _recognise(table: Table, roots: list[Path], locator: Locator) -> tuple[str, 
     columns = set(table.columns)
     if "gif_name" in columns:
         return "TGIF-QA", {}
-    if {"image_name", "answer_type"} <= columns:
+    if {"image_name", "image_organ", "answer_type", "phrase_type"} <= columns:
         return "VQA-RAD", {}
     if "video_id" in columns and not columns & {"video", "image"}:
         if names := _msvd_names(roots):

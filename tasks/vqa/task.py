@@ -80,7 +80,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
         if old.head == new.head == "open":
             moves |= dict.fromkeys(("head.weight", "head.bias"), (old.answers, new.answers, 0))
         for key, (before, after, first) in moves.items():
-            if weights[key].shape[1:] == own[key].shape[1:]:
+            if key in weights and weights[key].shape == (first + len(before), *own[key].shape[1:]):
                 rows = {item: row for row, item in enumerate(before, first)}
                 pairs = [(row, rows[item]) for row, item in enumerate(after, first) if item in rows]
                 pairs += [(row, row) for row in range(first)]

@@ -1,6 +1,7 @@
 """Recognising, checking and scoring data sets."""
 
 import csv
+import errno
 import json
 import shutil
 from collections import Counter
@@ -9,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from harness import folder, predictions, raytrain, refused, shared
+from harness import checkpoint, folder, predictions, raytrain, refused, shared
 from PIL import Image
 from raytrain.tasks.vqa import frames
 from raytrain.tasks.vqa.sources import read_source
 from raytrain.tasks.vqa.words import Tokeniser, plain, words
 
 from raytrain import registry
-from raytrain.errors import UsageError
+from raytrain.errors import RaytrainError, UsageError
 from raytrain.resolve import parse_overrides
 
 ALL = "data.val=none data.test=none"
@@ -80,6 +81,11 @@ def test_the_fingerprint_follows_contents_and_media_decodes_once(monkeypatch):
     assert prepare("data.path=moved")[1].fingerprint == clean
     shutil.copy("clips/1.gif", "moved/clips/0.gif")
     assert prepare("data.path=moved")[1].fingerprint != clean
+    assert len(calls) == 12 + 12 + 1
+    before, after = (
+        split(f"data.path={path} {ALL}").clips(np.arange(12)) for path in ("all.csv", "moved")
+    )
+    assert np.array_equal(after, before[[1, *range(1, 12)]])
 
 
 def test_vocabularies_come_from_training_alone_and_unknown_answers_are_wrong():
@@ -97,6 +103,55 @@ def test_vocabularies_come_from_training_alone_and_unknown_answers_are_wrong():
         0.25,
     )
     assert prepare("data.path=. data.val=none")[1].examples == {"train": 9, "val": 0, "test": 4}
+
+
+def test_weights_outside_their_run_keep_their_answers():
+    line = f"submit task=vqa {ALL} data.frame_size=16 train.threads=1 train.overfit=9 --json"
+    rows = [("0.gif", "one", "a"), ("1.gif", "two", "b"), ("2.gif", "three", "c")]
+    table("old.csv", rows)
+    table("new.csv", rows[::-1])  # so that both vocabularies are in another order
+    raytrain(f"{line} data.path=old.csv train.steps=40 train.eval_every=40 --name old")
+    Path("download").mkdir()
+    shutil.copy(checkpoint("old") / "model.safetensors", "download")
+    again = f"{line} data.path=new.csv train.steps=1 optim.lr=1e-9 train.init_from=download"
+    assert "No vocabulary.json came with them" in raytrain(again).err
+    shutil.copy(folder("old") / "assets/vocabulary.json", "download")
+    assert raytrain(again).json["metrics"]["val/accuracy"] == 1
+
+
+def test_a_table_that_only_resembles_vqa_rad_is_held_out_by_image():
+    header = ("image_name", "question", "answer", "answer_type")
+    table("all.csv", [(*row, "open") for row in ROWS], header)
+    assert "1 of 12 videos or images" in prepare("data.path=all.csv")[1].notes[-1]
+
+
+def test_a_linked_table_finds_the_media_beside_the_link():
+    Path("blobs/deep").mkdir(parents=True)
+    table("blobs/deep/1234", ROWS)
+    Path("all.csv").symlink_to("blobs/deep/1234")
+    assert prepare("data.path=all.csv")[1].examples["train"] == 30
+
+
+def test_the_test_split_shapes_neither_the_labels_nor_the_model():
+    Image.new("L", (5, 9), 99).save("still.png")
+    header = ("video", "question", "answer", "choices")
+    table("train.csv", [("still.png", "Which?", n, "a|b|c") for n in "01"], header)
+    table("test.csv", [("0.gif", "Which?", n, "a|b|c") for n in "1333"], header)
+    settings = "data.path=. data.val=none data.on_bad=skip"
+    assert split(settings).table["answer"].to_pylist() == ["a", "b"]
+    assert split(settings, "test").clips(np.arange(1)).shape == (1, 1, 1, 16, 16, 3)
+
+
+def test_a_passing_read_error_is_not_remembered_as_corruption(monkeypatch):
+    def fail(*args, **kwargs):
+        raise OSError(errno.EIO, "Input/output error")
+
+    table("all.csv", ROWS)
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", fail)
+        with pytest.raises(RaytrainError, match=r"0\.gif: Input/output error"):
+            prepare("data.path=all.csv data.on_bad=skip")
+    assert prepare("data.path=all.csv data.on_bad=skip")[1].skipped == 0
 
 
 def test_a_test_table_that_is_not_wanted_is_not_read():
@@ -176,6 +231,7 @@ def test_bad_media_and_rows_are_listed_or_skipped_and_counted():
         ("data.path=all.csv model.head=count", "'a' is not a count"),
         ("data.path=all.csv data.subset=count", "is for TGIF-QA"),
         ("model.heads=5", "must divide"),
+        ("data.encoding=hex", "name of an encoding"),
         ("data.encoding=klingon", "name of an encoding"),
     ],
 )
