@@ -1,8 +1,10 @@
 """The settings that all tasks share, each with its type, default and help."""
 
+import codecs
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -72,6 +74,15 @@ def _items(value: object) -> object:
     return value
 
 
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        with suppress(UnicodeError):
+            b"text".decode(name or "ascii")  # refuses codecs that are not for text, such as hex
+        return name and codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("expected the name of an encoding, like gbk or latin-1") from None
+
+
 Unset = BeforeValidator(_none)
 """Lets `none` and `auto` clear an optional setting that is not text."""
 Listed = BeforeValidator(_items)
@@ -82,6 +93,7 @@ Location: TypeAlias = Annotated[Path, AfterValidator(_absolute)]
 Interval: TypeAlias = Annotated[int | str, PlainValidator(_interval)]
 Period: TypeAlias = Annotated[Interval, AfterValidator(_positive)]
 Share: TypeAlias = Annotated[float | str, PlainValidator(_share)]
+Encoding: TypeAlias = Annotated[str | None, AfterValidator(_known_encoding)]
 Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -118,6 +130,9 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     batch_size: Count = setting(32, "Examples in one update, over all workers.")
+    batch_tokens: Annotated[Count | None, Unset] = setting(
+        None, "Tokens in one update, with padding, if examples have lengths. Wins over batch_size."
+    )
     micro_batches: Annotated[Count | None, Unset] = setting(
         None,
         "Slices that a batch is cut into. More use less memory. Absent: one per worker.",
@@ -180,7 +195,7 @@ class OptimConfig(Section):
     betas: Annotated[tuple[Beta, Beta], Listed] = setting((0.9, 0.999), "Adam's two decay rates.")
     momentum: Beta = setting(0.9, "SGD's momentum.")
     schedule: Literal[
-        "constant", "linear", "cosine", "cosine_restarts", "inverse_sqrt", "plateau"
+        "constant", "linear", "cosine", "cosine_restarts", "inverse_sqrt", "plateau", "milestones"
     ] = setting("constant", "How the rate moves after the warm-up.")
     warmup: Interval = setting(0, "Length of the linear warm-up.")
     horizon: Annotated[Period | None, Unset] = setting(
@@ -189,7 +204,12 @@ class OptimConfig(Section):
     floor: float = setting(0.02, "Lowest rate of a decay, as a share of the peak.", ge=0, le=1)
     cycle: Period = setting("1ep", "cosine_restarts: length of the first cycle.")
     cycle_growth: float = setting(2.0, "cosine_restarts: factor on each next length.", ge=1)
-    decay: float = setting(0.5, "Factor on the peak at each restart or plateau.", gt=0, le=1)
+    milestones: Annotated[tuple[Period, ...], Listed] = setting(
+        (), "milestones: the rate is cut after each of these, like 80ep,120ep.", max_length=10_000
+    )
+    decay: float = setting(
+        0.5, "Factor on the peak at each restart, plateau or milestone.", gt=0, le=1
+    )
     plateau_patience: Count = setting(3, "plateau: validations without a new best before a cut.")
 
 
@@ -199,6 +219,13 @@ class CheckpointConfig(Section):
         10, "Also save after this long without a checkpoint. 0 is off.", ge=0, resumable=True
     )
     keep: Count = setting(2, "Best checkpoints kept beside the last.", resumable=True)
+    average: Count = setting(
+        1, "Test and use the mean of this many best checkpoints.", resumable=True
+    )
+
+    @property
+    def kept(self) -> int:
+        return max(self.keep, self.average)
 
 
 class TrackingConfig(Section):

@@ -1,7 +1,10 @@
 """Finding tasks by name, through the `raytrain.tasks` entry points."""
 
+import inspect
+import os
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
@@ -26,6 +29,25 @@ def load(name: str) -> type[AnyTask]:
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise RaytrainError(f"The entry point {points[name].value} is not a raytrain.task.Task.")
     return task
+
+
+def configs(name: str) -> dict[str, Path]:
+    """Return the configs that a task ships in `configs/` beside its module, as TASK/NAME."""
+    folder = Path(inspect.getfile(load(name))).parent / "configs"
+    return {f"{name}/{path.stem}": path for path in sorted(folder.glob("*.yaml"))}
+
+
+def config_file(reference: str) -> Path:
+    """Return a user's file, or else the shipped config that has this name."""
+    path, task = Path(os.path.expanduser(reference)), reference.partition("/")[0]
+    if os.path.exists(path) or path.suffix in (".yaml", ".yml") or task not in names():
+        return path
+    if reference not in (shipped := configs(task)):
+        raise UsageError(
+            f"{quote(reference)} is neither a file nor a config that comes with the task."
+            f"{suggest(reference, shipped)} It has: {', '.join(shipped) or 'none'}."
+        )
+    return shipped[reference]
 
 
 def configure(given: Mapping[str, Any]) -> AnyTask:

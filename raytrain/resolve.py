@@ -107,7 +107,7 @@ def resolve(task: type[AnyTask], given: Mapping[str, Any]) -> Config:
     known = dict(fields(task.settings))
     sections = {key.rpartition(".")[0] for key in known}
     tree: dict[str, Any] = {}
-    for key, value in {**task.defaults, **given}.items():
+    for key, value in {**task.defaults_for(given), **given}.items():
         if key in sections and value is None:  # a heading with all its lines commented out
             continue
         *parents, name = _path(key, known, sections)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -12,10 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.config import Config
+from raytrain.errors import UsageError
 
 if TYPE_CHECKING:  # commands that only read a run should not wait for these
     import pyarrow as pa
     from torch import Tensor, nn
+
+    from raytrain.engine.group import Group
+    from raytrain.engine.update import Update
 
 Indices: TypeAlias = NDArray[np.int64]
 Seeds: TypeAlias = NDArray[np.uint64]
@@ -31,6 +36,14 @@ class Loss(NamedTuple):
 
     total: Tensor
     items: Tensor | int
+
+
+class OwnSteps(NamedTuple):
+    """What a step is, where a task's own update does not take one batch of the plan."""
+
+    per_epoch: int
+    description: str
+    """Follows "200 steps" in the printed plan, like "of 20 clients each"."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,12 @@ class Prepared:
     notes: Sequence[str] = ()
     """What was recognised or chosen, for the user to read."""
     warnings: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that follow from the data, by dotted key. They join the recorded config, and
+    preparing again with them must give the same result."""
+    protocol: Mapping[str, str] = field(default_factory=dict)
+    """How the scores are made, by name. It is shown and recorded beside them."""
+    own_steps: OwnSteps | None = None
 
 
 class Dataset(ABC):
@@ -68,6 +87,35 @@ class Dataset(ABC):
         it must not use torch's or NumPy's global generator.
         """
 
+    def lengths(self) -> NDArray[np.integer] | None:
+        """Return each example's length, if training batches should group similar ones."""
+        return None
+
+
+R = TypeVar("R")
+
+
+class Predictor(ABC, Generic[R]):
+    """Answers new inputs with a trained model, and without the training data."""
+
+    chunk = 1024
+    """Inputs that `answer` gets at once."""
+
+    @abstractmethod
+    def read(self, path: Path) -> Iterable[R]:
+        """Yield a file's inputs in order. Raise UsageError for a file that cannot be read."""
+
+    @abstractmethod
+    def answer(self, inputs: Sequence[R]) -> Sequence[Mapping[str, Any]]:
+        """Return JSON values for each input, in order.
+
+        An `error` or a `warning` among them is also shown to the user.
+        """
+
+    def line(self, answer: Mapping[str, Any]) -> str:
+        """Return an answer as one line of output."""
+        return json.dumps(answer, ensure_ascii=False, allow_nan=False)
+
 
 C = TypeVar("C", bound=Config)
 D = TypeVar("D", bound=Dataset)
@@ -83,6 +131,13 @@ class Task(ABC, Generic[C, D, M]):
     settings: ClassVar[type[Config]] = Config
     defaults: ClassVar[Mapping[str, Any]] = {}
     """This task's defaults for shared settings, by dotted key."""
+    loss_unit: ClassVar[str | None] = None
+    """What `Loss.items` counts, like "tokens", if that has a throughput of its own."""
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return defaults that depend on a user's settings, which are not checked yet."""
+        return cls.defaults
 
     def __init__(self, config: C) -> None:
         self.config = config
@@ -99,12 +154,19 @@ class Task(ABC, Generic[C, D, M]):
     def build_model(self, assets: Assets) -> M:
         """Build the model from the config and the assets alone."""
 
+    def load_pretrained(self, model: M) -> None:
+        """Give a new run's model any weights from elsewhere. A resumed run has its own."""
+
     @abstractmethod
     def loss(self, model: M, batch: Any) -> Loss:
         """Return the summed loss. The engine divides, once, by the count over all workers."""
 
     def penalty(self, model: M) -> Tensor | None:
         """Return a penalty on the weights, added once per update."""
+        return None
+
+    def update(self, model: M, group: Group) -> Update[Any] | None:
+        """Return the task's own update, in place of a gradient step on `loss`. All ranks."""
         return None
 
     @abstractmethod
@@ -118,6 +180,10 @@ class Task(ABC, Generic[C, D, M]):
     def report(self, data: D, predictions: pa.Table) -> Mapping[str, bytes | pa.Table]:
         """Return files and tables, by name, that show the test predictions to a person. Rank 0."""
         return {}
+
+    def predictor(self, model: M, assets: Assets) -> Predictor[Any]:
+        """Return what `raytrain predict` uses. The model is on its device, in eval mode."""
+        raise UsageError(f"The {self.config.task} task cannot predict for new inputs.")
 
     def adapt(self, weights: Weights, theirs: Assets, model: M, ours: Assets) -> Weights:
         """Fit another run's weights to this model, where their assets differ."""

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import psutil
@@ -26,7 +27,8 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         *("torch._dynamo", "raytrain.cli.main", "raytrain.cli.display", "raytrain.launch.resume"),
-        *("raytrain.tasks.vqa.task", "pandas", "pytest"),
+        *(point.module for point in entry_points(group="raytrain.tasks")),
+        *("raytrain.engine.inference", "pandas", "pytest"),
     ]
 )
 

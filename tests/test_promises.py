@@ -1,11 +1,13 @@
-"""The four promises, for every task. A new task joins by adding a line to CASES."""
+"""The four promises, for every task. A new task joins by adding a file to cases/."""
 
 import os
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from harness import (
     assert_same_bits,
     curve,
@@ -23,6 +25,7 @@ from raytrain import registry
 
 @dataclass(frozen=True)
 class Case:
+    task: str
     settings: str
     """A small job with dropout on, and with few test examples."""
     no_dropout: str
@@ -31,15 +34,8 @@ class Case:
 
 
 CASES = {
-    "toy": Case(
-        "model.batch_norm=true", "model.dropout=0 model.batch_norm=false", "train.steps=60"
-    ),
-    "vqa": Case(
-        "data.sample_videos=32 data.frame_size=16 model.width=16 model.feedforward=16 "
-        "model.video_width=16 model.penalty=0.001 train.batch_size=10",
-        "model.dropout=0",
-        "train.overfit=8 train.steps=80 optim.lr=0.01",
-    ),
+    path.stem: Case(**yaml.safe_load(path.read_text()))
+    for path in sorted(Path(__file__).with_name("cases").glob("*.yaml"))
 }
 COMMON = "train.log_every=1 train.threads=1 train.eval_every=8 train.eval_batch_size=3"
 
@@ -50,8 +46,8 @@ def case(request):
 
 
 @pytest.fixture
-def job(request, case):
-    return f"submit task={request.node.callspec.params['case']} {COMMON} {case.settings}"
+def job(case):
+    return f"submit task={case.task} {COMMON} {case.settings}"
 
 
 def assert_same_training(one, other, tolerance):
@@ -63,7 +59,7 @@ def assert_same_training(one, other, tolerance):
 
 
 def test_every_task_is_held_to_the_promises():
-    assert set(registry.names()) <= set(CASES)
+    assert set(registry.names()) <= {case.task for case in CASES.values()}
 
 
 def test_the_task_learns(job, case):

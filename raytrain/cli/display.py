@@ -26,12 +26,13 @@ def record_text(record: Record, synthetic: bool) -> str | None:
     metrics = metrics_of(record)
     if "train/loss" in metrics:
         parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
-        parts.append(f"{metrics['perf/examples_per_s']:,.0f} examples/s")
+        rate = [key for key in metrics if key.startswith("perf/") and key.endswith("_per_s")][-1]
+        parts.append(f"{metrics[rate]:,.0f} {rate.removeprefix('perf/').removesuffix('_per_s')}/s")
     else:  # breakdowns, such as val/accuracy/colour, are for the summary and MLflow
         parts = [
             f"{key} {value:.4f}"
             for key, value in metrics.items()
-            if key.startswith(("val/", "test/")) and key.count("/") == 1
+            if key.startswith(("val/", "val_averaged/", "test/")) and key.count("/") == 1
         ]
         if not parts:
             return None

@@ -11,7 +11,7 @@ from types import FrameType
 import click
 
 from raytrain import __version__, memory
-from raytrain.cli import manage, tools, train
+from raytrain.cli import manage, tools, train, use
 from raytrain.cli.output import printable
 from raytrain.errors import RaytrainError
 
@@ -27,7 +27,7 @@ def cli() -> None:
     """
 
 
-for _command in (*train.COMMANDS, *manage.COMMANDS, *tools.COMMANDS):
+for _command in (*train.COMMANDS, *use.COMMANDS, *manage.COMMANDS, *tools.COMMANDS):
     cli.add_command(_command)
 
 

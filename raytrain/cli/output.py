@@ -74,17 +74,22 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     lines = [f"{summary['run']} {summary['status']}: {summary['steps']:,} steps on {workers}"]
     if best is not None:
         lines[0] += f", best at step {best:,}"
+    if steps := summary["averaged_steps"]:
+        lines[0] += f", tested as the mean of the best {len(steps)}"
     if summary["reason"]:
         lines.append(summary["reason"])
     if summary["metrics"]:
         if summary["synthetic"]:
             lines.append("Scores on synthetic data (the built-in sample):")
         lines.append(_metrics_table(summary["metrics"]))
+        lines += [f"  {name}: {text}" for name, text in summary["protocol"].items()]
     times = [f"{duration(seconds['total'])} in all"]
     if seconds["first_step"] is not None:
         times.append(f"first step after {duration(seconds['first_step'])}")
-    if rate := summary["throughput"]["examples_per_s"]:
-        times.append(f"training {duration(seconds['train'])} at {rate:,.0f} examples/s")
+    name, rate = list(summary["throughput"].items())[-1]
+    if rate:
+        unit = name.removesuffix("_per_s")
+        times.append(f"training {duration(seconds['train'])} at {rate:,.0f} {unit}/s")
     lines.append(f"Time: {', '.join(times)}.")
     name = shlex.quote(reference)
     commands = {

@@ -55,8 +55,13 @@ def tasks(name: str | None, as_json: bool) -> None:
         for key, field in fields(task.settings)
         if key != "task"
     ]
+    configs = {  # a config's first line is a comment that describes it
+        key: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+        for key, path in registry.configs(name).items()
+    }
     if as_json:
-        echo_json({"task": name, "help": _about(type(task)), "settings": settings})
+        about = {"task": name, "help": _about(type(task))}
+        echo_json(about | {"settings": settings, "configs": configs})
         return
     rows = [("SETTING", "DEFAULT", "HELP")]
     for each in settings:
@@ -64,6 +69,8 @@ def tasks(name: str | None, as_json: bool) -> None:
         first, *rest = textwrap.wrap(f"{each['help']}{choices}", 62) or [""]
         rows += [(each["key"], _shown(each["default"]), first), *(("", "", line) for line in rest)]
     echo(f"{name}: {_about(type(task))}\n\n{columns(rows)}")
+    if configs:
+        echo(f"\nFor --config:\n{columns(list(configs.items()), '  ')}")
 
 
 @click.command()

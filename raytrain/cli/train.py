@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -27,7 +26,9 @@ settings_argument = click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...
 
 @click.command()
 @settings_argument
-@click.option("--config", "files", multiple=True, metavar="FILE", help="Settings in YAML.")
+@click.option(
+    "--config", "files", multiple=True, metavar="FILE", help="Settings in YAML, or a TASK/NAME."
+)
 @click.option("--workers", type=click.IntRange(1), help="Number of workers.  [default: 1]")
 @click.option("--name", help="Name of the run.  [default: made up]")
 @click.option("--experiment", help="MLflow experiment.  [default: the task]")
@@ -60,7 +61,7 @@ def submit(
 
     given: dict[str, Any] = {}
     for file in files:
-        path = Path(os.path.expanduser(file))
+        path = registry.config_file(file)
         given |= resolve.parse_yaml(read_text(path, resolve.MAX_BYTES), file)
     given |= resolve.parse_overrides(settings)
     for tag in tags:

@@ -11,7 +11,7 @@ from torch import nn
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import UsageError, listing
 from raytrain.runs import home
-from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint, checkpoints
+from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
 from raytrain.runs.folder import Folder
 from raytrain.runs.run import Run
 from raytrain.task import AnyTask, Assets
@@ -33,10 +33,9 @@ def locate_weights(reference: str) -> Path:
             run = home.find(reference)
         except UsageError as error:
             raise UsageError(f"train.init_from: there is no such file. {error}") from None
-        standing, found = run.standing(), checkpoints(run.folder)
-        if not standing or not found:
+        if (best := run.best()) is None:
             raise UsageError(f"train.init_from: {run.name} has no checkpoint.")
-        path = Checkpoint.at(run.folder, standing.best_step or found[0].step).weights
+        path = best.weights
     in_checkpoint = path.name == WEIGHTS and path.with_name(MANIFEST).exists()
     if in_checkpoint and (damage := Checkpoint(Folder(path.parent)).damage(WEIGHTS)):
         raise UsageError(f"train.init_from: {damage}")

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 from safetensors.torch import load_file
 
+from raytrain.engine.best import choose
 from raytrain.engine.evaluate import predict_split
 from raytrain.engine.loading import ahead
 from raytrain.engine.meter import Meter, peak_memory_mb
@@ -17,10 +18,8 @@ from raytrain.engine.progress import Validation
 from raytrain.engine.reports import write_reports
 from raytrain.engine.schedule import rate_factor
 from raytrain.engine.session import Session
-from raytrain.engine.step import DivergedError, Work
-from raytrain.errors import RaytrainError, listing
-from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints, first_whole
-from raytrain.task import Dataset
+from raytrain.engine.update import DivergedError
+from raytrain.runs.checkpoints import stored
 
 NOTICE_EVERY_S = 5.0
 
@@ -44,7 +43,7 @@ class Loop:
         self.plan = session.plan
         self.progress = session.progress
         self.pulse = session.group.pulse
-        self.meter = Meter(self.progress)
+        self.meter = Meter(self.progress, session.task.loss_unit)
         self.stopping = False
         self.save_wanted = False
         self.asked_at = time.monotonic()
@@ -74,7 +73,7 @@ class Loop:
         progress = self.progress
         return progress.step >= self.plan.steps or progress.out_of_patience(self.config)
 
-    def _update(self, batches: Iterator[Work]) -> None:
+    def _update(self, batches: Iterator[Any]) -> None:
         progress, meter = self.progress, self.meter
         self.pulse.phase = "training"
         before = time.perf_counter()
@@ -84,10 +83,8 @@ class Loop:
         step = progress.step + 1
         rate = rate_factor(self.plan, step, progress.plateaus(self.config))
         outcome = self.session.step.apply(step, work, rate, self._message())
-        progress.step = self.pulse.step = step
-        progress.examples += work.examples
-        progress.loss_total += outcome.loss_total
-        progress.loss_items += outcome.loss_items
+        progress.add(outcome)
+        self.pulse.step = step
         self.pulse.first_step_at = self.pulse.first_step_at or time.time()
         meter.lap()
 
@@ -102,7 +99,7 @@ class Loop:
             optim = self.config.optim
             self.session.log(meter.point(outcome, optim, rate, agreed.waited_s, agreed.memory_mb))
         if scheduled:
-            progress.loss_total = progress.loss_items = 0.0
+            progress.begin_point()
             meter.restart()
 
     def _message(self) -> Message:
@@ -123,8 +120,7 @@ class Loop:
     def _validate(self) -> None:
         progress, train = self.progress, self.config.train
         self.pulse.phase = "validating"
-        data = self.session.data["val"]
-        scores, _ = self._score("val", data, self.plan.examples if train.overfit else len(data))
+        scores, _ = self._score("val")
         if scores is None:
             self.stopping = True
             return
@@ -135,17 +131,18 @@ class Loop:
         scheduled = self.plan.due(train.eval_every, progress.step)
         progress.validations.append(Validation(progress.step, cost, scheduled))
         self.session.log(scores)
-        self.save_wanted |= progress.step in progress.ranking()[: self.config.checkpoint.keep]
+        self.save_wanted |= progress.step in progress.ranking()[: self.config.checkpoint.kept]
         if progress.out_of_patience(self.config) and progress.step < self.plan.steps:
             self.session.note(
                 f"Stopping early: no better {train.monitor} in {train.patience} validations."
             )
 
     def _score(
-        self, split: str, data: Dataset, examples: int
+        self, split: str, label: str | None = None
     ) -> tuple[Mapping[str, float] | None, pa.Table | None]:
         """Return the scores on all ranks (None if interrupted), and the predictions on rank 0."""
-        session = self.session
+        session, data = self.session, self.session.data[split]
+        examples = self.plan.examples if self.config.train.overfit and split == "val" else len(data)
         self.meter.lap()
         table = predict_split(
             session.task, session.model, data, examples, session.group, session.stop.is_set
@@ -153,39 +150,28 @@ class Loop:
         scores = None
         if table is not None and session.group.leader:
             scored = session.task.score(data, table)
-            scores = {f"{split}/{name}": float(value) for name, value in scored.items()}
+            scores = {f"{label or split}/{name}": float(value) for name, value in scored.items()}
         scores = session.group.share(scores)
         self.meter.lap(evaluating=True)
         return scores, table
 
     def _test(self) -> bool:
-        """Test the best checkpoint, once. Returns False if interrupted."""
+        """Test the best checkpoint, or the mean of the best, once. Returns False if interrupted."""
         session = self.session
         self.pulse.phase = "testing"
-        best = session.group.share(self._best_step() if session.group.leader else 0)
+        steps = session.group.share(choose(session) if session.group.leader else [])
+        splits: dict[str, str] = {"val": "val_averaged"} if len(steps) > 1 else {}
         if "test" in session.data:
-            session.model.load_state_dict(
-                load_file(Checkpoint.at(session.run.folder, best).weights)
-            )
-            data = session.data["test"]
-            scores, table = self._score("test", data, len(data))
+            splits["test"] = "test"
+        if splits:
+            session.model.load_state_dict(load_file(stored(session.run.folder, steps).weights))
+        for split, label in splits.items():
+            scores, table = self._score(split, label)
             if scores is None:
                 return False
-            if session.group.leader:
-                write_reports(session.attempt, session.task.report(data, table))
+            if split == "test" and session.group.leader:
+                write_reports(session.attempt, session.task.report(session.data[split], table))
             session.log(scores)
         if session.saver:
-            session.saver.record(self.progress, best)
+            session.saver.record(self.progress, steps)
         return True
-
-    def _best_step(self) -> int:
-        """The best checkpoint whose weights are whole. Without validation, the last."""
-        found = {each.step: each for each in checkpoints(self.session.run.folder)}
-        steps = dict.fromkeys([*self.progress.ranking(), self.progress.step])
-        best, problems = first_whole([found[step] for step in steps if step in found], WEIGHTS)
-        if best is None:
-            raise RaytrainError(f"No whole checkpoint is left to test.{listing(problems)}")
-        if best.step != (first := next(iter(steps))):
-            lost = " ".join(problems) or f"The best checkpoint, of step {first}, is gone."
-            self.session.note(f"{lost} Testing step {best.step} instead.", "warning")
-        return best.step

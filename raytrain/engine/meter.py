@@ -8,7 +8,7 @@ import torch
 
 from raytrain.config import OptimConfig
 from raytrain.engine.progress import Progress
-from raytrain.engine.step import Outcome
+from raytrain.engine.update import Outcome
 
 
 def peak_memory_mb(device: torch.device) -> float:
@@ -22,14 +22,15 @@ def peak_memory_mb(device: torch.device) -> float:
 class Meter:
     """Keeps the time of training and of evaluation apart, and speeds since the last point."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, unit: str | None = None) -> None:
         self.progress = progress
+        self.unit = unit
         self._lap = time.perf_counter()
         self.restart()
 
     def restart(self) -> None:
         self.waited_s = 0.0
-        self._since = (self.progress.train_s, self.progress.examples)
+        self._since = (self.progress.train_s, self.progress.examples, self.progress.items)
 
     def lap(self, *, evaluating: bool = False) -> None:
         """Book the time since the last lap."""
@@ -45,13 +46,16 @@ class Meter:
         """The loss and the speeds cover the steps since the last point; the rest is this step's."""
         progress = self.progress
         seconds = progress.train_s - self._since[0]
+        done = {"examples": progress.examples - self._since[1]}
+        if self.unit:
+            done[self.unit] = progress.items - self._since[2]
         return {
             "train/loss": progress.loss_total / (progress.loss_items or 1),
-            **({} if outcome.penalty is None else {"train/penalty": outcome.penalty}),
+            **{f"train/{name}": total / (n or 1) for name, (total, n) in progress.means.items()},
             "train/lr": optim.lr * rate,
             **{f"train/lr_{part}": peak * rate for part, peak in optim.group_lr.items()},
-            "train/grad_norm": outcome.grad_norm,
-            "perf/examples_per_s": round((progress.examples - self._since[1]) / seconds, 2),
+            **{f"train/{name}": value for name, value in outcome.levels.items()},
+            **{f"perf/{name}_per_s": round(count / seconds, 2) for name, count in done.items()},
             "perf/data_wait_share": round(min(1.0, waited_s / seconds), 4),
             "perf/peak_memory_mb": round(memory_mb, 1),
         }

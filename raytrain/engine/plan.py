@@ -1,10 +1,10 @@
 """Which examples each step sees, and every seed. Nothing here knows the clock or the rank."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raytrain.config import Config, in_steps
 from raytrain.task import Indices, Seeds
@@ -23,7 +23,8 @@ def _mix(keys: Seeds) -> Seeds:
     return keys ^ (keys >> np.uint64(31))
 
 
-def _stream(seed: int, start: int, count: int) -> Seeds:
+def stream(seed: int, start: int, count: int) -> Seeds:
+    """Return `count` hashes of a seed's sequence, from position `start`."""
     positions = np.arange(start, start + count, dtype=np.uint64)
     return _mix(positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
 
@@ -37,17 +38,50 @@ class Slice:
     dropout_seed: int
 
 
-class Plan:
-    """The batches of a whole run. Steps count from 1."""
+def shuffled(seed: int, count: int) -> Indices:
+    """Sorting hashes, unlike a NumPy generator, gives the same order in every release."""
+    return np.argsort(stream(seed, 0, count))
 
-    def __init__(self, config: Config, examples: int) -> None:
+
+def _token_edges(lengths: NDArray[np.integer], limit: int) -> Indices:
+    """Cut the sorted lengths into batches whose size times longest length is within the limit."""
+    edges, end = [0], 0
+    values, counts = np.unique(lengths, return_counts=True)
+    for length, count in zip(values.tolist(), counts.tolist(), strict=True):
+        start, end, size = end, end + count, max(1, limit // max(1, length))
+        if start - edges[-1] >= size:
+            edges.append(start)
+        edges += range(edges[-1] + size, end, size)
+    return np.array([*edges, end])
+
+
+class Plan:
+    """The batches of a whole run. Steps count from 1.
+
+    With `lengths`, each epoch sorts the examples by length, in a new order among equals, and takes
+    the batches in a new order. Where they are cut depends on the lengths alone, so all epochs have
+    the same number of steps. `per_epoch` gives that number to a plan that is only used to count.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        examples: int,
+        lengths: NDArray[np.integer] | None = None,
+        per_epoch: int | None = None,
+    ) -> None:
         train = config.train
         self.config = config
         self.examples = min(examples, train.overfit or examples)
-        self.per_epoch = math.ceil(self.examples / train.batch_size)
+        self._lengths = None if lengths is None else lengths[: self.examples]
+        if train.batch_tokens and self._lengths is not None:
+            self._edges = _token_edges(self._lengths, train.batch_tokens)
+        else:
+            self._edges = np.append(np.arange(0, self.examples, train.batch_size), self.examples)
+        self.per_epoch = per_epoch or len(self._edges) - 1
         self.steps = train.steps or max(1, round(train.epochs * self.per_epoch))
         self.horizon = self.in_steps(config.optim.horizon or self.steps)
-        self._order: tuple[int, Indices] | None = None
+        self._epoch: tuple[int, Indices, Indices] | None = None
 
     def in_steps(self, interval: int | str) -> int:
         return in_steps(interval, self.per_epoch)
@@ -55,17 +89,26 @@ class Plan:
     def due(self, interval: int | str, step: int) -> bool:
         return step > 0 and step % self.in_steps(interval) == 0
 
+    def _arrange(self, epoch: int) -> tuple[int, Indices, Indices]:
+        """Return the epoch, its order of examples, and the order in which it takes the batches."""
+        seed, batches = self.config.seed, len(self._edges) - 1
+        order = shuffled(derive_seed(seed, "order", epoch), self.examples)
+        if self._lengths is None:
+            return epoch, order, np.arange(batches)
+        order = order[np.argsort(self._lengths[order], kind="stable")]
+        return epoch, order, shuffled(derive_seed(seed, "batches", epoch), batches)
+
     def batch(self, step: int) -> tuple[Indices, Seeds]:
-        """Return a step's examples and their seeds. An epoch's last batch may be short."""
-        epoch, number = divmod(step - 1, self.per_epoch)
-        if self._order is None or self._order[0] != epoch:
-            # Sorting hashes, unlike a NumPy generator, gives the same order in every release.
-            keys = _stream(derive_seed(self.config.seed, "order", epoch), 0, self.examples)
-            self._order = epoch, np.argsort(keys)
-        start = number * self.config.train.batch_size
-        indices = self._order[1][start : start + self.config.train.batch_size]
+        """Return a step's examples and their seeds. One batch of an epoch may be short."""
+        epoch, number = divmod(step - 1, len(self._edges) - 1)
+        if self._epoch is None or self._epoch[0] != epoch:
+            self._epoch = None  # so that two orders are never in memory at once
+            self._epoch = self._arrange(epoch)
+        _, order, turns = self._epoch
+        start, end = self._edges[turns[number] : turns[number] + 2].tolist()
         position = epoch * self.examples + start
-        return indices, _stream(derive_seed(self.config.seed, "example"), position, len(indices))
+        seeds = stream(derive_seed(self.config.seed, "example"), position, end - start)
+        return order[start:end], seeds
 
     def slices(self, step: int) -> list[Slice]:
         """Cut a step's batch into at most `train.micro_batches` slices, none empty."""

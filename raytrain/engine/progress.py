@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raytrain.config import Config
+from raytrain.engine.update import Outcome
 
 
 class Validation(NamedTuple):
@@ -21,10 +22,13 @@ class Progress:
 
     step: int = 0
     examples: int = 0
+    items: int = 0
+    """Counted by all losses so far."""
     validations: list[Validation] = field(default_factory=list)
     loss_total: float = 0.0
-    """Summed since the last point of the loss curve, as is `loss_items`."""
+    """Summed since the last point of the loss curve, as are `loss_items` and `means`."""
     loss_items: float = 0.0
+    means: dict[str, tuple[float, float]] = field(default_factory=dict)
     train_s: float = 0.0
     evaluate_s: float = 0.0
 
@@ -33,6 +37,20 @@ class Progress:
         progress = cls(**stored)
         progress.validations = [Validation(*row) for row in stored["validations"]]
         return progress
+
+    def add(self, outcome: Outcome) -> None:
+        self.step += 1
+        self.examples += outcome.examples
+        self.items += round(outcome.loss_items)
+        self.loss_total += outcome.loss_total
+        self.loss_items += outcome.loss_items
+        for name, (total, count) in outcome.means.items():
+            before = self.means.get(name, (0.0, 0.0))
+            self.means[name] = before[0] + total, before[1] + count
+
+    def begin_point(self) -> None:
+        self.loss_total = self.loss_items = 0.0
+        self.means = {}
 
     @property
     def validated(self) -> bool:

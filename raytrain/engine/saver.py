@@ -156,16 +156,23 @@ class Saver:
         """Keep the last and `keep` more: the best, then the newest, to fall back on."""
         found = {each.step: each for each in checkpoints(self.run.folder)}
         ranking = [step for step in progress.ranking() if step in found]
-        self.record(progress, ranking[0] if ranking else None)
+        self.record(progress, ranking[:1])
         older = [step for step in found if step < progress.step]
         wanted = dict.fromkeys([progress.step, *ranking[: self.keep], *older])
         for step in found.keys() - set(list(wanted)[: self.keep + 1]):
             found[step].folder.remove()
 
-    def record(self, progress: Progress, best_step: int | None) -> None:
+    def record(self, progress: Progress, best: list[int]) -> None:
+        """Publish how far the run is. Several `best` steps are those of the stored mean."""
         self.attempt.check_current()
         self.run.record_standing(
             Standing(
-                progress.step, best_step, progress.examples, progress.train_s, progress.evaluate_s
+                step=progress.step,
+                best_step=best[0] if best else None,
+                examples=progress.examples,
+                train_s=progress.train_s,
+                evaluate_s=progress.evaluate_s,
+                items=progress.items,
+                averaged=best if len(best) > 1 else [],
             )
         )

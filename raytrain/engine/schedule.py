@@ -19,6 +19,8 @@ def rate_factor(plan: Plan, step: int, plateaus: int = 0) -> float:
         return max(optim.floor, math.sqrt(max(warmup, 1) / step))
     if optim.schedule == "plateau":
         return max(optim.floor, optim.decay**plateaus)
+    if optim.schedule == "milestones":
+        return optim.decay ** sum(step > plan.in_steps(each) for each in optim.milestones)
     gone = min(1.0, (step - 1 - warmup) / max(1, plan.horizon - warmup))
     left = 1 - gone if optim.schedule == "linear" else _half_cosine(gone)
     return optim.floor + (1 - optim.floor) * left

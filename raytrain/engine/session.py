@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,8 @@ from raytrain.engine.group import Group
 from raytrain.engine.initial import load_first_weights, new_model
 from raytrain.engine.plan import Plan
 from raytrain.engine.progress import Progress
-from raytrain.engine.step import DivergedError, GradientStep
+from raytrain.engine.step import GradientStep
+from raytrain.engine.update import DivergedError, Update
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.checkpoints import Checkpoint
 from raytrain.runs.journal import Journal, Level, note
@@ -45,14 +47,16 @@ class Session:
             for split in ("train", "val", "test")
             if run.identity.examples[split]
         }
-        self.plan = Plan(task.config, len(self.data["train"]))
+        train = self.data["train"]
+        self.plan = Plan(task.config, len(train), train.lengths(), run.identity.steps_per_epoch)
         self.model = new_model(task, run.assets()).to(group.device).train()
-        self.step = GradientStep(task, self.model, group)
+        own = task.update(self.model, group)
+        self.step: Update[Any] = own or GradientStep(task, self.model, group)
         self.progress = Progress()
         restored = self._restore()
         self.saver = self.journal = None
         if group.leader:
-            self.saver = saver.Saver(run, attempt, task.config.checkpoint.keep, restored)
+            self.saver = saver.Saver(run, attempt, task.config.checkpoint.kept, restored)
             self.journal = Journal(attempt, self.progress.step)
         group.pulse.step, group.pulse.steps = self.progress.step, self.plan.steps
         if restored is None:
@@ -67,6 +71,7 @@ class Session:
                 self.note(f"{problem} Using the one before it.", "warning")
             step = checkpoint.step if checkpoint else None
         if (step := self.group.share(step)) is None:
+            self.task.load_pretrained(self.model)
             if self.task.config.train.init_from:
                 self.note(load_first_weights(self.task, self.model, self.run.assets()))
             return None
@@ -79,7 +84,8 @@ class Session:
 
     def save(self, *, wait: bool = False) -> None:
         # A finite gradient can still overflow the weights, and those must not push out good ones.
-        if not torch.stack([each.isfinite().all() for each in self.step.parameters]).all():
+        finite = [each.isfinite().all() for each in self.model.parameters() if each.requires_grad]
+        if finite and not torch.stack(finite).all():
             raise DivergedError("model", self.progress.step)
         if self.saver:
             state = {"step": self.step.state_dict(), "task": self.task.state_dict()}

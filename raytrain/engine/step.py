@@ -4,7 +4,6 @@ import gc
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,18 +16,8 @@ from raytrain.engine.loading import autocast, to_device
 from raytrain.engine.norms import RunningStatistics
 from raytrain.engine.optimiser import build_optimiser
 from raytrain.engine.plan import Plan
-from raytrain.errors import RaytrainError
+from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.task import AnyTask, Dataset
-
-
-class DivergedError(RaytrainError):
-    """A number that is not finite. All ranks raise it together."""
-
-    def __init__(self, what: str, step: int) -> None:
-        super().__init__(
-            f"The {what} is not finite at step {step}. The last good checkpoint stays. "
-            "Try a lower optim.lr, a longer optim.warmup or train.clip_norm."
-        )
 
 
 class Pass(NamedTuple):
@@ -44,18 +33,6 @@ class Work(NamedTuple):
     passes: list[Pass]
     examples: int
     """In the global batch."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A step's figures, equal on all ranks."""
-
-    loss_total: float
-    loss_items: float
-    grad_norm: float
-    penalty: float | None
-    messages: list[list[float]]
-    """What each rank sent along."""
 
 
 class _Objective(nn.Module):
@@ -79,7 +56,7 @@ def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[T
     return summed
 
 
-class GradientStep:
+class GradientStep(Update[Work]):
     def __init__(self, task: AnyTask, model: nn.Module, group: Group) -> None:
         self.task = task
         self.model = model
@@ -106,7 +83,6 @@ class GradientStep:
             self.objective.register_comm_hook(group, _sum_bucket)
 
     def load(self, data: Dataset, plan: Plan, step: int) -> Work:
-        """Load this rank's slices of a step. Runs in the loader's thread."""
         slices = plan.slices(step)
         examples = sum(len(each.indices) for each in slices)
         own = slices[self.group.rank :: self.group.size]
@@ -121,10 +97,6 @@ class GradientStep:
         return Work(passes, examples)
 
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
-        """Update the weights at `rate` times each peak rate. All ranks.
-
-        `message` travels in the step's own reduction, and reaches every rank.
-        """
         # One row per rank: loss total, loss items, message.
         rows = torch.zeros(self.group.size, 2 + len(message), dtype=torch.float64)
         rows[self.group.rank, 2:] = torch.tensor(message, dtype=torch.float64)
@@ -137,15 +109,15 @@ class GradientStep:
         width = rows.shape[1]
         table = [flat[start : start + width] for start in range(0, rows.numel(), width)]
         outcome = Outcome(
+            examples=work.examples,
             loss_total=sum(row[0] for row in table),
             loss_items=sum(row[1] for row in table),
-            grad_norm=flat[rows.numel()],
-            penalty=None if penalty is None else flat[-1],
             messages=[row[2:] for row in table],
+            levels=dict(zip(("grad_norm", "penalty"), flat[rows.numel() :], strict=False)),
         )
         if not math.isfinite(outcome.loss_total):
             raise DivergedError("loss", step)
-        if math.isfinite(outcome.grad_norm):
+        if math.isfinite(outcome.levels["grad_norm"]):
             self._descend(rate, norm)
         elif not self.scaler.is_enabled() or self.scaler.get_scale() < 2**-16:
             raise DivergedError("gradient", step)

@@ -19,7 +19,7 @@ from raytrain.engine.group import Group
 from raytrain.engine.job import STARTUP_S, Job
 from raytrain.engine.loop import Loop
 from raytrain.engine.session import Session
-from raytrain.engine.step import DivergedError
+from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import Attempt, Pulse
 from raytrain.runs.run import Run

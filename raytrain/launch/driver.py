@@ -19,7 +19,7 @@ from raytrain.launch import torchrun
 from raytrain.launch.crew import Crew, InProcess
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LocalRay
-from raytrain.launch.resources import Placement, count, place
+from raytrain.launch.resources import Placement, count, idle_workers, place
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import Supervisor, View
 from raytrain.runs import home
@@ -74,17 +74,22 @@ class Blueprint:
         placement, sizes = self.placement, self.examples()
         splits = ", ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
         devices = "a GPU" if placement.device == "cuda" else count(placement.threads, "CPU thread")
+        train, own = self.task.config.train, self.prepared.own_steps
+        size = f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size:,}"
+        step = own.description if own else f"in batches of {size}"
         return [
             *self.prepared.notes,
             f"Examples: {splits}.",
-            f"Plan: {count(self.plan.steps, 'step')} in batches of "
-            f"{self.task.config.train.batch_size:,} ({self.plan.per_epoch:,} an epoch), on "
+            f"Plan: {count(self.plan.steps, 'step')} {step} "
+            f"({self.plan.per_epoch:,} an epoch), on "
             f"{count(placement.workers, 'worker')} with {devices}"
             f"{' each' if placement.workers > 1 else ''}.",
         ]
 
     def warnings(self) -> list[str]:
-        return [*self.prepared.warnings, *self.placement.warnings]
+        sliced = self.prepared.own_steps is None
+        idle = idle_workers(self.task.config.train, self.placement.workers) if sliced else []
+        return [*self.prepared.warnings, *self.placement.warnings, *idle]
 
     def state(self, started: float) -> State:
         return State(self.placement.workers, self.placement.threads, self.placement.device, started)
@@ -109,6 +114,8 @@ def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     prepared = task.prepare(home.cache(), view.progress)
     if not prepared.examples["train"]:
         raise UsageError("The training split has no examples.")
+    task = amend(task, prepared.settings)
+    train = task.config.train
 
     metrics = {f"val/{name}": mode for name, mode in prepared.metrics.items()}
     monitor = train.monitor or next(iter(metrics))
@@ -123,13 +130,27 @@ def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
             raise UsageError("train.patience needs validation data, and there is none.")
         if task.config.optim.schedule == "plateau":
             raise UsageError("optim.schedule=plateau needs validation data, and there is none.")
+        if task.config.checkpoint.average > 1:
+            raise UsageError("checkpoint.average needs validation data, and there is none.")
     filled = {
         "train.monitor": monitor,
         "train.mode": train.mode or metrics[monitor],
         "train.micro_batches": train.micro_batches or crew.workers,
     }
     task = amend(task, filled)
-    return Blueprint(task, prepared, Plan(task.config, prepared.examples["train"]), placement)
+    return Blueprint(task, prepared, _plan(task, prepared), placement)
+
+
+def _plan(task: AnyTask, prepared: Prepared) -> Plan:
+    lengths, own = None, prepared.own_steps
+    if task.config.train.batch_tokens:
+        lengths = task.open(prepared.folder, "train").lengths()
+        if lengths is None:
+            raise UsageError(
+                "train.batch_tokens needs examples with lengths, and this task's have none. "
+                "Use train.batch_size."
+            )
+    return Plan(task.config, prepared.examples["train"], lengths, own.per_epoch if own else None)
 
 
 def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprint:
@@ -150,6 +171,11 @@ def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprin
         raise UsageError(
             f"optim.warmup={optim.warmup} must be shorter than optim.cycle={optim.cycle}."
         )
+    if (optim.schedule == "milestones") != bool(optim.milestones):
+        raise UsageError(
+            "optim.schedule=milestones and optim.milestones go together, like "
+            "optim.schedule=milestones optim.milestones=80ep,120ep."
+        )
     return blueprint
 
 
@@ -168,6 +194,9 @@ def submit(
         synthetic=prepared.synthetic,
         provenance=provenance(task),
         resumable=[*resumable(task.settings), "optim.horizon"],
+        steps_per_epoch=blueprint.plan.per_epoch,
+        protocol=prepared.protocol,
+        loss_unit=task.loss_unit,
     )
     state = blueprint.state(started)
     with Signals() as signals:

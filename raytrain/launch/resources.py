@@ -58,13 +58,18 @@ def place(train: TrainConfig, workers: int, here: int, gpus: int) -> Placement:
             f"{here} workers share {count(available, 'core')} (oversubscribed): the training is "
             f"the same, but --workers {available} would be faster."
         )
-    busy = min(train.micro_batches or workers, train.batch_size)
-    if busy < workers:
-        remedy = (
-            f"Set train.micro_batches={workers} to use them all; that changes dropout's draws."
-            if workers <= train.batch_size
-            else f"A batch has only {count(train.batch_size, 'example')}."
-        )
-        warnings.append(f"Only {busy} of {workers} workers get a slice of each batch. {remedy}")
     threads = train.threads or max(1, available // here)
     return Placement(workers, threads, device, tuple(warnings))
+
+
+def idle_workers(train: TrainConfig, workers: int) -> list[str]:
+    """Warn if a batch has fewer slices than there are workers."""
+    largest = train.batch_tokens or train.batch_size
+    if (busy := min(train.micro_batches or workers, largest)) >= workers:
+        return []
+    remedy = (
+        f"Set train.micro_batches={workers} to use them all; that changes dropout's draws."
+        if workers <= largest
+        else f"A batch has only {count(largest, 'example')}."
+    )
+    return [f"Only {busy} of {workers} workers get a slice of each batch. {remedy}"]

@@ -23,6 +23,12 @@ from raytrain.tracking.provenance import provenance
 from raytrain.tracking.sync import target
 
 
+def _plan(run: Run, task: AnyTask) -> Plan:
+    """A plan that counts the run's steps, without its data."""
+    identity = run.identity
+    return Plan(task.config, identity.examples["train"], per_epoch=identity.steps_per_epoch)
+
+
 def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
     if "train.epochs" in changes:  # a recorded train.steps would win over it
         changes = {"train.steps": None, **changes}
@@ -44,12 +50,11 @@ def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyT
 def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -> Blueprint:
     """Keep the horizon and the threads, and warn of what can still differ."""
     config, plan, placement = blueprint.task.config, blueprint.plan, blueprint.placement
-    examples = blueprint.prepared.examples["train"]
-    old = Plan(before.config, examples)
+    old = _plan(run, before)
     warnings = list(placement.warnings)
     if config.optim.schedule in ("linear", "cosine") and plan.steps != old.steps:
         task = amend(blueprint.task, {"optim.horizon": config.optim.horizon or old.horizon})
-        blueprint = replace(blueprint, task=task, plan=Plan(task.config, examples))
+        blueprint = replace(blueprint, task=task, plan=_plan(run, task))
         if plan.steps > old.horizon:
             warnings.append(
                 f"The {config.optim.schedule} schedule ends at step {old.horizon:,}, as recorded. "
@@ -73,7 +78,7 @@ def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started
     last = run.require_ended()
     before = registry.configure(run.settings())
     task = _changed_task(run, before, changes)
-    plan = Plan(task.config, run.identity.examples["train"])
+    plan = _plan(run, task)
     taken = max((record["step"] for record in Tail(run.folder, METRICS).read()), default=0)
     checkpoint, damage = resume_point(run)
     progress = Progress.from_json(checkpoint.manifest()["progress"]) if checkpoint else Progress()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,11 @@ class Checkpoint:
 
     def _damaged(self, how: str) -> str:
         return f"Checkpoint {self.folder.path.name} is damaged: {how}."
+
+
+def stored(run: Folder, steps: Sequence[int]) -> Checkpoint:
+    """Return one step's checkpoint, or the weights-only one that holds the mean of several."""
+    return Checkpoint.at(run, steps[0]) if len(steps) == 1 else Checkpoint(run / "checkpoints/mean")
 
 
 def checkpoints(run: Folder) -> list[Checkpoint]:

@@ -1,7 +1,7 @@
 """One run: what it is, and who may write it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from raytrain.config import Config
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.resolve import dump, parse_yaml
 from raytrain.runs.attempt import Attempt, State
+from raytrain.runs.checkpoints import Checkpoint, checkpoints, stored
 from raytrain.runs.folder import Folder, to_json
 from raytrain.runs.journal import EVENTS, METRICS
 from raytrain.task import Assets
@@ -31,6 +32,9 @@ class Identity:
     provenance: Mapping[str, str]
     resumable: list[str]
     """The settings that may change, which MLflow therefore gets as tags."""
+    steps_per_epoch: int | None = None
+    protocol: Mapping[str, str] = field(default_factory=dict)
+    loss_unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,22 +46,25 @@ class Standing:
     examples: int = 0
     train_s: float = 0.0
     evaluate_s: float = 0.0
+    items: int = 0
+    averaged: Sequence[int] = ()
+    """The steps whose mean was tested, if it was not the best step alone."""
 
 
 class Run:
     def __init__(self, path: Path) -> None:
         self.folder = Folder(path)
         self.name = path.name
-        stored = self.folder.read_json("run.json")
-        if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        recorded = self.folder.read_json("run.json")
+        if not isinstance(recorded, dict) or not isinstance(recorded.get("format"), int):
             raise UsageError(f"{path} is not a run folder: it has no run.json with a format.")
-        if (version := stored.pop("format")) > FORMAT:
+        if (version := recorded.pop("format")) > FORMAT:
             raise UsageError(
                 f"{self.name} has format {version}, and this raytrain reads up to {FORMAT}. "
                 "Upgrade raytrain to open it."
             )
         try:
-            self.identity = Identity(**stored)
+            self.identity = Identity(**recorded)
         except TypeError as error:
             raise RaytrainError(f"{path / 'run.json'} is damaged: {error}.") from None
 
@@ -91,8 +98,15 @@ class Run:
 
     def standing(self) -> Standing | None:
         """Return None before the first checkpoint."""
-        stored = self.folder.read_json("progress.json")
-        return Standing(**stored) if stored else None
+        recorded = self.folder.read_json("progress.json")
+        return Standing(**recorded) if recorded else None
+
+    def best(self) -> Checkpoint | None:
+        """Return the weights that were tested, or else the best or the last so far."""
+        standing, found = self.standing(), checkpoints(self.folder)
+        if not standing or not found:
+            return None
+        return stored(self.folder, standing.averaged or [standing.best_step or found[0].step])
 
     def record_standing(self, standing: Standing) -> None:
         self.folder.write("progress.json", to_json(asdict(standing)))

@@ -22,12 +22,14 @@ def summarise(run: Run) -> dict[str, Any]:
             if (
                 (key == "train/loss" and record["step"] <= steps)
                 or (key.startswith("val/") and record["step"] == standing.best_step)
-                or (key.startswith("test/") and record["step"] == steps)
+                or (key.startswith(("val_averaged/", "test/")) and record["step"] == steps)
             ):
                 metrics[key] = value
 
     tracking = run.folder.read_json("tracking.json") or {}
-    rate = standing.examples / standing.train_s if standing.train_s else None
+    done = {"examples": standing.examples}
+    if unit := run.identity.loss_unit:
+        done[unit] = standing.items
     return {
         "run": run.name,
         "task": run.identity.task,
@@ -36,7 +38,9 @@ def summarise(run: Run) -> dict[str, Any]:
         "workers": state.workers,
         "steps": steps,
         "best_step": standing.best_step,
+        "averaged_steps": sorted(standing.averaged),
         "metrics": metrics,
+        "protocol": dict(run.identity.protocol),
         "synthetic": run.identity.synthetic,
         "examples": dict(run.identity.examples),
         "seconds": {
@@ -45,7 +49,10 @@ def summarise(run: Run) -> dict[str, Any]:
             "evaluate": round(standing.evaluate_s, 3),
             "total": round(sum(each.heartbeat - each.started for each in states), 3),
         },
-        "throughput": {"examples_per_s": rate and round(rate, 1)},
+        "throughput": {
+            f"{name}_per_s": round(count / standing.train_s, 1) if standing.train_s else None
+            for name, count in done.items()
+        },
         "created": run.identity.created,
         "experiment": run.identity.experiment,
         "tags": dict(run.identity.tags),

@@ -12,7 +12,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from raytrain.runs.attempt import State
-from raytrain.runs.checkpoints import Checkpoint
 from raytrain.runs.home import home
 from raytrain.runs.journal import METRICS, Tail, metrics_of
 from raytrain.runs.run import Run
@@ -110,6 +109,7 @@ class Mirror:
             **identity.provenance,
             **{key: settings.pop(key) for key in identity.resumable if key in settings},
             **{f"examples.{split}": str(size) for split, size in identity.examples.items()},
+            **{f"protocol.{name}": text for name, text in identity.protocol.items()},
             "data.fingerprint": identity.fingerprint,
             "data.synthetic": str(identity.synthetic).lower(),
             "workers": str(state.workers),
@@ -163,8 +163,8 @@ class Mirror:
         self.client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(tables))
         for name in (folder / "assets").names():
             self._upload(run_id, folder.path / "assets" / name, "best_checkpoint")
-        if (weights := Checkpoint.at(folder, standing.best_step).weights).exists():
-            self._upload(run_id, weights, "best_checkpoint")
+        if (best := self.run.best()) and best.weights.exists():
+            self._upload(run_id, best.weights, "best_checkpoint")
 
     def _upload(self, run_id: str, file: Path, folder: str | None = None) -> None:
         self.on_upload(file.stat().st_size)

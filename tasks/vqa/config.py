@@ -1,21 +1,20 @@
 """The settings of video question answering."""
 
-import codecs
-from contextlib import suppress
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from raytrain.config import Config, Count, DataConfig, Int, Listed, ModelConfig, Unset, setting
-
-
-def _known_encoding(name: str | None) -> str | None:
-    try:
-        with suppress(UnicodeError):
-            b"text".decode(name or "ascii")  # refuses codecs that are not for text, such as hex
-        return name and codecs.lookup(name).name
-    except LookupError:
-        raise ValueError("expected the name of an encoding, like gbk or latin-1") from None
+from raytrain.config import (
+    Config,
+    Count,
+    DataConfig,
+    Encoding,
+    Int,
+    Listed,
+    ModelConfig,
+    Unset,
+    setting,
+)
 
 
 class VideoData(DataConfig):
@@ -28,7 +27,7 @@ class VideoData(DataConfig):
     on_bad: Literal["error", "skip"] = setting(
         "error", "What to do with missing or corrupt media, and with incomplete rows."
     )
-    encoding: Annotated[str | None, AfterValidator(_known_encoding)] = setting(
+    encoding: Encoding = setting(
         None, "Encoding of the tables. Absent: UTF-8, UTF-16, UTF-32 or Windows-1252, as found."
     )
     first_choice: Annotated[Annotated[int, Field(ge=0, le=1)] | None, Unset] = setting(

@@ -1,0 +1,64 @@
+"""What the loop asks of an update: a gradient step, or a task's own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from raytrain.engine.plan import Plan
+from raytrain.errors import RaytrainError
+
+W = TypeVar("W")
+
+
+class DivergedError(RaytrainError):
+    """A number that is not finite. All ranks raise it together."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"The {what} is not finite at step {step}. The last good checkpoint stays. "
+            "Try a lower optim.lr, a longer optim.warmup or train.clip_norm."
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A step's figures, equal on all ranks."""
+
+    examples: int
+    loss_total: float
+    loss_items: float
+    messages: list[list[float]]
+    """What each rank sent along."""
+    levels: Mapping[str, float] = field(default_factory=dict)
+    """Values at this step, like `grad_norm`. Each is a curve under `train/`."""
+    means: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Sums with their counts. Their curves show the mean since the last point, as the loss does."""
+
+
+class Update(ABC, Generic[W]):
+    """Update n may depend on the config, the state and n: not on the rank, workers or clock."""
+
+    @abstractmethod
+    def load(self, data: Any, plan: Plan, step: int) -> W:
+        """Load this rank's part of a step from the training `Dataset`.
+
+        It runs in a thread, some steps ahead, so it must not read what `apply` changes.
+        """
+
+    @abstractmethod
+    def apply(self, step: int, work: W, rate: float, message: Sequence[float]) -> Outcome:
+        """Change the model, at `rate` times the peak learning rate. All ranks.
+
+        `message` must reach every rank, best within a reduction that the step makes anyway.
+        """
+
+    def release(self) -> None:
+        """Let go of the process group, which is about to end."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return state to checkpoint: tensors and JSON values. Rank 0 is asked."""
+        return {}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned. All ranks."""
