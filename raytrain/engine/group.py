@@ -40,6 +40,17 @@ class Group:
         wait: Callable[[], object] = dist.all_reduce(tensor, async_op=True).wait
         return wait
 
+    def interleave(self, own: Tensor, count: int) -> Tensor:
+        """Return all `count` rows on every rank, where each has made `rows[rank::size]`."""
+        if self.size == 1:
+            return own
+        padded = own.new_zeros(-(-count // self.size), *own.shape[1:])
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        with self.waiting():
+            dist.all_gather(parts, padded)
+        return torch.stack(parts, 1).flatten(0, 1)[:count]
+
     def share(self, value: T) -> T:
         """Return rank 0's value."""
         box = [value]

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -29,23 +31,28 @@ from raytrain.runs.journal import METRICS
 from raytrain.runs.run import Run, Standing
 from raytrain.task import Weights
 
+Mapped: TypeAlias = "dict[str, np.memmap[Any, Any]]"
+"""Arrays that live on disk, by the name of the file that each gets in a checkpoint."""
+
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _pack(tree: Any, tensors: Weights, path: str = "") -> Any:
+def _pack(tree: Any, tensors: Weights, mapped: Mapped, path: str = "") -> Any:
     """Copy a tree's tensors into `tensors`, and return the rest in a form that JSON keeps."""
     if isinstance(tree, Tensor):
         tensors[name := f"{len(tensors)}{path}"] = _copy(tree)
         return {"tensor": name}
+    if isinstance(tree, np.memmap):
+        mapped[name := f"state-{len(mapped)}.npy"] = tree
+        return {"mapped": name}
     if isinstance(tree, Mapping):
-        return {
-            "dict": [[key, _pack(item, tensors, f"{path}.{key}")] for key, item in tree.items()]
-        }
+        pairs = tree.items()
+        return {"dict": [[k, _pack(item, tensors, mapped, f"{path}.{k}")] for k, item in pairs]}
     if isinstance(tree, list | tuple):
         kind = "list" if isinstance(tree, list) else "tuple"
-        return {kind: [_pack(item, tensors, path) for item in tree]}
+        return {kind: [_pack(item, tensors, mapped, path) for item in tree]}
     if isinstance(tree, float):
         return {"float": repr(float(tree))}  # JSON has no infinity
     if tree is None or isinstance(tree, int | str):
@@ -53,24 +60,26 @@ def _pack(tree: Any, tensors: Weights, path: str = "") -> Any:
     raise RaytrainError(f"Cannot checkpoint {path[1:]}, which is a {type(tree).__name__}.")
 
 
-def _unpack(packed: Any, tensors: Weights) -> Any:
+def _unpack(packed: Any, tensors: Weights, folder: Path) -> Any:
     if not isinstance(packed, dict):
         return packed
     [(kind, inner)] = packed.items()
     if kind == "tensor":
         return tensors[inner].clone()  # or it would keep a pruned file mapped
+    if kind == "mapped":
+        return np.load(folder / inner, mmap_mode="r")
     if kind == "float":
         return float(inner)
     if kind == "dict":
-        return {key: _unpack(item, tensors) for key, item in inner}
-    items = [_unpack(item, tensors) for item in inner]
+        return {key: _unpack(item, tensors, folder) for key, item in inner}
+    items = [_unpack(item, tensors, folder) for item in inner]
     return items if kind == "list" else tuple(items)
 
 
 def read(checkpoint: Checkpoint) -> tuple[Weights, dict[str, Any], Progress]:
     """Return a checkpoint's weights, other state and progress. No pickle is involved."""
-    manifest = checkpoint.manifest()
-    state = _unpack(manifest["state"], load_file(checkpoint.folder.path / STATE))
+    manifest, folder = checkpoint.manifest(), checkpoint.folder.path
+    state = _unpack(manifest["state"], load_file(folder / STATE), folder)
     return load_file(checkpoint.weights), state, Progress.from_json(manifest["progress"])
 
 
@@ -89,7 +98,10 @@ def resume_point(run: Run) -> tuple[Checkpoint | None, list[str]]:
 
 
 class Saver:
-    """Rank 0's writer. Training waits for a copy in memory, and for any earlier write."""
+    """Rank 0's writer. Training waits for a copy in memory, and for any earlier write.
+
+    State that is mapped from disk is not copied, so then training waits for the write itself.
+    """
 
     def __init__(self, run: Run, attempt: Attempt, keep: int, restored: int | None) -> None:
         self.run = run
@@ -105,14 +117,17 @@ class Saver:
     def save(self, weights: Weights, state: dict[str, Any], progress: Progress) -> None:
         self.wait()
         progress = deepcopy(progress)
+        mapped: Mapped = {}
         if progress.step == self.step:
             self._pending = self._pool.submit(self._amend, progress)
         else:
             tensors: Weights = {}
-            packed = _pack(state, tensors)
+            packed = _pack(state, tensors, mapped)
             files = {WEIGHTS: {key: _copy(value) for key, value in weights.items()}, STATE: tensors}
-            self._pending = self._pool.submit(self._write, files, packed, progress)
+            self._pending = self._pool.submit(self._write, files, mapped, packed, progress)
         self.step = progress.step
+        if mapped:
+            self.wait()
         self.saved_at = time.monotonic()
 
     def check(self) -> None:
@@ -131,12 +146,16 @@ class Saver:
                 "are whole. If the disk is full, make room (`raytrain clean` helps) and resume."
             ) from error
 
-    def _write(self, files: dict[str, Weights], packed: Any, progress: Progress) -> None:
+    def _write(
+        self, files: dict[str, Weights], mapped: Mapped, packed: Any, progress: Progress
+    ) -> None:
         checkpoint = Checkpoint.at(self.run.folder, progress.step)
         self.run.folder.sync(METRICS)  # a checkpoint never outlives the record of its steps
         with checkpoint.folder.staged() as directory:
             for name, tensors in files.items():
                 save_file(tensors, directory / name)
+            for name, array in mapped.items():
+                np.save(directory / name, array)
             contents = {"files": describe_files(directory), "progress": asdict(progress)}
             (directory / MANIFEST).write_bytes(manifest_bytes(contents | {"state": packed}))
             self.attempt.check_current()

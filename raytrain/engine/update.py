@@ -14,10 +14,14 @@ W = TypeVar("W")
 class DivergedError(RaytrainError):
     """A number that is not finite. All ranks raise it together."""
 
-    def __init__(self, what: str, step: int) -> None:
+    def __init__(
+        self,
+        what: str,
+        step: int,
+        remedy: str = "Try a lower optim.lr, a longer optim.warmup or train.clip_norm.",
+    ) -> None:
         super().__init__(
-            f"The {what} is not finite at step {step}. The last good checkpoint stays. "
-            "Try a lower optim.lr, a longer optim.warmup or train.clip_norm."
+            f"The {what} is not finite at step {step}. The last good checkpoint stays. {remedy}"
         )
 
 
@@ -57,7 +61,10 @@ class Update(ABC, Generic[W]):
         """Let go of the process group, which is about to end."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return state to checkpoint: tensors and JSON values. Rank 0 is asked."""
+        """Return state to checkpoint: tensors and JSON values. Rank 0 is asked.
+
+        What is too large for memory can be a `numpy.memmap`. It comes back as a read-only one.
+        """
         return {}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:

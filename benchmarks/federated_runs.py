@@ -1,0 +1,41 @@
+"""Many short federated runs from one process, which imports torch once and leaves MLflow out."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from raytrain import registry
+from raytrain.launch import driver, supervisor
+from raytrain.launch.crew import InProcess
+from raytrain.runs.summary import summarise
+
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+"""Where Debian's dataset-fashion-mnist puts it."""
+
+
+class Silent:
+    """A display that shows nothing, and a writer that tracks nothing."""
+
+    busy = False
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        pass
+
+    say = progress = follow = refresh = warning = finish = close = __init__
+
+
+@contextmanager
+def trained(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Do what `raytrain submit` does, and yield its JSON. The run is removed afterwards."""
+    task = registry.configure({"task": "federated", "train.threads": 1, **settings})
+    labels, crew, view = driver.Labels(), InProcess(), Silent()
+    with mock.patch.object(supervisor, "Writer", Silent):
+        blueprint = driver.check_new(task, labels, crew, view)
+        run, _ = driver.submit(blueprint, labels, crew, view, time.time())
+    try:
+        yield summarise(run)
+    finally:
+        shutil.rmtree(run.folder.path)

@@ -1,0 +1,1 @@
+"""Federated classification, with simulated clients."""

@@ -1,0 +1,199 @@
+"""The settings of federated classification."""
+
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from raytrain.config import (
+    Beta,
+    Config,
+    Count,
+    DataConfig,
+    Encoding,
+    Int,
+    Listed,
+    Location,
+    ModelConfig,
+    OptimConfig,
+    Section,
+    TrainConfig,
+    Unset,
+    setting,
+)
+
+MAX_CLIENTS = 1_000_000
+
+
+def _canonical(name: object) -> object:
+    if not isinstance(name, str):
+        return name
+    return "episode_mem" if name.lower() == "episode++" else name.lower()
+
+
+AlgorithmName: TypeAlias = Literal[
+    "fedavg",
+    "local_clip",
+    "fedprox",
+    "scaffold",
+    "scaffold_clip",
+    "episode",
+    "episode_mem",
+    "minibatch_clip",
+    "naive_parallel_clip",
+    "minibatch_sgd",
+    "fedadam",
+    "fedyogi",
+]
+ModelName: TypeAlias = Literal[
+    "auto", "logreg", "mlp", "cnn", "resnet18", "resnet32", "resnet56", "rnn"
+]
+ClientCount: TypeAlias = Annotated[Annotated[Count, Field(le=MAX_CLIENTS)] | None, Unset]
+Positive: TypeAlias = Annotated[Annotated[float, Field(gt=0)] | None, Unset]
+Concentration: TypeAlias = Annotated[float, Field(ge=1e-6, le=1e6)]
+
+
+class Federation(Section):
+    algorithm: Annotated[AlgorithmName, BeforeValidator(_canonical)] = setting(
+        "episode_mem", "The algorithm. episode_mem is EPISODE++, and goes by that name too."
+    )
+    clients: ClientCount = setting(None, "Simulated clients. Absent: 8, or one for each user.")
+    sampled: ClientCount = setting(None, "Clients in a round. Absent: all, up to 20.")
+    local_steps: Int = setting(4, "Batches that a client takes in a round.", ge=1, le=100_000)
+    loss: Literal["hinge", "cross_entropy"] = setting("hinge", "hinge is Crammer and Singer's.")
+    clip: Positive = setting(
+        None, "Length of a clipped step; norms over clip / optim.lr are clipped. Absent: optim.lr."
+    )
+    weighting: Literal["auto", "equal", "examples"] = setting(
+        "auto", "A client's weight in averages. auto: equal, but examples for fedadam and fedyogi."
+    )
+    partition: Literal["auto", "heterogeneity", "dirichlet", "user"] = setting(
+        "auto", "How examples are divided among clients. auto follows the data and the settings."
+    )
+    heterogeneity: Annotated[Annotated[float, Field(ge=0, le=1)] | None, Unset] = setting(
+        None, "heterogeneity: share of the examples that is dealt in label order. Absent: 0.7."
+    )
+    alpha: Annotated[Concentration | None, Unset] = setting(
+        None, "dirichlet partition: concentration; lower is more skewed. Absent: 0.5."
+    )
+    on_empty: Literal["error", "skip"] = setting("error", "What to do with an empty client.")
+    sampling: Literal["uniform", "dirichlet", "target", "periodic"] = setting(
+        "uniform", "How a round's clients are drawn."
+    )
+    sampling_alpha: Concentration = setting(1.0, "dirichlet and target sampling: concentration.")
+    block: ClientCount = setting(
+        None, "periodic sampling: consecutive clients that take part together. Absent: sampled."
+    )
+    period: Count = setting(1, "periodic sampling: rounds before the next block takes over.")
+    mu: float = setting(0.01, "fedprox: weight of the proximal term.", ge=0)
+    server_lr: Positive = setting(None, "Server's rate. Absent: 0.1 for fedadam, 0.01 for fedyogi.")
+    server_eps: float = setting(1e-3, "fedadam, fedyogi: added to the denominator.", gt=0)
+    init_variates: bool = setting(
+        True, "Start control variates as gradients of all clients. false: as zeros."
+    )
+    memory_mb: Int = setting(
+        2048, "Control variates larger than this are kept on disk.", ge=0, resumable=True
+    )
+    spill_to: Location | None = setting(
+        None, "Folder for control variates on disk. Absent: raytrain's cache.", resumable=True
+    )
+
+
+class LabelledData(DataConfig):
+    label: str | None = setting(None, "A table's label column. Absent: found by its name.")
+    inputs: Annotated[tuple[str, ...], Listed] = setting(
+        (), "A table's input columns: one or two of text, or any of numbers. Absent: as found."
+    )
+    user: str | None = setting(
+        None, "A table's column of users. Absent: user or client, if it is there. none: no column."
+    )
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "A table's decimal mark.")
+    encoding: Encoding = setting(
+        None, "Encoding of text files. Absent: UTF-8, UTF-16, UTF-32 or Windows-1252, as found."
+    )
+    on_bad: Literal["error", "skip"] = setting(
+        "error", "What to do with corrupt images and incomplete rows."
+    )
+    hold_out: Literal["auto", "user", "example"] = setting(
+        "auto", "What a missing split is held out by. auto: user, if there are 50 or more."
+    )
+    image_size: Annotated[Annotated[Int, Field(ge=4, le=1024)] | None, Unset] = setting(
+        None, "Side of the square that class folders are stretched to. Absent: as is, up to 64."
+    )
+    augment: Annotated[bool | None, Unset] = setting(
+        None, "Flip and crop training images. Absent: if they have colour."
+    )
+    vectors: Location | None = setting(
+        None, "A GloVe text file, whose vectors stay frozen. Absent: learn them.", resumable=True
+    )
+    tokens: Literal["words", "whitespace"] = setting(
+        "words", "words also splits off punctuation and endings such as n't."
+    )
+    lowercase: Annotated[bool | None, Unset] = setting(
+        None, "Lower the case of text. Absent: unless there is data.vectors."
+    )
+    vocabulary: Count = setting(20_000, "Commonest training words that get a learned vector.")
+    max_words: Int = setting(200, "Words kept of a text.", ge=1, le=100_000)
+    sample_examples: Int = setting(5000, "Images in the built-in sample.", ge=20, le=1_000_000)
+
+
+class ClassifierModel(ModelConfig):
+    name: ModelName = setting("auto", "The model. auto follows the data.")
+    width: Int = setting(
+        128, "Hidden units of mlp and cnn, and of each direction of rnn.", ge=1, le=16384
+    )
+    layers: Int = setting(1, "mlp: hidden layers.", ge=1, le=64)
+    dropout: float = setting(0.0, "Dropout before each linear layer.", ge=0, lt=1)
+    cell: Literal["lstm", "gru", "tanh"] = setting("lstm", "rnn: the recurrent cell.")
+    pooling: Literal["max", "mean"] = setting("max", "rnn: how a sentence's states are pooled.")
+    embedding: Int = setting(64, "rnn: width of learned word vectors.", ge=1, le=4096)
+    head_width: Int = setting(128, "rnn: width of the two layers after pooling.", ge=1, le=16384)
+    linear_head: bool = setting(False, "rnn: leave tanh and dropout out of those layers.")
+
+
+class Rounds(TrainConfig):
+    batch_size: Count = setting(32, "Examples in one local step of one client.")
+    micro_batches: Annotated[Count | None, Unset] = setting(
+        None,
+        "Parts that a round's clients are cut into. More use less memory. Absent: one per worker.",
+        resumable=True,
+    )
+
+
+class LocalOptim(OptimConfig):
+    name: Literal["adamw", "adam", "sgd"] = setting("sgd", "Clients always use plain SGD.")
+    lr: float = setting(0.1, "A client's peak learning rate.", gt=0)
+    weight_decay: float = setting(5e-4, "Weight decay, of all parameters.", ge=0)
+    betas: Annotated[tuple[Beta, Beta], Listed] = setting(
+        (0.9, 0.99), "fedadam, fedyogi: the server's two decay rates."
+    )
+    momentum: Beta = setting(0.0, "Clients have no momentum.")
+
+
+class FederatedConfig(Config):
+    data: LabelledData = LabelledData()
+    model: ClassifierModel = ClassifierModel()
+    train: Rounds = Rounds()
+    optim: LocalOptim = LocalOptim()
+    federated: Federation = Federation()
+
+    @model_validator(mode="after")
+    def _a_round_can_honour_it(self) -> Self:
+        train, optim = self.train, self.optim
+        plain = (
+            "clients take plain SGD steps. For an adaptive server, use federated.algorithm=fedadam"
+        )
+        refusals = {
+            f"optim.name={optim.name}": (optim.name != "sgd", plain),
+            "optim.momentum": (optim.momentum, plain),
+            "optim.group_lr": (optim.group_lr, "a step has one rate, optim.lr"),
+            "train.clip_norm": (
+                train.clip_norm,
+                "use federated.clip with an algorithm that clips, like local_clip or episode_mem",
+            ),
+            "train.batch_tokens": (train.batch_tokens, "use train.batch_size"),
+            "train.precision=fp16": (train.precision == "fp16", "no loss is scaled, so use bf16"),
+        }
+        for key, (given, remedy) in refusals.items():
+            if given:
+                raise ValueError(f"{key} does not apply to a federated round: {remedy}")
+        return self

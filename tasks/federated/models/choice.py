@@ -1,0 +1,47 @@
+"""Choosing a model that fits the data, and building it."""
+
+from torch import nn
+
+from raytrain.errors import UsageError
+
+from ..config import ClassifierModel, ModelName
+from ..schema import Kind, Schema
+from .dense import Dense
+from .images import cifar_resnet, cnn, resnet18
+from .text import Recurrent
+
+FITTING: dict[Kind, tuple[ModelName, ...]] = {
+    "images": ("logreg", "mlp", "cnn", "resnet18", "resnet32", "resnet56"),
+    "numbers": ("logreg", "mlp"),
+    "text": ("rnn",),
+}
+TINY_SIDE = 16
+
+
+def choose(wanted: ModelName, schema: Schema) -> ModelName:
+    if wanted in FITTING[schema.kind]:
+        return wanted
+    if wanted != "auto":
+        raise UsageError(
+            f"model.name={wanted} cannot read {schema.kind}. "
+            f"Choose from: {', '.join(FITTING[schema.kind])}."
+        )
+    if schema.kind == "text":
+        return "rnn"
+    if schema.kind == "numbers" or max(schema.shape) <= TINY_SIDE:
+        return "mlp"
+    return "resnet32" if schema.shape[2] == 3 else "cnn"
+
+
+def build(config: ClassifierModel, schema: Schema) -> nn.Module:
+    """Every model ends in a linear layer named `head`, with a row for each class."""
+    name = choose(config.name, schema)
+    if name == "rnn":
+        return Recurrent(schema, config)
+    if name == "cnn":
+        return cnn(schema, config.width, config.dropout)
+    if name == "resnet18":
+        return resnet18(schema, config.dropout)
+    if name in ("resnet32", "resnet56"):
+        return cifar_resnet(schema, 5 if name == "resnet32" else 9, config.dropout)
+    return Dense(schema, [config.width] * config.layers if name == "mlp" else [], config.dropout)

@@ -1,0 +1,97 @@
+"""A small convolutional network, and the residual networks of He et al. (2016)."""
+
+from collections.abc import Callable, Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..schema import Schema
+from .dense import Standardise
+
+
+class ImageClassifier(nn.Module):
+    def __init__(self, schema: Schema, body: Sequence[nn.Module], width: int, dropout: float):
+        super().__init__()
+        self.standardise = Standardise(schema)
+        self.body = nn.Sequential(*body, nn.Dropout(dropout))
+        self.head = nn.Linear(width, len(schema.classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.body(self.standardise(images).permute(0, 3, 1, 2)))
+        return scores
+
+
+def cnn(schema: Schema, width: int, dropout: float) -> ImageClassifier:
+    rows, columns, channels = schema.shape
+    body: list[nn.Module] = []
+    for before, after in ((channels, 16), (16, 32)):
+        body += [nn.Conv2d(before, after, 5, padding=2), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+    cells = -(-rows // 4) * -(-columns // 4)
+    body += [nn.Flatten(), nn.Dropout(dropout), nn.Linear(32 * cells, width), nn.ReLU()]
+    return ImageClassifier(schema, body, width, dropout)
+
+
+def _normed(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after))
+
+
+class Thinned(nn.Module):
+    """A shortcut without weights: every second pixel, between channels of zeros."""
+
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.margin = (after - before) // 2
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.pad(features[:, :, ::2, ::2], (0, 0, 0, 0, self.margin, self.margin))
+
+
+Shortcut = Callable[[int, int], nn.Module]
+
+
+class Block(nn.Module):
+    """A block that widens also halves the picture."""
+
+    def __init__(self, before: int, after: int, shortcut: Shortcut) -> None:
+        super().__init__()
+        self.first = _normed(before, after, 3, 1 if before == after else 2)
+        self.second = _normed(after, after, 3)
+        self.shortcut = nn.Identity() if before == after else shortcut(before, after)
+
+    def forward(self, features: Tensor) -> Tensor:
+        summed: Tensor = self.second(self.first(features).relu_()) + self.shortcut(features)
+        return summed.relu_()
+
+
+class MeanOfPixels(nn.Module):
+    """Adaptive pooling would do, but it has no deterministic gradient on CUDA."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean((2, 3))
+
+
+def _blocks(widths: Sequence[int], depth: int, shortcut: Shortcut) -> list[nn.Module]:
+    outputs = [width for width in widths for _ in range(depth)]
+    pairs = zip([widths[0], *outputs], outputs, strict=False)
+    return [*(Block(before, after, shortcut) for before, after in pairs), MeanOfPixels()]
+
+
+def cifar_resnet(schema: Schema, depth: int, dropout: float) -> ImageClassifier:
+    """`depth` blocks in each of three stages make 6 × depth + 2 layers."""
+    stem = [_normed(schema.shape[2], 16, 3), nn.ReLU()]
+    model = ImageClassifier(schema, [*stem, *_blocks((16, 32, 64), depth, Thinned)], 64, dropout)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(module.weight)
+    return model
+
+
+def resnet18(schema: Schema, dropout: float) -> ImageClassifier:
+    stem = [_normed(schema.shape[2], 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    blocks = _blocks((64, 128, 256, 512), 2, lambda before, after: _normed(before, after, 1, 2))
+    model = ImageClassifier(schema, [*stem, *blocks], 512, dropout)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out")
+    return model

@@ -1,0 +1,190 @@
+"""Caching the data, and checking that the federation and the model fit it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from raytrain.data import cache
+from raytrain.data.splits import SPLITS
+from raytrain.errors import UsageError
+from raytrain.task import OnProgress, OwnSteps, Prepared
+
+from . import partition, sample
+from .algorithms import ALGORITHMS
+from .config import FederatedConfig, Federation, LabelledData
+from .data import Examples
+from .encode import encode
+from .models.choice import build, choose
+from .partition import Clients
+from .readers.locate import locate
+from .readers.source import Found
+from .sampling import Sampler
+from .schema import Schema
+from .splitting import split
+
+VERSION = 1
+SUMMARY = "summary.json"
+MAX_ROUND = 1 << 24
+"""Examples in one round."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What reading the data found, kept so that it is read only once."""
+
+    fingerprint: str
+    examples: dict[str, int]
+    skipped: int
+    natural_users: bool
+    notes: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary":
+        return cls(**json.loads((folder / SUMMARY).read_bytes()))
+
+
+def _contents(schema: Schema) -> str:
+    if schema.kind == "images":
+        height, width, channels = schema.shape
+        return f"{'colour' if channels == 3 else 'grey'} images of {width} × {height}"
+    names = ", ".join(schema.columns[:8]) + ", …" * (len(schema.columns) > 8)
+    names = f" ({names})" if names else ""
+    if schema.kind == "numbers":
+        return f"rows of {schema.shape[0]:,} numbers{names}"
+    vectors = "frozen" if schema.frozen_width else "learned"
+    texts = "pairs of texts" if schema.shape[0] == 2 else "texts"
+    return f"{texts}{names}, with {vectors} vectors for {len(schema.words):,} words"
+
+
+def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path) -> None:
+    source = found.read(data, progress)
+    splits, held, warnings = split(source, data)
+    schema, fingerprint = encode(source, splits, data, folder, progress)
+    place = f", in {data.path}" if data.path else ""
+    notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
+    if source.unlabelled:
+        notes.append(f"Left out {source.unlabelled:,} examples that are neutral or undecided.")
+    known = set(schema.classes)
+    for name, part in splits.items():
+        if unseen := sum(label not in known for label in part.labels):
+            warnings.append(
+                f"{unseen:,} {name} examples have a label that no training example has. "
+                "They count as wrong, and have no loss."
+            )
+    sizes = {name: len(splits.get(name, ())) for name in SPLITS}
+    skipped = source.unlabelled + len(source.problems)
+    summary = Summary(fingerprint, sizes, skipped, source.natural_users, notes + held, warnings)
+    (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
+
+
+def _cached(data: LabelledData, root: Path, progress: OnProgress) -> Path:
+    """One entry serves every partition, algorithm and seed."""
+    if data.path:
+        found = locate(data.path)
+    else:
+        found = Found([], lambda data, _: sample.draw(data.sample_examples, data.seed))
+    if data.vectors and not data.vectors.is_file():
+        raise UsageError(f"data.vectors: there is no file {data.vectors}.")
+    files = [*found.files, *([data.vectors] if data.vectors else [])]
+    key = (VERSION, cache.stamps(files), data.model_dump(mode="json", exclude={"augment"}))
+    return cache.entry(root, "federated", key, partial(_build, found, data, progress))
+
+
+def clients_of(config: FederatedConfig, train: Examples) -> tuple[Federation, Clients]:
+    """Return the settings with the partition's filled in, and its clients. Alike on all ranks."""
+    kept = slice(config.train.overfit or None)
+    users = None if train.users is None else train.users[kept]
+    count = 0 if users is None else len(np.unique(users))
+    filled = partition.settle(config.federated, count, Summary.read(train.folder).natural_users)
+    settings = config.federated.model_copy(update=filled)
+    return settings, partition.divide(settings, train.labels[kept], users, config.data.seed)
+
+
+def _empty_clients(settings: Federation, clients: Clients) -> list[str]:
+    total = settings.clients or 0
+    if len(clients) == total:
+        return []
+    empty = np.setdiff1d(np.arange(total), clients.numbers)
+    names = ", ".join(map(str, empty[:10])) + (", …" if len(empty) > 10 else "")
+    told = f"{len(empty):,} of the {total:,} clients get no examples: client {names}"
+    if settings.on_empty == "skip":
+        return [f"{told}. They are left out."]
+    milder = "raise federated.alpha, " if settings.partition == "dirichlet" else ""
+    raise UsageError(
+        f"{told}. Lower federated.clients, {milder}or leave them out with federated.on_empty=skip."
+    )
+
+
+def _check_fit(config: FederatedConfig, schema: Schema, per_round: int) -> None:
+    if per_round > MAX_ROUND:
+        raise UsageError(
+            f"A round would take {per_round:,} examples, over the limit of {MAX_ROUND:,}. "
+            "Lower federated.sampled, federated.local_steps or train.batch_size."
+        )
+    if config.data.augment and schema.kind != "images":
+        raise UsageError(f"data.augment is for images, and the data is {schema.kind}.")
+    if config.data.vectors and schema.kind != "text":
+        raise UsageError(f"data.vectors is for text, and the data is {schema.kind}.")
+    if choose(config.model.name, schema).startswith("resnet") and config.train.batch_size == 1:
+        raise UsageError("A ResNet's BatchNorm needs train.batch_size=2 or more.")
+    if (folder := config.federated.spill_to) and not folder.is_dir():
+        raise UsageError(f"federated.spill_to: there is no folder {folder}.")
+
+
+def _describe(config: FederatedConfig, schema: Schema, clients: Clients) -> list[str]:
+    settings = config.federated
+    division = {
+        "user": "one for each user",
+        "dirichlet": f"by Dirichlet({settings.alpha})",
+        "heterogeneity": f"at heterogeneity {settings.heterogeneity}",
+    }[settings.partition]
+    sizes = " to ".join(f"{size:,}" for size in sorted({clients.sizes.min(), clients.sizes.max()}))
+    weights = sum(p.numel() for p in build(config.model, schema).parameters() if p.requires_grad)
+    notes = [
+        f"Clients: {len(clients):,}, simulated, {division}, with {sizes} examples each.",
+        f"Model: {choose(config.model.name, schema)}, with {weights:,} weights, "
+        f"trained by {settings.algorithm}.",
+    ]
+    size = len(clients) * weights * (8 if config.train.precision == "fp64" else 4) / 2**20
+    if ALGORITHMS[settings.algorithm].drift == "remembered" and size >= 100:
+        place = "on disk" if size > settings.memory_mb else "in memory"
+        notes.append(
+            f"Control variates take {size:,.0f} MB {place} for each worker, and in each checkpoint."
+        )
+    return notes
+
+
+def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepared:
+    folder = _cached(config.data, root, progress)
+    summary, train = Summary.read(folder), Examples(folder, "train", config.data)
+    settings, clients = clients_of(config, train)
+    config = config.model_copy(update={"federated": settings})
+    empty = _empty_clients(settings, clients)
+    sampled, steps = Sampler(config, clients).count, settings.local_steps
+    per_round = sampled * steps * config.train.batch_size
+    _check_fit(config, train.schema, per_round)
+    filled = settings.model_dump(include={"partition", "clients", "heterogeneity", "alpha"})
+    return Prepared(
+        folder=folder,
+        fingerprint=cache.digest(summary.fingerprint, hashlib.sha256(clients.owners).hexdigest()),
+        examples=summary.examples,
+        metrics={"accuracy": "max", "loss": "min"},
+        assets=train.schema.to_assets(),
+        skipped=summary.skipped,
+        synthetic=config.data.path is None,
+        notes=[*summary.notes, *_describe(config, train.schema, clients)],
+        warnings=[*summary.warnings, *empty],
+        settings={
+            "model.name": choose(config.model.name, train.schema),
+            **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},
+        },
+        own_steps=OwnSteps(
+            max(1, round(len(clients.owners) / per_round)),
+            f"of {sampled:,} clients × {steps:,} batches of {config.train.batch_size:,}",
+        ),
+    )

@@ -1,0 +1,67 @@
+"""The idx files of MNIST and Fashion-MNIST."""
+
+import math
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.data.splits import split_of
+from raytrain.errors import UsageError
+
+from .listing import entries, read_bytes
+from .source import Found, Part, Source, numbered
+
+IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
+
+
+def _array(path: Path, axes: int) -> NDArray[np.uint8]:
+    data, start = read_bytes(path), 4 + 4 * axes
+    if len(data) < start or data[:4] != bytes([0, 0, 8, axes]):
+        raise UsageError(f"{path} is not an idx file: it should start with {2048 + axes}.")
+    shape = struct.unpack(f">{axes}I", data[4:start])
+    if len(data) - start != math.prod(shape) or not math.prod(shape):
+        raise UsageError(
+            f"{path} is damaged: its header promises {' × '.join(map(str, shape))} bytes, and "
+            f"{len(data) - start:,} follow. Download it again."
+        )
+    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+
+
+def _part(images: Path, labels: Path) -> Part:
+    pixels, numbers = _array(images, 3), _array(labels, 1)
+    if len(pixels) != len(numbers):
+        raise UsageError(
+            f"{images} has {len(pixels):,} images, and {labels.name} has {len(numbers):,} labels."
+        )
+    return Part(pixels[..., None], list(map(str, numbers.tolist())), numbered(images, len(pixels)))
+
+
+def _labels_of(images: Path, prefix: str) -> Path:
+    pattern = re.escape(prefix) + r"labels[-.]idx1-ubyte(\.gz)?"
+    for file in entries(images.parent)[0]:
+        if re.fullmatch(pattern, file.name):
+            return file
+    raise UsageError(f"{images} has no {prefix}labels-idx1-ubyte beside it.")
+
+
+def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
+    # A file and its packed twin have one prefix.
+    sets = {match[1]: file for file in files if (match := IMAGES.fullmatch(file.name))}
+    pairs: dict[str, tuple[Path, Path]] = {}
+    for prefix, images in sets.items():
+        split = "test" if "t10k" in prefix else split_of(images) or "train"
+        if split in pairs:
+            raise UsageError(
+                f"Both {pairs[split][0].name} and {images.name} in {path} look like the {split} "
+                "split. Move or rename one."
+            )
+        pairs[split] = images, _labels_of(images, prefix)
+    if not pairs:
+        return None
+    return Found(
+        [file for pair in pairs.values() for file in pair],
+        lambda *_: Source("idx files", {split: _part(*pair) for split, pair in pairs.items()}),
+    )

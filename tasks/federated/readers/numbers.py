@@ -1,0 +1,50 @@
+"""Numbers as people and spreadsheets write them."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+from raytrain.errors import UsageError, quote
+
+Mark = Literal["point", "comma"]
+LARGEST = 1e30
+_TIDY = str.maketrans({"−": "-", **dict.fromkeys(" \u00a0\u202f\u2009'’$€£%")})
+_FORMS: dict[Mark, re.Pattern[str]] = {
+    mark: re.compile(
+        rf"[+-]?(([1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+|[0-9]+)([{point}][0-9]*)?|[{point}][0-9]+)"
+        r"([eE][+-]?[0-9]+)?"
+    )
+    for mark, point, group in (("point", ".", ","), ("comma", ",", "."))
+}
+_TRUTH = {"true": 1.0, "false": 0.0}
+
+
+def parse(text: str, mark: Mark) -> float | None:
+    """Return None for what is not a number, or is too large to train on."""
+    tidy = text.translate(_TIDY)
+    if tidy.startswith("(") and tidy.endswith(")"):  # an accountant's minus
+        tidy = "-" + tidy[1:-1]
+    if not _FORMS[mark].fullmatch(tidy):
+        return _TRUTH.get(text.lower())
+    plain = tidy.replace(",", "") if mark == "point" else tidy.replace(".", "").replace(",", ".")
+    number = float(plain) / (100 if text.endswith("%") else 1)
+    return number if abs(number) <= LARGEST else None
+
+
+def is_number(text: str) -> bool:
+    return parse(text, "point") is not None or parse(text, "comma") is not None
+
+
+def decimal_mark(cells: Iterable[tuple[str, str]]) -> Mark:
+    """Tell the mark from the first cell that only one of them can read, given with its place."""
+    doubt = None
+    for place, text in cells:
+        if "," in text or "." in text:
+            point, comma = parse(text, "point"), parse(text, "comma")
+            if (point is None) != (comma is None):
+                return "comma" if point is None else "point"
+            if point != comma and "," in text:
+                doubt = doubt or f"{place}: {quote(text)} could be {point:g} or {comma:g}"
+    if doubt:
+        raise UsageError(f"{doubt}. Set data.decimal=point or data.decimal=comma.")
+    return "point"

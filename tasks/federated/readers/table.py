@@ -1,0 +1,158 @@
+"""A user's own table: a label, inputs of text or numbers, and perhaps a user."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain.data.splits import split_of
+from raytrain.data.tables import Row, Table, as_text, column_name, is_table, read_table
+from raytrain.errors import UsageError, quote
+from raytrain.task import OnProgress
+
+from ..config import LabelledData
+from . import numbers
+from .listing import by_split
+from .source import Found, Part, Source, text_part
+
+LABELS = ("label", "gold_label", "class", "target", "category", "sentiment", "y")
+USERS = ("user", "user_id", "client", "client_id")
+TEXTS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("text1", "text2"),
+    ("text",),
+    ("sentence",),
+)
+ROW_NAMES = ("id", "index", "idx", "unnamed_0")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
+SURVEYED = 1000
+"""Rows whose cells decide whether a column holds numbers."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    label: str
+    user: str | None
+    inputs: list[str]
+    text: bool
+
+
+def _cell(row: Row, column: str) -> str:
+    return as_text(row.cells.get(column))
+
+
+def _holds_numbers(table: Table, column: str) -> bool | None:
+    """None for a column that is empty."""
+    cells = [_cell(row, column) for row in table.rows[:: max(1, len(table.rows) // SURVEYED)]]
+    filled = [cell for cell in cells if cell.lower() not in MISSING]
+    return 2 * sum(map(numbers.is_number, filled)) > len(filled) if filled else None
+
+
+def _inputs(table: Table, data: LabelledData, taken: set[str | None]) -> tuple[list[str], bool]:
+    names = [table.require(column_name(name)) for name in data.inputs]
+    if clash := taken.intersection(names):
+        raise UsageError(f"data.inputs names {clash.pop()!r}, which is the label or the user.")
+    free = [name for name in table.columns if name not in taken]
+    if not names and (known := next((each for each in TEXTS if set(each) <= set(free)), None)):
+        return list(known), True
+    kinds = {name: _holds_numbers(table, name) for name in names or free}
+    # Sorted, so that the order of a table's columns does not change the model.
+    names = names or sorted(n for n in free if n not in ROW_NAMES and kinds[n] is not None)
+    texts = [name for name in names if kinds[name] is False]
+    if names and (not texts or len(texts) == len(names) <= 2):
+        return names, bool(texts)
+    raise UsageError(
+        f"{table.path}: the inputs must be one or two columns of text, or any number of columns "
+        f"of numbers. It has {len(names) - len(texts):,} of numbers, and of text: "
+        f"{', '.join(texts[:10]) or 'none'}. Choose with data.inputs=NAME,NAME."
+    )
+
+
+def _layout(table: Table, data: LabelledData) -> Layout:
+    label = table.require(column_name(data.label)) if data.label else table.find(*LABELS)
+    if label is None:
+        raise UsageError(
+            f"{table.path} has no column named label. Name the one with the classes, like "
+            f"data.label={table.columns[-1][:40]}. Its columns are: "
+            f"{', '.join(name[:40] for name in table.columns[:30])}."
+        )
+    user = table.find(*USERS)
+    taken = {label, user if not data.inputs else None}
+    if data.user:
+        user = None if data.user.lower() == "none" else table.require(column_name(data.user))
+    return Layout(label, user, *_inputs(table, data, taken | {user}))
+
+
+def _name(text: str) -> str:
+    """`Cat` is `cat`, and `3.0` is `3`."""
+    name = " ".join(unicodedata.normalize("NFKC", text).lower().split())
+    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", name)
+
+
+def decimal_mark(table: Table, columns: list[str], data: LabelledData) -> numbers.Mark:
+    if data.decimal != "auto":
+        return data.decimal
+    rows = ((f"{table.path}, {row.place}", row) for row in table.rows)
+    return numbers.decimal_mark(
+        (place, _cell(row, name)) for place, row in rows for name in columns
+    )
+
+
+def inputs_of(row: Row, columns: list[str], mark: numbers.Mark | None) -> tuple[Any, ...] | str:
+    """Return a row's texts, or its numbers if there is a decimal mark, or else what is wrong."""
+    values: list[Any] = []
+    for name in columns:
+        if not (cell := _cell(row, name)):
+            return f"{name} is empty"
+        stored = row.cells[name]  # JSON and Parquet hold real numbers, which have no comma
+        values.append(
+            numbers.parse(cell, mark if isinstance(stored, str) else "point") if mark else cell
+        )
+        if values[-1] is None:
+            return f"{name} is {quote(cell)}, not a number"
+    return tuple(values)
+
+
+def _part(table: Table, layout: Layout, data: LabelledData, problems: list[str]) -> Part:
+    named = [layout.label, *([layout.user] if layout.user else [])]
+    for name in (*named, *layout.inputs):
+        table.require(name)
+    mark = None if layout.text else decimal_mark(table, layout.inputs, data)
+    rows, inputs = [], []
+    for row in table.rows:
+        empty = next((f"{name} is empty" for name in named if not _cell(row, name)), None)
+        if isinstance(values := empty or inputs_of(row, layout.inputs, mark), str):
+            problems.append(f"{table.path}, {row.place}: {values}")
+        else:
+            rows.append(row)
+            inputs.append(values)
+    labels = [_name(_cell(row, layout.label)) for row in rows]
+    users = [_name(_cell(row, layout.user)) for row in rows] if layout.user else []
+    if layout.text:
+        return text_part(inputs, labels, users)
+    origins = [f"{table.path.name}, {row.place}" for row in rows]
+    return Part(np.array(inputs, np.float32), labels, origins, users)
+
+
+def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -> Source:
+    given = [column_name(name) for name in (data.label, data.user, *data.inputs) if name]
+    expected = {*LABELS, *USERS, *(name for names in TEXTS for name in names), *given}
+    tables = {split: read_table(path, expected, data.encoding) for split, path in files.items()}
+    layout = _layout(tables.get("train") or next(iter(tables.values())), data)
+    problems: list[str] = []
+    parts = {split: _part(table, layout, data, problems) for split, table in tables.items()}
+    name = f"a table labelled by {layout.label!r}"
+    name += f", with users in {layout.user!r}" if layout.user else ""
+    return Source(name, parts, columns=layout.inputs, problems=problems)
+
+
+def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
+    tables = [file for file in files if file == path or is_table(file)]
+    named = by_split([file for file in tables if split_of(file)] or tables)
+    return Found(list(named.values()), partial(_read, named)) if named else None

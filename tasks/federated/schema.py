@@ -1,0 +1,34 @@
+"""What a model must know of its data. It travels with the weights, as an asset."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Literal, Self, TypeAlias
+
+from raytrain.task import Assets
+
+FILE = "schema.json"
+Kind: TypeAlias = Literal["images", "numbers", "text"]
+
+
+@dataclass(frozen=True)
+class Schema:
+    kind: Kind
+    shape: list[int]
+    """Of one example: (height, width, channels), (numbers,), or (texts,)."""
+    classes: list[str]
+    mean: list[float] = field(default_factory=list)
+    """Of each channel or number in the training split, as is `spread`, its standard deviation."""
+    spread: list[float] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    """The inputs' names, if they came from a table."""
+    words: list[str] = field(default_factory=list)
+    """They are numbered from `words.FIRST`."""
+    frozen_width: int = 0
+    """Of the given word vectors. 0 if the model learns its own."""
+
+    def to_assets(self) -> dict[str, bytes]:
+        return {FILE: json.dumps(asdict(self)).encode()}
+
+    @classmethod
+    def from_assets(cls, assets: Assets) -> Self:
+        return cls(**json.loads(assets[FILE]))

@@ -1,0 +1,115 @@
+"""The task as the engine sees it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from raytrain.engine.group import Group
+from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+
+from . import metrics, report
+from .config import FederatedConfig
+from .data import UNSEEN, Batch, Examples
+from .encode import VECTORS
+from .models.choice import build
+from .partition import Clients
+from .prepare import clients_of, prepare
+from .round import Round
+from .schema import Schema
+from .words import FIRST
+
+ROUNDS = 200
+
+
+class Federated(Task[FederatedConfig, Examples, nn.Module]):
+    """Classify images, text or numbers with simulated clients: EPISODE++ and its rivals."""
+
+    settings = FederatedConfig
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "train.steps": ROUNDS,
+        "train.eval_every": 20,
+        "train.eval_batch_size": 256,
+        "checkpoint.every": 100,
+    }
+    _train: Examples
+    """Its clients are needed beside every split. The engine opens it first."""
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**cls.defaults, "train.steps": None if "train.epochs" in given else ROUNDS}
+
+    def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
+        return prepare(self.config, cache, progress)
+
+    def open(self, folder: Path, split: str) -> Examples:
+        if split == "train" or not hasattr(self, "_train"):
+            self._train = Examples(folder, "train", self.config.data)
+        return self._train if split == "train" else Examples(folder, split, self.config.data)
+
+    @cached_property
+    def clients(self) -> Clients:
+        return clients_of(self.config, self._train)[1]
+
+    def build_model(self, assets: Assets) -> nn.Module:
+        return build(self.config.model, Schema.from_assets(assets))
+
+    def load_pretrained(self, model: nn.Module, folder: Path) -> None:
+        if self._train.schema.frozen_width:
+            vectors = torch.from_numpy(np.load(folder / VECTORS))
+            model.get_parameter("words.weight").copy_(vectors)
+
+    def update(self, model: nn.Module, group: Group) -> Round:
+        losses, data = metrics.LOSSES[self.config.federated.loss], self._train
+        return Round(self.config, model, losses, data, self.clients, group, data.folder.parent)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        return Loss(self.predict(model, batch)["loss"].sum(), (batch.labels != UNSEEN).sum())
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        scores = model(batch.inputs).double()
+        losses = metrics.LOSSES[self.config.federated.loss](scores, batch.labels.clamp(min=0))
+        return {"output": scores.argmax(1), "loss": losses * (batch.labels != UNSEEN)}
+
+    def score(self, data: Examples, predictions: pa.Table) -> dict[str, float]:
+        labels = data.labels[: len(predictions)]
+        right = metrics.column(predictions, "output") == labels
+        if self.config.federated.partition == "user" and data.users is not None:
+            accuracies = metrics.accuracy_by_user(data.users[: len(labels)], right)
+        else:
+            accuracies = metrics.accuracy_by_mix(self.clients, labels, right)
+        return {
+            "accuracy": right.mean(),
+            "loss": metrics.column(predictions, "loss").sum() / max(1, (labels != UNSEEN).sum()),
+            **metrics.spread(accuracies),
+            "baseline/majority": (labels == np.bincount(self._train.labels).argmax()).mean(),
+        }
+
+    def report(self, data: Examples, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
+        synthetic = self.config.data.path is None
+        return {
+            "predictions": report.prediction_table(data, predictions),
+            "clients.png": report.label_picture(self.clients, data.schema.classes, synthetic),
+        }
+
+    def adapt(self, weights: Weights, theirs: Assets, model: nn.Module, ours: Assets) -> Weights:
+        """Move the rows of words and classes to where this run has them."""
+        old, new, own = Schema.from_assets(theirs), Schema.from_assets(ours), model.state_dict()
+        moves = dict.fromkeys(("head.weight", "head.bias"), (old.classes, new.classes, 0))
+        moves["words.weight"] = (old.words, new.words, FIRST)
+        weights = dict(weights)
+        if new.frozen_width:
+            weights.pop("words.weight", None)
+        for key, (before, after, first) in moves.items():
+            if key in weights and key in own and weights[key].shape[1:] == own[key].shape[1:]:
+                rows = {item: row for row, item in enumerate(before, first)}
+                sources = torch.tensor([*range(first), *(rows.get(item, -1) for item in after)])
+                moved = own[key].cpu().clone()
+                moved[sources >= 0] = weights[key][sources[sources >= 0]].to(moved.dtype)
+                weights[key] = moved
+        return weights
