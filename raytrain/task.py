@@ -154,8 +154,8 @@ class Task(ABC, Generic[C, D, M]):
     def build_model(self, assets: Assets) -> M:
         """Build the model from the config and the assets alone."""
 
-    def load_pretrained(self, model: M) -> None:
-        """Give a new run's model any weights from elsewhere. A resumed run has its own."""
+    def load_pretrained(self, model: M, folder: Path) -> None:
+        """Give a new run's model any weights that `prepare` fetched. A resumed run has its own."""
 
     @abstractmethod
     def loss(self, model: M, batch: Any) -> Loss:

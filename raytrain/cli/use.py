@@ -68,7 +68,7 @@ def predict(run: str, source: str, settings: tuple[str, ...], output: str | None
     """Print one line for each input of a file (- is stdin), from a run's best model.
 
     \b
-    raytrain predict translation-7f3a sentences.txt decode.beam=1
+    raytrain predict translation-7f3a sentences.txt predict.beam=1
     raytrain predict recommendation-7f3a users.txt -o lists.jsonl
     """
     from raytrain.resolve import parse_overrides

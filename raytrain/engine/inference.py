@@ -59,7 +59,5 @@ class Trained:
             with torch.no_grad(), autocast(self.device, self.train.precision):
                 answers = self.predictor.answer(chunk)
             if len(answers) != len(chunk):
-                raise RaytrainError(
-                    f"The task answered {len(answers)} of {len(chunk)} inputs."
-                )
+                raise RaytrainError(f"The task answered {len(answers)} of {len(chunk)} inputs.")
             yield from answers

@@ -38,6 +38,11 @@ class Slice:
     dropout_seed: int
 
 
+def spread(seeds: Seeds, count: int) -> Seeds:
+    """Return `count` hashes of each seed, along a new last axis."""
+    return _mix(seeds[..., None] + stream(0, 1, count))
+
+
 def shuffled(seed: int, count: int) -> Indices:
     """Sorting hashes, unlike a NumPy generator, gives the same order in every release."""
     return np.argsort(stream(seed, 0, count))

@@ -53,7 +53,7 @@ class Session:
         own = task.update(self.model, group)
         self.step: Update[Any] = own or GradientStep(task, self.model, group)
         self.progress = Progress()
-        restored = self._restore()
+        restored = self._restore(prepared)
         self.saver = self.journal = None
         if group.leader:
             self.saver = saver.Saver(run, attempt, task.config.checkpoint.kept, restored)
@@ -62,7 +62,7 @@ class Session:
         if restored is None:
             self.save(wait=True)
 
-    def _restore(self) -> int | None:
+    def _restore(self, prepared: Path) -> int | None:
         """Load the newest whole checkpoint and return its step, or None for a new run."""
         step = None
         if self.group.leader:
@@ -71,7 +71,7 @@ class Session:
                 self.note(f"{problem} Using the one before it.", "warning")
             step = checkpoint.step if checkpoint else None
         if (step := self.group.share(step)) is None:
-            self.task.load_pretrained(self.model)
+            self.task.load_pretrained(self.model, prepared)
             if self.task.config.train.init_from:
                 self.note(load_first_weights(self.task, self.model, self.run.assets()))
             return None

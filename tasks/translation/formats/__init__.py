@@ -1,0 +1,1 @@
+"""Reading parallel text in each of its formats, as a stream of pairs."""

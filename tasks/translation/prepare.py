@@ -1,0 +1,209 @@
+"""Checking a corpus and caching it: from files to a vocabulary and encoded splits."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain.data import cache
+from raytrain.data.splits import SPLITS
+from raytrain.data.text import open_bytes
+from raytrain.errors import UsageError, listing, quote
+from raytrain.task import Assets, OnProgress, Prepared
+
+from . import hub, metrics, sample
+from .config import ParallelData, TranslationConfig
+from .data import FACTS
+from .encode import Writer
+from .holdout import Division, divide
+from .languages import script
+from .locate import Corpus, locate
+from .text import Tally, Text
+from .vocabulary import FILE, Pieces, Vocabulary, train_pieces
+
+VERSION = 1
+MAX_VOCABULARY_BYTES = 1 << 28
+DECIDING = {"both_directions", "val", "test", "held_out", "seed", "max_length"}
+"""With the text and the vocabulary, these settings decide what the encoded splits hold."""
+
+
+def load_vocabulary(assets: Assets, config: TranslationConfig) -> Vocabulary:
+    return hub.Tokens(assets, config) if config.model.pretrained else Pieces(assets[FILE])
+
+
+def stored_assets(folder: Path) -> Assets:
+    """Return the vocabulary's files, from a prepared folder."""
+    if name := json.loads((folder / FACTS).read_text())["pretrained"]:
+        return hub.assets_of(folder.with_name(name))
+    return {FILE: (folder / FILE).read_bytes()}
+
+
+def _spread(text: Text, division: Division, most: int) -> Iterator[tuple[list[str], ...]]:
+    """Yield about `most` training pairs, from all over the corpus."""
+    members = division.members["train"]
+    total = sum(int(mask.sum()) for mask in members.values())
+    for origin, mask in members.items():
+        places = np.flatnonzero(mask)
+        count = min(len(places), -(-most * len(places) // total))
+        wanted = np.zeros_like(mask)
+        wanted[places[np.arange(count) * len(places) // count]] = True
+        del places
+        yield from text.batches(origin, wanted)
+
+
+def _supplied(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        model = file.read(MAX_VOCABULARY_BYTES)
+    try:
+        if model:
+            Pieces(model)
+            return model
+    except (RuntimeError, ValueError):
+        pass
+    raise UsageError(
+        f"data.vocabulary: {path} is not a SentencePiece model. That is the .model file, "
+        "and not the .vocab beside it."
+    )
+
+
+def _trained(text: Text, division: Division, data: ParallelData) -> bytes:
+    def batches() -> Iterator[list[str]]:
+        for sides in _spread(text, division, data.vocabulary_sample):
+            yield [sentence for pair in zip(*sides, strict=True) for sentence in pair]
+
+    return train_pieces(batches(), batches(), data.vocabulary_size)
+
+
+def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProgress) -> Path:
+    data, model = config.data, config.model
+    fetched = hub.fetch(model.name, root, progress) if model.pretrained else None
+    supplied = _supplied(data.vocabulary) if data.vocabulary else None
+
+    def build(folder: Path) -> None:
+        division = divide(text, data)
+        if fetched:
+            assets = hub.assets_of(fetched)
+        else:
+            progress("Learning the vocabulary", 0, 0)
+            assets = {FILE: supplied or _trained(text, division, data)}
+            (folder / FILE).write_bytes(assets[FILE])
+        vocabulary = load_vocabulary(assets, config)
+        writer = Writer(text, vocabulary, data.max_length, progress)
+        for split in SPLITS:
+            if split in division.members:
+                writer.write(split, division.members[split], folder)
+        if not writer.sizes["train"]:
+            raise UsageError(
+                f"No training pair is left: {writer.tally.told('train')}. "
+                f"data.max_length is {data.max_length} pieces."
+            )
+        writer.tally.add("train", "with a held-out target", division.left_out)
+        some = list(_spread(text, division, 1000))
+        facts = {
+            "pretrained": fetched and fetched.name,
+            "digest": writer.content.hexdigest(),
+            "marks": asdict(vocabulary.marks),
+            "pieces": vocabulary.size,
+            "unknown": writer.unknown / writer.pieces,
+            "sizes": writer.sizes,
+            "scripts": [script(t for sides in some for t in sides[side]) for side in (0, 1)],
+            "example": [side[len(side) // 2] for side in some[len(some) // 2]],
+            **{"tally": asdict(writer.tally), "notes": division.notes},
+            "warnings": division.warnings,
+        }
+        (folder / FACTS).write_text(json.dumps(facts))
+
+    vocabulary: object = data.vocabulary_size, data.vocabulary_sample
+    if fetched:
+        vocabulary = fetched.name, model.prefix, model.codes, data.source, data.target
+    elif data.vocabulary:
+        vocabulary = cache.file_digest(data.vocabulary)
+    key = (VERSION, text.digest, vocabulary, data.model_dump(include=DECIDING))
+    return cache.entry(root, "translation-pieces", key, build)
+
+
+def _notes(corpus: Corpus, facts: dict[str, Any], config: TranslationConfig) -> list[str]:
+    data, (source, target) = config.data, corpus.languages
+    way = f"{source} {'↔' if data.both_directions else '→'} {target}"
+    if data.path is None:
+        notes = [f"Data: the built-in synthetic sample, {way}, an invented language."]
+    else:
+        files = [
+            f"{split}: {part.name}, {part.reading}"
+            for split, parts in corpus.parts.items()
+            for part in parts
+        ]
+        notes = [f"Data: {way}, in {data.path}{listing(files)}"]
+    if corpus.unused:
+        notes.append(f"Not used: {', '.join(corpus.unused[:20])}.")
+    one, other = (quote(text, 70) for text in facts["example"])
+    origin = config.model.name if config.model.pretrained else data.vocabulary
+    pieces = f"from {origin}" if origin else "learned from the training split"
+    if not origin and facts["pieces"] < data.vocabulary_size:
+        pieces += ", which is too small for more"
+    return [
+        *notes,
+        f"A pair: {source} {one}, {target} {other}",
+        *facts["notes"],
+        f"Vocabulary: {facts['pieces']:,} pieces, {pieces}.",
+    ]
+
+
+def _warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelData) -> list[str]:
+    warnings = list(facts["warnings"])
+    for split in SPLITS:
+        if facts["sizes"].get(split) and (told := [t.told(split) for t in tallies if t.of(split)]):
+            fate = "Skipped training pairs" if split == "train" else f"Kept and scored in {split}"
+            warnings.append(f"{fate}: {', '.join(told)}.")
+            if "over-long" in tallies[1].of(split):
+                warnings[-1] += f" Over-long is more than data.max_length={data.max_length} pieces"
+                warnings[-1] += "." if split == "train" else ": a source is cut, a reference never."
+    if facts["unknown"] > 0.01:
+        warnings.append(
+            f"{facts['unknown']:.0%} of the text's pieces are unknown to the vocabulary, and no "
+            "translation can have them."
+        )
+    return warnings
+
+
+def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prepared:
+    data, model = config.data, config.model
+    if model.pretrained:
+        model = model.model_copy(update={"name": hub.resolve_name(model.name)})
+        if data.vocabulary:
+            raise UsageError(f"data.vocabulary cannot be used: {model.name} has its own.")
+    if data.path is None and {data.source, data.target} not in ({None}, set(sample.LANGUAGES)):
+        raise UsageError(
+            f"data.source={data.source} needs a data.path. The built-in sample has "
+            f"{' and '.join(sample.LANGUAGES)}."
+        )
+    if data.path is None and data.source is None:
+        data = data.model_copy(
+            update=dict(zip(("source", "target"), sample.LANGUAGES, strict=True))
+        )
+    corpus = locate(data.path or sample.sample_file(root, data.sample_pairs, data.seed), data)
+    source, target = corpus.languages
+    data = data.model_copy(update={"source": source, "target": target})
+    config = config.model_copy(update={"data": data, "model": model})
+
+    text = Text(corpus, data, root, progress)
+    folder = _encoded(text, config, root, progress)
+    facts = json.loads((folder / FACTS).read_text())
+    tallies = [text.tally, Tally(**facts["tally"])]
+    ways = metrics.directions(config, facts["scripts"])
+    return Prepared(
+        folder=folder,
+        fingerprint=cache.digest(text.digest, facts["digest"]),
+        examples={split: facts["sizes"].get(split, 0) * len(ways) for split in SPLITS},
+        metrics=metrics.monitors(ways),
+        assets=stored_assets(folder),
+        skipped=sum(sum(each.of("train").values()) for each in tallies) * len(ways),
+        synthetic=data.path is None,
+        notes=_notes(corpus, facts, config),
+        warnings=_warnings(tallies, facts, data),
+        settings={"data.source": source, "data.target": target, "model.name": model.name},
+        protocol=metrics.protocol(config, ways),
+    )

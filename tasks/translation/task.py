@@ -1,0 +1,131 @@
+"""The task as the engine sees it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import torch
+from torch.nn import functional
+
+from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+
+from . import hub, metrics
+from .batches import Batch
+from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
+from .data import FACTS, Pairs
+from .models.base import TiedTranslator, Translator
+from .models.hybrid import Hybrid
+from .models.pretrained import Pretrained
+from .models.transformer import Transformer
+from .prepare import load_vocabulary, prepare, stored_assets
+from .translate import Lines, translate
+from .vocabulary import FILE, Pieces
+
+
+class Translation(Task[TranslationConfig, Pairs, Translator]):
+    """Translate sentences, with a Transformer, a hybrid model or one from Hugging Face."""
+
+    settings = TranslationConfig
+    loss_unit = "tokens"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "train.batch_size": 64,
+        "train.eval_batch_size": 128,
+        "train.clip_norm": 1.0,
+        "optim.lr": 3e-3,
+        "optim.betas": (0.9, 0.98),
+        "optim.schedule": "linear",
+        "optim.warmup": "0.5ep",
+    }
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        name = str(given.get("model.name", "transformer"))
+        on_sample = name == "transformer" and not given.get("data.path")
+        return {**cls.defaults, **(SAMPLE if on_sample else PRESETS.get(name, PRETRAINED))}
+
+    def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
+        return prepare(self.config, cache, progress)
+
+    def open(self, folder: Path, split: str) -> Pairs:
+        return Pairs(folder, split, self.config.data.both_directions)
+
+    def build_model(self, assets: Assets) -> Translator:
+        model, vocabulary = self.config.model, load_vocabulary(assets, self.config)
+        if model.pretrained:
+            return Pretrained(hub.empty_model(assets), vocabulary)
+        if model.name == "hybrid":
+            return Hybrid(model, vocabulary)
+        return Transformer(model, vocabulary, self.config.data.max_length)
+
+    def load_pretrained(self, model: Translator, folder: Path) -> None:
+        if isinstance(model, Pretrained):
+            entry = folder.with_name(json.loads((folder / FACTS).read_text())["pretrained"])
+            model.inner.load_state_dict(hub.weights_of(entry))
+
+    def loss(self, model: Translator, batch: Batch) -> Loss:
+        return Loss(model.loss(batch, self.config.model.label_smoothing), len(batch.labels))
+
+    def predict(self, model: Translator, batch: Batch) -> dict[str, Any]:
+        config, memory = self.config, model.encode(batch.source, batch.mask)
+        losses = functional.cross_entropy(
+            model.logits(memory, batch), batch.labels, reduction="none"
+        )
+        grid = torch.zeros(batch.target.numel(), 2, dtype=torch.float64, device=losses.device)
+        grid[batch.places] = torch.stack([losses, torch.ones_like(losses)], 1).double()
+        loss, tokens = grid.view(*batch.target.shape, 2).sum(1).T
+        hypotheses = translate(model, memory, batch, config.decode, config.data.max_length)
+        return {"hypothesis": hypotheses, "loss": loss, "tokens": tokens.long()}
+
+    def _texts(self, data: Pairs, role: int, count: int) -> list[str]:
+        """Return the sources (role 0) or the references of the first examples."""
+        sides = [data.texts(side, count) for side in (0, 1)]
+        if None in sides:
+            vocabulary = load_vocabulary(stored_assets(data.folder), self.config)
+            sides = [vocabulary.decode(data.table[side][:count].to_pylist()) for side in (0, 1)]
+        places = (divmod(example, data.ways) for example in range(count))
+        return [(sides[way ^ role] or [])[pair] for pair, way in places]
+
+    def score(self, data: Pairs, predictions: pa.Table) -> dict[str, float]:
+        columns = predictions.to_pydict()
+        return metrics.score(
+            metrics.directions(self.config, data.facts["scripts"]),
+            columns["hypothesis"],
+            self._texts(data, 1, len(predictions)),
+            columns["loss"],
+            columns["tokens"],
+        )
+
+    def report(self, data: Pairs, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
+        ways, count = metrics.directions(self.config, data.facts["scripts"]), len(predictions)
+        hypotheses, references = predictions["hypothesis"].to_pylist(), self._texts(data, 1, count)
+        table = {
+            "to": [way.target for way in ways] * (count // len(ways)),
+            "source": self._texts(data, 0, count),
+            "reference": references,
+            "hypothesis": hypotheses,
+        }
+        reports: dict[str, bytes | pa.Table] = {"predictions": pa.table(table)}
+        for number, way in enumerate(ways):
+            for name, lines in (("hypotheses", hypotheses), ("references", references)):
+                text = "".join(f"{line}\n" for line in lines[number :: len(ways)])
+                reports[f"{name}.{metrics.slug(way.target)}.txt"] = text.encode()
+        return reports
+
+    def predictor(self, model: Translator, assets: Assets) -> Lines:
+        return Lines(model, self.config)
+
+    def adapt(self, weights: Weights, theirs: Assets, model: Translator, ours: Assets) -> Weights:
+        """Move each piece's embedding to where this vocabulary has it."""
+        key = "embedding.weight"
+        if not isinstance(model, TiedTranslator) or FILE not in theirs or key not in weights:
+            return weights
+        old, new = Pieces(theirs[FILE]), Pieces(ours[FILE]).rows()
+        moved = model.embedding.weight.detach().cpu().clone()
+        if weights[key].shape != (old.size, moved.shape[1]):
+            return weights
+        both = [(row, new[piece]) for piece, row in old.rows().items() if piece in new]
+        before, after = map(list, zip(*both, strict=True))
+        moved[after] = weights[key][before].to(moved.dtype)
+        return weights | {key: moved}
