@@ -1,4 +1,4 @@
-"""All twelve algorithms on Fashion-MNIST, at high heterogeneity with a tenth of the clients a round.
+"""All twelve algorithms on Fashion-MNIST, with skewed clients of which a tenth take part.
 
     python benchmarks/federated_compare.py [--data FOLDER] [--results FILE] [--plot FILE]
 
@@ -15,7 +15,6 @@ from typing import Any
 
 from common import curve, scratch_home
 from federated_runs import FASHION_MNIST, trained
-
 from raytrain.tasks.federated.algorithms import ALGORITHMS
 from raytrain.tasks.federated.server import RATES
 

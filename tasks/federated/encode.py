@@ -29,8 +29,9 @@ MAX_CLASSES = 10_000
 CHUNK = 4096
 
 
-def _by_value(name: str) -> tuple[float, str]:
-    return float(name) if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) else np.inf, name
+def _by_value(name: str) -> tuple[float, str, str]:
+    number = float(name) if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) else np.inf
+    return number, name.casefold(), name
 
 
 def _classes(source: Source, train: Part) -> list[str]:

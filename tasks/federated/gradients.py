@@ -15,7 +15,7 @@ from .data import Batch
 from .models.dense import Dense
 
 Losses: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-"""From scores (examples, classes) and labels to each example's loss."""
+"""From scores, whose second axis is the classes, and labels to each example's loss."""
 
 
 class Flat:
@@ -89,7 +89,7 @@ class Gradients(ABC):
 
     def _judge(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         losses = self.losses(scores.to(self.weights.tensors[0].dtype), labels)
-        right = scores.detach().argmax(1) == labels
+        right = scores.detach().max(1).indices == labels
         tally = torch.stack([each.sum(dtype=torch.float64) for each in (losses.detach(), right)])
         self.group.pulse.moves += 1
         return losses.sum(), tally
@@ -134,8 +134,8 @@ class Together(Gradients):
         leaves = [view.detach().requires_grad_() for view in self.weights.views(weights)]
         with autocast(self.group.device, self.precision):
             scores = self.model.stacked(leaves, inputs)
-        total, tally = self._judge(scores, labels)
-        parts = torch.autograd.grad(total / (len(labels) // len(weights)), leaves)
+        total, tally = self._judge(scores, labels.view(len(weights), -1))
+        parts = torch.autograd.grad(total / scores.shape[2], leaves)
         return torch.cat([part.flatten(1) for part in parts], 1), tally
 
 

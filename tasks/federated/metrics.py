@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow as pa
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -15,12 +14,14 @@ from .partition import Clients
 
 def hinge(scores: Tensor, labels: Tensor) -> Tensor:
     """Crammer and Singer (2001): how far the worst rival is within a margin of 1."""
-    own = labels[:, None] == torch.arange(scores.shape[1], device=scores.device)
+    classes = torch.arange(scores.shape[1], device=scores.device)
+    own = labels[:, None] == classes.view(-1, *[1] * (labels.ndim - 1))
     return (scores + ~own).max(1).values - (scores * own).sum(1)
 
 
 def cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(scores, labels, reduction="none")
+    # F.cross_entropy has no deterministic CUDA kernel for scores with a third axis.
+    return -scores.log_softmax(1).gather(1, labels[:, None]).squeeze(1)
 
 
 LOSSES = {"hinge": hinge, "cross_entropy": cross_entropy}

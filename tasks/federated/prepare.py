@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import shutil
+from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,9 @@ VERSION = 1
 SUMMARY = "summary.json"
 MAX_ROUND = 1 << 24
 """Examples in one round."""
+NOTABLE_MB = 100
+BY_USER = "over the users of the scored split"
+BY_MIX = "the scored split, reweighted to each client's training labels"
 
 
 @dataclass(frozen=True)
@@ -130,13 +135,13 @@ def _check_fit(config: FederatedConfig, schema: Schema, per_round: int) -> None:
         raise UsageError(f"data.augment is for images, and the data is {schema.kind}.")
     if config.data.vectors and schema.kind != "text":
         raise UsageError(f"data.vectors is for text, and the data is {schema.kind}.")
-    if choose(config.model.name, schema).startswith("resnet") and config.train.batch_size == 1:
+    if config.model.name.startswith("resnet") and config.train.batch_size == 1:
         raise UsageError("A ResNet's BatchNorm needs train.batch_size=2 or more.")
     if (folder := config.federated.spill_to) and not folder.is_dir():
         raise UsageError(f"federated.spill_to: there is no folder {folder}.")
 
 
-def _describe(config: FederatedConfig, schema: Schema, clients: Clients) -> list[str]:
+def _describe(config: FederatedConfig, clients: Clients, weights: int) -> list[str]:
     settings = config.federated
     division = {
         "user": "one for each user",
@@ -144,30 +149,44 @@ def _describe(config: FederatedConfig, schema: Schema, clients: Clients) -> list
         "heterogeneity": f"at heterogeneity {settings.heterogeneity}",
     }[settings.partition]
     sizes = " to ".join(f"{size:,}" for size in sorted({clients.sizes.min(), clients.sizes.max()}))
-    weights = sum(p.numel() for p in build(config.model, schema).parameters() if p.requires_grad)
-    notes = [
+    return [
         f"Clients: {len(clients):,}, simulated, {division}, with {sizes} examples each.",
-        f"Model: {choose(config.model.name, schema)}, with {weights:,} weights, "
-        f"trained by {settings.algorithm}.",
+        f"Model: {config.model.name}, with {weights:,} weights, trained by {settings.algorithm}.",
     ]
-    size = len(clients) * weights * (8 if config.train.precision == "fp64" else 4) / 2**20
-    if ALGORITHMS[settings.algorithm].drift == "remembered" and size >= 100:
-        place = "on disk" if size > settings.memory_mb else "in memory"
-        notes.append(
-            f"Control variates take {size:,.0f} MB {place} for each worker, and in each checkpoint."
-        )
-    return notes
+
+
+def _room_for_variates(config: FederatedConfig, values: int, root: Path) -> list[str]:
+    """Refuse control variates that the disk cannot hold, and announce large ones."""
+    settings = config.federated
+    size = values * (8 if config.train.precision == "fp64" else 4) >> 20
+    if ALGORITHMS[settings.algorithm].drift != "remembered" or size < NOTABLE_MB:
+        return []
+    spilled = size > settings.memory_mb
+    needed = Counter({root: size})  # one checkpoint
+    needed[settings.spill_to or root] += size * spilled
+    for folder, wanted in needed.items():
+        if wanted > (free := shutil.disk_usage(folder).free >> 20):
+            raise UsageError(
+                f"{settings.algorithm} keeps a gradient for each client, which needs {wanted:,} MB "
+                f"in {folder}, and {free:,} MB are free. Use fewer federated.clients, a smaller "
+                "model, or an algorithm that keeps none, like episode or fedavg."
+            )
+    place = "on disk" if spilled else "in memory"
+    return [f"Control variates take {size:,} MB {place} for each worker, and in each checkpoint."]
 
 
 def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepared:
     folder = _cached(config.data, root, progress)
     summary, train = Summary.read(folder), Examples(folder, "train", config.data)
     settings, clients = clients_of(config, train)
-    config = config.model_copy(update={"federated": settings})
+    model = config.model.model_copy(update={"name": choose(config.model.name, train.schema)})
+    config = config.model_copy(update={"federated": settings, "model": model})
     empty = _empty_clients(settings, clients)
     sampled, steps = Sampler(config, clients).count, settings.local_steps
     per_round = sampled * steps * config.train.batch_size
     _check_fit(config, train.schema, per_round)
+    weights = sum(p.numel() for p in build(model, train.schema).parameters() if p.requires_grad)
+    variates = _room_for_variates(config, len(clients) * weights, root)
     filled = settings.model_dump(include={"partition", "clients", "heterogeneity", "alpha"})
     return Prepared(
         folder=folder,
@@ -177,12 +196,13 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
         assets=train.schema.to_assets(),
         skipped=summary.skipped,
         synthetic=config.data.path is None,
-        notes=[*summary.notes, *_describe(config, train.schema, clients)],
+        notes=[*summary.notes, *_describe(config, clients, weights), *variates],
         warnings=[*summary.warnings, *empty],
         settings={
-            "model.name": choose(config.model.name, train.schema),
+            "model.name": model.name,
             **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},
         },
+        protocol={"client_accuracy": BY_USER if settings.partition == "user" else BY_MIX},
         own_steps=OwnSteps(
             max(1, round(len(clients.owners) / per_round)),
             f"of {sampled:,} clients × {steps:,} batches of {config.train.batch_size:,}",

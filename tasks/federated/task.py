@@ -19,6 +19,7 @@ from .data import UNSEEN, Batch, Examples
 from .encode import VECTORS
 from .models.choice import build
 from .partition import Clients
+from .predictor import Classifier
 from .prepare import clients_of, prepare
 from .round import Round
 from .schema import Schema
@@ -96,6 +97,9 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
             "predictions": report.prediction_table(data, predictions),
             "clients.png": report.label_picture(self.clients, data.schema.classes, synthetic),
         }
+
+    def predictor(self, model: nn.Module, assets: Assets) -> Classifier:
+        return Classifier(self.config, model, Schema.from_assets(assets))
 
     def adapt(self, weights: Weights, theirs: Assets, model: nn.Module, ours: Assets) -> Weights:
         """Move the rows of words and classes to where this run has them."""

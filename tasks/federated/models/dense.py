@@ -46,7 +46,8 @@ class Dense(nn.Module):
     def stacked(self, parameters: Sequence[Tensor], inputs: Tensor) -> Tensor:
         """Run a model for each client, without dropout, on its equal part of the batch.
 
-        `parameters` are this model's, in order, with a first axis of clients.
+        `parameters` are this model's, in order, with a first axis of clients. The scores are
+        (clients, classes, examples).
         """
         # Examples are columns, so that each weight's gradient comes out in the weight's layout.
         features = self.standardise(inputs).view(len(parameters[0]), -1, parameters[0].shape[2]).mT
@@ -56,4 +57,4 @@ class Dense(nn.Module):
             features = torch.baddbmm(
                 bias[..., None], weight, features.relu() if number else features
             )
-        return features.mT.flatten(0, 1)
+        return features

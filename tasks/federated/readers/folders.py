@@ -51,6 +51,11 @@ def decode(path: Path, size: tuple[int, int]) -> NDArray[np.uint8] | str:
         return f"{path} cannot be read: {error}"
 
 
+def to_grey(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    grey: NDArray[np.uint8] = pixels.mean(-1, np.float32, keepdims=True).round().astype(np.uint8)
+    return grey
+
+
 def _size(files: list[Path], side: int | None) -> tuple[int, int]:
     if side:
         return side, side
@@ -91,7 +96,7 @@ def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProg
     grey = all((image == image[..., :1]).all() for image in decoded[first][0])
     parts = {
         split: Part(
-            pixels.mean(3, np.float32, keepdims=True).round().astype(np.uint8) if grey else pixels,
+            to_grey(pixels) if grey else pixels,
             [unicodedata.normalize("NFC", file.parent.name) for file in good],
             [f"{file.parent.name}/{file.name}" for file in good],
         )

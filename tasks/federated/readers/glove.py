@@ -1,6 +1,5 @@
 """Word vectors in GloVe's text form: on each line a token and its numbers."""
 
-import io
 import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -8,22 +7,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.text import MAX_LINE, guess_encoding, open_bytes, too_long
+from raytrain.data.lines import stream_lines
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Stream the lines that are not blank: the largest of these files has several gigabytes."""
-    with open_bytes(path) as file:
-        encoding = guess_encoding(file.read(4096), path)
-        file.seek(0)
-        with io.TextIOWrapper(file, encoding, "replace") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise too_long(path, number)
-                if line := line.replace("\t", " ").strip(" \n\x1a"):
-                    yield number, line
+    for number, line in enumerate(stream_lines(path), 1):
+        if line := line.replace("\t", " ").strip(" "):
+            yield number, line
 
 
 def _fields(line: str) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.data.splits import split_of
+from raytrain.data.text import open_bytes
 from raytrain.errors import UsageError
 
 from .listing import entries, read_bytes
@@ -17,7 +18,14 @@ from .source import Found, Part, Source, numbered
 IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
 
 
-def _array(path: Path, axes: int) -> NDArray[np.uint8]:
+def is_images(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open_bytes(path) as file:
+        return file.read(4) == bytes([0, 0, 8, 3])
+
+
+def array(path: Path, axes: int) -> NDArray[np.uint8]:
     data, start = read_bytes(path), 4 + 4 * axes
     if len(data) < start or data[:4] != bytes([0, 0, 8, axes]):
         raise UsageError(f"{path} is not an idx file: it should start with {2048 + axes}.")
@@ -31,7 +39,7 @@ def _array(path: Path, axes: int) -> NDArray[np.uint8]:
 
 
 def _part(images: Path, labels: Path) -> Part:
-    pixels, numbers = _array(images, 3), _array(labels, 1)
+    pixels, numbers = array(images, 3), array(labels, 1)
     if len(pixels) != len(numbers):
         raise UsageError(
             f"{images} has {len(pixels):,} images, and {labels.name} has {len(numbers):,} labels."

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from raytrain.errors import UsageError, quote
 
@@ -26,9 +29,18 @@ def parse(text: str, mark: Mark) -> float | None:
         tidy = "-" + tidy[1:-1]
     if not _FORMS[mark].fullmatch(tidy):
         return _TRUTH.get(text.lower())
-    plain = tidy.replace(",", "") if mark == "point" else tidy.replace(".", "").replace(",", ".")
-    number = float(plain) / (100 if text.endswith("%") else 1)
+    bare = tidy.replace(",", "") if mark == "point" else tidy.replace(".", "").replace(",", ".")
+    number = float(bare) / (100 if text.endswith("%") else 1)
     return number if abs(number) <= LARGEST else None
+
+
+def plain(cells: list[Any]) -> NDArray[np.float32] | None:
+    """Read a whole row at once, if it is all as a program writes numbers."""
+    try:
+        row = np.array(cells, np.float64)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return row.astype(np.float32) if row.ndim == 1 and abs(row).max() <= LARGEST else None
 
 
 def is_number(text: str) -> bool:
@@ -39,12 +51,11 @@ def decimal_mark(cells: Iterable[tuple[str, str]]) -> Mark:
     """Tell the mark from the first cell that only one of them can read, given with its place."""
     doubt = None
     for place, text in cells:
-        if "," in text or "." in text:
-            point, comma = parse(text, "point"), parse(text, "comma")
-            if (point is None) != (comma is None):
-                return "comma" if point is None else "point"
-            if point != comma and "," in text:
-                doubt = doubt or f"{place}: {quote(text)} could be {point:g} or {comma:g}"
+        point, comma = parse(text, "point"), parse(text, "comma")
+        if (point is None) != (comma is None):
+            return "comma" if point is None else "point"
+        if point != comma and "," in text:
+            doubt = doubt or f"{place}: {quote(text)} could be {point:g} or {comma:g}"
     if doubt:
         raise UsageError(f"{doubt}. Set data.decimal=point or data.decimal=comma.")
     return "point"

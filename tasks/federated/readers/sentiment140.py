@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from .source import MAX_BYTES, Found, Source, Texts, text_part
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"
 # Polarity, id and date. A spreadsheet may have changed the separator, the quotes and the id.
-ROW = re.compile(r"""\s*"?[024]"? *([,;\t|]) *"?[^"\n]{1,30}?"? *\1 *"?\w{3} \w{3} +\d+ \d+:""")
+ROW = re.compile(r"""(?m)^ *"?[024]"? *([,;\t|]) *"?[^"\n]{1,30}?"? *\1 *"?\w{3} \w{3} +\d+ \d+:""")
 
 
 def _text(path: Path, encoding: str | None) -> str:
@@ -40,21 +40,32 @@ def _cells(line: str, separator: str) -> list[str]:
     return cells
 
 
+def is_ours(path: Path) -> bool:
+    return ROW.search(head(path, 4096)) is not None
+
+
+def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | str]]:
+    """Yield each line's number, and its six cells or else what is wrong with it."""
+    text = _text(path, encoding)
+    match = ROW.search(text, endpos=4096)
+    separator, above = (match[1], text.count("\n", 0, match.start())) if match else (",", 0)
+    for number, line in enumerate(split_lines(text, path), 1):
+        cells = _cells(line, separator)
+        if len(cells) == 6 and cells[0] in (*CLASSES, NEUTRAL):
+            yield number, cells
+        elif cells and (number > above or line.lstrip('" ')[:1].isdigit()):  # not an added header
+            expected = "polarity (0, 2 or 4), id, date, query, user and text"
+            yield number, f"expected {expected}, and found {quote(line)}"
+
+
 def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -> Source:
     parts, problems, neutral = {}, [], 0
     for split, path in files.items():
-        text = _text(path, data.encoding)
-        separator = match[1] if (match := ROW.match(text)) else ","
         texts: Texts = []
         labels, users = [], []
-        for number, line in enumerate(split_lines(text, path), 1):
-            if not (cells := _cells(line, separator)):
-                continue
-            if len(cells) != 6 or cells[0] not in (*CLASSES, NEUTRAL):
-                problems.append(
-                    f"{path}, line {number}: expected polarity (0, 2 or 4), id, date, query, user "
-                    f"and text, and found {quote(line)}"
-                )
+        for number, cells in rows(path, data.encoding):
+            if isinstance(cells, str):
+                problems.append(f"{path}, line {number}: {cells}")
             elif cells[0] == NEUTRAL:
                 neutral += 1
             else:
@@ -68,7 +79,7 @@ def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     tables = [file for file in files if file == path or ".csv" in file.name.lower()]
-    ours = [file for file in tables if ROW.match(head(file, 4096))]
+    ours = [file for file in tables if is_ours(file)]
     tests = [file for file in ours if file.name.lower().startswith("testdata")]
     named = by_split(ours) if len(ours) < 2 else by_split([f for f in ours if f not in tests])
     if len(ours) > 1 and tests and not any(split_of(file) == "test" for file in ours):

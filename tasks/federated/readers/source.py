@@ -88,6 +88,7 @@ class Source:
     """Examples that the data set's own rules leave out."""
     problems: list[str] = field(default_factory=list)
     """One for each example that could not be read."""
+    warnings: list[str] = field(default_factory=list)
 
 
 class Found(NamedTuple):

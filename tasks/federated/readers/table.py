@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from raytrain.data.splits import split_of
 from raytrain.data.tables import Row, Table, as_text, column_name, is_table, read_table
-from raytrain.errors import UsageError, quote
+from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
@@ -31,7 +32,7 @@ TEXTS = (
 )
 ROW_NAMES = ("id", "index", "idx", "unnamed_0")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
-SURVEYED = 1000
+SURVEYED = 200
 """Rows whose cells decide whether a column holds numbers."""
 
 
@@ -89,30 +90,46 @@ def _layout(table: Table, data: LabelledData) -> Layout:
     return Layout(label, user, *_inputs(table, data, taken | {user}))
 
 
-def _name(text: str) -> str:
-    """`Cat` is `cat`, and `3.0` is `3`."""
-    name = " ".join(unicodedata.normalize("NFKC", text).lower().split())
-    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", name)
+def _whole(text: str) -> str:
+    """A spreadsheet writes 3 as `3.0` or `3,00`."""
+    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
+
+
+def _spellings(parts: Iterable[Part]) -> dict[str, str]:
+    """Map each label to the commonest of those that differ from it in case or spacing only."""
+    chosen: dict[str, str] = {}
+    counts = Counter(label for part in parts for label in part.labels)
+    return {
+        label: chosen.setdefault(
+            " ".join(unicodedata.normalize("NFKC", label).casefold().split()), label
+        )
+        for label, _ in counts.most_common()
+    }
 
 
 def decimal_mark(table: Table, columns: list[str], data: LabelledData) -> numbers.Mark:
     if data.decimal != "auto":
         return data.decimal
-    rows = ((f"{table.path}, {row.place}", row) for row in table.rows)
     return numbers.decimal_mark(
-        (place, _cell(row, name)) for place, row in rows for name in columns
+        (f"{table.path}, {row.place}", cell)
+        for row in table.rows
+        for cell in map(row.cells.get, columns)
+        if isinstance(cell, str) and ("," in cell or "." in cell)
     )
 
 
-def inputs_of(row: Row, columns: list[str], mark: numbers.Mark | None) -> tuple[Any, ...] | str:
-    """Return a row's texts, or its numbers if there is a decimal mark, or else what is wrong."""
+def inputs_of(row: Row, columns: list[str], mark: numbers.Mark | None) -> Any:
+    """Return a row's texts, or its numbers if there is a decimal mark, or a string: its fault."""
+    stored = list(map(row.cells.get, columns))
+    if mark == "point" and (plain := numbers.plain(stored)) is not None:
+        return plain
     values: list[Any] = []
-    for name in columns:
-        if not (cell := _cell(row, name)):
+    for name, value in zip(columns, stored, strict=True):
+        if not (cell := as_text(value)):
             return f"{name} is empty"
-        stored = row.cells[name]  # JSON and Parquet hold real numbers, which have no comma
+        # JSON and Parquet hold real numbers, which have no comma.
         values.append(
-            numbers.parse(cell, mark if isinstance(stored, str) else "point") if mark else cell
+            numbers.parse(cell, mark if isinstance(value, str) else "point") if mark else cell
         )
         if values[-1] is None:
             return f"{name} is {quote(cell)}, not a number"
@@ -132,8 +149,8 @@ def _part(table: Table, layout: Layout, data: LabelledData, problems: list[str])
         else:
             rows.append(row)
             inputs.append(values)
-    labels = [_name(_cell(row, layout.label)) for row in rows]
-    users = [_name(_cell(row, layout.user)) for row in rows] if layout.user else []
+    labels = [_whole(_cell(row, layout.label)) for row in rows]
+    users = [_whole(_cell(row, layout.user)) for row in rows] if layout.user else []
     if layout.text:
         return text_part(inputs, labels, users)
     origins = [f"{table.path.name}, {row.place}" for row in rows]
@@ -147,9 +164,15 @@ def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -
     layout = _layout(tables.get("train") or next(iter(tables.values())), data)
     problems: list[str] = []
     parts = {split: _part(table, layout, data, problems) for split, table in tables.items()}
+    usual = _spellings(parts.values())
+    parts = {key: replace(p, labels=[usual[each] for each in p.labels]) for key, p in parts.items()}
+    merged = [f"{quote(own)} as {quote(other)}" for own, other in usual.items() if own != other]
+    told = f"Case and spacing do not tell labels apart, so these are read as one:{listing(merged)}"
     name = f"a table labelled by {layout.label!r}"
     name += f", with users in {layout.user!r}" if layout.user else ""
-    return Source(name, parts, columns=layout.inputs, problems=problems)
+    return Source(
+        name, parts, columns=layout.inputs, problems=problems, warnings=[told] if merged else []
+    )
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:

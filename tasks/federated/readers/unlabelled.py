@@ -1,0 +1,106 @@
+"""New inputs for a trained model: images, a table, or lines of text."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raytrain.data.tables import column_name, is_table, read_table
+from raytrain.data.text import read_text, split_lines
+from raytrain.errors import UsageError
+
+from ..config import LabelledData
+from ..schema import Schema
+from . import folders, idx, sentiment140, table
+from .listing import entries, head
+from .source import MAX_BYTES
+
+
+class Input(NamedTuple):
+    place: str
+    value: Any
+    """One example's pixels, numbers or texts. A string says why there is none."""
+
+
+def _image_files(folder: Path) -> Iterator[Path]:
+    files, inner = entries(folder)
+    yield from (file for file in files if file.suffix.lower() in folders.SUFFIXES)
+    for each in inner:
+        if not each.is_symlink():  # which could lead in a circle
+            yield from _image_files(each)
+
+
+def _idx_images(path: Path, schema: Schema) -> Iterator[Input]:
+    images = idx.array(path, 3)[..., None]
+    if list(images.shape[1:]) != schema.shape:
+        theirs, ours = (" × ".join(map(str, shape)) for shape in (images.shape[1:], schema.shape))
+        raise UsageError(f"{path} has images of {theirs} values, and the model takes {ours}.")
+    return (Input(f"#{number}", image) for number, image in enumerate(images))
+
+
+def _images(path: Path, schema: Schema) -> Iterator[Input]:
+    height, width, channels = schema.shape
+    files = list(_image_files(path)) if path.is_dir() else [path]
+    if not files:
+        raise UsageError(f"There are no images in {path}.")
+    for file in files:
+        image = folders.decode(file, (width, height))
+        if isinstance(image, str) and file == path:
+            raise UsageError(
+                f"{image}. This model takes an image, a folder of them or an idx file."
+            )
+        if not isinstance(image, str) and channels == 1:
+            image = folders.to_grey(image)
+        yield Input(path.name if file == path else str(file.relative_to(path)), image)
+
+
+def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
+    text = schema.kind == "text"
+    columns = schema.columns or ["text"] * text
+    found = read_table(path, columns, data.encoding)
+    if not columns and len(columns := found.columns) != schema.shape[0]:
+        raise UsageError(
+            f"{path} has {len(columns):,} columns, and the model takes {schema.shape[0]:,} "
+            "numbers, in order, under a header."
+        )
+    for name in columns:
+        found.require(name)
+    mark = None if text else table.decimal_mark(found, columns, data)
+    for row in found.rows:
+        value = table.inputs_of(row, columns, mark)
+        yield Input(row.place, value if text or isinstance(value, str) else np.float32(value))
+
+
+def _lines(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
+    pairs = schema.shape[0] == 2
+    for number, line in enumerate(split_lines(read_text(path, MAX_BYTES, data.encoding), path), 1):
+        texts = tuple(filter(None, map(str.strip, line.split("\t") if pairs else [line])))
+        fault = "expected two texts with a tab between them" if pairs else "the line is empty"
+        yield Input(f"line {number}", texts if len(texts) == schema.shape[0] else fault)
+
+
+def _has_header(path: Path, schema: Schema) -> bool:
+    """Tell a table from plain lines, where its name does not: `.txt`, or standard input."""
+    if is_table(path) and ".txt" not in path.name.lower():
+        return True
+    start = head(path).lstrip()
+    names = set(map(column_name, re.split(r"[\t,;|]", start.partition("\n")[0])))
+    return bool(re.match(r'(\[\s*)?\{\s*"', start)) or names >= set(schema.columns or ["text"])
+
+
+def read(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
+    if not os.path.exists(path):
+        raise UsageError(f"There is no file or folder {path}.")
+    if schema.kind == "images":
+        return _idx_images(path, schema) if idx.is_images(path) else _images(path, schema)
+    if schema.kind == "text" and schema.shape[0] == 1 and sentiment140.is_ours(path):
+        return (
+            Input(f"line {number}", cells if isinstance(cells, str) else (cells[5],))
+            for number, cells in sentiment140.rows(path, data.encoding)
+        )
+    if schema.kind == "numbers" or _has_header(path, schema):
+        return _rows(path, schema, data)
+    return _lines(path, schema, data)
