@@ -1,0 +1,175 @@
+"""The settings of recommendation."""
+
+import re
+from typing import Annotated, Literal, Self, TypeAlias, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from raytrain.config import (
+    Config,
+    Count,
+    DataConfig,
+    Encoding,
+    Int,
+    Listed,
+    ModelConfig,
+    Section,
+    TrainConfig,
+    Unset,
+    setting,
+)
+from raytrain.errors import suggest
+
+from . import models
+
+Metric: TypeAlias = Literal[
+    "ndcg", "recall", "mrr", "hit", "precision", "map", "coverage", "gini", "popularity", "tail"
+]
+Flag: TypeAlias = Annotated[bool | None, Unset]
+Number: TypeAlias = Annotated[float | None, Unset]
+Limit: TypeAlias = Annotated[Count | None, Unset]
+Width: TypeAlias = Annotated[Int, Field(ge=1, le=16384)]
+Cutoff: TypeAlias = Annotated[Int, Field(ge=1, le=100_000)]
+Column: TypeAlias = Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))]
+MAX_NEGATIVES = 10_000
+MAX_STEPS_PER_EPOCH = 400
+
+
+def _known_model(name: str) -> str:
+    if name.lower() not in (known := models.names()):
+        raise ValueError(f"expected one of {', '.join(known)}.{suggest(name, known)}".rstrip(".?"))
+    return name.lower()
+
+
+def _mode(text: str) -> str:
+    mode = text.lower().replace("labeled", "labelled")
+    sampled = re.fullmatch(r"(uni|pop)([1-9][0-9]{0,8})", mode)
+    if mode in ("full", "labelled") or (sampled and int(sampled[2]) <= MAX_NEGATIVES):
+        return mode
+    raise ValueError(f"expected full, labelled, or uniN or popN with N up to {MAX_NEGATIVES:,}")
+
+
+class InteractionData(DataConfig):
+    user: Column = setting(None, "Column of users, by name or number from 1. Absent: recognised.")
+    item: Column = setting(None, "Column of items, likewise.")
+    rating: Column = setting(None, "Column of ratings or labels, likewise. none: use no ratings.")
+    time: Column = setting(None, "Column of times, likewise. none: rows are in order of time.")
+    header: Flag = setting(None, "Whether the table has a header. Absent: as it looks.")
+    day_first: Flag = setting(None, "Whether 01/02/2024 is in February. Absent: as the dates show.")
+    encoding: Encoding = setting(
+        None,
+        "Encoding of the tables. Absent: UTF-8, UTF-16, UTF-32 or Windows-1252, as found.",
+        resumable=True,
+    )
+    dedupe: Literal["first", "last", "none"] = setting(
+        "first", "Which row of a repeated user and item stays, by time. none keeps all."
+    )
+    min_rating: Number = setting(None, "Lowest rating that is kept.")
+    max_rating: Number = setting(None, "Highest rating that is kept.")
+    listed_only: bool = setting(False, "Drop ids that the .user or .item file does not list.")
+    min_per_user: Count = setting(1, "k-core: fewest interactions of a user.")
+    min_per_item: Count = setting(1, "k-core: fewest interactions of an item.")
+    max_per_user: Limit = setting(None, "k-core: most interactions of a user.")
+    max_per_item: Limit = setting(None, "k-core: most interactions of an item.")
+    threshold: Number = setting(None, "eval.mode=labelled: ratings from this one up have label 1.")
+    split: Literal["random", "temporal", "leave_one_out", "window"] = setting(
+        "random", "How interactions are held out. Sequential models default to leave_one_out."
+    )
+    per_user: bool = setting(True, "random, temporal: split each user's rows, not all at once.")
+    window: Int = setting(1, "window: which one, from 1.", ge=1, le=100_000)
+    train_days: float = setting(25, "window: days of training, validation included.", gt=0)
+    test_days: float = setting(7, "window: days of test, and of validation.", gt=0)
+    offset_days: float = setting(0, "window: days from the first event to the first window.", ge=0)
+    shift_days: float = setting(18, "window: days from one window to the next.", gt=0)
+    sample_users: Int = setting(500, "Users in the built-in sample.", ge=1, le=1_000_000)
+
+    @model_validator(mode="after")
+    def _ranges_hold_something(self) -> Self:
+        for name in ("rating", "per_user", "per_item"):
+            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if low is not None and high is not None and low > high:
+                raise ValueError(f"data.min_{name}={low:g} is above data.max_{name}={high:g}")
+        if sum(share for share in (self.val, self.test) if isinstance(share, float)) >= 1:
+            raise ValueError(f"data.val={self.val} and data.test={self.test} leave no training")
+        if self.split == "window" and self.val != "none" and self.test_days >= self.train_days:
+            raise ValueError("data.train_days must be above data.test_days, which validation takes")
+        return self
+
+
+class RecommenderModel(ModelConfig):
+    name: Annotated[str, AfterValidator(_known_model)] = setting(
+        "bpr", f"The model: {', '.join(models.names())}. Each has defaults of its own."
+    )
+    width: Width = setting(64, "Width of the embeddings, or of multivae's code.")
+    hidden: Width = setting(128, "Width of the GRU, the feed-forward or the hidden layers.")
+    mlp: Annotated[tuple[Width, ...], Listed] = setting(
+        (128, 64), "neumf: widths of the MLP's layers.", min_length=1, max_length=64
+    )
+    layers: Int = setting(2, "Layers of lightgcn, sasrec, gru4rec and narm.", ge=1, le=64)
+    heads: Count = setting(2, "sasrec: attention heads.")
+    dropout: float = setting(0.0, "Dropout.", ge=0, le=0.99)
+    l2: float = setting(0.0, "Weight of the L2 term of bpr, lightgcn and ease.", ge=0)
+    negatives: Int = setting(1, "Negatives for each training target.", ge=1, le=MAX_NEGATIVES)
+    sampling: Literal["uniform", "popular"] = setting("uniform", "How those are drawn.")
+    loss: Literal["softmax", "bpr"] = setting("softmax", "Loss of a sequential model.")
+    history: Int = setting(50, "Latest items that a sequential model reads.", ge=1, le=4096)
+    stride: Limit = setting(
+        None, "Targets that one pass over a history trains. 1 is RecBole's way. Absent: history."
+    )
+    kl: float = setting(0.2, "multivae: final weight of the KL term.", ge=0)
+    anneal: Count = setting(200_000, "multivae: that weight grows by 1 in this many steps.")
+    noise: float = setting(0.01, "multivae: scale of the code's noise. The paper's is 1.", ge=0)
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if "heads" in models.load(self.name).uses and self.width % self.heads:
+            raise ValueError(f"model.heads={self.heads} must divide model.width={self.width}")
+        if self.stride and self.stride > self.history:
+            raise ValueError(f"model.stride={self.stride} is above model.history={self.history}")
+        return self
+
+
+class Training(TrainConfig):
+    grow_batch: bool = setting(
+        True,
+        f"Raise batch_size until an epoch has at most {MAX_STEPS_PER_EPOCH} steps. Off if you set "
+        "the size.",
+    )
+
+
+class Evaluation(Section):
+    mode: Annotated[str, AfterValidator(_mode)] = setting(
+        "full", "full ranks all items; uni100 and pop100 sample negatives; labelled scores rows."
+    )
+    k: Annotated[tuple[Cutoff, ...], Listed] = setting(
+        (10,), "Lengths of the scored lists, like 10,20.", min_length=1, max_length=20
+    )
+    metrics: Annotated[tuple[Metric, ...], Listed] = setting(
+        get_args(Metric), "Ranking metrics. The first, at the first k, is monitored.", min_length=1
+    )
+    exclude_seen: bool = setting(
+        True, "Leave a user's earlier items out of the ranking. Off for sequential models."
+    )
+
+    @property
+    def negatives(self) -> int:
+        """For each held-out item. 0 if none are sampled."""
+        return int(self.mode[3:]) if self.mode[:3] in ("uni", "pop") else 0
+
+
+class Prediction(Section):
+    k: Cutoff = setting(10, "Items that `raytrain predict` lists.", resumable=True)
+    exclude_seen: bool = setting(True, "Leave out the items that the user has.", resumable=True)
+    encoding: Encoding = setting(None, "Encoding of the input. Absent: as found.", resumable=True)
+
+
+class RecommendationConfig(Config):
+    data: InteractionData = InteractionData()
+    model: RecommenderModel = Field(default_factory=RecommenderModel)
+    train: Training = Training()
+    eval: Evaluation = Evaluation()
+    predict: Prediction = Prediction()
+
+    @property
+    def labelled(self) -> bool:
+        return self.eval.mode == "labelled"

@@ -1,0 +1,147 @@
+"""A split as examples: each is a user and a range of that user's rows, which are its targets."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from raytrain.engine.plan import derive_seed, spread
+from raytrain.task import Dataset, Indices, Seeds
+
+from . import models
+from .catalogue import CONTEXT, TRAIN, Catalogue
+from .config import RecommendationConfig
+from .lists import Lists, contains, spans
+from .negatives import Negatives
+from .recommender import Batch, Query, Targets
+
+
+class Ranges(NamedTuple):
+    user: Indices
+    first: Indices
+    end: Indices
+
+    def take(self, indices: Indices | slice) -> "Ranges":
+        return Ranges(self.user[indices], self.first[indices], self.end[indices])
+
+
+def make_query(user: Indices, history: Lists) -> Query:
+    return Query(*map(torch.from_numpy, (user, history.item, history.sizes)))
+
+
+def _ranges(catalogue: Catalogue, part: int, config: RecommendationConfig) -> Ranges:
+    reads = models.load(config.model.name).reads
+    first, end = catalogue.start(part), catalogue.end(part)
+    if reads == "sequence" and part == TRAIN:  # windows, cut from the latest row backwards
+        stride = config.model.stride or config.model.history
+        user, back = spans(np.zeros_like(end), -((first - end) // stride))
+        ends = end[user] - back * stride
+        return Ranges(user, np.maximum(first[user], ends - stride), ends)
+    if config.labelled or reads == "sequence" or (reads == "user" and part == TRAIN):
+        user, row = spans(first, end)
+        return Ranges(user, row, row + 1)
+    return Ranges(np.arange(catalogue.users), first, end).take(np.flatnonzero(end > first))
+
+
+class Examples(Dataset):
+    def __init__(self, catalogue: Catalogue, part: int, config: RecommendationConfig) -> None:
+        self.catalogue, self.part, self.config = catalogue, part, config
+        self.kind = models.load(config.model.name)
+        self.ranges = _ranges(catalogue, part, config)
+        pairwise = self.kind.objective(config.model) in ("bpr", "pointwise")
+        self.negatives = config.model.negatives if pairwise and not config.labelled else 0
+        """For each target of the loss."""
+
+    def __len__(self) -> int:
+        return len(self.ranges.user)
+
+    def lengths(self) -> Indices | None:
+        if self.kind.reads != "sequence":
+            return None
+        end = self.ranges.end - 1
+        return end - self._window_start(self.ranges.user, end)
+
+    def batch(self, indices: Indices, seeds: Seeds | None) -> "Batch | Selection":
+        if seeds is None:
+            return Selection(self, self.ranges.take(indices))
+        order = indices.argsort()  # by user, which keeps the searches for negatives in the cache
+        ranges = self.ranges.take(indices[order])
+        owner, rows = spans(ranges.first, ranges.end)
+        history, code = self.history(ranges.user, ranges.end - 1), owner
+        if self.kind.reads == "sequence":
+            code = history.sizes.cumsum()[owner] - (ranges.end[owner] - rows)
+        drawn = None
+        if self.negatives:
+            own = seeds[order][owner] + (rows - ranges.first[owner]).astype(np.uint64)
+            drawn = self._unseen.draw(ranges.user[owner], own, self.negatives)
+        return Batch(make_query(ranges.user, history), self.targets(code, rows, drawn))
+
+    def targets(self, code: Indices, rows: Indices, negatives: Indices | None) -> Targets:
+        items, labels = self.catalogue.item[rows, None].astype(np.int64), self.catalogue.label
+        return Targets(
+            torch.from_numpy(code),
+            torch.from_numpy(items if negatives is None else np.hstack([items, negatives])),
+            None if labels is None else torch.from_numpy(labels[rows]),
+        )
+
+    def _window_start(self, user: Indices, end: Indices) -> Indices:
+        return np.maximum(self.catalogue.start(CONTEXT)[user], end - self.config.model.history)
+
+    def history(self, user: Indices, end: Indices) -> Lists:
+        """Return what the model reads: the rows before `end`, or the user's training items."""
+        catalogue = self.catalogue
+        if self.kind.reads == "sequence":
+            return catalogue.lists(self._window_start(user, end), end)
+        if self.kind.reads == "set":
+            return catalogue.lists(
+                catalogue.start(TRAIN)[user], catalogue.end(TRAIN)[user]
+            ).as_sets()
+        return Lists.empty(len(user))
+
+    def _sampler(self, seen: Lists, popular: bool) -> Negatives:
+        return Negatives(seen, self.catalogue.items, self.catalogue.counts if popular else None)
+
+    @cached_property
+    def _unseen(self) -> Negatives:
+        """Held-out items can be drawn: to leave them out would tell training what they are."""
+        seen = Lists(self.catalogue.users, *self.catalogue.graph())
+        return self._sampler(seen, self.config.model.sampling == "popular")
+
+    def relevant(self, ranges: Ranges) -> Lists:
+        return self.catalogue.lists(ranges.first, ranges.end).as_sets()
+
+    def hidden(self, ranges: Ranges) -> Lists:
+        """Return the items that may not be listed: the user's earlier ones, but never a target."""
+        catalogue = self.catalogue
+        if not self.config.eval.exclude_seen:
+            return Lists.empty(len(ranges.user))
+        seen = catalogue.lists(catalogue.start(CONTEXT)[ranges.user], ranges.first)
+        if catalogue.repeats:
+            return seen.where(~contains(self.relevant(ranges).keys(), seen.keys()))
+        return seen
+
+    def fixed_negatives(self, ranges: Ranges, count: int, popular: bool) -> Indices:
+        """Draw for each target. The draws follow from `data.seed` and the target's row alone."""
+        catalogue, (owner, rows) = self.catalogue, spans(ranges.first, ranges.end)
+        first = ranges.first
+        if self.config.eval.exclude_seen:
+            first = catalogue.start(CONTEXT)[ranges.user]
+        sampler = self._sampler(catalogue.lists(first, ranges.end).as_sets(), popular)
+        seed = np.uint64(derive_seed(self.config.data.seed, "negatives"))
+        return sampler.draw(owner, spread(seed + rows.astype(np.uint64), 1)[:, 0], count)
+
+    def candidates(self, ranges: Ranges) -> Lists:
+        """Return the targets with their sampled negatives."""
+        evaluation, own = self.config.eval, self.catalogue.lists(ranges.first, ranges.end)
+        drawn = self.fixed_negatives(ranges, evaluation.negatives, evaluation.mode[:3] == "pop")
+        items = np.column_stack([own.item, drawn])
+        lists = Lists(own.count, own.owner.repeat(items.shape[1]), items.ravel())
+        return lists.where(lists.item >= 0).as_sets()
+
+
+class Selection:
+    """A batch for evaluation. Its tensors are made piece by piece, which bounds their memory."""
+
+    def __init__(self, examples: Examples, ranges: Ranges) -> None:
+        self.examples, self.ranges = examples, ranges

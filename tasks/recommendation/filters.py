@@ -1,0 +1,110 @@
+"""Removing incomplete and repeated rows, ratings out of range, and rare users and items."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raytrain.errors import UsageError
+
+from .config import InteractionData
+from .interactions import Interactions
+
+Flags = NDArray[np.bool_]
+Step = Callable[[Interactions], Flags]
+"""Tells which rows stay."""
+
+
+def _among(rows: Interactions, role: str, ids: pa.Array) -> Flags:
+    listed = pc.is_in(getattr(rows, f"{role}_ids"), ids).to_numpy(zero_copy_only=False)
+    return np.asarray(listed[getattr(rows, role)])
+
+
+def complete(rows: Interactions) -> Flags:
+    return ~(_among(rows, "user", pa.array([""])) | _among(rows, "item", pa.array([""])))
+
+
+def _unrepeated(rows: Interactions, keep: str) -> Flags:
+    pairs = rows.pairs()
+    ranked = np.sort(pairs)
+    if (ranked[1:] != ranked[:-1]).all():  # the usual case, and ten times as fast to tell
+        return np.ones(len(rows), bool)
+    order = np.lexsort([pairs] if rows.time is None else [rows.time, pairs])
+    edge = ranked[1:] != ranked[:-1]
+    stays = np.empty(len(rows), bool)
+    stays[order] = np.append(True, edge) if keep == "first" else np.append(edge, True)
+    return stays
+
+
+def _in_range(rows: Interactions, low: float | None, high: float | None) -> Flags:
+    if rows.rating is None:
+        raise UsageError(
+            "data.min_rating and data.max_rating need ratings, and the data has none. "
+            "Name their column with data.rating."
+        )
+    low, high = -np.inf if low is None else low, np.inf if high is None else high
+    return (rows.rating >= low) & (rows.rating <= high)
+
+
+def _core(rows: Interactions, data: InteractionData) -> Flags:
+    """Each removal can push others below their least count, so repeat until none is."""
+    alive = np.arange(len(rows))
+    limits = (data.min_per_user, data.max_per_user), (data.min_per_item, data.max_per_item)
+    while True:
+        stays = np.ones(len(alive), bool)
+        for codes, (least, most) in zip((rows.user[alive], rows.item[alive]), limits, strict=True):
+            counts = np.bincount(codes)
+            stays &= ((counts >= least) & (counts <= (most or len(rows))))[codes]
+        if stays.all():
+            return np.bincount(alive, minlength=len(rows)) > 0
+        alive = alive[stays]
+
+
+def _settings(data: InteractionData, *names: str) -> str:
+    """Spell out those of the settings that remove anything."""
+    unset = InteractionData()
+    changed = [name for name in names if getattr(data, name) != getattr(unset, name)]
+    return ", ".join(f"data.{name}={getattr(data, name):g}" for name in changed)
+
+
+def chosen_steps(data: InteractionData, listed: Mapping[str, pa.Array]) -> dict[str, Step]:
+    """Return the filters that the settings ask for, in order, by what they remove."""
+    steps: dict[str, Step] = {}
+    if data.dedupe != "none":
+        label = f"repeats of a user and item (data.dedupe={data.dedupe})"
+        steps[label] = partial(_unrepeated, keep=data.dedupe)
+    if told := _settings(data, "min_rating", "max_rating"):
+        step = partial(_in_range, low=data.min_rating, high=data.max_rating)
+        steps[f"ratings out of range ({told})"] = step
+    for role, ids in listed.items():
+        steps[f"{role}s not listed (data.listed_only)"] = partial(_among, role=role, ids=ids)
+    if told := _settings(data, "min_per_user", "max_per_user", "min_per_item", "max_per_item"):
+        steps[f"outside the k-core ({told})"] = partial(_core, data=data)
+    return steps
+
+
+def _census(rows: Interactions) -> NDArray[np.int64]:
+    return np.array(
+        [len(rows), *(np.count_nonzero(np.bincount(c)) for c in (rows.user, rows.item))]
+    )
+
+
+def apply(rows: Interactions, steps: Mapping[str, Step]) -> tuple[Interactions, list[str]]:
+    """Return what the steps leave, and what each of them removed."""
+    size = _census(rows)
+    notes = ["Read {:,} interactions of {:,} users and {:,} items.".format(*size)]
+    for label, step in steps.items():
+        stays = step(rows)
+        if not stays.any():
+            raise UsageError(
+                f"No interaction is left: the last {len(rows):,} were removed as {label}."
+            )
+        before = size
+        if not stays.all():
+            size = _census(rows := rows.take(stays))
+        lost = "{:,} rows, {:,} users and {:,} items".format(*(before - size))
+        notes.append(f"Removed {'nothing' if stays.all() else lost} as {label}.")
+    return rows, notes

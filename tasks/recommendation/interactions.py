@@ -1,0 +1,141 @@
+"""Reading files into arrays with one row for each interaction."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
+from raytrain.data.splits import SPLITS
+from raytrain.errors import UsageError
+
+from . import values
+from .catalogue import CONTEXT
+from .config import InteractionData
+from .roles import EXPECTED, HISTORY, NAMES, describe, find_roles
+from .sources import Source
+
+
+@dataclass(frozen=True)
+class Interactions:
+    user_ids: pa.Array
+    item_ids: pa.Array
+    user: NDArray[np.int32]
+    """A place in `user_ids`."""
+    item: NDArray[np.int32]
+    part: NDArray[np.int8]
+    rating: values.Floats | None = None
+    time: values.Floats | None = None
+
+    def __len__(self) -> int:
+        return len(self.user)
+
+    def take(self, rows: NDArray[Any]) -> Self:
+        names = ("user", "item", "part", "rating", "time")
+        columns = {name: getattr(self, name) for name in names}
+        return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
+
+    def pairs(self) -> NDArray[np.int64]:
+        """Return one number for each row's user and item."""
+        return self.user.astype(np.int64) * len(self.item_ids) + self.item
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the run does with the data."""
+
+    sequences: bool
+    labels: bool
+    ratings: bool
+    """Every row must have a rating."""
+    times: bool
+    """Where there are times, every row must have one."""
+
+
+def _ids(sheet: Sheet, column: int, role: str) -> pa.ChunkedArray:
+    try:
+        return as_texts(sheet.columns[column])
+    except pa.ArrowException:
+        kind = sheet.columns[column].type
+        raise UsageError(
+            f"{sheet.path}: the {role} column holds {kind}, and ids are text or numbers. "
+            f"Name another with data.{role}."
+        ) from None
+
+
+def _measures(
+    sheet: Sheet, roles: dict[str, int], data: InteractionData
+) -> dict[str, values.Floats]:
+    found = {}
+    try:
+        if "rating" in roles:
+            found["rating"] = values.numbers(sheet, roles["rating"], "rating")
+        if "time" in roles:
+            found["time"] = values.times(sheet, roles["time"], data.day_first)
+    except pa.ArrowException as error:
+        raise UsageError(
+            f"{sheet.path}: cannot read the ratings or times ({error}). Name other columns with "
+            "data.rating and data.time, or set them to none."
+        ) from None
+    return found
+
+
+def _unfold(sheet: Sheet, table: pa.Table, histories: pa.ChunkedArray, split: str) -> pa.Table:
+    """Make each row of a history and its next item a visit, in which only that item is a target."""
+    joined = pc.binary_join_element_wise(as_texts(histories), table["item"], " ")
+    lists = pc.utf8_split_whitespace(joined.combine_chunks())
+    visit = pc.list_parent_indices(lists).to_numpy()
+    last = np.append(visit[1:] != visit[:-1], True)
+    lines = pa.array(sheet.lines).cast(pa.string())
+    users = pc.binary_join_element_wise(table["user"], split, lines, ":").take(visit)
+    part = np.where(last, SPLITS.index(split), CONTEXT).astype(np.int8)
+    return pa.table({"user": users, "item": lists.flatten(), "part": part})
+
+
+def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> tuple[pa.Table, str]:
+    sheet = read_sheet(path, EXPECTED, data.header, data.encoding)
+    roles = find_roles(sheet, data)
+    ids = {role: _ids(sheet, roles[role], role) for role in ("user", "item")}
+    measures = _measures(sheet, roles, data)
+    whole = pc.and_(*(pc.not_equal(column, "") for column in ids.values())).to_numpy()
+    for role, needed in (("rating", needs.ratings), ("time", needs.times)):
+        gaps = np.flatnonzero(np.isnan(measures[role]) & whole) if role in measures else ()
+        if needed and len(gaps):
+            remedy = ", or take the rows' order with data.time=none" * (role == "time")
+            raise sheet.error(gaps[0], f"no {role}, and this run needs one. Fill it in{remedy}.")
+    part = np.full(len(whole), SPLITS.index(split), np.int8)
+    table = pa.table({**ids, "part": part, **measures})
+    if HISTORY in (names := [plain_name(name) for name in sheet.names or ()]):
+        if not needs.sequences:
+            raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
+        roles["history"] = names.index(HISTORY)
+        table = _unfold(sheet, table, sheet.columns[roles["history"]], split)
+    return table, describe(sheet, roles)
+
+
+def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
+    encoded = column.dictionary_encode().combine_chunks()
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, list[str]]:
+    """Return all rows, and which columns were taken. A missing id is the empty text."""
+    results = [_read_file(path, split, data, needs) for split, path in source.files.items()]
+    tables, notes = zip(*results, strict=True)
+    shared = [n for n in tables[0].column_names if all(n in each.column_names for each in tables)]
+    table = pa.concat_tables([each.select(shared) for each in tables])
+    (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])
+    others = {name: table[name].to_numpy() for name in shared[2:]}
+    return Interactions(user_ids, item_ids, user, item, **others), list(dict.fromkeys(notes))
+
+
+def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:
+    """Return the ids of a .user or .item file: its column of that role, or else its first."""
+    sheet = read_sheet(path, EXPECTED, encoding=data.encoding)
+    known = NAMES[role][0] | {plain_name(getattr(data, role) or role)}
+    column = next((n for n, name in enumerate(sheet.names or ()) if plain_name(name) in known), 0)
+    return _ids(sheet, column, role).combine_chunks()

@@ -1,0 +1,79 @@
+"""Lists of items of uneven length, one for each query."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.task import Indices
+
+
+def spans(first: Indices, end: Indices) -> tuple[Indices, Indices]:
+    """Return every position of the ranges, in order, and before them the range that each is in."""
+    sizes = end - first
+    owner = np.arange(len(sizes)).repeat(sizes)
+    return owner, np.arange(len(owner)) + (first - (sizes.cumsum() - sizes)).repeat(sizes)
+
+
+def distinct(keys: Indices) -> Indices:
+    """`np.unique`, whose hash table is many times slower on large arrays than this sort."""
+    keys = np.sort(keys)
+    return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
+
+
+def contains(ordered: Indices, keys: Indices) -> NDArray[np.bool_]:
+    return np.asarray(np.append(ordered, -1)[np.searchsorted(ordered, keys)] == keys)
+
+
+@dataclass(frozen=True)
+class Lists:
+    count: int
+    owner: Indices
+    """The list that each item is in, ascending."""
+    item: Indices
+
+    @classmethod
+    def of(cls, lists: Sequence[Indices]) -> Self:
+        owner = np.arange(len(lists)).repeat([len(each) for each in lists])
+        return cls(len(lists), owner, np.concatenate([owner[:0], *lists]))
+
+    @classmethod
+    def empty(cls, count: int) -> Self:
+        return cls(count, np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+    @classmethod
+    def from_keys(cls, count: int, keys: Indices) -> Self:
+        return cls(count, keys >> 32, keys & 0xFFFFFFFF)
+
+    @cached_property
+    def sizes(self) -> Indices:
+        return np.bincount(self.owner, minlength=self.count)
+
+    @cached_property
+    def starts(self) -> Indices:
+        return self.sizes.cumsum() - self.sizes
+
+    def keys(self) -> Indices:
+        """Return one number for each list and item."""
+        return self.owner << 32 | self.item
+
+    def places(self) -> Indices:
+        """Return each item's place in its list."""
+        return np.arange(len(self.item)) - self.starts[self.owner]
+
+    def as_sets(self) -> Self:
+        """Sort each list, and drop its repeats."""
+        return self.from_keys(self.count, distinct(self.keys()))
+
+    def where(self, stays: NDArray[np.bool_]) -> Self:
+        return type(self)(self.count, self.owner[stays], self.item[stays])
+
+    def padded(self, width: int) -> Indices:
+        """Return the start of each list as a row, filled up with −1."""
+        rows, places = np.full((self.count, width), -1), self.places()
+        fits = places < width
+        rows[self.owner[fits], places[fits]] = self.item[fits]
+        return rows

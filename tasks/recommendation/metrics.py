@@ -1,0 +1,81 @@
+"""The metrics, each computed once over all examples, by RecBole's definitions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.task import Indices
+
+from .lists import Lists, contains
+
+Floats = NDArray[np.float64]
+TAIL = 0.1
+"""Share of the training items that count as rare."""
+LOWER_IS_BETTER = ("loss", "log_loss", "mae", "rmse", "gini", "popularity")
+
+
+def hits(lists: Indices, relevant: Lists) -> NDArray[np.bool_]:
+    """Mark the listed items that are in the sorted sets."""
+    keys = np.arange(len(lists))[:, None] << 32 | np.maximum(lists, 0)
+    return contains(relevant.keys(), keys) & (lists >= 0)
+
+
+def _accuracy(found: NDArray[np.bool_], relevant: Indices, k: int) -> dict[str, Floats]:
+    ranks, count = np.arange(1, found.shape[1] + 1), found.sum(1)
+    gains, possible = 1 / np.log2(ranks + 1), np.minimum(relevant, k)
+    return {
+        "ndcg": (found * gains).sum(1) / gains.cumsum()[possible - 1],
+        "recall": count / relevant,
+        "mrr": (found / ranks).max(1),
+        "hit": np.minimum(count, 1.0),
+        "precision": count / k,
+        "map": (found * found.cumsum(1) / ranks).sum(1) / possible,
+    }
+
+
+def _variety(lists: Indices, counts: Indices) -> dict[str, Floats]:
+    listed, items = lists >= 0, len(counts)
+    shown = np.sort(np.bincount(lists[listed], minlength=items))
+    trained = np.flatnonzero(counts)
+    rare = np.zeros(items, bool)
+    rarest_first = trained[counts[trained].argsort(kind="stable")]
+    rare[rarest_first[: max(1, int(TAIL * len(trained)))]] = True
+    lengths = np.maximum(listed.sum(1), 1)
+    return {
+        "coverage": shown > 0,
+        "gini": (2 * np.arange(1, items + 1) - items - 1) * shown / max(1, shown.sum()),
+        "popularity": (counts[lists] * listed).sum(1) / lengths,
+        "tail": (rare[lists] & listed).sum(1) / lengths,
+    }
+
+
+def of_lists(
+    lists: Indices, relevant: Lists, counts: Indices, names: Sequence[str], cutoffs: Sequence[int]
+) -> dict[str, float]:
+    """Score rows of items, best first, where −1 fills a short list. `counts` are of training."""
+    found, scores = hits(lists, relevant), {}
+    for k in cutoffs:
+        terms = _accuracy(found[:, :k], relevant.sizes, k) | _variety(lists[:, :k], counts)
+        scores |= {f"{name}_at_{k}": float(terms[name].mean()) for name in names}
+    return scores
+
+
+def auc(labels: Floats, estimates: Floats) -> float:
+    """The chance that a row with label 1 is above one with label 0. A tie counts half."""
+    _, group, sizes = np.unique(estimates, return_inverse=True, return_counts=True)
+    ranks, ones = (sizes.cumsum() - (sizes - 1) / 2)[group], labels > 0.5
+    count = int(ones.sum())
+    return float((ranks[ones].sum() - count * (count + 1) / 2) / (count * (len(labels) - count)))
+
+
+def of_labels(labels: Floats, estimates: Floats, binary: bool) -> dict[str, float]:
+    """AUC is left out where all labels are the same."""
+    errors, scores = estimates - labels, {}
+    if binary:
+        if 0 < (labels > 0.5).sum() < len(labels):
+            scores["auc"] = auc(labels, estimates)
+        clipped = estimates.clip(1e-15, 1 - 1e-15)
+        likelihoods = labels * np.log(clipped) + (1 - labels) * np.log1p(-clipped)
+        scores["log_loss"] = -float(likelihoods.mean())
+    return scores | {"rmse": float(np.sqrt((errors**2).mean())), "mae": float(abs(errors).mean())}

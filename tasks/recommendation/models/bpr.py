@@ -1,0 +1,10 @@
+"""Matrix factorisation with Bayesian personalised ranking (Rendle et al., 2009)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..factors import Factors
+
+
+class Bpr(Factors):
+    defaults: ClassVar[Mapping[str, Any]] = {"optim.lr": 3e-3, "model.l2": 0.003}

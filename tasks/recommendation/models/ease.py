@@ -1,0 +1,69 @@
+"""EASE, a linear autoencoder with a closed form (Steck, 2019)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raytrain.errors import UsageError
+from raytrain.task import Loss
+
+from ..catalogue import Catalogue
+from ..config import RecommenderModel
+from ..recommender import ClosedForm, Query
+
+MAX_ITEMS = 30_000
+
+
+class Ease(ClosedForm):
+    """A query's code is its row of scores."""
+
+    reads = "set"
+    defaults: ClassVar[Mapping[str, Any]] = {**ClosedForm.defaults, "model.l2": 250}
+    uses = ("l2",)
+
+    def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self.weights = nn.Buffer(torch.zeros(catalogue.items, catalogue.items))
+
+    @classmethod
+    def check(cls, catalogue: Catalogue) -> None:
+        if catalogue.items > MAX_ITEMS:
+            raise UsageError(
+                f"ease inverts a matrix of items × items, and {catalogue.items:,} items are over "
+                f"its limit of {MAX_ITEMS:,}. Raise data.min_per_item, or choose another model."
+            )
+
+    def fit(self) -> Loss:
+        """The loss is the squared error of the rebuilt histories, for each interaction."""
+        from scipy.sparse import csr_array
+
+        catalogue, l2 = self.catalogue, self.settings.l2
+        user, item = catalogue.graph()
+        seen = csr_array((np.ones(len(user)), (user, item)), (catalogue.users, catalogue.items))
+        matrix = torch.from_numpy((seen.T @ seen).toarray()).to(self.device)
+        matrix.diagonal().add_(l2)
+        matrix, failed = torch.linalg.cholesky_ex(matrix)
+        if failed:
+            raise UsageError(f"With model.l2={l2:g}, ease's matrix has no inverse. Raise it.")
+        matrix = torch.cholesky_inverse(matrix)
+        diagonal = matrix.diagonal().clone()
+        matrix /= -diagonal
+        self.weights.copy_(matrix).fill_diagonal_(0)
+        return Loss((1 / diagonal).sum() - l2 * matrix.norm().square(), len(user))
+
+    def encode(self, query: Query) -> Tensor:
+        starts = query.lengths.cumsum(0) - query.lengths
+        return functional.embedding_bag(query.history, self.weights, starts, mode="sum")
+
+    def encoding_floats(self, length: int) -> int:
+        return self.catalogue.items
+
+    def score_all(self, codes: Tensor) -> Tensor:
+        return codes.clone()
+
+    def score(self, codes: Tensor, rows: Tensor, items: Tensor) -> Tensor:
+        return codes[rows[:, None], items]

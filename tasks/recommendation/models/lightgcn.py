@@ -1,0 +1,77 @@
+"""LightGCN: factors that are smoothed over the graph of interactions (He et al., 2020)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..catalogue import Catalogue
+from ..config import RecommenderModel
+from ..factors import Factors
+from ..recommender import Batch, Query, lookup
+
+
+class _Smooth(torch.autograd.Function):
+    """The map is linear and symmetric, so its backward pass is the map itself."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, model: "LightGcn") -> Tensor:
+        context.model = model
+        return model.smooth(rows)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.model.smooth(gradient.contiguous()), None
+
+
+class LightGcn(Factors):
+    defaults: ClassVar[Mapping[str, Any]] = {"optim.lr": 0.01, "model.l2": 1e-3}
+    uses = (*Factors.uses, "layers")
+
+    def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue, nn.init.xavier_uniform_)
+        user, item = catalogue.graph()
+        item = item + catalogue.users
+        nodes = catalogue.users + catalogue.items
+        by_item = np.sort(item * nodes + user) % nodes
+        degrees = np.bincount(np.append(user, item), minlength=nodes)
+        neighbours = np.append(item, by_item)
+        weights = (degrees.repeat(degrees) * degrees[neighbours]) ** -0.5
+        self.neighbours = nn.Buffer(torch.from_numpy(neighbours), persistent=False)
+        self.starts = nn.Buffer(torch.from_numpy(degrees.cumsum() - degrees), persistent=False)
+        self.weights = nn.Buffer(torch.from_numpy(weights).float(), persistent=False)
+        self._smoothed: tuple[Tensor, ...] = ()
+
+    def smooth(self, rows: Tensor) -> Tensor:
+        total = rows.clone()
+        for _ in range(self.settings.layers):
+            # This is a sparse matrix product, and on a CPU the fastest that torch has.
+            rows = functional.embedding_bag(
+                self.neighbours, rows, self.starts, mode="sum", per_sample_weights=self.weights
+            )
+            total += rows
+        return total.div_(self.settings.layers + 1)
+
+    def _tables(self) -> tuple[Tensor, ...]:
+        """Smooth once for each training pass, and once for a whole evaluation."""
+        if not self._smoothed:
+            rows = _Smooth.apply(torch.cat([self.users, self.items]), self)
+            self._smoothed = rows.split([len(self.users), len(self.items)])
+        return self._smoothed
+
+    def train(self, mode: bool = True) -> Self:
+        self._smoothed = ()
+        return super().train(mode)
+
+    def loss(self, batch: Batch) -> Tensor:
+        total, self._smoothed = super().loss(batch), ()
+        return total
+
+    def encode(self, query: Query) -> Tensor:
+        return lookup(self._tables()[0], query.user)
+
+    def vectors(self) -> Tensor:
+        return self._tables()[1]

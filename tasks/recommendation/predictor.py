@@ -1,0 +1,118 @@
+"""Recommending for the users, or the histories, of a file."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain.engine.loading import to_device
+from raytrain.errors import quote
+from raytrain.task import Indices, Predictor
+
+from . import ranking
+from .catalogue import CONTEXT, TEST, TRAIN
+from .config import RecommendationConfig
+from .examples import make_query
+from .lists import Lists
+from .recommender import Recommender
+from .requests import Request, read_requests
+
+
+class Recommendations(Predictor[Request]):
+    """A user's history is all that the run's data has of them, held-out rows included."""
+
+    def __init__(self, model: Recommender, config: RecommendationConfig) -> None:
+        self.model, self.config, self.catalogue = model, config, model.catalogue
+        self.k = min(config.predict.k, self.catalogue.items)
+
+    @cached_property
+    def users(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.catalogue.user_ids)}
+
+    @cached_property
+    def items(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.catalogue.item_ids)}
+
+    def read(self, path: Path) -> Iterable[Request]:
+        return read_requests(path, self.config, self.users, self.items)
+
+    def _history(self, request: Request) -> Indices:
+        catalogue = self.catalogue
+        if request.history is not None:
+            return np.array([self.items[i] for i in request.history if i in self.items], np.int64)
+        if (user := self.users.get(request.user or "")) is None:
+            return np.zeros(0, np.int64)
+        rows = slice(catalogue.start(CONTEXT)[user], catalogue.end(TEST)[user])
+        return catalogue.item[rows].astype(np.int64)
+
+    def _knows(self, request: Request, history: Indices) -> bool:
+        if self.model.reads != "user":
+            return len(history) > 0
+        user = self.users.get(request.user or "")
+        return (
+            user is not None and self.catalogue.end(TRAIN)[user] > self.catalogue.start(TRAIN)[user]
+        )
+
+    def _hidden(self, histories: Sequence[Indices]) -> Lists:
+        hide = self.config.predict.exclude_seen
+        return Lists.of(histories) if hide else Lists.empty(len(histories))
+
+    def _personal(self, users: Indices, histories: Sequence[Indices]) -> tuple[Any, Any]:
+        model, read = self.model, Lists.empty(len(users))
+        if model.reads == "sequence":
+            read = Lists.of([each[-self.config.model.history :] for each in histories])
+        elif model.reads == "set":
+            read = Lists.of(histories).as_sets()
+        query = to_device(make_query(users, read), model.device, self.config.train.precision)
+        with torch.autocast(model.device.type, enabled=False):
+            scores, items = ranking.rank_all(
+                model, model.encode(query), self._hidden(histories), self.k
+            )
+        return items.tolist(), (
+            model.estimates(scores) if self.config.labelled else scores
+        ).tolist()
+
+    def _listing(self, items: Sequence[int], scores: Sequence[float]) -> dict[str, Any]:
+        pairs = [pair for pair in zip(items, scores, strict=True) if pair[0] >= 0]
+        return {
+            "items": [self.catalogue.item_ids[item] for item, _ in pairs],
+            "scores": [float(f"{score:.7g}") for _, score in pairs],
+        }
+
+    def _warning(self, request: Request, known: bool) -> str | None:
+        if strange := [name for name in request.history or () if name not in self.items]:
+            more = f" and {len(strange) - 1:,} more" * (len(strange) > 1)
+            return f"the history's unknown items are passed over: {quote(strange[0])}{more}."
+        if request.history and self.model.reads == "user":
+            return f"{self.config.model.name} reads no history, and only leaves its items out."
+        if not known:
+            who = (
+                "an empty history" if request.history is not None else f"user {quote(request.user)}"
+            )
+            return f"the model knows nothing of {who}, so the items are the popular ones."
+        return None
+
+    def answer(self, inputs: Sequence[Request]) -> list[dict[str, Any]]:
+        catalogue, histories = self.catalogue, [self._history(each) for each in inputs]
+        known = np.array([self._knows(*pair) for pair in zip(inputs, histories, strict=True)])
+        answers: list[dict[str, Any]] = [{"user": each.user} for each in inputs]
+        numbers = np.flatnonzero(known)
+        longest = min(max(map(len, histories)), self.config.model.history)
+        cost = max(catalogue.items, self.model.encoding_floats(longest))
+        for piece in ranking.pieces(np.full(len(numbers), cost)):
+            own = numbers[piece]
+            users = np.array([self.users.get(inputs[n].user or "", 0) for n in own])
+            found = self._personal(users, [histories[n] for n in own])
+            for number, items, scores in zip(own, *found, strict=True):
+                answers[number] |= self._listing(items, scores)
+        for number in np.flatnonzero(~known):
+            hidden = self._hidden([histories[number]])
+            [items] = ranking.popular_unseen(catalogue.by_popularity, hidden, self.k)
+            answers[number] |= self._listing(items, catalogue.counts[items]) | {"fallback": True}
+        for answer, request, personal in zip(answers, inputs, known, strict=True):
+            if warning := self._warning(request, personal):
+                answer["warning"] = warning
+        return answers

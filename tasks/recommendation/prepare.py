@@ -1,0 +1,164 @@
+"""Checking the settings against the model and the data, and caching the catalogue."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from raytrain.data import cache
+from raytrain.data.splits import SPLITS
+from raytrain.errors import UsageError
+from raytrain.task import OwnSteps, Prepared
+
+from . import metrics, models
+from .build import Account, build
+from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue
+from .config import MAX_STEPS_PER_EPOCH, RecommendationConfig, RecommenderModel
+from .examples import Examples
+from .interactions import Needs
+from .recommender import ClosedForm
+from .sources import locate
+
+FORMAT = 1
+ACCOUNT = "account.json"
+
+
+def _check(config: RecommendationConfig) -> None:
+    name, kind = config.model.name, models.load(config.model.name)
+    if kind.reads == "sequence" and config.data.split == "random":
+        raise UsageError(
+            f"{name} reads items in their order, which data.split=random would shuffle. Choose "
+            "leave_one_out, temporal or window."
+        )
+    if config.labelled and not kind.takes_labels:
+        able = ", ".join(each for each in models.names() if models.load(each).takes_labels)
+        raise UsageError(f"{name} only ranks. The models for eval.mode=labelled are: {able}.")
+    if config.data.threshold is not None and not config.labelled:
+        raise UsageError(
+            "data.threshold makes labels for eval.mode=labelled. To rank only items with high "
+            "ratings, set data.min_rating."
+        )
+
+
+def _unused(config: RecommendationConfig) -> list[str]:
+    kind, given = models.load(config.model.name), config.model.model_dump(exclude={"name"})
+    usual = RecommenderModel().model_dump()
+    unused = [
+        f"model.{k}" for k, value in given.items() if k not in kind.uses and value != usual[k]
+    ]
+    return [f"{config.model.name} does not use {', '.join(unused)}."] if unused else []
+
+
+def _cached(config: RecommendationConfig, home: Path) -> Path:
+    data, sequences = config.data, models.load(config.model.name).reads == "sequence"
+    source = locate(data.path, data.listed_only) if data.path else None
+    rated = config.labelled or (data.min_rating, data.max_rating) != (None, None)
+    needs = Needs(sequences, labels=config.labelled, ratings=rated, times=data.split != "random")
+
+    def fill(folder: Path) -> None:
+        files, account = build(source, data, needs)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        (folder / ACCOUNT).write_text(json.dumps(asdict(account)))
+
+    paths = [*source.files.values(), *source.lists.values()] if source else []
+    key = FORMAT, data.model_dump(mode="json"), asdict(needs), cache.stamps(paths)
+    return cache.entry(home, "recommendation", key, fill)
+
+
+def _metrics(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
+    evaluation = config.eval
+    names = [f"{name}_at_{k}" for k in evaluation.k for name in evaluation.metrics]
+    if catalogue.label is not None:
+        part = TRAIN if config.train.overfit else VAL
+        labels = catalogue.label[catalogue.rows(part)[1][: config.train.overfit or None]]
+        labels = labels.astype(float) if len(labels) else np.array([0.0, 1.0])
+        names = list(metrics.of_labels(labels, labels, catalogue.binary))
+    return [*names, "loss"] if models.load(config.model.name).objective(config.model) else names
+
+
+def _protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, str]:
+    evaluation, sequences = config.eval, models.load(config.model.name).reads == "sequence"
+    if config.labelled:
+        threshold, labels = config.data.threshold, "0 or 1" if catalogue.binary else "the ratings"
+        labels = labels if threshold is None else f"1 from a rating of {threshold:g}"
+        return {
+            "evaluation": f"labelled, labels are {labels}",
+            "baseline": "each item's mean label",
+        }
+    mode = f"full ranking of {catalogue.items:,} items"
+    if evaluation.negatives:
+        how = "uniformly" if evaluation.mode[:3] == "uni" else "by training counts"
+        mode = (
+            f"{evaluation.mode}: {evaluation.negatives:,} negatives for each target, drawn {how}; "
+            "not comparable with full ranking"
+        )
+    return {
+        "evaluation": f"{mode}, averaged over {'targets' if sequences else 'users'}",
+        "seen_items": "left out" if evaluation.exclude_seen else "ranked like any other",
+        "baseline": "popularity in training",
+    }
+
+
+def _doubts(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
+    doubts, rows = [], {part: catalogue.end(part) - catalogue.start(part) for part in (0, 1, 2)}
+    for name, part, share in (("val", VAL, config.data.val), ("test", TEST, config.data.test)):
+        if share != "none" and not rows[part].any():
+            doubts.append(f"The {name} split is empty: too few interactions fall to it.")
+    cold = int(((rows[TRAIN] == 0) & (rows[VAL] + rows[TEST] > 0)).sum())
+    if cold and models.load(config.model.name).reads != "sequence":
+        doubts.append(
+            f"{cold:,} held-out users have no training rows. They are scored all the same."
+        )
+    if catalogue.label is not None and np.ptp(catalogue.label) == 0:
+        doubts.append(
+            f"Every label is {catalogue.label[0]:g}. Check data.threshold and data.rating."
+        )
+    return doubts
+
+
+def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, Any]:
+    train, kind = config.train, models.load(config.model.name)
+    settings: dict[str, Any] = {}
+    if issubclass(kind, ClosedForm):
+        settings["train.steps"] = 1
+    elif train.grow_batch and kind.reads == "user":
+        # Each step updates every row of the tables, so a fixed batch would cost rows × examples.
+        least = -(-sizes["train"] // MAX_STEPS_PER_EPOCH)
+        settings["train.batch_size"] = max(train.batch_size, least)
+    if not sizes["val"] and not train.overfit:
+        settings["train.patience"] = 0
+    return settings
+
+
+def prepare(config: RecommendationConfig, home: Path) -> Prepared:
+    _check(config)
+    folder = _cached(config, home)
+    catalogue, kind = Catalogue.from_folder(folder), models.load(config.model.name)
+    kind.check(catalogue)
+    account = Account(**json.loads((folder / ACCOUNT).read_text()))
+    sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
+    rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))
+    modes: dict[str, Literal["min", "max"]] = {
+        name: "min" if name.partition("_at_")[0] in metrics.LOWER_IS_BETTER else "max"
+        for name in _metrics(config, catalogue)
+    }
+    return Prepared(
+        folder=folder,
+        fingerprint=cache.digest([cache.file_digest(folder / name) for name in FILES]),
+        examples=sizes,
+        metrics=modes,
+        assets=catalogue.assets,
+        skipped=account.skipped,
+        synthetic=config.data.path is None,
+        notes=[
+            *account.notes,
+            f"Interactions, split {account.protocol['split']}: {', '.join(rows)}.",
+        ],
+        warnings=[*account.warnings, *_doubts(config, catalogue), *_unused(config)],
+        settings=_settings(config, sizes),
+        protocol=account.protocol | _protocol(config, catalogue),
+        own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,
+    )

@@ -1,0 +1,89 @@
+"""Reading what `raytrain predict` is asked: one user a line, or a table of users and histories."""
+
+import json
+import re
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raytrain.data.columns import BLANKS, plain_name
+from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, as_text, column_name, read_table
+from raytrain.data.text import open_bytes, read_text, split_lines
+from raytrain.errors import UsageError
+
+from .config import RecommendationConfig
+from .roles import HISTORY, NAMES
+
+HISTORIES = ("history", HISTORY, f"{HISTORY}_token_seq", "items")
+
+
+class Request(NamedTuple):
+    user: str | None
+    history: list[str] | None = None
+    """Oldest first. It stands in for the history that the run has."""
+
+
+def _history(cell: Any, items: Container[str]) -> list[str] | None:
+    if isinstance(cell, str) and cell.startswith("[") and cell not in items:
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if isinstance(cell, list):
+        return [as_text(each) for each in cell]
+    if not (text := as_text(cell)) or text in items:
+        return [text] if text else None
+    separator = next((sign for sign in "|;," if sign in text), None)
+    parts = (part.strip() for part in text.split(separator))
+    return [part if part in items else part.strip("[]'\"") for part in parts if part]
+
+
+def _from_table(
+    path: Path, names: list[str], encoding: str | None, items: Container[str]
+) -> Iterator[Request]:
+    table = read_table(path, [*names, *HISTORIES], encoding)
+    user, history = table.find(*names), table.find(*HISTORIES)
+    if user is None and history is None:
+        table.require("user")
+    for row in table.rows:
+        name = as_text(row.cells.get(user or ""))
+        request = Request(name or None, _history(row.cells.get(history or ""), items))
+        if request == (None, None):
+            raise table.error(row, "there is neither a user nor a history.")
+        yield request
+
+
+def _lone_id(line: str, users: Container[str]) -> str:
+    """Take off what a spreadsheet puts around a single column, unless it is part of a known id."""
+    if (text := line.strip(BLANKS)) in users:
+        return text
+    text = text.rstrip(BLANKS + ",;")
+    if quoted := re.fullmatch(r'"(.*)"', text):
+        return quoted[1].replace('""', '"').strip(BLANKS)
+    return "" if text.startswith("# ") else text
+
+
+def read_requests(
+    path: Path, config: RecommendationConfig, users: Container[str], items: Container[str]
+) -> list[Request]:
+    """A text file is a table if it is JSON, or if a line near its top names a column of users."""
+    encoding, own = config.predict.encoding, [plain_name(config.data.user or "user")]
+    names = [*own, *(name for tier in NAMES["user"] for name in sorted(tier)), "users_id", "id"]
+    names = [name + kind for name in names if not name.isdigit() for kind in ("", "_token")]
+    with open_bytes(path) as file:
+        parquet = file.read(4) == b"PAR1"
+    text = "" if parquet else read_text(path, MAX_BYTES, encoding)
+    if parquet or re.match(r'\s*(\{\s*"|\[\s*\{)', text):
+        return list(_from_table(path, names, encoding, items))
+    if text.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return [Request(as_text(each)) for each in json.loads(text)]
+    lines = split_lines(text, path)
+    for line in islice(filter(str.strip, lines), HEADER_WITHIN):
+        if _lone_id(line, users) in users:
+            break
+        if {column_name(cell) for cell in re.split(r"[\t,;|]", line)} & {*names, *HISTORIES}:
+            return list(_from_table(path, names, encoding, items))
+    if not (ids := [name for line in lines if (name := _lone_id(line, users))]):
+        raise UsageError(f"{path} names no user.")
+    return [Request(name) for name in ids]

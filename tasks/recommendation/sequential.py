@@ -1,0 +1,74 @@
+"""Models that read a history in order, and predict the next item at every position in one pass."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .config import RecommenderModel
+from .recommender import Batch, Objective, Query, Recommender, lookup
+
+BLOCK = 10
+"""Positions that attend at once in `additive_attention`."""
+
+
+class Sequential(Recommender):
+    reads = "sequence"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "data.split": "leave_one_out",
+        "data.dedupe": "none",
+        "eval.exclude_seen": False,
+        "train.batch_tokens": 1024,
+    }
+    uses: ClassVar[tuple[str, ...]] = (
+        *("width", "dropout", "loss", "history", "stride", "negatives", "sampling"),
+    )
+    items: Tensor
+
+    @classmethod
+    def objective(cls, settings: RecommenderModel) -> Objective:
+        return settings.loss
+
+    def states(self, embedded: Tensor) -> Tensor:
+        """From (queries, positions, width) to the same. A position must not read later ones.
+
+        Padding comes after a history, so it needs no mask.
+        """
+        raise NotImplementedError
+
+    def _all_states(self, query: Query) -> tuple[Tensor, Tensor]:
+        """Return the states of the padded histories as rows, and the rows of the real positions."""
+        positions = torch.arange(int(query.lengths.max()), device=query.lengths.device)
+        real = positions < query.lengths[:, None]
+        padded = torch.zeros_like(real, dtype=torch.int64).masked_scatter_(real, query.history)
+        states = self.states(lookup(self.items, padded))
+        return states.flatten(0, 1), real.flatten().nonzero()[:, 0]
+
+    def encode(self, query: Query) -> Tensor:
+        states, real = self._all_states(query)
+        return states[real[query.lengths.cumsum(0) - 1]]
+
+    def encoding_floats(self, length: int) -> int:
+        settings = self.settings
+        return length * (BLOCK * max(settings.width, settings.hidden) + settings.heads * length)
+
+    def vectors(self) -> Tensor:
+        return self.items
+
+    def loss(self, batch: Batch) -> Tensor:
+        """In training, a target's code is that of a place in `query.history`."""
+        states, real = self._all_states(batch.query)
+        codes = lookup(states, real[batch.targets.code])
+        own = torch.arange(len(codes), device=codes.device)
+        return self.losses(codes, batch.targets._replace(code=own)).sum()
+
+
+def additive_attention(queries: Tensor, keys: Tensor, values: Tensor, vector: Tensor) -> Tensor:
+    """At each position t, sum `vector · sigmoid(queries[t] + keys[s])` × `values[s]` over s ≤ t."""
+    sums = []
+    for start in range(0, queries.shape[1], BLOCK):  # blocks leave out most pairs with s > t
+        end = start + BLOCK
+        weights = (queries[:, start:end, None] + keys[:, None, :end]).sigmoid_() @ vector
+        sums.append(weights.tril(start) @ values[:, :end])
+    return torch.cat(sums, 1)

@@ -1,0 +1,106 @@
+"""The task as the engine sees it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from raytrain.data.splits import SPLITS
+from raytrain.engine.group import Group
+from raytrain.engine.update import Update
+from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+
+from . import evaluation, models
+from .catalogue import FILES, Catalogue
+from .config import RecommendationConfig
+from .examples import Examples, Selection
+from .predictor import Recommendations
+from .prepare import prepare
+from .recommender import Batch, ClosedForm, Recommender
+from .updates import Fit, NumberedStep
+
+
+class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
+    """Recommend items to users, with RecBole's models and protocols."""
+
+    settings = RecommendationConfig
+    loss_unit = "targets"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "train.batch_size": 2048,
+        "train.eval_batch_size": 1024,
+        "train.epochs": 300,
+        "train.patience": 10,
+        "train.log_every": "1ep",
+        "optim.weight_decay": 0,
+        "checkpoint.every": "10ep",
+        "checkpoint.keep": 1,
+    }
+
+    def __init__(self, config: RecommendationConfig) -> None:
+        super().__init__(config)
+        self._catalogue: Catalogue | None = None
+        self._baselines: dict[tuple[int, int], dict[str, float]] = {}
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        name = str(given.get("model.name", "bpr")).lower()
+        kind = models.load(name if name in models.names() else "bpr")
+        defaults = {**cls.defaults, **kind.defaults}
+        if "train.batch_size" in given:
+            defaults |= {"train.batch_tokens": None, "train.grow_batch": False}
+        return defaults
+
+    def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
+        return prepare(self.config, cache)
+
+    def _shared(self, assets: Assets) -> Catalogue:
+        """The splits and the model use one copy."""
+        if self._catalogue is None or self._catalogue.assets != assets:
+            self._catalogue = Catalogue.from_assets(assets)
+        return self._catalogue
+
+    def open(self, folder: Path, split: str) -> Examples:
+        catalogue = self._shared({name: (folder / name).read_bytes() for name in FILES})
+        return Examples(catalogue, SPLITS.index(split), self.config)
+
+    def build_model(self, assets: Assets) -> Recommender:
+        return models.load(self.config.model.name)(self.config.model, self._shared(assets))
+
+    def loss(self, model: Recommender, batch: Batch) -> Loss:
+        return Loss(model.loss(batch), len(batch.targets.items))
+
+    def update(self, model: Recommender, group: Group) -> Update[Any]:
+        return (
+            Fit(model, group) if isinstance(model, ClosedForm) else NumberedStep(self, model, group)
+        )
+
+    def predict(self, model: Recommender, batch: Selection) -> dict[str, Any]:
+        return evaluation.predict(model, batch.examples, batch.ranges)
+
+    def score(self, data: Examples, predictions: pa.Table) -> dict[str, float]:
+        if (key := (data.part, len(predictions))) not in self._baselines:
+            self._baselines[key] = evaluation.baseline(data, len(predictions))
+        return evaluation.score(data, predictions) | self._baselines[key]
+
+    def report(self, data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
+        return evaluation.report(data, predictions)
+
+    def predictor(self, model: Recommender, assets: Assets) -> Recommendations:
+        return Recommendations(model, self.config)
+
+    def adapt(self, weights: Weights, theirs: Assets, model: Recommender, ours: Assets) -> Weights:
+        """Move the rows of users and items to where this catalogue has them."""
+        old, new, own = Catalogue.from_assets(theirs), model.catalogue, model.state_dict()
+        ids = {"user": (old.user_ids, new.user_ids), "item": (old.item_ids, new.item_ids)}
+        weights = dict(weights)
+        for role, (before, after) in ids.items():
+            rows = {name: row for row, name in enumerate(before)}
+            kept = [row for row, name in enumerate(after) if name in rows]
+            sources = [rows[after[row]] for row in kept]
+            for key in (key for key in own if key.startswith(role) and key in weights):
+                if weights[key].shape == (len(before), *own[key].shape[1:]):
+                    moved = own[key].cpu().clone()
+                    moved[kept] = weights[key][sources].to(moved.dtype)
+                    weights[key] = moved
+        return weights

@@ -1,0 +1,158 @@
+"""Reading a column of ratings or times, however its numbers and dates are written."""
+
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raytrain.data.columns import Sheet, as_texts
+from raytrain.errors import UsageError, quote
+
+Floats = NDArray[np.float64]
+ABSENT = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "?")
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+GROUPED = r"^[+-]?\d{1,3}((,\d{3}){2,}|(,\d{3})+\.\d*|([ '’\x{a0}\x{202f}]\d{3})+([.,]\d*)?)$"
+DOT_GROUPED = r"^[+-]?\d{1,3}((\.\d{3}){2,}|(\.\d{3})+,\d*)$"
+THOUSANDS_OR_DECIMALS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+YEAR_LAST = r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4}|\d{2})\b"
+HAS_A_DAY = r"\d{4}\D+\d|\d\D+\d{4}|\d{8}|\d[-/ ][A-Za-z]{3,}[-/ ]\d\d"
+
+
+def _present(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    text = as_texts(column)
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(ABSENT)), None, text)
+
+
+def _first(flags: pa.ChunkedArray) -> int | None:
+    row: int = pc.index(flags, True).as_py()
+    return row if row >= 0 else None
+
+
+def _floats(column: pa.ChunkedArray) -> Floats:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
+
+
+def _respelled(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Take out the marks between thousands, and turn a decimal comma into a point."""
+    text = pc.replace_substring_regex(text, "^'", "")  # a spreadsheet's mark of text
+    for old, new in (("−", "-"), (r"(?i)^(true|yes)$", "1"), (r"(?i)^(false|no)$", "0")):
+        text = pc.replace_substring_regex(text, old, new)
+    for pattern, marks in ((GROUPED, r"(?:[ '’\x{a0}\x{202f}]|,(\d{3}))"), (DOT_GROUPED, r"\.()")):
+        joined = pc.replace_substring_regex(text, marks, r"\1")
+        text = pc.if_else(pc.match_substring_regex(text, pattern), joined, text)
+    return pc.replace_substring_regex(text, r"^([+-]?\d*),(\d+([eE][+-]?\d+)?)$", r"\1.\2")
+
+
+def _refusal(sheet: Sheet, column: int, row: int, role: str, problem: str) -> UsageError:
+    value = quote(sheet.columns[column][row].as_py())
+    return sheet.error(
+        row,
+        f"the {role} {value} {problem}. Mend it, name another column with data.{role}, or set "
+        f"data.{role}=none.",
+    )
+
+
+def looks_like_dates(column: pa.ChunkedArray) -> bool:
+    if pa.types.is_temporal(column.type):
+        return True
+    text = _respelled(_present(column[:1000])).drop_null()
+    numbers = pc.sum(pc.match_substring_regex(text, NUMBER)).as_py() or 0
+    dates = pc.sum(pc.match_substring_regex(text, f"{HAS_A_DAY}|{YEAR_LAST}")).as_py() or 0
+    return bool(2 * numbers < len(text) and dates)
+
+
+def numbers(sheet: Sheet, column: int, role: str) -> Floats:
+    """Return a column's numbers. An absent one is NaN."""
+    cells = sheet.columns[column]
+    try:
+        values = _floats(cells)
+    except pa.ArrowException:
+        written = _present(cells)
+        text = _respelled(written)
+        if (row := _first(pc.invert(pc.match_substring_regex(text, NUMBER)))) is not None:
+            raise _refusal(sheet, column, row, role, "is not a number") from None
+        unclear = _first(pc.match_substring_regex(written, THOUSANDS_OR_DECIMALS))
+        decimals = _first(pc.match_substring_regex(written, r"^[^,]*,(\d\d?|\d{4,})$|^0,"))
+        if unclear is not None and decimals is None:
+            problem = "may have a decimal comma or a comma between thousands"
+            raise _refusal(sheet, column, unclear, role, problem) from None
+        values = _floats(text)
+    if len(huge := np.flatnonzero(np.abs(values) > 1e30)):
+        raise _refusal(sheet, column, int(huge[0]), role, "is too large")
+    return values
+
+
+def _year_first(
+    sheet: Sheet, column: int, text: pa.ChunkedArray, day_first: bool | None
+) -> pa.ChunkedArray:
+    """Rewrite dates like 31/01/2024, in the one order that the whole column allows."""
+    if (row := _first(pc.match_substring_regex(text, YEAR_LAST))) is None:
+        return text
+    if day_first is None:
+        above_12 = r"(1[3-9]|[23]\d)[-/.]"
+        day_first, month_first = (
+            _first(pc.match_substring_regex(text, pattern)) is not None
+            for pattern in (f"^{above_12}", rf"^\d\d?[-/.] ?{above_12}")
+        )
+        if day_first == month_first:
+            raise sheet.error(
+                row,
+                f"the dates do not show whether {quote(sheet.columns[column][row].as_py())} has "
+                "the day or the month first. Set data.day_first=true or data.day_first=false.",
+            )
+    text = pc.replace_substring_regex(text, YEAR_LAST, r"\3-\2-\1" if day_first else r"\3-\1-\2")
+    for short, century in ((r"^([0-6]\d-\d)", r"20\1"), (r"^([7-9]\d-\d)", r"19\1")):
+        text = pc.replace_substring_regex(text, short, century)
+    return text
+
+
+def _free_dates(text: pa.ChunkedArray) -> Floats:
+    """Return seconds, and NaN for what is no date. Each distinct text is parsed once."""
+    import pandas as pd
+
+    # Without a day of its own, "10:30" or "now" would take the day of the run.
+    distinct = pc.unique(text.filter(pc.match_substring_regex(text, HAS_A_DAY)))
+    seconds = np.full(len(distinct) + 1, np.nan)
+    written = pd.Series(distinct.to_pylist(), dtype=object)
+    for form in ("ISO8601", None, "mixed"):  # the last is a hundred times as slow
+        with warnings.catch_warnings(action="ignore"):
+            parsed = pd.to_datetime(written, format=form, utc=True, errors="coerce").dropna()
+        seconds[parsed.index] = (parsed - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+        written = written.drop(parsed.index)
+    return np.asarray(seconds[pc.index_in(text, distinct).fill_null(len(distinct)).to_numpy()])
+
+
+def _seconds(column: pa.ChunkedArray, zone: str | None = None) -> Floats:
+    return _floats(column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())) / 1e6
+
+
+def times(sheet: Sheet, column: int, day_first: bool | None) -> Floats:
+    """Return numbers as they are, and dates as seconds since 1970. An absent one is NaN."""
+    cells = sheet.columns[column]
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        return _seconds(cells)
+    if not looks_like_dates(cells):
+        return numbers(sheet, column, "time")
+    text = _present(cells)
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return _seconds(text, zone)
+    seconds = _free_dates(_year_first(sheet, column, text, day_first))
+    if len(bad := np.flatnonzero(np.isnan(seconds) & text.is_valid().to_numpy())):
+        raise _refusal(sheet, column, int(bad[0]), "time", "is not a date")
+    return seconds
+
+
+def in_days(moments: Floats) -> Floats:
+    """Convert dates like 20240131, or Unix times in the unit that their size shows, to days."""
+    latest = moments.max()
+    if moments.min() >= 1900_00_00 and latest < 2200_00_00:
+        distinct, inverse = np.unique(moments, return_inverse=True)
+        seconds = _free_dates(pa.chunked_array([[f"{each:.0f}" for each in distinct]]))
+        if not np.isnan(seconds).any():
+            return seconds[inverse] / 86400
+    per_second = next((unit for unit in (1, 1e3, 1e6) if latest / unit < 1e10), 1e9)
+    return moments / per_second / 86400
