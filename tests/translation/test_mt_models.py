@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from raytrain import registry
+from raytrain.engine.dropout import Dropout
 from raytrain.tasks.translation import metrics
 from raytrain.tasks.translation.batches import Sentences, make_batch
 from raytrain.tasks.translation.models import output
 from raytrain.tasks.translation.models.hybrid import Hybrid
-from raytrain.tasks.translation.models.layers import Dropout
 from raytrain.tasks.translation.models.transformer import Transformer
 from raytrain.tasks.translation.search import search
 from raytrain.tasks.translation.vocabulary import Marks, Vocabulary

@@ -5,11 +5,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.functional import leaky_relu
 
+from raytrain.engine.dropout import Dropout
+
 from ..batches import Batch
 from ..config import TranslatorModel
 from ..vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
-from .layers import Attention, Cache, Dropout
+from .layers import Attention, Cache
 
 
 class Reader(nn.Module):

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from raytrain.engine.dropout import Dropout
+
 from ..batches import Batch
 from ..config import TranslatorModel
 from ..vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
-from .layers import Attention, Cache, Dropout
+from .layers import Attention, Cache
 
 
 def _sinusoids(length: int, width: int) -> Tensor:
