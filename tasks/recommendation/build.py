@@ -12,7 +12,7 @@ from . import filters, splits
 from .catalogue import CONTEXT, TRAIN, Catalogue
 from .config import InteractionData
 from .interactions import Interactions, Needs, read, read_listed
-from .lists import contains, distinct
+from .lists import contains, distinct, stable_order
 from .sample import sample
 from .sources import Source
 
@@ -46,7 +46,7 @@ def _pack(rows: Interactions, data: InteractionData, labelled: bool) -> dict[str
     user, user_ids = _renumber(rows.user, rows.user_ids)
     item, item_ids = _renumber(rows.item, rows.item_ids)
     group = user * 4 + (rows.part - CONTEXT)
-    order = splits.stable_order(group)
+    order = stable_order(group)
     starts = np.append(0, np.bincount(group, minlength=4 * len(user_ids)).cumsum())
     edges = np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]])
     labels = {"label": _labels(rows, data.threshold)[order]} if labelled else {}

@@ -25,22 +25,29 @@ class Factors(Recommender):
         self.users = table(catalogue.users, settings.width, init)
         self.items = table(catalogue.items, settings.width, init)
 
+    def tables(self) -> tuple[Tensor, ...]:
+        """Return the vectors of the users, and those of the items."""
+        return self.users, self.items
+
     def encode(self, query: Query) -> Tensor:
-        return lookup(self.users, query.user)
+        return lookup(self.tables()[0], query.user)
 
     def vectors(self) -> Tensor:
-        return self.items
+        return self.tables()[1]
 
     def loss(self, batch: Batch) -> Tensor:
-        return super().loss(batch) + self.penalty(batch)
-
-    def penalty(self, batch: Batch) -> Tensor | float:
-        """Half the squared norms of each example's own rows, so that it adds up over examples."""
+        """An example has one target, so the table of users can stand for the codes."""
+        user, targets = batch.query.user, batch.targets
+        total = self.losses(self.tables()[0], targets._replace(code=user)).sum()
         if not self.settings.l2:
-            return 0.0
-        items = batch.targets.items
-        total = sum(
-            (torch.bincount(used + 1, minlength=len(rows) + 1)[1:] * (rows * rows).sum(1)).sum()
-            for rows, used in ((self.users, batch.query.user), (self.items, items.flatten()))
-        )
-        return total * self.settings.l2 / 2
+            return total
+        norms = _half_squares(self.users, user) + _half_squares(self.items, targets.items.flatten())
+        return total + self.settings.l2 * norms
+
+
+def _half_squares(rows: Tensor, used: Tensor) -> Tensor:
+    """Sum half the squared norm of a row for each use, which adds up over examples. −1 is none."""
+    uses = torch.bincount(used + 1, minlength=len(rows) + 1)[1:, None].to(rows.dtype)
+    # One factor is constant, so this has the right gradient, and twice the right value.
+    twice = torch.dot((rows.detach() * uses).flatten(), rows.flatten())
+    return twice - twice.detach() / 2

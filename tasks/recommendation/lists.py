@@ -24,6 +24,11 @@ def distinct(keys: Indices) -> Indices:
     return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
 
 
+def stable_order(codes: NDArray[np.integer]) -> Indices:
+    """A stable argsort of numbers below 2³¹, by NumPy's vectorised sort, which is not stable."""
+    return np.sort(codes.astype(np.int64) << 32 | np.arange(len(codes))) & 0xFFFFFFFF
+
+
 def contains(ordered: Indices, keys: Indices) -> NDArray[np.bool_]:
     return np.asarray(np.append(ordered, -1)[np.searchsorted(ordered, keys)] == keys)
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from raytrain.task import Loss
 
 from .catalogue import Catalogue
+from .dots import dots
 
 if TYPE_CHECKING:
     from .config import RecommenderModel
@@ -106,7 +107,7 @@ class Recommender(nn.Module):
 
     def score(self, codes: Tensor, rows: Tensor, items: Tensor) -> Tensor:
         """Return the score of `items[n, m]` for `codes[rows[n]]`."""
-        return (lookup(codes, rows)[:, None] * lookup(self.vectors(), items)).sum(2)
+        return dots(codes, self.vectors(), rows, items)
 
     def estimates(self, scores: Tensor) -> Tensor:
         """Turn scores into probabilities of label 1, or into ratings."""

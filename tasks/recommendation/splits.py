@@ -12,6 +12,7 @@ from raytrain.task import Indices
 from .catalogue import CONTEXT, TEST, TRAIN, VAL
 from .config import InteractionData
 from .interactions import Interactions
+from .lists import stable_order
 from .values import in_days
 
 Parts = NDArray[np.int8]
@@ -29,11 +30,6 @@ def ratio_sizes(sizes: Indices, val: float, test: float) -> tuple[Indices, Indic
 def _last_sizes(sizes: Indices, val: float, test: float) -> tuple[Indices, Indices]:
     tested = ((test > 0) & (sizes > 1)).astype(np.int64)
     return ((val > 0) & (sizes - tested > 1)).astype(np.int64), tested
-
-
-def stable_order(codes: NDArray[np.integer]) -> Indices:
-    """A stable argsort of numbers below 2³¹, by NumPy's vectorised sort, which is not stable."""
-    return np.sort(codes.astype(np.int64) << 32 | np.arange(len(codes))) & 0xFFFFFFFF
 
 
 def _openings(user: NDArray[np.int32]) -> NDArray[np.bool_]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ..catalogue import Catalogue
 from ..config import RecommenderModel
 from ..factors import Factors
-from ..recommender import Batch, Query, lookup
+from ..recommender import Batch
 
 
 class _Smooth(torch.autograd.Function):
@@ -55,7 +55,7 @@ class LightGcn(Factors):
             total += rows
         return total.div_(self.settings.layers + 1)
 
-    def _tables(self) -> tuple[Tensor, ...]:
+    def tables(self) -> tuple[Tensor, ...]:
         """Smooth once for each training pass, and once for a whole evaluation."""
         if not self._smoothed:
             rows = _Smooth.apply(torch.cat([self.users, self.items]), self)
@@ -69,9 +69,3 @@ class LightGcn(Factors):
     def loss(self, batch: Batch) -> Tensor:
         total, self._smoothed = super().loss(batch), ()
         return total
-
-    def encode(self, query: Query) -> Tensor:
-        return lookup(self._tables()[0], query.user)
-
-    def vectors(self) -> Tensor:
-        return self._tables()[1]
