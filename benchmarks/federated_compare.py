@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -69,20 +70,16 @@ class Runs:
 
 
 def climb(runs: Runs, algorithm: str) -> tuple[Point, int]:
-    """Return a point that no neighbour beats, and how many were tried."""
+    """Return a point that no neighbour beats, even diagonally, and how many were tried."""
     tried: dict[Point, float] = {}
     best: Point = (0,) * len(rates(algorithm, (0, 0)))
     while True:
-        moves = [(axis, by) for axis in range(len(best)) for by in (0, 1, -1)]
-        for axis, by in moves:
-            point = (*best[:axis], best[axis] + by, *best[axis + 1 :])
+        for point in product(*((at, at - 1, at + 1) for at in best)):
             run = runs(algorithm, point, **{"data.test": "none"})
-            tried[point] = run["metrics"]["val/accuracy"] if run["status"] == "finished" else 0.0
-            if tried[point] > tried[best]:
-                best = point
-                break
-        else:
+            [tried[point]] = scores([run], "val/accuracy")
+        if (top := max(tried, key=tried.__getitem__)) == best:
             return best, len(tried)
+        best = top
 
 
 def scores(runs: list[dict[str, Any]], key: str) -> list[float]:

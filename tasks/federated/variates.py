@@ -67,10 +67,10 @@ class Fresh(Variates):
     """EPISODE's: measured anew in each round, by its clients. They cost a second all-reduce."""
 
     def _slots(self, clients: Indices) -> Indices:
-        return np.searchsorted(self._chosen, clients)
+        return np.searchsorted(self.chosen, clients)
 
     def measure(self, turns: list[Turn], weights: Tensor, statistics: Tensor) -> None:
-        self._chosen = np.concatenate([turn.clients for turn in turns])
+        self.chosen = np.concatenate([turn.clients for turn in turns])
         self.mean.zero_()
         for turn in turns:
             gradients = self._gradients(turn, weights, statistics)
@@ -78,7 +78,7 @@ class Fresh(Variates):
             self.mean += self.dealer.weigh(turn.own, gradients)
         with self.group.waiting():
             self.group.start_sum(self.mean)()
-        self.mean /= self.dealer.masses[self._chosen].sum()
+        self.mean /= self.dealer.masses[self.chosen].sum()
 
 
 class Remembered(Variates):

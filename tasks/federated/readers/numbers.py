@@ -23,15 +23,14 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 
 
 def parse(text: str, mark: Mark) -> float | None:
-    """Return None for what is not a number, or is too large to train on."""
+    """Return None for what is not a number."""
     tidy = text.translate(_TIDY)
     if tidy.startswith("(") and tidy.endswith(")"):  # an accountant's minus
         tidy = "-" + tidy[1:-1]
     if not _FORMS[mark].fullmatch(tidy):
         return _TRUTH.get(text.lower())
     bare = tidy.replace(",", "") if mark == "point" else tidy.replace(".", "").replace(",", ".")
-    number = float(bare) / (100 if text.endswith("%") else 1)
-    return number if abs(number) <= LARGEST else None
+    return float(bare) / (100 if text.endswith("%") else 1)
 
 
 def plain(cells: list[Any]) -> NDArray[np.float32] | None:

@@ -133,6 +133,8 @@ def inputs_of(row: Row, columns: list[str], mark: numbers.Mark | None) -> Any:
         )
         if values[-1] is None:
             return f"{name} is {quote(cell)}, not a number"
+        if mark and abs(values[-1]) > numbers.LARGEST:
+            return f"{name} is {quote(cell)}, over the limit of {numbers.LARGEST:g}"
     return tuple(values)
 
 
