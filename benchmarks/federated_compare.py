@@ -16,6 +16,7 @@ from typing import Any
 
 from common import curve, scratch_home
 from federated_runs import FASHION_MNIST, trained
+
 from raytrain.tasks.federated.algorithms import ALGORITHMS
 from raytrain.tasks.federated.server import RATES
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.data import cache
+from raytrain.data.lines import mended
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
@@ -22,7 +23,7 @@ from .config import LabelledData
 from .data import UNSEEN
 from .readers.glove import read_vectors
 from .readers.source import Part, Source, Texts
-from .schema import FILE, Schema
+from .schema import FILE, Kind, Schema
 
 VECTORS = "vectors.npy"
 MAX_CLASSES = 10_000
@@ -104,7 +105,7 @@ def _write_split(part: Part, name: str, schema: Schema, data: LabelledData, fold
     for kind, values in arrays.items():
         np.save(folder / f"{name}.{kind}.npy", np.ascontiguousarray(values))
     if name != "train":
-        names = {"origin": part.origins, "label": part.labels}
+        names = {"origin": list(map(mended, part.origins)), "label": part.labels}
         (folder / f"{name}.json").write_text(json.dumps(names))
 
 
@@ -122,7 +123,7 @@ def encode(
         schema = _with_words(schema, train, data, folder, progress)
     else:
         shape, (mean, spread) = list(train.shape[1:]), _moments(train)
-        kind = "images" if len(shape) == 3 else "numbers"
+        kind: Kind = "images" if len(shape) == 3 else "numbers"
         schema = Schema(kind, shape, classes, mean, spread, source.columns)
     for done, (name, part) in enumerate(splits.items()):
         progress("Encoding the splits", done, len(splits) if schema.kind == "text" else 0)

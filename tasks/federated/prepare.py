@@ -190,7 +190,9 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
     filled = settings.model_dump(include={"partition", "clients", "heterogeneity", "alpha"})
     return Prepared(
         folder=folder,
-        fingerprint=cache.digest(summary.fingerprint, hashlib.sha256(clients.owners).hexdigest()),
+        fingerprint=cache.digest(
+            summary.fingerprint, hashlib.sha256(clients.owners.data).hexdigest()
+        ),
         examples=summary.examples,
         metrics={"accuracy": "max", "loss": "min"},
         assets=train.schema.to_assets(),

@@ -10,7 +10,8 @@ PAD, UNKNOWN, START, END, FIRST = range(5)
 MARKERS = {"<s>": START, "</s>": END}
 # ASCII punctuation, typographic marks and symbols, Chinese and Japanese script, and emoji.
 _ALONE = r"!-/:-@\[-`{-~¡«»¿\u2010-\u2bff\u3001-\u9fff\uff00-\uff65\U0001f000-\U0001faff"
-_WORD = re.compile(rf"n't\b|'(?:s|m|d|re|ve|ll)\b|(?:(?!n't\b)[^\s{_ALONE}])+|\S", re.IGNORECASE)
+# Only the endings ignore case, or the Kelvin sign among the symbols would match every k.
+_WORD = re.compile(rf"(?i:n't|'(?:s|m|d|re|ve|ll))\b|(?:(?!(?i:n't)\b)[^\s{_ALONE}])+|\S")
 
 
 def split(text: str, data: LabelledData) -> list[str]:

@@ -129,6 +129,9 @@ def test_class_folders():
         [255] * 3,
         [128] * 3,
     ]
+    Image.new("RGB", (8, 6)).save(os.fsdecode(b"set/red/caf\xe9.png"))
+    task, prepared = prepare("data.path=set data.test=0.8 federated.clients=1")
+    assert "red/caf\ufffd.png" in task.open(prepared.folder, "test").names["origin"]
     write("set/red/broken.png", "not a picture")
     refused("set", r"broken.png is not an image\n.*data.on_bad=skip")
     assert prepare("data.path=set data.on_bad=skip")[1].skipped == 1
@@ -164,6 +167,7 @@ def test_sentiment140(header):
     assert part.inputs == [('caf\xe9 \x85\x81 "no", never',), ("yes",)]
     assert (part.labels, part.users) == (["negative", "positive"], ["ann", "ann"])
     assert (source.unlabelled, source.problems) == (1, [])
+    refused(write("first.csv", TWEET.format("", "ann", "hi") + text), "line 1: expected polarity")
     refused(write("bad.csv", text + '"4","18"\n'), f"line {4 + bool(header)}: expected polarity")
 
 
@@ -208,7 +212,7 @@ SAVED = {
     "excel.csv": "\ufeffPets\r\n\r\nLabel;Size;Mass;User\r\ncat;1,5;1.200;ann\r\n"
     "dog;-2,25;30;bob\r\n;;;\r\ncat;3;0,5;Ann\r\n",
     "index.csv": ',user,mass,size,label\n0,ann,"1,200",1.5,cat\n1,bob,30,−2.25,dog\n'
-    "2,Ann,.5,3,Cat \n",
+    "2,Ann,.5,\uff13,Cat. \n",
     "wide.txt": CLEAN.replace(",", "\t").encode("utf-16"),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
 }
@@ -224,7 +228,7 @@ def test_a_table_is_the_same_however_it_was_saved(name):
     assert source.columns == ["mass", "size"]
     assert part.inputs.tolist() == [[1200, 1.5], [30, -2.25], [0.5, 3]]
     assert (part.labels, part.users) == (["cat", "dog", "cat"], ["ann", "bob", "Ann"])
-    assert ["'Cat' as 'cat'" in each for each in source.warnings] == [True] * (name == "index.csv")
+    assert ["'Cat.' as 'cat'" in each for each in source.warnings] == [True] * (name == "index.csv")
 
 
 def test_text_stays_text():
@@ -276,14 +280,17 @@ def test_many_users_are_held_out_whole():
     assert len(set.union(*users)) == 60
 
 
-def test_words():
-    data = configure().config.data
-    assert words.split("Isn’t Bob's cafe\u0301 好, eh?", data) == [
-        *("is", "n't", "bob", "'s", "café", "好", ",", "eh", "?")
-    ]
-    assert words.split("It's fine.", configure("data.tokens=whitespace").config.data) == [
-        *("it's", "fine.")
-    ]
+@pytest.mark.parametrize(
+    ("line", "text", "expected"),
+    [
+        ("", "Isn’t Bob's cafe\u0301 好吗, eh?", "is n't bob 's café 好 吗 , eh ?"),
+        ("", "Kindle packs på 5\u2103", "kindle packs på 5 \u2103"),
+        ("data.lowercase=false data.max_words=3", "DON'T Kick it", "DO N'T Kick"),
+        ("data.tokens=whitespace", "It's fine.", "it's fine."),
+    ],
+)
+def test_words(line, text, expected):
+    assert words.split(text, configure(line).config.data) == expected.split()
 
 
 def test_glove():

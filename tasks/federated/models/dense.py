@@ -50,7 +50,8 @@ class Dense(nn.Module):
         (clients, classes, examples).
         """
         # Examples are columns, so that each weight's gradient comes out in the weight's layout.
-        features = self.standardise(inputs).view(len(parameters[0]), -1, parameters[0].shape[2]).mT
+        clients, _, width = parameters[0].shape
+        features: Tensor = self.standardise(inputs).view(clients, -1, width).mT
         for number, (weight, bias) in enumerate(
             zip(parameters[::2], parameters[1::2], strict=True)
         ):

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from raytrain.data.lines import mended
 from raytrain.data.splits import files_by_split
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress
@@ -45,7 +46,7 @@ def decode(path: Path, size: tuple[int, int]) -> NDArray[np.uint8] | str:
     """Return (height, width, 3) bytes, stretched to `size`, or else what is wrong."""
     try:
         return np.asarray(_open(path).resize(size, Image.Resampling.BILINEAR))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return f"{path} is not an image"
     except _FAILURES as error:
         return f"{path} cannot be read: {error}"
@@ -84,7 +85,8 @@ def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProg
     problems: list[str] = []
     decoded, done = {}, 0
     for split, files in splits.items():
-        pixels, good = np.empty((len(files), size[1], size[0], 3), np.uint8), []
+        pixels = np.empty((len(files), size[1], size[0], 3), np.uint8)
+        good: list[Path] = []
         for file in files:
             progress("Decoding images", done := done + 1, total)
             if isinstance(image := decode(file, size), str):
@@ -97,7 +99,7 @@ def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProg
     parts = {
         split: Part(
             to_grey(pixels) if grey else pixels,
-            [unicodedata.normalize("NFC", file.parent.name) for file in good],
+            [unicodedata.normalize("NFC", mended(file.parent.name)) for file in good],
             [f"{file.parent.name}/{file.name}" for file in good],
         )
         for split, (pixels, good) in decoded.items()

@@ -38,7 +38,7 @@ def _users(path: Path, encoding: str | None) -> dict[str, Any]:
         lists = [own.get(key) for key in "xy"] if isinstance(own, dict) else [None]
         if not all(isinstance(each, list) for each in lists) or len(own["x"]) != len(own["y"]):
             raise UsageError(f"{path}, user {quote(user)}: x and y must be lists of one length.")
-    return users
+    return dict(sorted(users.items()))
 
 
 def _is_tweet(row: object) -> bool:

@@ -37,7 +37,8 @@ def head(path: Path, size: int = 1 << 16) -> str:
 
 
 def read_bytes(path: Path) -> bytes:
-    chunks, size = [], path.stat().st_size
+    chunks: list[bytes] = []
+    size = path.stat().st_size
     with open_bytes(path) as file:
         while max(size, len(chunks) << 24) <= MAX_BYTES and (chunk := file.read(1 << 24)):
             chunks.append(chunk)

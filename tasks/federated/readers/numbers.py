@@ -11,13 +11,13 @@ from raytrain.errors import UsageError, quote
 
 Mark = Literal["point", "comma"]
 LARGEST = 1e30
-_TIDY = str.maketrans({"−": "-", **dict.fromkeys(" \u00a0\u202f\u2009'’$€£%")})
-_FORMS: dict[Mark, re.Pattern[str]] = {
-    mark: re.compile(
-        rf"[+-]?(([1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+|[0-9]+)([{point}][0-9]*)?|[{point}][0-9]+)"
-        r"([eE][+-]?[0-9]+)?"
-    )
-    for mark, point, group in (("point", ".", ","), ("comma", ",", "."))
+_FULL_WIDTH = {code + 0xFEE0: chr(code) for code in b"+,-.0123456789"}
+_TIDY = _FULL_WIDTH | str.maketrans({"−": "-", **dict.fromkeys(" \u00a0\u202f\u2009'’$€£%")})
+_FORM = r"[+-]?(([1-9]\d{0,2}(G\d{3})+|\d+)(P\d*)?|P\d+)([eE][+-]?\d+)?"
+"""P stands for the decimal mark, and G for the sign between groups of digits."""
+_FORMS = {
+    "point": re.compile(_FORM.replace("P", "[.]").replace("G", ","), re.ASCII),
+    "comma": re.compile(_FORM.replace("P", ",").replace("G", "[.]"), re.ASCII),
 }
 _TRUTH = {"true": 1.0, "false": 0.0}
 
@@ -27,6 +27,8 @@ def parse(text: str, mark: Mark) -> float | None:
     tidy = text.translate(_TIDY)
     if tidy.startswith("(") and tidy.endswith(")"):  # an accountant's minus
         tidy = "-" + tidy[1:-1]
+    elif tidy.endswith("-"):
+        tidy = "-" + tidy[:-1]
     if not _FORMS[mark].fullmatch(tidy):
         return _TRUTH.get(text.lower())
     bare = tidy.replace(",", "") if mark == "point" else tidy.replace(".", "").replace(",", ".")

@@ -17,8 +17,11 @@ from .source import MAX_BYTES, Found, Source, Texts, text_part
 
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"
-# Polarity, id and date. A spreadsheet may have changed the separator, the quotes and the id.
-ROW = re.compile(r"""(?m)^ *"?[024]"? *([,;\t|]) *"?[^"\n]{1,30}?"? *\1 *"?\w{3} \w{3} +\d+ \d+:""")
+DATE = re.compile(r"\w{3} \w{3} +\d+ \d+:")
+# Polarity, id and date. A spreadsheet may have changed the separator, the quotes and the numbers.
+ROW = re.compile(
+    rf"""(?m)^ *"?[024](?:\.0)?"? *([,;\t|]) *"?[^"\n]{{1,30}}?"? *\1 *"?{DATE.pattern}"""
+)
 
 
 def _text(path: Path, encoding: str | None) -> str:
@@ -51,9 +54,9 @@ def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | st
     separator, above = (match[1], text.count("\n", 0, match.start())) if match else (",", 0)
     for number, line in enumerate(split_lines(text, path), 1):
         cells = _cells(line, separator)
-        if len(cells) == 6 and cells[0] in (*CLASSES, NEUTRAL):
-            yield number, cells
-        elif cells and (number > above or line.lstrip('" ')[:1].isdigit()):  # not an added header
+        if len(cells) == 6 and (polarity := cells[0].removesuffix(".0")) in (*CLASSES, NEUTRAL):
+            yield number, [polarity, *cells[1:]]
+        elif cells and (number > above or DATE.search(line)):  # not an added header
             expected = "polarity (0, 2 or 4), id, date, query, user and text"
             yield number, f"expected {expected}, and found {quote(line)}"
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from raytrain.data.splits import files_by_split
+from raytrain.data.tables import as_text, column_name
 from raytrain.data.text import read_text, split_lines
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
@@ -28,7 +29,12 @@ def _lines(path: Path, data: LabelledData) -> list[str]:
 def _distributed(path: Path, data: LabelledData) -> Iterator[Row]:
     """The tab-separated form has no quoting, so a CSV reader would misread its quotation marks."""
     lines = [(number, line) for number, line in enumerate(_lines(path, data), 1) if line.strip()]
-    header = None if ".jsonl" in path.name else lines.pop(0)[1].strip().split("\t")
+    header = [] if ".jsonl" in path.name else list(map(column_name, lines.pop(0)[1].split("\t")))
+    if header and not set(FIELDS) <= set(header):
+        raise UsageError(
+            f"{path} is not as SNLI is distributed: its first line should name "
+            f"{', '.join(FIELDS)}, with tabs between. Rename it to have it read as any other table."
+        )
     for number, line in lines:
         try:
             record = (
@@ -62,7 +68,7 @@ def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProg
         texts: Texts = []
         labels = []
         for number, row in _aligned(files, data) if files[1:] else _distributed(files[0], data):
-            label, *pair = [str(cell).strip() for cell in row if cell is not None] or [""]
+            label, *pair = list(map(as_text, row)) or [""]
             if len(pair) != 2 or not all(pair):
                 problems.append(f"{files[0]}, line {number}: expected {', '.join(FIELDS)}")
             elif label == UNDECIDED:

@@ -65,8 +65,10 @@ def _inputs(table: Table, data: LabelledData, taken: set[str | None]) -> tuple[l
     kinds = {name: _holds_numbers(table, name) for name in names or free}
     # Sorted, so that the order of a table's columns does not change the model.
     names = names or sorted(n for n in free if n not in ROW_NAMES and kinds[n] is not None)
+    if not names:
+        raise UsageError(f"{table.path} has no column of inputs beside its labels and users.")
     texts = [name for name in names if kinds[name] is False]
-    if names and (not texts or len(texts) == len(names) <= 2):
+    if not texts or len(texts) == len(names) <= 2:
         return names, bool(texts)
     raise UsageError(
         f"{table.path}: the inputs must be one or two columns of text, or any number of columns "
@@ -90,21 +92,22 @@ def _layout(table: Table, data: LabelledData) -> Layout:
     return Layout(label, user, *_inputs(table, data, taken | {user}))
 
 
-def _whole(text: str) -> str:
-    """A spreadsheet writes 3 as `3.0` or `3,00`."""
+def _name(row: Row, column: str) -> str:
+    """Return a label or a user. A spreadsheet writes 3 as `3.0` or `3,00`."""
+    text = unicodedata.normalize("NFC", _cell(row, column))
     return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
 
 
+def _gist(label: str) -> str:
+    folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return re.sub(r"(?<=\w)\.$", "", folded)
+
+
 def _spellings(parts: Iterable[Part]) -> dict[str, str]:
-    """Map each label to the commonest of those that differ from it in case or spacing only."""
+    """Map each label to the commonest of those that have its gist."""
     chosen: dict[str, str] = {}
     counts = Counter(label for part in parts for label in part.labels)
-    return {
-        label: chosen.setdefault(
-            " ".join(unicodedata.normalize("NFKC", label).casefold().split()), label
-        )
-        for label, _ in counts.most_common()
-    }
+    return {label: chosen.setdefault(_gist(label), label) for label, _ in counts.most_common()}
 
 
 def decimal_mark(table: Table, columns: list[str], data: LabelledData) -> numbers.Mark:
@@ -151,8 +154,8 @@ def _part(table: Table, layout: Layout, data: LabelledData, problems: list[str])
         else:
             rows.append(row)
             inputs.append(values)
-    labels = [_whole(_cell(row, layout.label)) for row in rows]
-    users = [_whole(_cell(row, layout.user)) for row in rows] if layout.user else []
+    labels = [_name(row, layout.label) for row in rows]
+    users = [_name(row, layout.user) for row in rows] if layout.user else []
     if layout.text:
         return text_part(inputs, labels, users)
     origins = [f"{table.path.name}, {row.place}" for row in rows]
@@ -169,7 +172,7 @@ def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -
     usual = _spellings(parts.values())
     parts = {key: replace(p, labels=[usual[each] for each in p.labels]) for key, p in parts.items()}
     merged = [f"{quote(own)} as {quote(other)}" for own, other in usual.items() if own != other]
-    told = f"Case and spacing do not tell labels apart, so these are read as one:{listing(merged)}"
+    told = f"Case, spacing and a full stop do not tell labels apart. Read:{listing(merged)}"
     name = f"a table labelled by {layout.label!r}"
     name += f", with users in {layout.user!r}" if layout.user else ""
     return Source(

@@ -76,7 +76,8 @@ def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
 
 def _lines(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     pairs = schema.shape[0] == 2
-    for number, line in enumerate(split_lines(read_text(path, MAX_BYTES, data.encoding), path), 1):
+    text = read_text(path, MAX_BYTES, data.encoding).rstrip()
+    for number, line in enumerate(split_lines(text, path), 1):
         texts = tuple(filter(None, map(str.strip, line.split("\t") if pairs else [line])))
         fault = "expected two texts with a tab between them" if pairs else "the line is empty"
         yield Input(f"line {number}", texts if len(texts) == schema.shape[0] else fault)
