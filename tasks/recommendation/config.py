@@ -32,7 +32,7 @@ Width: TypeAlias = Annotated[Int, Field(ge=1, le=16384)]
 Cutoff: TypeAlias = Annotated[Int, Field(ge=1, le=100_000)]
 Column: TypeAlias = Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))]
 MAX_NEGATIVES = 10_000
-MAX_STEPS_PER_EPOCH = 400
+FEWEST_STEPS, MOST_STEPS = 10, 400
 
 
 def _known_model(name: str) -> str:
@@ -130,10 +130,10 @@ class RecommenderModel(ModelConfig):
 
 
 class Training(TrainConfig):
-    grow_batch: bool = setting(
+    fit_batch: bool = setting(
         True,
-        f"Raise batch_size until an epoch has at most {MAX_STEPS_PER_EPOCH} steps. Off if you set "
-        "the size.",
+        f"Change batch_size to give an epoch {FEWEST_STEPS} to {MOST_STEPS} steps, for bpr, neumf "
+        "and lightgcn. Off if you set the size.",
     )
 
 

@@ -1,5 +1,6 @@
 """A split as examples: each is a user and a range of that user's rows, which are its targets."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -140,8 +141,9 @@ class Examples(Dataset):
         return lists.where(lists.item >= 0).as_sets()
 
 
+@dataclass(frozen=True)
 class Selection:
     """A batch for evaluation. Its tensors are made piece by piece, which bounds their memory."""
 
-    def __init__(self, examples: Examples, ranges: Ranges) -> None:
-        self.examples, self.ranges = examples, ranges
+    examples: Examples
+    ranges: Ranges

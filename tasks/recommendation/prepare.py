@@ -15,7 +15,7 @@ from raytrain.task import OwnSteps, Prepared
 from . import metrics, models
 from .build import Account, build
 from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue
-from .config import MAX_STEPS_PER_EPOCH, RecommendationConfig, RecommenderModel
+from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, RecommenderModel
 from .examples import Examples
 from .interactions import Needs
 from .recommender import ClosedForm
@@ -103,10 +103,15 @@ def _protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, s
 
 
 def _doubts(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
-    doubts, rows = [], {part: catalogue.end(part) - catalogue.start(part) for part in (0, 1, 2)}
+    doubts, rows = (
+        [],
+        {part: catalogue.end(part) - catalogue.start(part) for part in (TRAIN, VAL, TEST)},
+    )
     for name, part, share in (("val", VAL, config.data.val), ("test", TEST, config.data.test)):
         if share != "none" and not rows[part].any():
             doubts.append(f"The {name} split is empty: too few interactions fall to it.")
+    if config.train.patience and not rows[VAL].any() and not config.train.overfit:
+        doubts.append("Without validation nothing stops early, so choose train.epochs yourself.")
     cold = int(((rows[TRAIN] == 0) & (rows[VAL] + rows[TEST] > 0)).sum())
     if cold and models.load(config.model.name).reads != "sequence":
         doubts.append(
@@ -124,10 +129,11 @@ def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, 
     settings: dict[str, Any] = {}
     if issubclass(kind, ClosedForm):
         settings["train.steps"] = 1
-    elif train.grow_batch and kind.reads == "user":
+    elif train.fit_batch and kind.reads == "user":
         # Each step updates every row of the tables, so a fixed batch would cost rows × examples.
-        least = -(-sizes["train"] // MAX_STEPS_PER_EPOCH)
-        settings["train.batch_size"] = max(train.batch_size, least)
+        least, most = (-(-sizes["train"] // steps) for steps in (MOST_STEPS, FEWEST_STEPS))
+        size = min(max(train.batch_size, least), most)
+        settings |= {"train.batch_size": size, "train.fit_batch": False}
     if not sizes["val"] and not train.overfit:
         settings["train.patience"] = 0
     return settings

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from raytrain.data.columns import BLANKS, plain_name
 from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, as_text, column_name, read_table
 from raytrain.data.text import open_bytes, read_text, split_lines
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, quote
 
 from .config import RecommendationConfig
 from .roles import HISTORY, NAMES
@@ -46,8 +46,9 @@ def _from_table(
     if user is None and history is None:
         table.require("user")
     for row in table.rows:
-        name = as_text(row.cells.get(user or ""))
-        request = Request(name or None, _history(row.cells.get(history or ""), items))
+        if isinstance(name := row.cells.get(user or ""), list | dict):
+            raise table.error(row, f"a user is text or a number, and this is {quote(name)}.")
+        request = Request(as_text(name) or None, _history(row.cells.get(history or ""), items))
         if request == (None, None):
             raise table.error(row, "there is neither a user nor a history.")
         yield request
@@ -75,9 +76,11 @@ def read_requests(
     text = "" if parquet else read_text(path, MAX_BYTES, encoding)
     if parquet or re.match(r'\s*(\{\s*"|\[\s*\{)', text):
         return list(_from_table(path, names, encoding, items))
-    if text.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
+    if re.match(r'\s*\[\s*("|\d+\s*[,\]])', text) and text.split("\n", 1)[0] not in users:
+        try:
             return [Request(as_text(each)) for each in json.loads(text)]
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}: not valid JSON: {error}.") from None
     lines = split_lines(text, path)
     for line in islice(filter(str.strip, lines), HEADER_WITHIN):
         if _lone_id(line, users) in users:

@@ -20,6 +20,7 @@ class Sequential(Recommender):
         "data.dedupe": "none",
         "eval.exclude_seen": False,
         "train.batch_tokens": 1024,
+        "train.patience": 5,
     }
     uses: ClassVar[tuple[str, ...]] = (
         *("width", "dropout", "loss", "history", "stride", "negatives", "sampling"),

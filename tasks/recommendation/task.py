@@ -48,7 +48,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         kind = models.load(name if name in models.names() else "bpr")
         defaults = {**cls.defaults, **kind.defaults}
         if "train.batch_size" in given:
-            defaults |= {"train.batch_tokens": None, "train.grow_batch": False}
+            defaults |= {"train.batch_tokens": None, "train.fit_batch": False}
         return defaults
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:

@@ -71,7 +71,8 @@ def numbers(sheet: Sheet, column: int, role: str) -> Floats:
         values = _floats(cells)
     except pa.ArrowException:
         written = _present(cells)
-        text = _respelled(written)
+        spellings = pc.unique(written)  # ratings have only a few
+        text = _respelled(spellings).take(pc.index_in(written, spellings))
         if (row := _first(pc.invert(pc.match_substring_regex(text, NUMBER)))) is not None:
             raise _refusal(sheet, column, row, role, "is not a number") from None
         unclear = _first(pc.match_substring_regex(written, THOUSANDS_OR_DECIMALS))

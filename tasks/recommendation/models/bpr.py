@@ -7,4 +7,4 @@ from ..factors import Factors
 
 
 class Bpr(Factors):
-    defaults: ClassVar[Mapping[str, Any]] = {"optim.lr": 3e-3, "model.l2": 0.003}
+    defaults: ClassVar[Mapping[str, Any]] = {**Factors.defaults, "optim.lr": 0.01, "model.l2": 0.01}

@@ -16,7 +16,8 @@ from ..sequential import Sequential
 class Gru4Rec(Sequential):
     defaults: ClassVar[Mapping[str, Any]] = {
         **Sequential.defaults,
-        "optim.lr": 3e-3,
+        "train.batch_tokens": 2048,
+        "optim.lr": 5e-3,
         "model.layers": 1,
         "model.dropout": 0.3,
     }

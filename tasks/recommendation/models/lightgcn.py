@@ -28,7 +28,7 @@ class _Smooth(torch.autograd.Function):
 
 
 class LightGcn(Factors):
-    defaults: ClassVar[Mapping[str, Any]] = {"optim.lr": 0.01, "model.l2": 1e-3}
+    defaults: ClassVar[Mapping[str, Any]] = {**Factors.defaults, "optim.lr": 0.03, "model.l2": 1e-3}
     uses = (*Factors.uses, "layers")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:

@@ -19,7 +19,8 @@ class Narm(Sequential):
 
     defaults: ClassVar[Mapping[str, Any]] = {
         **Sequential.defaults,
-        "optim.lr": 3e-3,
+        "train.batch_tokens": 2048,
+        "optim.lr": 5e-3,
         "model.layers": 1,
         "model.dropout": 0.5,
     }

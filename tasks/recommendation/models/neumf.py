@@ -20,7 +20,11 @@ PAIRS = 2048
 class NeuMF(Recommender):
     """The first `width` numbers of a row are the factors, and the others go to the MLP."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {"optim.lr": 2e-3, "model.dropout": 0.1}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "optim.lr": 2e-3,
+        "model.dropout": 0.1,
+        "train.patience": 5,
+    }
     uses = ("width", "mlp", "dropout", "negatives", "sampling")
     takes_labels = True
 

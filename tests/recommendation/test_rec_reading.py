@@ -1,0 +1,174 @@
+"""Tables of interactions, as people save them."""
+
+import gzip
+import json
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from harness import shared
+from rec_kit import Job, refuses, write
+
+from raytrain.data import columns
+from raytrain.tasks.recommendation.config import InteractionData
+from raytrain.tasks.recommendation.interactions import Needs, read
+from raytrain.tasks.recommendation.sources import locate
+
+ROWS = [
+    ("007", "10", 4.5, 1705276800),
+    ("7", "é1", 3.0, 1705363200),
+    ("7", "10", 1.0, 1706745600),
+    ("8", "010", 5.0, 1672531200),
+]
+HEADER = ("userId", "movieId", "rating", "timestamp")
+
+
+def table(separator=",", header=HEADER, rating=str, time=str):
+    rows = [(user, item, rating(stars), time(when)) for user, item, stars, when in ROWS]
+    return "".join(separator.join(row) + "\n" for row in [*([header] if header else []), *rows])
+
+
+def dated(form, **options):
+    return table(time=lambda when: datetime.fromtimestamp(when, UTC).strftime(form), **options)
+
+
+def load(path, **settings):
+    rows, _ = read(locate(Path(path), False), InteractionData(**settings), Needs(*[False] * 4))
+    ids = rows.user_ids.take(rows.user).to_pylist(), rows.item_ids.take(rows.item).to_pylist()
+    return list(zip(*ids, *(c for c in (rows.rating, rows.time) if c is not None), strict=True))
+
+
+CLEAN = table()
+FORMS = {
+    "commas": CLEAN,
+    **{f"split by {sign!r}": table(sign) for sign in ("\t", ";", "|", " ", "   ", ", ")},
+    **{f"no header, {sign!r}": table(sign, None) for sign in (",", "\t", "::", " ")},
+    "atomic": table("\t", ("user_id:token", "item_id:token", "rating:float", "timestamp:float")),
+    "case": table(header=("USER ID", " Item-Id", "Rating", "TIMESTAMP")),
+    "unknown names": table(header=("who", "what", "how", "when")),
+    "crlf and bom": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": table("\t").encode("utf-16"),
+    "windows": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "quoted": '"' + table('","').replace("\n", '"\n"')[:-1],
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "title": "Ratings by user and item, 2024\n\n" + CLEAN,
+    "title and no header": "My ratings\n" + table("\t", None),
+    "excel's sep": "sep=;\n" + table(";"),
+    "header again": CLEAN + ",".join(HEADER),
+    "row numbers": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "decimal commas": table(";", rating=lambda stars: str(stars).replace(".", ",")),
+    "grouped digits": table("\t", time="{:,}".format),
+    "iso dates": dated("%Y-%m-%d"),
+    "zoned times": dated("%Y-%m-%dT02:00:00+02:00"),
+    "day first": dated("%d.%m.%Y %H:%M"),
+    "month first": dated("%m/%d/%y"),
+    "month names": dated("%d %b %Y"),
+    "dates and no header": dated("%Y-%m-%d", header=None),
+    "json lines": "\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_rows(form):
+    assert load(write("table.txt", FORMS[form])) == ROWS
+
+
+def test_parquet_keeps_text_and_takes_timestamps():
+    data = dict(zip(HEADER, map(list, zip(*ROWS, strict=True)), strict=True))
+    pq.write_table(pa.table(data | {"timestamp": pa.array(data["timestamp"], "timestamp[s]")}), "t")
+    assert load("t") == ROWS
+    pq.write_table(pa.table({"item": [1.0, 2.0], "user": [7, 8]}), "t")
+    assert load("t") == [("7", "1"), ("8", "2")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ml-100k/u.data", table("\t", None)),
+        ("ml-1m/ratings.dat", table("::", None)),
+        ("ml-25m/ratings.csv", CLEAN),
+        ("mine/mine.inter", FORMS["atomic"]),
+    ],
+)
+def test_a_folder_stands_for_its_interactions(name, content):
+    path = Path(write(f"download/{name}", content))
+    for other in ("movies.csv", "users.dat", "README.txt", "u1.base", "u1.test"):
+        write(path.with_name(other), "1,2\n")
+    assert load(path.parent) == load("download") == ROWS
+
+
+def test_blocks_do_not_change_rows_or_line_numbers(monkeypatch):
+    monkeypatch.setattr(columns, "BLOCK", 10)
+    assert load(write("t.csv", CLEAN)) == ROWS
+    refuses(f"data.path={write('t.csv', CLEAN + '9,1,x,1')}", "line 6", "'x'")
+
+
+def test_the_choice_of_columns_is_printed_and_can_be_set():
+    write("t.csv", "movie,note,customer\nm1,x,c1\nm2,y,c1\n")
+    assert "user = 'customer', item = 'movie'. Not used: 'note'" in Job("data.path=t.csv").told
+    assert load("t.csv", user="NOTE", item=3) == [("x", "c1"), ("y", "c1")]
+    assert load(write("t.csv", CLEAN), rating="none", time="none") == [row[:2] for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "fragments"),
+    [
+        ("user_id,customer_id,item\n1,2,3\n", "", ["'user_id' and 'customer_id'", "data.user"]),
+        ("a,b,c,d,e\n1,2,3,4,5\n", "", ["data.user and data.item"]),
+        ("1,2,5000\n1,3,6000\n", "", ["column 3", "data.rating and data.time"]),
+        ("1\n2\n", "", ["cannot tell the user"]),
+        (CLEAN, "data.item=film", ["data.item='film'", "'movieId'"]),
+        (CLEAN, "data.user=1 data.item=1", ["two settings name one column"]),
+        ("user,item,date\n1,2,01/02/2024\n", "", ["line 2", "01/02/2024", "data.day_first"]),
+        ("user,item,date\n1,2,2024-01-02\n1,3,soon\n", "", ["line 3", "'soon' is not a date"]),
+        ("user,item,time\n1,2,5\n1,3,\n", "data.split=temporal", ["line 3", "no time"]),
+        ('user;item;rating\n1;2;"1,234"\n', "", ["line 2", "decimal comma"]),
+        ("user,item\n1,2\n1,2,3\n", "", ["line 3", "3 cells"]),
+        ('user,item\n1,"2\n1,3\n', "", ["line 2", "a quote opens"]),
+        ("user,item\n", "", ["no rows"]),
+        ("", "", ["is empty"]),
+        (b"PAR1 broken", "", ["damaged Parquet"]),
+        (b"PK\x03\x04", "", ["Excel"]),
+        ("user,item\n1," + "2" * 2**20, "", ["line 2", "limit"]),
+        ("user,item" + ",x" * 2000 + "\n1,2\n", "", ["1,000 columns"]),
+        ("user,item\n1,2\n", "data.min_rating=3", ["need ratings"]),
+        ("user,item\n1,2\n", "eval.mode=labelled", ["needs ratings or labels"]),
+        (CLEAN, "data.min_per_user=9", ["No interaction is left", "data.min_per_user=9"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_tables_name_the_cause(content, settings, fragments):
+    refuses(f"data.path={write('t.csv', content)} {settings}", *fragments)
+
+
+def test_bad_paths_name_the_cause():
+    refuses("data.path=absent", "does not exist")
+    write("two/a.csv", CLEAN), write("two/b.csv", CLEAN)
+    refuses("data.path=two", "several tables", "a.csv")
+    os.truncate("two/a.csv", columns.MAX_BYTES + 1)
+    refuses("data.path=two/a.csv", "larger than the limit")
+
+
+def test_a_changed_file_is_read_again():
+    before = Job(f"data.path={write('t.csv', CLEAN)}").prepared.fingerprint
+    assert Job(f"data.path={write('moved.csv', CLEAN)}").prepared.fingerprint == before
+    write("t.csv", CLEAN.replace("007", "008"))
+    assert Job("data.path=t.csv").prepared.fingerprint != before
+
+
+def test_ml_latest_small_and_a_spreadsheets_copy_of_it_are_the_same_data():
+    folder = shared("ml-latest-small")
+    _, *rows = (line.split(",") for line in (folder / "ratings.csv").read_text().splitlines())
+    lines = ["Ratings, exported", "", "USERID;MOVIEID;RATING;DATE"]
+    for user, item, stars, when in rows:
+        date = datetime.fromtimestamp(int(when), UTC).strftime("%d.%m.%Y %H:%M:%S")
+        lines.append(f"{user};{item};{stars.replace('.', ',')};{date}")
+    write("copy.csv", "\r\n".join(lines).replace("\r\n7;", "\r\n;;;\r\n7;"))
+    for settings in ("", "data.split=temporal data.min_rating=3.5"):
+        clean, copy = (Job(f"data.path={path} {settings}") for path in (folder, "copy.csv"))
+        assert "Read 100,004 interactions of 671 users and 9,066 items." in clean.told
+        assert copy.prepared.fingerprint == clean.prepared.fingerprint
