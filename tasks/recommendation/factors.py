@@ -13,7 +13,11 @@ from .recommender import Batch, Query, Recommender, lookup, table
 
 class Factors(Recommender):
     uses: ClassVar[tuple[str, ...]] = ("width", "l2", "negatives", "sampling")
-    defaults: ClassVar[Mapping[str, Any]] = {"train.batch_size": 8192, "model.negatives": 4}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "train.batch_size": 8192,
+        "model.negatives": 4,
+        "train.patience": 6,
+    }
     takes_labels = True
 
     def __init__(
