@@ -109,3 +109,14 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
 def test_a_bad_file_is_named(yaml, message):
     with pytest.raises(UsageError, match=message):
         configure(yaml=yaml)
+
+
+@pytest.mark.parametrize("name", [each for t in registry.names() for each in registry.configs(t)])
+def test_every_shipped_config_is_valid_for_its_task(name):
+    given = parse_yaml(registry.config_file(name).read_text(), name)
+    assert registry.configure(given).config.task == name.partition("/")[0]
+
+
+def test_a_slip_in_a_shipped_config_s_name_lists_them():
+    with pytest.raises(UsageError, match="Did you mean translation/multi30k"):
+        registry.config_file("translation/multi30")

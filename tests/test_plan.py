@@ -1,5 +1,6 @@
 """Batches, seeds and schedules."""
 
+import itertools
 import math
 
 import numpy as np
@@ -30,6 +31,27 @@ def test_an_epoch_has_each_example_once_however_it_is_sliced(examples, size, sli
         assert len({part.dropout_seed for part in parts}) == min(slices, len(indices))
         seen += indices.tolist()
     assert sorted(seen) == list(range(examples))
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=60), st.integers(1, 90), st.booleans())
+def test_batches_group_lengths_and_keep_to_their_size(lengths, size, by_tokens):
+    key = "train.batch_tokens" if by_tokens else "train.batch_size"
+    lengths = np.array(lengths)
+    run = Plan(registry.configure({"task": "toy", key: size}).config, len(lengths), lengths)
+    for epoch in (0, 1):
+        batches = [run.batch(epoch * run.per_epoch + n + 1)[0] for n in range(run.per_epoch)]
+        assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
+        for batch in batches:
+            cost = len(batch) * (lengths[batch].max() if by_tokens else 1)
+            assert cost <= size or len(batch) == 1
+        spans = sorted((lengths[batch].min(), lengths[batch].max()) for batch in batches)
+        assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
+
+
+def test_milestones_cut_the_rate_after_each():
+    run = plan(optim__schedule="milestones", optim__milestones="3,1ep", optim__decay=0.1)
+    factors = [rate_factor(run, step) for step in (3, 4, 7, 8)]
+    assert factors == pytest.approx([1, 0.1, 0.1, 0.01])
 
 
 def test_epochs_and_seeds_have_their_own_orders():

@@ -18,6 +18,7 @@ from harness import (
     weights,
 )
 from safetensors.torch import save_file
+from toy_task import Net, Points, ToyModel
 
 from raytrain import registry
 from raytrain.engine.initial import new_model
@@ -193,3 +194,20 @@ def test_torchrun_itself(store):
     assert (summary["workers"], summary["status"]) == (2, "finished")
     assert curve("two") == pytest.approx(curve("one"), abs=1e-4)
     assert math.isfinite(summary["seconds"]["first_step"])
+
+
+def test_the_mean_of_the_best_checkpoints_is_what_is_tested_and_used():
+    line = "submit task=toy train.steps=20 train.eval_every=4 checkpoint.average=3 --name run"
+    summary = raytrain(f"{line} --json").json
+    losses = curve("run", "val/loss")
+    assert summary["averaged_steps"] == sorted(sorted(losses, key=losses.get)[:3])
+    members = [weights("run", step) for step in summary["averaged_steps"]]
+    mean = {key: sum(each[key] for each in members) / 3 for key in members[0]}
+    model = Net(ToyModel()).eval()
+    model.load_state_dict(mean)
+    expected = model(torch.from_numpy(Points(7, 2).x)).tolist()
+    assert [row["output"] for row in predictions("run")] == pytest.approx(expected, abs=1e-5)
+    assert summary["metrics"]["val_averaged/loss"] not in losses.values()
+
+    raytrain("submit task=toy train.steps=1 data.val=none train.init_from=run --name next")
+    torch.testing.assert_close(weights("next", 0), mean)

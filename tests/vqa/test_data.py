@@ -12,13 +12,13 @@ import pyarrow as pa
 import pytest
 from harness import checkpoint, folder, predictions, raytrain, refused, shared
 from PIL import Image
-from raytrain.tasks.vqa import frames
-from raytrain.tasks.vqa.sources import read_source
-from raytrain.tasks.vqa.words import Tokeniser, plain, words
 
 from raytrain import registry
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.resolve import parse_overrides
+from raytrain.tasks.vqa import frames
+from raytrain.tasks.vqa.sources import read_source
+from raytrain.tasks.vqa.words import Tokeniser, plain, words
 
 ALL = "data.val=none data.test=none"
 

@@ -11,6 +11,7 @@ from harness import shared
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+
 from raytrain.tasks.vqa.media import BadMediaError, decode
 from raytrain.tasks.vqa.sampling import clip_indices
 

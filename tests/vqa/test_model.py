@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from raytrain.tasks.vqa.data import Batch
-from raytrain.tasks.vqa.encode import IGNORED
-from raytrain.tasks.vqa.vocabulary import Vocabulary
 from torch import nn
 
 from raytrain import registry
+from raytrain.tasks.vqa.data import Batch
+from raytrain.tasks.vqa.encode import IGNORED
+from raytrain.tasks.vqa.vocabulary import Vocabulary
 
 
 def assets(head="open", words="abcdefgh", answers="xyz"):
