@@ -18,7 +18,8 @@ def tune_for_training() -> None:
     glibc would return each step's tensors to the system only to fault them in again, which can
     double the time of a step on a CPU.
     """
-    gc.freeze()
+    if gc.get_threshold() != _USUAL or not gc.get_freeze_count():  # not again for each trial
+        gc.freeze()
     gc.set_threshold(*_USUAL)
     if platform.libc_ver()[0] == "glibc":
         # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD and M_TOP_PAD, which is what keeps a thread's heaps.

@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Mapping
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,18 @@ from raytrain.task import AnyTask, Task
 GROUP = "raytrain.tasks"
 
 
+@cache
+def _scan(*path: str) -> EntryPoints:
+    """Reads every installed package's metadata, so it is done once for each import path."""
+    return entry_points(group=GROUP)
+
+
 def names() -> list[str]:
-    return sorted(entry_points(group=GROUP).names)
+    return sorted(_scan(*sys.path).names)
 
 
 def load(name: str) -> type[AnyTask]:
-    points = entry_points(group=GROUP)
+    points = _scan(*sys.path)
     if name not in points.names:
         known = sorted(points.names)
         raise UsageError(

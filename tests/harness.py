@@ -28,7 +28,7 @@ FORKS.set_forkserver_preload(
     [
         *("torch._dynamo", "raytrain.cli.main", "raytrain.cli.display", "raytrain.launch.resume"),
         *(point.module for point in entry_points(group="raytrain.tasks")),
-        *("raytrain.engine.inference", "pandas", "pytest"),
+        *("raytrain.engine.inference", "raytrain.launch.tuning", "pandas", "pytest"),
     ]
 )
 

@@ -3,11 +3,13 @@
 import sys
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
 
 from raytrain.cli.output import duration, printable
 from raytrain.runs.attempt import Pulse
@@ -19,7 +21,7 @@ PREFIX = {"info": "", "warning": "Warning: ", "error": "Error: "}
 STYLE = {"info": None, "warning": "yellow", "error": "red"}
 
 
-def record_text(record: Record, synthetic: bool) -> str | None:
+def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | None:
     """Return the line for an event or a point of the journal."""
     if "text" in record:
         return f"{PREFIX[record['level']]}{record['text']}"
@@ -28,12 +30,12 @@ def record_text(record: Record, synthetic: bool) -> str | None:
         parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
         rate = [key for key in metrics if key.startswith("perf/") and key.endswith("_per_s")][-1]
         parts.append(f"{metrics[rate]:,.0f} {rate.removeprefix('perf/').removesuffix('_per_s')}/s")
-    else:  # breakdowns, such as val/accuracy/colour, are for the summary and MLflow
-        parts = [
-            f"{key} {value:.4f}"
-            for key, value in metrics.items()
-            if key.startswith(("val/", "val_averaged/", "test/")) and key.count("/") == 1
-        ]
+    else:  # breakdowns, such as val/accuracy/colour, and the rest are for the summary and MLflow
+        splits = ("val/", "val_averaged/", "test/")
+        keys = [key for key in metrics if key.startswith(splits) and key.count("/") == 1]
+        always = ("loss", monitor.removeprefix("val/"))
+        shown = [key for n, key in enumerate(keys) if n < 3 or key.partition("/")[2] in always]
+        parts = [f"{key} {metrics[key]:.4f}" for key in shown]
         if not parts:
             return None
         parts += ["(synthetic data)"] if synthetic else []
@@ -60,13 +62,23 @@ class _Pace:
         return f"{duration((total - done) * (self.marks[-1][0] - then) / (done - before))} left"
 
 
+class _Bar(Progress):
+    above = ""
+    """Lines that stay over the bar."""
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        if self.above:
+            yield Text(printable(self.above), no_wrap=True, overflow="ellipsis")
+        yield from super().get_renderables()
+
+
 class Display:
     """A `View`. A closed pipe or terminal never ends the run that it shows."""
 
     def __init__(self, *, stderr: bool) -> None:
         self._stream = sys.stderr if stderr else sys.stdout
         self._console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
-        self._bar = Progress(
+        self._bar = _Bar(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=24),
             TextColumn("{task.fields[detail]}", markup=False),
@@ -81,7 +93,7 @@ class Display:
         self._pace, self._training_pace = _Pace(), _Pace()
         self._feed: Feed | None = None
         self._synthetic = False
-        self._loss = self._left = ""
+        self._loss = self._left = self._monitor = ""
 
     def __enter__(self) -> Self:
         return self
@@ -128,13 +140,14 @@ class Display:
     def follow(self, run: Run) -> None:
         self._feed, self._synthetic = Feed(run.folder), run.identity.synthetic
         self._feed.read()
+        self._monitor = run.settings()["train.monitor"]
         self._shown_at = 0.0
 
     def refresh(self, pulse: Pulse | None) -> None:
         if pulse and pulse.first_step_at:
             self._left = self._training_pace.left(pulse.step, pulse.steps)
         for record in self._feed.read() if self._feed else []:
-            if (text := record_text(record, self._synthetic)) is None:
+            if (text := record_text(record, self._synthetic, self._monitor)) is None:
                 continue
             if "train/loss" not in record:
                 self._print(text, record.get("level", "info"))

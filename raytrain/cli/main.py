@@ -11,7 +11,7 @@ from types import FrameType
 import click
 
 from raytrain import __version__, memory
-from raytrain.cli import manage, tools, train, use
+from raytrain.cli import manage, search, tools, train, use
 from raytrain.cli.output import printable
 from raytrain.errors import RaytrainError
 
@@ -23,12 +23,14 @@ def cli() -> None:
 
     \b
     raytrain submit task=vqa --workers 8
+    raytrain tune
     raytrain ui
     """
 
 
-for _command in (*train.COMMANDS, *use.COMMANDS, *manage.COMMANDS, *tools.COMMANDS):
-    cli.add_command(_command)
+for _module in (train, search, use, manage, tools):
+    for _command in _module.COMMANDS:
+        cli.add_command(_command)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

@@ -31,6 +31,17 @@ def reference_to(run: Run) -> str:
     return run.name if at_home else str(run.folder.path)
 
 
+def text_of(run: Run, summary: dict[str, Any]) -> str:
+    """Describe a run or a search, with the commands that a user may want next."""
+    from raytrain.search.record import search_of
+
+    if search := search_of(run):
+        from raytrain.cli.leaderboard import search_text
+
+        return search_text(search, summary, reference_to(run))
+    return summary_text(summary, reference_to(run))
+
+
 def _find(reference: str) -> Run:
     from raytrain.runs import home
 
@@ -60,12 +71,12 @@ def _headline(summary: dict[str, Any]) -> str:
 @json_option
 def runs(as_json: bool) -> None:
     """List the runs, oldest first."""
-    from raytrain.runs.summary import summarise
+    from raytrain.search.ranking import describe
 
     summaries = []
     for run in _all():
         try:
-            summaries.append(summarise(run))
+            summaries.append(describe(run))
         except RaytrainError as error:
             echo(f"Warning: {error}", err=True)
     if as_json:
@@ -92,11 +103,11 @@ def runs(as_json: bool) -> None:
 def show(run: str, as_json: bool) -> None:
     """Summarise a run. RUN is its name, the start of its name, or its path."""
     from raytrain.runs.checkpoints import checkpoints
-    from raytrain.runs.summary import summarise
+    from raytrain.search.ranking import describe
     from raytrain.tracking.cursor import behind
 
     found = _find(run)
-    summary = summarise(found)
+    summary = describe(found)
     steps = [each.step for each in reversed(checkpoints(found.folder))]
     if as_json:
         echo_json(summary | {"checkpoints": steps})
@@ -107,10 +118,12 @@ def show(run: str, as_json: bool) -> None:
     facts = [
         ("Folder", summary["path"]),
         ("Examples", splits),
-        ("Checkpoints", f"steps {', '.join(map(str, steps))}" if steps else "none"),
+        ("Space", ", ".join(f"{key}={each}" for key, each in summary["space"].items()))
+        if "space" in summary
+        else ("Checkpoints", f"steps {', '.join(map(str, steps))}" if steps else "none"),
         ("MLflow", f"{mlflow} in experiment {summary['experiment']}{lag}"),
     ]
-    echo(f"{columns(facts)}\n\n{summary_text(summary, reference_to(found))}")
+    echo(f"{columns(facts)}\n\n{text_of(found, summary)}")
 
 
 @click.command()
@@ -127,6 +140,7 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
         raise click.UsageError("--raw output is text, so it does not go with --json.")
     found = _find(run)
     feed, offset, records = Feed(found.folder), 0, []
+    monitor = found.settings()["train.monitor"]
     while True:
         state = found.state()  # first, so that an ended run's last lines are not missed
         if raw:
@@ -141,7 +155,7 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
             lines = [
                 f"{time.strftime('%H:%M:%S', time.localtime(record['time']))}  {text}"
                 for record in feed.read()
-                if (text := record_text(record, found.identity.synthetic))
+                if (text := record_text(record, found.identity.synthetic, monitor))
             ]
         for line in lines:
             echo(line)
@@ -159,7 +173,8 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
 @json_option
 def stop(run: str, as_json: bool) -> None:
     """Make a run save its last finished step and end. Waits until it has."""
-    from raytrain.runs.summary import summarise
+    from raytrain.runs.attempt import BY_COMMAND
+    from raytrain.search.ranking import describe
     from raytrain.tracking.cursor import unattempted
 
     found = _find(run)
@@ -168,14 +183,15 @@ def stop(run: str, as_json: bool) -> None:
     else:
         echo(f"Asking {found.name} to save and stop.", err=as_json)
     while not (attempt := found.attempts()[-1]).state().ended:
-        attempt.request_stop("raytrain stop")
+        attempt.request_stop(BY_COMMAND)
         time.sleep(0.1)
-    while unattempted(found) and found.state().owner_alive():  # MLflow is getting the end
+    alone = not found.identity.parent  # a trial's end is sent by its search, in its own time
+    while alone and unattempted(found) and found.state().owner_alive():  # MLflow is getting it
         time.sleep(0.1)
     if as_json:
-        echo_json(summarise(found))
+        echo_json(describe(found))
     elif not state.ended:
-        echo(summary_text(summarise(found), reference_to(found)))
+        echo(text_of(found, describe(found)))
 
 
 @click.command()
@@ -209,9 +225,13 @@ def sync(run: str | None, as_json: bool) -> int:
 
 def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[Removal]:
     from raytrain.runs import clean, home
+    from raytrain.search.record import parent_of, trials_of
 
-    ended = [run for run in _all() if run.state().ended]
+    ended = [run for run in _all() if (parent_of(run) or run).state().ended and run.state().ended]
     named = {run.folder: run for run in map(home.find, names)}
+    for run in list(named.values()):
+        (parent_of(run) or run).require_ended()
+        named |= {each.folder: each for each in trials_of(run)}
     if checkpoints and named:
         return [each for run in named.values() for each in clean.spare_checkpoints(run)]
     if failed:

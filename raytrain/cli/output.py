@@ -7,9 +7,12 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import click
+
+from raytrain.errors import UsageError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
@@ -44,6 +47,29 @@ def stdout_reserved(active: bool) -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextmanager
+def written(name: str | None) -> Iterator[IO[bytes]]:
+    """Yield the output. A file takes its name only when it is whole."""
+    if name is None or name == "-":
+        yield sys.stdout.buffer
+        return
+    path = Path(os.path.expanduser(name)).resolve()
+    special = os.path.exists(path) and not os.path.isfile(path)
+    draft = path if special else path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
+    try:
+        file = draft.open("wb")
+    except OSError as error:
+        raise UsageError(f"Cannot write {name}: {error.strerror}.") from None
+    try:
+        with file:
+            yield file
+        if not special:
+            draft.replace(path)
+    finally:
+        if not special:
+            draft.unlink(missing_ok=True)
 
 
 def duration(seconds: float) -> str:
@@ -81,7 +107,7 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     if summary["metrics"]:
         if summary["synthetic"]:
             lines.append("Scores on synthetic data (the built-in sample):")
-        lines.append(_metrics_table(summary["metrics"]))
+        lines.append(metrics_table(summary["metrics"]))
         lines += [f"  {name}: {text}" for name, text in summary["protocol"].items()]
     times = [f"{duration(seconds['total'])} in all"]
     if seconds["first_step"] is not None:
@@ -101,7 +127,7 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     return "\n".join([*lines, "Next:", columns(commands, "  ")])
 
 
-def _metrics_table(metrics: Mapping[str, float]) -> str:
+def metrics_table(metrics: Mapping[str, float]) -> str:
     splits = list(dict.fromkeys(key.partition("/")[0] for key in metrics))
     scored = [key for key in metrics if not key.startswith("train/")]
     names = dict.fromkeys(key.partition("/")[2] for key in [*scored, *metrics])

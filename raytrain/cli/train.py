@@ -6,13 +6,22 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from raytrain.cli.manage import correct_record, reference_to
-from raytrain.cli.output import echo, echo_json, json_option, stdout_reserved, summary_text
-from raytrain.errors import UsageError, quote
+from raytrain.cli.manage import correct_record, text_of
+from raytrain.cli.options import (
+    config_option,
+    experiment_option,
+    read_configs,
+    read_tags,
+    seconds_in,
+    settings_argument,
+    tag_option,
+)
+from raytrain.cli.output import echo, echo_json, json_option, stdout_reserved
+from raytrain.errors import UsageError
 
 if TYPE_CHECKING:
     from raytrain.cli.display import Display
@@ -21,18 +30,14 @@ if TYPE_CHECKING:
     from raytrain.launch.driver import Blueprint
     from raytrain.runs.run import Run
 
-settings_argument = click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
-
 
 @click.command()
 @settings_argument
-@click.option(
-    "--config", "files", multiple=True, metavar="FILE", help="Settings in YAML, or a TASK/NAME."
-)
+@config_option
 @click.option("--workers", type=click.IntRange(1), help="Number of workers.  [default: 1]")
 @click.option("--name", help="Name of the run.  [default: made up]")
-@click.option("--experiment", help="MLflow experiment.  [default: the task]")
-@click.option("--tag", "tags", multiple=True, metavar="K=V", help="An MLflow tag.")
+@experiment_option
+@tag_option
 @click.option("--dry-run", is_flag=True, help="Check all, print the config and the plan, and end.")
 @json_option
 @click.pass_obj
@@ -57,37 +62,37 @@ def submit(
     raytrain submit task=vqa data.path=questions.csv train.epochs=5 --name first
     """
     from raytrain import registry, resolve
-    from raytrain.data.text import read_text
 
-    given: dict[str, Any] = {}
-    for file in files:
-        path = registry.config_file(file)
-        given |= resolve.parse_yaml(read_text(path, resolve.MAX_BYTES), file)
-    given |= resolve.parse_overrides(settings)
-    for tag in tags:
-        if "=" not in tag:
-            raise UsageError(f"--tag takes KEY=VALUE, and got {quote(tag)}.")
+    given, tagged = read_configs(files) | resolve.parse_overrides(settings), read_tags(tags)
     with stdout_reserved(as_json), _stage(workers, 1, as_json) as (crew, display):
         from raytrain.launch import driver
 
         correct_record()
-        labels = driver.Labels(name, experiment, dict(tag.split("=", 1) for tag in tags))
+        labels = driver.Labels(name, experiment, tagged)
         blueprint = driver.check_new(registry.configure(given), labels, crew, display)
         if not dry_run:
             run, verdict = driver.submit(blueprint, labels, crew, display, started)
-    return _print_plan(blueprint, as_json) if dry_run else _report(run, verdict, as_json)
+    return _print_plan(blueprint, as_json) if dry_run else report(run, verdict, as_json)
 
 
 @click.command()
 @click.argument("run")
 @settings_argument
 @click.option("--workers", type=click.IntRange(1), help="Number of workers.  [default: as before]")
+@click.option("--trials", type=click.IntRange(1), help="Of a search: more points, in all.")
+@click.option("--time", "seconds", type=seconds_in, metavar="TIME", help="Or more time, in all.")
 @json_option
 @click.pass_obj
 def resume(
-    started: float, run: str, settings: tuple[str, ...], workers: int | None, as_json: bool
+    started: float,
+    run: str,
+    settings: tuple[str, ...],
+    workers: int | None,
+    trials: int | None,
+    seconds: float | None,
+    as_json: bool,
 ) -> int:
-    """Go on from the last checkpoint, or extend a finished run.
+    """Go on with a run or a search, or extend one that has finished.
 
     \b
     raytrain resume vqa-7f3a
@@ -97,6 +102,15 @@ def resume(
     from raytrain.runs import home
 
     found, changes = home.find(run), parse_overrides(settings)
+    if found.identity.kind == "search":
+        if changes or workers not in (None, found.state().workers):
+            raise UsageError(
+                f"{found.name} is a search, whose trials must stay comparable: a resume may "
+                "change only --trials and --time."
+            )
+        return report(found, _resume_search(found, trials, seconds, as_json, started), as_json)
+    if trials or seconds:
+        raise UsageError(f"--trials and --time are for a search, and {found.name} is a run.")
     with (
         stdout_reserved(as_json),
         _stage(workers, found.state().workers, as_json) as (crew, display),
@@ -105,7 +119,19 @@ def resume(
 
         correct_record(spare=found)
         verdict = resume(found, changes, crew, display, started)
-    return _report(found, verdict, as_json)
+    return report(found, verdict, as_json)
+
+
+def _resume_search(
+    run: Run, trials: int | None, seconds: float | None, as_json: bool, started: float
+) -> Verdict:
+    from raytrain.cli.leaderboard import Leaderboard
+    from raytrain.launch.tuning import resume_search
+    from raytrain.search.record import Search
+
+    with stdout_reserved(as_json), Leaderboard(stderr=as_json) as board:
+        correct_record(spare=run)
+        return resume_search(Search(run), trials, seconds, board, started)
 
 
 @contextmanager
@@ -148,16 +174,16 @@ def _print_plan(blueprint: Blueprint, as_json: bool) -> int:
     return 0
 
 
-def _report(run: Run, verdict: Verdict, as_json: bool) -> int:
-    from raytrain.runs.summary import summarise
+def report(run: Run, verdict: Verdict, as_json: bool) -> int:
+    from raytrain.search.ranking import describe
 
     # On a full disk, the folder may not have got the verdict.
-    summary = summarise(run) | {"status": verdict.status, "reason": verdict.reason}
+    summary = describe(run) | {"status": verdict.status, "reason": verdict.reason}
     failed = verdict.status == "failed"
     try:
         if failed:
             echo(f"Error: {verdict.reason}", err=True)
-        text = summary_text(summary | ({"reason": None} if failed else {}), reference_to(run))
+        text = text_of(run, summary | ({"reason": None} if failed else {}))
         echo(f"\n{text}", err=as_json)
         if as_json:
             echo_json(summary)

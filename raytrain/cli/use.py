@@ -2,17 +2,15 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import click
 
-from raytrain.cli.output import echo, printable
-from raytrain.cli.train import settings_argument
+from raytrain.cli.options import settings_argument
+from raytrain.cli.output import echo, printable, written
 from raytrain.errors import UsageError
 
 ERRORS_SHOWN = 20
@@ -36,29 +34,6 @@ def _input(name: str) -> Iterator[Path]:
             raise UsageError(str(error).replace(str(copy), shown)) from None
 
 
-@contextmanager
-def _output(name: str | None) -> Iterator[IO[bytes]]:
-    """Yield the output. A file takes its name only when it is whole."""
-    if name is None or name == "-":
-        yield sys.stdout.buffer
-        return
-    path = Path(os.path.expanduser(name)).resolve()
-    special = os.path.exists(path) and not os.path.isfile(path)
-    draft = path if special else path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
-    try:
-        file = draft.open("wb")
-    except OSError as error:
-        raise UsageError(f"Cannot write {name}: {error.strerror}.") from None
-    try:
-        with file:
-            yield file
-        if not special:
-            draft.replace(path)
-    finally:
-        if not special:
-            draft.unlink(missing_ok=True)
-
-
 @click.command()
 @click.argument("run")
 @click.argument("source", metavar="INPUT")
@@ -73,12 +48,13 @@ def predict(run: str, source: str, settings: tuple[str, ...], output: str | None
     """
     from raytrain.resolve import parse_overrides
     from raytrain.runs import home
+    from raytrain.search.ranking import standing_for
 
-    found, changes = home.find(run), parse_overrides(settings)
+    found, changes = standing_for(home.find(run)), parse_overrides(settings)
     if output and source != "-" and os.path.realpath(output) == os.path.realpath(source):
         raise UsageError(f"-o {output} would replace the input.")
     failed = 0
-    with _output(output) as file, _input(source) as path:
+    with written(output) as file, _input(source) as path:
         from raytrain.engine.inference import Trained
 
         trained, terminal = Trained(found, changes), file.isatty()

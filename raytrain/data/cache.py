@@ -8,11 +8,10 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 from filelock import FileLock
 
-_LEASES: dict[Path, IO[bytes]] = {}
+_LEASES: dict[Path, int] = {}
 """Open, share-locked files, one per entry that this process uses. They end with the process."""
 
 
@@ -42,7 +41,7 @@ def entry(cache: Path, kind: str, key: object, build: Callable[[Path], object]) 
     """Return the folder for `key`, which `build` fills if there is none. It is whole or absent."""
     folder = cache / f"{kind}-{digest(key)}"
     if folder not in _LEASES:
-        _LEASES[folder] = _lock(folder, "use").open("ab")
+        _LEASES[folder] = os.open(_lock(folder, "use"), os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(_LEASES[folder], fcntl.LOCK_SH)
     with FileLock(_lock(folder, "build")):
         if not folder.exists():

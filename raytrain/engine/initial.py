@@ -14,6 +14,7 @@ from raytrain.runs import home
 from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
 from raytrain.runs.folder import Folder
 from raytrain.runs.run import Run
+from raytrain.search.ranking import standing_for
 from raytrain.task import AnyTask, Assets
 
 
@@ -30,7 +31,7 @@ def locate_weights(reference: str) -> Path:
         path /= WEIGHTS
     elif not os.path.isfile(path):
         try:
-            run = home.find(reference)
+            run = standing_for(home.find(reference))
         except UsageError as error:
             raise UsageError(f"train.init_from: there is no such file. {error}") from None
         if (best := run.best()) is None:

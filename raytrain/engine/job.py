@@ -1,5 +1,6 @@
 """What a driver tells its workers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,9 @@ class Job:
     workers: int
     threads: int
     device: str
+    test: bool = True
+    holds: Sequence[int] = ()
+    """Counts of scheduled validations, after which the workers wait to be released or stopped."""
 
     @property
     def attempt(self) -> Attempt:

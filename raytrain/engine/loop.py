@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -37,8 +37,10 @@ class Message(NamedTuple):
 class Loop:
     """All ranks call every method together."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, test: bool = True, holds: Sequence[int] = ()) -> None:
         self.session = session
+        self.test = test
+        self.holds = holds
         self.config = session.task.config
         self.plan = session.plan
         self.progress = session.progress
@@ -57,7 +59,7 @@ class Loop:
                 # This comes first because a run can stop between a step and its validation.
                 if self._validation_due():
                     self._validate()
-                if self.stopping or self._done():
+                if self.stopping or self._done() or not self._released():
                     break
                 if self.save_wanted:
                     session.save()
@@ -72,6 +74,17 @@ class Loop:
     def _done(self) -> bool:
         progress = self.progress
         return progress.step >= self.plan.steps or progress.out_of_patience(self.config)
+
+    def _released(self) -> bool:
+        """At a hold, wait for a search's decision. Returns whether to go on."""
+        progress = self.progress
+        if not (self.holds and progress.validated and progress.validations[-1].scheduled):
+            return True
+        if (count := sum(each.scheduled for each in progress.validations)) in self.holds:
+            self.meter.lap()
+            self.stopping = not self.session.hold(count)
+            self.meter.skip()
+        return not self.stopping
 
     def _update(self, batches: Iterator[Any]) -> None:
         progress, meter = self.progress, self.meter
@@ -161,7 +174,7 @@ class Loop:
         self.pulse.phase = "testing"
         steps = session.group.share(choose(session) if session.group.leader else [])
         splits: dict[str, str] = {"val": "val_averaged"} if len(steps) > 1 else {}
-        if "test" in session.data:
+        if self.test and "test" in session.data:
             splits["test"] = "test"
         if splits:
             session.model.load_state_dict(load_file(stored(session.run.folder, steps).weights))

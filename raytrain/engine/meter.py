@@ -40,6 +40,10 @@ class Meter:
         else:
             self.progress.train_s += self._lap - start
 
+    def skip(self) -> None:
+        """Book the time since the last lap as neither."""
+        self._lap = time.perf_counter()
+
     def point(
         self, outcome: Outcome, optim: OptimConfig, rate: float, waited_s: float, memory_mb: float
     ) -> dict[str, float]:

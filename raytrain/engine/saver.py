@@ -27,7 +27,7 @@ from raytrain.runs.checkpoints import (
     first_whole,
     manifest_bytes,
 )
-from raytrain.runs.journal import METRICS
+from raytrain.runs.journal import METRICS, Tail
 from raytrain.runs.run import Run, Standing
 from raytrain.task import Weights
 
@@ -83,13 +83,17 @@ def read(checkpoint: Checkpoint) -> tuple[Weights, dict[str, Any], Progress]:
     return load_file(checkpoint.weights), state, Progress.from_json(manifest["progress"])
 
 
+def _has_stepped(run: Run) -> bool:
+    return any(record["step"] for record in Tail(run.folder, METRICS).read())
+
+
 def resume_point(run: Run) -> tuple[Checkpoint | None, list[str]]:
     """Return the newest whole checkpoint, and the damage to newer ones.
 
     None means that the run has not taken a step: step 0 is saved before step 1 begins.
     """
     checkpoint, problems = first_whole(checkpoints(run.folder))
-    if checkpoint is None and (problems or run.standing() or run.folder.read(METRICS, limit=1)):
+    if checkpoint is None and (problems or run.standing() or _has_stepped(run)):
         raise RaytrainError(
             f"{run.name} has no whole checkpoint to go on from.{listing(problems)}\n"
             f"To train it anew: raytrain submit --config {run.folder.path / 'config.yaml'}"

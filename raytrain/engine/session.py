@@ -15,8 +15,9 @@ from raytrain.engine.plan import Plan
 from raytrain.engine.progress import Progress
 from raytrain.engine.step import GradientStep
 from raytrain.engine.update import DivergedError, Update
+from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import Attempt
-from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.checkpoints import Checkpoint, adopted
 from raytrain.runs.journal import Journal, Level, note
 from raytrain.runs.run import Run
 from raytrain.task import AnyTask, Dataset
@@ -76,6 +77,10 @@ class Session:
                 self.note(load_first_weights(self.task, self.model, self.run.assets()))
             return None
         weights, state, self.progress = saver.read(Checkpoint.at(self.run.folder, step))
+        if theirs := adopted(self.run.folder, step):
+            if damage := theirs.damage():
+                raise RaytrainError(f"{damage} It was taken over from another trial.")
+            weights, state, _ = saver.read(theirs)
         self.model.load_state_dict(weights)
         self.step.load_state_dict(state["step"])
         self.task.load_state_dict(state["task"])
@@ -107,6 +112,17 @@ class Session:
         if preempted and self.group.leader:
             self.attempt.request_stop("a preemption notice")
         return preempted
+
+    def hold(self, count: int) -> bool:
+        """Wait until the attempt is released, which returns True, or asked to stop."""
+        pulse, attempt = self.group.pulse, self.attempt
+        if self.group.leader:
+            pulse.held = count
+            while not (attempt.released(count) or attempt.stop_reason()):
+                pulse.moves += 1
+                time.sleep(0.01)
+            pulse.held = 0
+        return self.group.share(attempt.released(count))
 
     def log(self, metrics: Mapping[str, float]) -> None:
         if self.journal:

@@ -55,7 +55,7 @@ class _Reporter(threading.Thread):
                     self.attempt.request_stop("SIGTERM")
                 if self.attempt.stop_reason():
                     self.stop.set()
-                if self.pulse.beats % 5 == 0:
+                if self.pulse.beats % 5 == 0 or self.pulse.held:
                     self.publish()
             self.pulse.beats += 1
             if self._over.wait(0.1):
@@ -86,7 +86,7 @@ def work(job: Job, seat: Seat) -> Pulse:
         memory.tune_for_training()
         pulse.phase = "training"
         reporter.publish()  # at once: a stop kills workers that are only starting, without a save
-        outcome = Loop(session).run()
+        outcome = Loop(session, job.test, job.holds).run()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.share(None)
         pulse.outcome = outcome

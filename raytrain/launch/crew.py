@@ -1,6 +1,7 @@
 """The ways to run workers share one interface. The simplest is one worker in this process."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -41,6 +42,13 @@ class Crew(ABC):
     def close(self) -> None:
         """End whatever can be ended."""
 
+    def wait(self, seconds: float) -> None:
+        """Pass the time until the next poll."""
+        time.sleep(seconds)
+
+    def gpus(self) -> int:
+        return torch.cuda.device_count()
+
 
 class InProcess(Crew):
     """Runs rank 0 in a thread, which leaves the main one free for signals and the watchdog."""
@@ -63,6 +71,9 @@ class InProcess(Crew):
     def poll(self) -> Ending | None:
         return None if self._thread and self._thread.is_alive() else Ending(self._pulses)
 
-    def close(self) -> None:
+    def wait(self, seconds: float) -> None:
         if self._thread:
-            self._thread.join(0.2)
+            self._thread.join(seconds)
+
+    def close(self) -> None:
+        self.wait(0.2)

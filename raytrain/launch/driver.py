@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from raytrain import registry
 from raytrain.config import resumable, values
 from raytrain.engine.initial import load_first_weights, locate_weights, new_model
@@ -21,7 +19,7 @@ from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LocalRay
 from raytrain.launch.resources import Placement, count, idle_workers, place
 from raytrain.launch.signals import Signals
-from raytrain.launch.supervisor import Supervisor, View
+from raytrain.launch.supervisor import ORDINARY, Supervisor, Terms, View
 from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, State
 from raytrain.runs.journal import note
@@ -109,7 +107,7 @@ def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
 def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     """Check the machine and the data, and fill in the settings that depend on them."""
     train = task.config.train
-    placement = place(train, crew.workers, crew.here, torch.cuda.device_count())
+    placement = place(train, crew.workers, crew.here, crew.gpus())
     home.ensure_writable()
     prepared = task.prepare(home.cache(), view.progress)
     if not prepared.examples["train"]:
@@ -179,11 +177,9 @@ def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprin
     return blueprint
 
 
-def submit(
-    blueprint: Blueprint, labels: Labels, crew: Crew, view: View, started: float
-) -> tuple[Run, Verdict]:
+def identify(blueprint: Blueprint, labels: Labels, origin: Mapping[str, str]) -> Identity:
     task, prepared = blueprint.task, blueprint.prepared
-    identity = Identity(
+    return Identity(
         id=uuid.uuid4().hex,
         task=task.config.task,
         experiment=labels.experiment or task.config.task,
@@ -192,12 +188,19 @@ def submit(
         fingerprint=prepared.fingerprint,
         examples=blueprint.examples(),
         synthetic=prepared.synthetic,
-        provenance=provenance(task),
+        provenance=origin,
         resumable=[*resumable(task.settings), "optim.horizon"],
         steps_per_epoch=blueprint.plan.per_epoch,
         protocol=prepared.protocol,
         loss_unit=task.loss_unit,
     )
+
+
+def submit(
+    blueprint: Blueprint, labels: Labels, crew: Crew, view: View, started: float
+) -> tuple[Run, Verdict]:
+    task, prepared = blueprint.task, blueprint.prepared
+    identity = identify(blueprint, labels, provenance(task))
     state = blueprint.state(started)
     with Signals() as signals:
         path = home.new_path(labels.name, identity.task)
@@ -215,6 +218,7 @@ def oversee(
     view: View,
     signals: Signals,
     store: str | None,
+    terms: Terms = ORDINARY,
 ) -> Verdict:
     """Announce a claimed run and see it through."""
     view.follow(run)
@@ -223,4 +227,6 @@ def oversee(
     for line in blueprint.warnings():
         note(run.folder, line, "warning")
     config, prepared = blueprint.task.config, blueprint.prepared.folder
-    return Supervisor(run, attempt, state, config, prepared, crew, view, signals, store).supervise()
+    return Supervisor(
+        run, attempt, state, config, prepared, crew, view, signals, store, terms=terms
+    ).supervise()

@@ -5,12 +5,14 @@ import socket
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
 from raytrain.launch.loopback import ray_environment
 from raytrain.processes import Helper
 from raytrain.runs.attempt import Pulse
+from raytrain.runs.home import home
 
 LOG = "logs/workers.log"
 SETTINGS = {
@@ -23,11 +25,19 @@ SETTINGS = {
 }
 
 
+def ending_from(stored: dict[str, Any]) -> Ending:
+    deaths = {int(rank): text for rank, text in stored["deaths"].items()}
+    return Ending([Pulse(**each) for each in stored["pulses"]], deaths, stored["error"])
+
+
 class LocalRay(Crew):
     separate = True
+    host = "raytrain.launch.ray_host"
 
     def __init__(self, workers: int) -> None:
         super().__init__(workers, workers)
+        self.extras: dict[str, int] = {}
+        """What else the host is told."""
         self._helper: Helper | None = None
         self._closed_port: socket.socket | None = None
 
@@ -36,7 +46,7 @@ class LocalRay(Crew):
             self.close()
             self._helper = self._boot(job)
         order = {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
-        self._helper.send(json.dumps(order))
+        self._helper.send(json.dumps(order | self.extras))
 
     def _boot(self, job: Job) -> Helper:
         # Ray's socket paths add about 75 characters, and may have 103 in all.
@@ -45,11 +55,12 @@ class LocalRay(Crew):
         self._closed_port = socket.socket()
         self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
         environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
-        environment |= SETTINGS | {"OMP_NUM_THREADS": str(job.threads)}
+        environment |= SETTINGS | {
+            "OMP_NUM_THREADS": str(job.threads),
+            "RAYTRAIN_HOME": str(home()),
+        }
         log = Path(job.run) / LOG
-        return Helper(
-            "raytrain.launch.ray_host", [scratch], environment, log, Path(scratch), scratch
-        )
+        return Helper(self.host, [scratch], environment, log, Path(scratch), scratch)
 
     def poll(self) -> Ending | None:
         assert self._helper
@@ -62,8 +73,7 @@ class LocalRay(Crew):
         stored = json.loads(reply)
         if stored["error"]:  # the trouble is Ray's own, so the next attempt gets a new one
             self.close()
-        deaths = {int(rank): text for rank, text in stored["deaths"].items()}
-        return Ending([Pulse(**each) for each in stored["pulses"]], deaths, stored["error"])
+        return ending_from(stored)
 
     def close(self) -> None:
         if self._helper:

@@ -3,6 +3,8 @@
 import json
 import queue
 import sys
+import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     from raytrain.launch.ray_worker import OwnGroupConfig, RankFailedError, train_rank
 
     job = order["job"]
-    name = f"attempt-{job['number']}"
+    name = uuid.uuid4().hex  # Ray would resume a name that it knows
     cuda = job["device"] == "cuda"
     trainer = TorchTrainer(
         train_rank,
@@ -53,7 +55,7 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     return ending
 
 
-def main() -> None:
+def main(carry_out: Callable[[dict[str, Any], Path], dict[str, Any]] = fit) -> None:
     scratch = Path(sys.argv[1])
     orders: queue.Queue[str] = queue.Queue()
     reply = attach(orders.put, str(scratch))
@@ -66,7 +68,7 @@ def main() -> None:
         runtime_env={"worker_process_setup_hook": "raytrain.memory.tune_for_imports"},
     )
     while True:
-        reply(json.dumps(fit(json.loads(orders.get()), scratch)))
+        reply(json.dumps(carry_out(json.loads(orders.get()), scratch)))
 
 
 if __name__ == "__main__":

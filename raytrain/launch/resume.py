@@ -74,6 +74,19 @@ def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -
     return replace(blueprint, placement=placement)
 
 
+def check_same_data(run: Run, blueprint: Blueprint, remedy: str | None = None) -> None:
+    if (now := blueprint.prepared.fingerprint) != run.identity.fingerprint:
+        remedy = remedy or (
+            "Restore it, give its new place as data.path, or submit a new run with "
+            f"train.init_from={run.name}."
+        )
+        path = blueprint.task.config.data.path or "(the built-in sample)"
+        raise UsageError(
+            f"The data at data.path={path} has changed since {run.name} began: its fingerprint "
+            f"was {run.identity.fingerprint}, and is {now}. {remedy}"
+        )
+
+
 def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started: float) -> Verdict:
     last = run.require_ended()
     before = registry.configure(run.settings())
@@ -94,13 +107,7 @@ def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started
             return Verdict("finished")
 
     blueprint = draw_up(task, crew, view)
-    if blueprint.prepared.fingerprint != run.identity.fingerprint:
-        raise UsageError(
-            f"The data at data.path={task.config.data.path or '(the built-in sample)'} has changed "
-            f"since {run.name} began: its fingerprint was {run.identity.fingerprint}, and is "
-            f"{blueprint.prepared.fingerprint}. Restore it, give its new place as data.path, or "
-            f"submit a new run with train.init_from={run.name}."
-        )
+    check_same_data(run, blueprint)
     blueprint = _fit_to_past(run, before, last.state(), blueprint)
     state = blueprint.state(started)
     with Signals() as signals:

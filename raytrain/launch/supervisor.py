@@ -34,6 +34,19 @@ class View(Protocol):
         """Show what is new, and where rank 0 is."""
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a search asks of one of its trials. The defaults are those of any other run."""
+
+    test: bool = True
+    holds: tuple[int, ...] = ()
+    own_writer: bool = True
+    """A search has one MLflow writer for all its trials."""
+
+
+ORDINARY = Terms()
+
+
 @dataclass
 class Supervisor:
     run: Run
@@ -46,18 +59,16 @@ class Supervisor:
     signals: Signals
     store: str | None
     _stop_reason: str | None = None
+    terms: Terms = ORDINARY
 
     def supervise(self) -> Verdict:
         """Run to the end. The verdict is in the run folder, and in MLflow if that can be."""
         self._started = self.state.started
+        if not self.terms.own_writer:
+            return self._see_through(None)
         writer = Writer(self.run, self.store, tensorboard=self.config.tracking.tensorboard)
         try:
-            verdict = Verdict("failed", "The command ended unexpectedly.", 1)
-            try:
-                verdict = self._attempts(writer)
-            finally:
-                self.crew.close()
-                self._conclude(verdict)
+            verdict = self._see_through(writer)
             writer.finish()
             heard = len(self.signals.received)
             while writer.busy and not self.signals.insisted and len(self.signals.received) == heard:
@@ -70,19 +81,25 @@ class Supervisor:
             return replace(verdict, exit_status=self.signals.exit_status)
         return verdict
 
-    def _attempts(self, writer: Writer) -> Verdict:
+    def _see_through(self, writer: Writer | None) -> Verdict:
+        verdict = Verdict("failed", "The command ended unexpectedly.", 1)
+        try:
+            verdict = self._attempts(writer)
+        finally:
+            self.crew.close()
+            self._conclude(verdict)
+        return verdict
+
+    def _job(self) -> Job:
+        state, terms = self.state, self.terms
+        where = str(self.run.folder.path), self.attempt.number, str(self.prepared)
+        return Job(*where, state.workers, state.threads, state.device, terms.test, terms.holds)
+
+    def _attempts(self, writer: Writer | None) -> Verdict:
         deaths, reached = 0, None
         while True:
             state = self.state
-            job = Job(
-                str(self.run.folder.path),
-                self.attempt.number,
-                str(self.prepared),
-                state.workers,
-                state.threads,
-                state.device,
-            )
-            self.crew.start(job)
+            self.crew.start(self._job())
             verdict = self._watch(writer)
             if not (verdict.retry and self.crew.separate):
                 return verdict
@@ -104,7 +121,7 @@ class Supervisor:
             self.attempt = self.run.take_over(ended, self.state)
             ended.update(state, status="failed", reason=verdict.reason)
 
-    def _watch(self, writer: Writer) -> Verdict:
+    def _watch(self, writer: Writer | None) -> Verdict:
         watchdog = Watchdog(self.state.workers, self.config.train.timeout)
         last = time.monotonic()
         while True:
@@ -125,7 +142,7 @@ class Supervisor:
                 return self._stopped()
             if verdict := watchdog.check(pulses, last - before):
                 return verdict
-            time.sleep(POLL_S)
+            self.crew.wait(POLL_S)
 
     def _stopped(self, how: str = "") -> Verdict:
         return Verdict("stopped", f"Stopped by {self._stop_reason or 'request'}{how}.")
@@ -147,8 +164,8 @@ class Supervisor:
         hint = " Ctrl-C again leaves at once." if reason == "Ctrl-C" else ""
         self._note(f"Stopping ({reason}): saving the last finished step.{hint}")
 
-    def _relay(self, writer: Writer) -> None:
-        if warning := writer.warning():
+    def _relay(self, writer: Writer | None) -> None:
+        if writer and (warning := writer.warning()):
             self._note(warning, "warning")
 
     def _note(self, text: str, level: Level = "info") -> None:

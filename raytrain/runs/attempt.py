@@ -19,6 +19,7 @@ from raytrain.errors import RaytrainError
 from raytrain.runs.folder import Folder, to_json
 
 Status: TypeAlias = Literal["queued", "running", "finished", "stopped", "failed"]
+BY_COMMAND = "raytrain stop"
 HEARTBEAT_S = 2.0
 SILENCE_S = 60.0
 """An owner on another machine counts as dead after this long without a heartbeat."""
@@ -129,6 +130,13 @@ class Attempt:
     def stop_reason(self) -> str | None:
         return self.folder.read("stop").decode() or None
 
+    def release(self, hold: int) -> None:
+        """Let workers that wait at this one of the job's holds go on."""
+        self.folder.write(f"released-{hold}", b"", durable=False)
+
+    def released(self, hold: int) -> bool:
+        return self.folder.exists(f"released-{hold}")
+
     def write_pulse(self, pulse: "Pulse") -> None:
         self.folder.write(f"rank-{pulse.rank}.json", to_json(asdict(pulse)), durable=False)
 
@@ -161,3 +169,5 @@ class Pulse:
     """`lost`: this rank lost contact with another."""
     reason: str | None = None
     exit_status: int = 1
+    held: int = 0
+    """The one of the job's holds at which rank 0 waits, or 0."""

@@ -84,6 +84,20 @@ def stored(run: Folder, steps: Sequence[int]) -> Checkpoint:
     return Checkpoint.at(run, steps[0]) if len(steps) == 1 else Checkpoint(run / "checkpoints/mean")
 
 
+def adopted(run: Folder, step: int) -> Checkpoint | None:
+    """Return another run's checkpoint, if this run is to go on from it after this step."""
+    found = Checkpoint(run / f"adopted/step-{step:08d}")
+    return found if found.folder.exists() else None
+
+
+def adopt(run: Folder, theirs: Checkpoint) -> None:
+    """Keep another run's checkpoint beside the run's own of that step, which stays as validated."""
+    if not adopted(run, theirs.step):
+        theirs.folder.copy_to(run / f"adopted/{theirs.folder.path.name}")
+    for name in (run / "adopted").names()[:-1]:
+        (run / f"adopted/{name}").remove()
+
+
 def checkpoints(run: Folder) -> list[Checkpoint]:
     """Return a run's checkpoints, newest first."""
     folder = run / "checkpoints"

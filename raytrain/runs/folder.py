@@ -155,6 +155,15 @@ class Folder:
             return False
         return True
 
+    def copy_to(self, target: "Folder") -> None:
+        """Copy a folder of files that are never changed in place, so that links will do."""
+        with target.staged() as directory:
+            for name in self.names():
+                try:
+                    (directory / name).hardlink_to(self.path / name)
+                except OSError:
+                    shutil.copyfile(self.path / name, directory / name)
+
     def remove(self) -> None:
         """Remove this folder or file. An interrupted removal leaves only a scrap."""
         with suppress(FileNotFoundError):

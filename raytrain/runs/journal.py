@@ -45,6 +45,12 @@ class Tail:
         return records
 
 
+def curve(folder: Folder, metric: str) -> dict[int, float]:
+    """Return a metric's values by step, in order."""
+    records = Tail(folder, METRICS).read()
+    return dict(sorted((each["step"], each[metric]) for each in records if metric in each))
+
+
 class Journal:
     """Writes metrics. The first record of a step wins, because MLflow cannot delete a point."""
 

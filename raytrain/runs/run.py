@@ -35,6 +35,10 @@ class Identity:
     steps_per_epoch: int | None = None
     protocol: Mapping[str, str] = field(default_factory=dict)
     loss_unit: str | None = None
+    kind: str = "run"
+    """Or "search", which trains nothing itself."""
+    parent: str | None = None
+    """The id of the search that this run is a trial of. Its name is the tag `search`."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,13 @@ class Run:
 
     @classmethod
     def create(
-        cls, path: Path, identity: Identity, config: Config, assets: Assets, state: State
+        cls,
+        path: Path,
+        identity: Identity,
+        config: Config,
+        assets: Assets,
+        state: State,
+        more: Mapping[str, bytes] | None = None,
     ) -> "Run":
         """Create the folder, already owned by the caller as attempt 1."""
         files = {
@@ -79,6 +89,7 @@ class Run:
             METRICS: b"",
             "attempts/0001/status.json": to_json(asdict(state)),
             **{f"assets/{name}": data for name, data in assets.items()},
+            **(more or {}),
         }
         if not Folder(path).create(files):
             raise name_in_use(path.name)

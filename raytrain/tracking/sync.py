@@ -6,6 +6,7 @@ from contextlib import suppress
 from raytrain.errors import RaytrainError
 from raytrain.runs import home
 from raytrain.runs.run import Run
+from raytrain.search.record import parent_of
 from raytrain.tracking.cursor import Cursor, behind, own_uri, unattempted
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import full_uri, named_uri, redact
@@ -23,6 +24,8 @@ def correct_killed(spare: Run | None = None) -> list[str]:
             going_on = spare and run.folder == spare.folder and target(run) == own_uri(run)
             if going_on or not unattempted(run):
                 continue
+            if (parent := parent_of(run)) and (behind(parent) or not parent.state().ended):
+                continue  # it goes with its search
             if run.state().owner_alive():  # it is sending the end itself
                 continue
             writer = Writer(run, own_uri(run))

@@ -1,0 +1,45 @@
+"""Arguments and options that several commands share."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from raytrain.errors import UsageError, quote
+
+settings_argument = click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+config_option = click.option(
+    "--config", "files", multiple=True, metavar="FILE", help="Settings in YAML, or a TASK/NAME."
+)
+experiment_option = click.option("--experiment", help="MLflow experiment.  [default: the task]")
+tag_option = click.option("--tag", "tags", multiple=True, metavar="K=V", help="An MLflow tag.")
+
+
+def seconds_in(text: str) -> float:
+    """Read a time like 90, 45m or 1h30m."""
+    units = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+    part = r"(\d+(?:\.\d+)?)\s*(min|[smhd]|$)\s*"
+    text = text.strip().lower()
+    seconds = sum(float(number) * units[unit] for number, unit in re.findall(part, text))
+    if re.sub(part, "", text) or not 0 < seconds < math.inf:
+        raise ValueError("expected a time like 90s, 45m or 1h30m")
+    return seconds
+
+
+def read_configs(files: Sequence[str]) -> dict[str, Any]:
+    from raytrain import registry, resolve
+    from raytrain.data.text import read_text
+
+    given: dict[str, Any] = {}
+    for file in files:
+        given |= resolve.parse_yaml(read_text(registry.config_file(file), resolve.MAX_BYTES), file)
+    return given
+
+
+def read_tags(tags: Sequence[str]) -> dict[str, str]:
+    for tag in tags:
+        if "=" not in tag:
+            raise UsageError(f"--tag takes KEY=VALUE, and got {quote(tag)}.")
+    return dict(tag.split("=", 1) for tag in tags)

@@ -1,0 +1,50 @@
+"""Several workers for one trial: a TorchTrainer, started from within the trial's actor."""
+
+import os
+import signal
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from raytrain.engine.job import Job
+from raytrain.launch.crew import Crew, Ending
+from raytrain.launch.local_ray import LOG, ending_from
+from raytrain.launch.ray_host import fit
+
+
+class Nested(Crew):
+    separate = True
+
+    def __init__(self, workers: int, gpus: int, scratch: Path) -> None:
+        super().__init__(workers, workers)
+        self._gpus, self._scratch = gpus, scratch
+        self._pool = ThreadPoolExecutor(1)
+        self._going: tuple[Job, Future[dict[str, Any]]] | None = None
+
+    def gpus(self) -> int:
+        return self._gpus  # the actor itself is given none
+
+    def start(self, job: Job) -> None:
+        Path(job.run, LOG).parent.mkdir(exist_ok=True)
+        order = {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
+        self._going = job, self._pool.submit(fit, order, self._scratch)
+
+    def poll(self) -> Ending | None:
+        assert self._going
+        return ending_from(self._going[1].result()) if self._going[1].done() else None
+
+    def close(self) -> None:
+        """Wait until the workers are free for the next trial. Any that hang are killed."""
+        if not self._going:
+            return
+        (job, future), self._going = self._going, None
+        killed = set()
+        while wait([future], 1.0).not_done:
+            for pulse in job.attempt.pulses().values():
+                if pulse.outcome is None and pulse.pid not in killed:
+                    killed.add(pulse.pid)
+                    with suppress(ProcessLookupError):
+                        if os.getsid(pulse.pid) == os.getsid(0):
+                            os.kill(pulse.pid, signal.SIGKILL)

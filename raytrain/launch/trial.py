@@ -1,0 +1,134 @@
+"""Carrying out one order of a search: an ordinary run, supervised from the trial's actor."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from raytrain import registry
+from raytrain.errors import RaytrainError
+from raytrain.launch import driver
+from raytrain.launch.crew import Crew
+from raytrain.launch.diagnosis import Verdict
+from raytrain.launch.resume import check_same_data
+from raytrain.launch.signals import Signals
+from raytrain.launch.supervisor import POLL_S, Terms
+from raytrain.runs.attempt import BY_COMMAND, Attempt, Pulse, State
+from raytrain.runs.journal import Journal, Level, note
+from raytrain.runs.run import Run
+from raytrain.search.agenda import PAUSE, TIME_LIMIT, Order
+from raytrain.search.record import Ending, Search
+from raytrain.search.space import listed
+from raytrain.tracking.board import Board
+from raytrain.tracking.cursor import Cursor
+
+SEARCH_STOPS = "the search's own stop"
+
+
+class TrialRun(Signals):
+    """To the trial's supervisor, this is both the `View` and the source of reasons to stop."""
+
+    def __init__(self, search: Search, order: Order, on_hold: Callable[[int], object]) -> None:
+        super().__init__()
+        self.search, self.order, self.on_hold = search, order, on_hold
+        self.name, self.owner = order.trial.name, search.run.attempts()[-1]
+        self.run: Run | None = None
+        self.reached = self.cleared = 0
+
+    @property
+    def reason(self) -> str | None:
+        if self.search.ending(self.name):  # nothing else ends a trial from outside
+            return "ASHA"
+        if self.reached and self.search.spec.scheduler == "pbt":
+            return PAUSE
+        if self.order.deadline and time.time() > self.order.deadline:
+            return TIME_LIMIT
+        return SEARCH_STOPS if self.owner.stop_reason() else None
+
+    def say(self, text: str, level: Level = "info") -> None:
+        print(f"{self.name}: {text}")
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """Nobody watches a trial prepare its data."""
+
+    def follow(self, run: Run) -> None:
+        self.run = run
+
+    def refresh(self, pulse: Pulse | None) -> None:
+        if not (pulse and pulse.held and self.run):
+            return
+        if pulse.held <= self.cleared:  # the workers were replaced, and have come this far again
+            self.go_on()
+        elif pulse.held > self.reached:
+            self.reached = pulse.held
+            self.on_hold(pulse.held)
+
+    def go_on(self) -> None:
+        """Release the workers from every hold that they have reached."""
+        self.cleared = self.reached
+        for hold in self.order.holds:
+            if self.run and hold <= self.cleared:
+                self.run.attempts()[-1].release(hold)
+
+    def carry_out(self, crew: Crew) -> None:
+        """Train, and record in the search if the trial has come to an end other than finishing."""
+        if self.search.ending(self.name):
+            return
+        try:
+            verdict = self._train(crew)
+        except RaytrainError as error:
+            verdict = Verdict("failed", str(error))
+        why = self.run and self.run.attempts()[-1].stop_reason()
+        if verdict.status == "failed":
+            self.search.end(self.name, Ending("failed", verdict.reason or ""))
+        elif verdict.status == "stopped" and why == BY_COMMAND:
+            self.search.end(self.name, Ending("stopped", verdict.reason or ""))
+        elif verdict.status == "stopped" and why and not self.reason:  # a signal to the workers
+            self.owner.request_stop(why)
+
+    def _train(self, crew: Crew) -> Verdict:
+        run = self.search.open(self.name)
+        blueprint, run, attempt, state = self._take_up(run, crew) if run else self._create(crew)
+        store = Cursor.read(self.search.run).store
+        Cursor.for_store(run, store).write(run)
+        if self.search.spec.scheduler == "pbt":
+            self._record_values(run, attempt)
+        terms = Terms(self.order.test, self.order.holds, own_writer=False)
+        verdict = driver.oversee(run, attempt, state, blueprint, crew, self, self, store, terms)
+        if blueprint.task.config.tracking.tensorboard:
+            Board(run).close()
+        return verdict
+
+    def _create(self, crew: Crew) -> tuple[driver.Blueprint, Run, Attempt, State]:
+        search, parent, started = self.search, self.search.run.identity, time.time()
+        task = registry.configure(search.settings(self.order.trial))
+        labels = driver.Labels(None, parent.experiment, {**parent.tags, "search": search.run.name})
+        blueprint = driver.check_new(task, labels, crew, self)
+        identity = driver.identify(blueprint, labels, parent.provenance)
+        changing = list(search.spec.space) if search.spec.scheduler == "pbt" else []
+        identity = replace(identity, parent=parent.id, resumable=identity.resumable + changing)
+        state, path = blueprint.state(started), search.folder.path.with_name(self.name)
+        run = Run.create(path, identity, blueprint.task.config, blueprint.prepared.assets, state)
+        return blueprint, run, run.attempts()[-1], state
+
+    def _take_up(self, run: Run, crew: Crew) -> tuple[driver.Blueprint, Run, Attempt, State]:
+        while not (last := run.attempts()[-1]).state().ended:  # its last actor is still leaving
+            time.sleep(POLL_S)
+        started, params = time.time(), self.search.params(self.order.trial)
+        changed = params if self.search.spec.scheduler == "pbt" else {}
+        blueprint = driver.draw_up(registry.configure(run.settings() | changed), crew, self)
+        check_same_data(run, blueprint)
+        state = blueprint.state(started)
+        attempt = run.take_over(last, state)
+        run.record_config(blueprint.task.config)
+        return blueprint, run, attempt, state
+
+    def _record_values(self, run: Run, attempt: Attempt) -> None:
+        """Under PBT the searched settings are curves, with a point at each change."""
+        change = {"step": 0, **(self.search.changes(self.name) or [{}])[-1]}
+        step, params = change["step"], self.search.params(self.order.trial)
+        journal = Journal(attempt, step)
+        values = {f"setting/{key}": float(value) for key, value in params.items()}
+        if step and (step, next(iter(values))) not in journal.recorded:
+            told = f"takes over the state of {change['from']}, with {listed(params)}"
+            note(run.folder, f"After step {step:,}, this trial {told}.")
+        journal.write(step, step / (run.identity.steps_per_epoch or 1), values)

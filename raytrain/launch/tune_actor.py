@@ -1,0 +1,95 @@
+"""What Ray Tune's actors run. The host loads this too, so torch is imported late."""
+
+import gc
+import os
+import queue
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from ray.tune import Trainable
+
+from raytrain import memory
+from raytrain.runs.journal import curve
+from raytrain.runs.run import Run
+from raytrain.search.agenda import Order
+from raytrain.search.record import Ending, Search, Trial
+
+TIME, COST = "validations", "cost"
+
+
+def rung_result(search: Search, run: Run, count: int) -> dict[str, Any]:
+    """Return what ASHA judges: the best of a trial's first validations."""
+    scores = list(curve(run.folder, search.spec.objective).values())[:count]
+    return {TIME: count, COST: min(map(search.spec.cost, scores))}
+
+
+class TrialActor(Trainable):
+    """Carries out one order after another. A step lasts until ASHA has to decide, or to the end.
+
+    With no order it idles. That keeps it alive while the search waits for other trials, where
+    Tune would end it, and a new one would take seconds to import torch.
+    """
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self.results: queue.Queue[dict[str, Any]] = queue.Queue()
+        self.thread: threading.Thread | None = None
+        self.trial_run: Any = None
+
+    def step(self) -> dict[str, Any]:
+        if self.config["order"] is None:
+            time.sleep(0.1)
+            return {"idle": True}
+        if self.thread:
+            self.trial_run.go_on()
+        else:
+            self.thread = threading.Thread(target=self._carry_out, daemon=True)
+            self.thread.start()
+        return self.results.get()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.setup(new_config)
+        return True
+
+    def cleanup(self) -> None:
+        if self.thread:
+            self.thread.join()  # a trial that ASHA has stopped is saving
+
+    def _carry_out(self) -> None:
+        config, order = self.config, self.config["order"]
+        # The private HOME is for Ray's own processes; a task expects the user's, and their folder.
+        os.environ["HOME"] = config["home"]
+        os.chdir(config["cwd"])
+        search, trial = Search(Run(Path(config["search"]))), Trial(*order["trial"])
+        try:
+            self._train(
+                search, Order(trial, order["test"], tuple(order["holds"]), order["deadline"])
+            )
+        except Exception:  # noqa: BLE001 (a task's bug fails its trial, and not the search)
+            search.end(trial.name, Ending("failed", traceback.format_exc().rstrip()))
+        finally:
+            for thread in threading.enumerate():
+                if thread.name == "worker":
+                    thread.join(5)
+                    if thread.is_alive():  # it hangs, so the next trial needs a new actor
+                        os._exit(1)
+            gc.collect()
+            self.results.put({"done": True, "over": True})
+
+    def _train(self, search: Search, order: Order) -> None:
+        from raytrain.launch.crew import InProcess
+        from raytrain.launch.nested import Nested
+        from raytrain.launch.trial import TrialRun
+
+        def on_hold(count: int) -> None:
+            if search.spec.scheduler == "asha":
+                self.results.put(rung_result(search, self.trial_run.run, count))
+
+        memory.tune_for_training()  # before the first model exists, or that could never be freed
+        self.trial_run = TrialRun(search, order, on_hold)
+        workers, scratch = search.spec.workers, Path(self.config["scratch"])
+        crew = InProcess() if workers == 1 else Nested(workers, self.config["gpus"], scratch)
+        self.trial_run.carry_out(crew)

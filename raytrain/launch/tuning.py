@@ -1,0 +1,202 @@
+"""Starting or resuming a search, and seeing it through from the command."""
+
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import psutil
+
+from raytrain import registry
+from raytrain.errors import UsageError, listing
+from raytrain.launch import driver
+from raytrain.launch.diagnosis import Verdict
+from raytrain.launch.local_ray import LOG, LocalRay
+from raytrain.launch.resources import WORKER_BYTES, cores, count
+from raytrain.launch.resume import check_same_data
+from raytrain.launch.signals import Signals
+from raytrain.launch.supervisor import POLL_S, Supervisor, View
+from raytrain.launch.vetting import Options, count_points, vet
+from raytrain.runs import home
+from raytrain.runs.attempt import Attempt, State
+from raytrain.runs.journal import note
+from raytrain.runs.run import Run
+from raytrain.search.chronicle import Chronicle
+from raytrain.search.ranking import Ranking
+from raytrain.search.record import SPEC, Search, Spec
+from raytrain.search.request import Request
+from raytrain.tracking.provenance import provenance
+from raytrain.tracking.store import named_uri
+from raytrain.tracking.sync import target
+from raytrain.tracking.writer import Writer
+
+METHODS = {"optuna": "chosen by Optuna", "random": "drawn at random", "grid": "of a grid"}
+SCHEDULERS = {
+    "asha": " ASHA first stops weak ones after {}.",
+    "pbt": " PBT replaces the weakest after every {}.",
+    "none": "",
+}
+
+
+class TuneRay(LocalRay):
+    host = "raytrain.launch.tune_host"
+
+
+def at_once(spec: Spec, device: str, gpus: int) -> int:
+    """Return how many trials run side by side: as many as the machine has room for."""
+    if device == "cuda":
+        fitting = gpus // spec.workers
+        if (spec.parallel or 0) > fitting:
+            raise UsageError(f"--parallel {spec.parallel}: {count(gpus, 'GPU')} fit {fitting}.")
+    else:
+        fitting = cores() // (spec.workers * spec.fixed["train.threads"])
+    # A trial with several workers also has Ray Train's four helpers.
+    processes = 1 if spec.workers == 1 else spec.workers + 4
+    room = max(1, psutil.virtual_memory().total // (2 * processes * WORKER_BYTES))
+    wanted = min(spec.parallel or max(1, min(fitting, room)), spec.points * len(spec.seeds))
+    if wanted > 2 * room:
+        raise UsageError(f"--parallel {wanted}: this machine's memory has room for {2 * room}.")
+    return wanted
+
+
+@dataclass
+class SearchSupervisor(Supervisor):
+    """Watches the host in which Tune runs. Each trial has a supervisor of its own there."""
+
+    def _attempts(self, writer: Writer | None) -> Verdict:
+        search = Search(self.run)
+        chronicle = Chronicle(search, self.attempt)
+        self.crew.start(self._job())
+        while (ending := self.crew.poll()) is None and not self.signals.insisted:
+            self.attempt.check_current()
+            self._beat(None)
+            self._pass_on_stop()
+            self._relay(writer)
+            chronicle.update()
+            self.view.refresh(None)
+            if self._stop_reason and not search.points():
+                break
+            time.sleep(2 * POLL_S)
+        self.crew.close()
+        self._pass_on_stop()
+        chronicle.conclude()
+        if ending and ending.error:
+            log = self.run.folder.path / LOG
+            return Verdict("failed", f"{ending.error}. Its output is in {log}.", 1)
+        if self._stop_reason:
+            return self._stopped(", at once and without saving" if self.signals.insisted else "")
+        return _judge(search)
+
+
+def _judge(search: Search) -> Verdict:
+    ranking, winner = Ranking(search), search.winner()
+    rows = [row for row in ranking.rows() if winner in (None, row.trial.point)]
+    reasons = Counter(row.reason for row in rows if row.status == "failed")
+    told = listing([f"{count(n, 'trial')}: {why}" for why, n in reasons.most_common()], 5)
+    if winner is None and reasons:
+        every = "Every trial" if reasons.total() == len(rows) else "No point has a score: some"
+        return Verdict("failed", f"{every} failed.{told}", 1)
+    if winner is None:
+        more = f"raytrain resume {search.run.name} --time 1h"
+        return Verdict("failed", f"No trial was validated in time. Give it more, like: {more}", 1)
+    if reasons:
+        return Verdict("failed", f"The winner failed at its end.{told}", 1)
+    if any(row.status != "finished" for row in rows):
+        return Verdict("finished", "No trial finished in time, so the leader is not tested.")
+    return Verdict("finished")
+
+
+def _announce(search: Search, blueprint: driver.Blueprint, side_by_side: int) -> list[str]:
+    spec = search.spec
+    seeds = f", each with {len(spec.seeds)} seeds" if len(spec.seeds) > 1 else ""
+    limit = f", for at most {spec.seconds:g} s" if spec.seconds else ""
+    return [
+        f"Search {search.run.name}, in {search.folder.path}",
+        *blueprint.prepared.notes,
+        f"Space: {spec.source}{listing([f'{k}: {each}' for k, each in spec.space.items()], 99)}",
+        f"Plan: {count(spec.points, 'point')} {METHODS[spec.method]}{seeds}{limit}, for the "
+        f"{'lowest' if spec.mode == 'min' else 'highest'} {spec.objective}. "
+        f"{count(side_by_side, 'trial')} at a time, on {count(spec.workers, 'worker')} each."
+        + SCHEDULERS[spec.scheduler].format(count(spec.interval, "validation")),
+    ]
+
+
+def _fit(crew: TuneRay, spec: Spec, blueprint: driver.Blueprint, started: float) -> State:
+    side_by_side = at_once(spec, blueprint.placement.device, crew.gpus())
+    crew.extras = {"at_once": side_by_side, "restarts": blueprint.task.config.train.restarts}
+    return replace(blueprint.state(started), threads=spec.fixed["train.threads"])
+
+
+def _oversee(
+    run: Run,
+    attempt: Attempt,
+    state: State,
+    blueprint: driver.Blueprint,
+    crew: TuneRay,
+    view: View,
+    signals: Signals,
+    store: str | None,
+) -> Verdict:
+    view.follow(run)
+    for line in _announce(Search(run), blueprint, crew.extras["at_once"]):
+        note(run.folder, line)
+    for line in blueprint.warnings():
+        note(run.folder, line, "warning")
+    config, prepared = blueprint.task.config, blueprint.prepared.folder
+    return SearchSupervisor(
+        run, attempt, state, config, prepared, crew, view, signals, store
+    ).supervise()
+
+
+def tune(
+    request: Request,
+    options: Options,
+    labels: driver.Labels,
+    crew: TuneRay,
+    view: View,
+    started: float,
+) -> tuple[Run, Verdict]:
+    spec, blueprint = vet(request, options, labels, crew, view)
+    state, task = _fit(crew, spec, blueprint, started), blueprint.task
+    identity = replace(driver.identify(blueprint, labels, provenance(task)), kind="search")
+    path = home.new_path(labels.name, f"tune-{identity.task}")
+    for name in home.runs_folder().names():
+        if re.fullmatch(rf"{re.escape(path.name)}-\d{{3,}}(-s\d+)?", name):
+            raise UsageError(f"A trial would be named {name}, as a run is. Choose another --name.")
+    for line in request.notes:
+        view.say(line)
+    with Signals() as signals:
+        run = Run.create(path, identity, task.config, {}, state, {SPEC: spec.encoded()})
+        attempt = run.attempts()[-1]
+        return run, _oversee(run, attempt, state, blueprint, crew, view, signals, named_uri())
+
+
+def resume_search(
+    search: Search, trials: int | None, seconds: float | None, view: View, started: float
+) -> Verdict:
+    """Go on with a search, or extend it. A search that has failed tries its failures again."""
+    run, old = search.run, search.spec
+    last = run.require_ended()
+    if trials and old.scheduler == "pbt":
+        raise UsageError("--trials cannot change: PBT's trials all start together.")
+    if trials and trials < len(search.points()):
+        raise UsageError(f"--trials is {trials}, and {len(search.points())} have been started.")
+    points = count_points(old, trials, view) if trials else old.points
+    spec = search.spec = replace(old, points=points, seconds=seconds or old.seconds)
+    if last.state().status == "finished" and spec == old:
+        view.say(f"{run.name} has finished. To extend it, give a higher --trials or --time.")
+        return Verdict("finished")
+    crew = TuneRay(spec.workers)
+    blueprint = driver.draw_up(registry.configure(run.settings()), crew, view)
+    check_same_data(run, blueprint, "Restore it, or start a new search.")
+    state = _fit(crew, spec, blueprint, started)
+    failed = last.state().status == "failed" and search.winner() is None
+    hopeless = failed and not any(point.score for point in Ranking(search).points())
+    with Signals() as signals:
+        attempt = run.take_over(last, state)
+        if spec != old:
+            search.choose(None)
+            run.folder.write(SPEC, spec.encoded())
+        for trial in search.trials() if hopeless else ():
+            search.reopen(trial.name)
+        return _oversee(run, attempt, state, blueprint, crew, view, signals, target(run))

@@ -1,0 +1,1 @@
+"""Searches over settings, apart from Ray: spaces, points, the record and the ranking."""

@@ -1,0 +1,127 @@
+"""What a search does next. All that it knows is in the folders, so it can restart at any time."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from raytrain.search import population
+from raytrain.search.points import next_point
+from raytrain.search.ranking import Ranking
+from raytrain.search.record import Ending, Search, Trial
+
+HALVING = 3
+"""ASHA lets one trial in this many go on, to this many times the validations."""
+RUNGS = 16
+TIME_LIMIT = "the search's time limit"
+PAUSE = "PBT, until the others have come as far"
+
+
+@dataclass(frozen=True)
+class Order:
+    """A stretch of one trial's training."""
+
+    trial: Trial
+    test: bool
+    holds: tuple[int, ...] = ()
+    """Counts of validations at which ASHA decides, or PBT pauses."""
+    deadline: float | None = None
+
+
+class Agenda:
+    """`orders` yields None while all that is left has to wait for a trial that is running."""
+
+    def __init__(self, search: Search) -> None:
+        self.search, self.spec, self.ranking = search, search.spec, Ranking(search)
+        self.attempt = search.run.attempts()[-1]
+        left = search.seconds_left()
+        self.deadline = None if left is None else self.attempt.state().heartbeat + left
+        self.running: set[Trial] = set()
+
+    @property
+    def stopping(self) -> bool:
+        return self.attempt.stop_reason() is not None
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline
+
+    def orders(self) -> Iterator[Order | None]:
+        if self.search.winner() is None:
+            yield from self._generations() if self.spec.scheduler == "pbt" else self._points()
+            yield from self._wait()
+            if not self.stopping and (ranked := self.ranking.ranked()) and ranked[0].score:
+                self.search.choose(ranked[0].number)
+        for trial in self._untested():
+            self.search.reopen(trial.name)
+            yield self._issue(Order(trial, test=True))
+
+    def done(self, trial: Trial, ending: Ending | None) -> None:
+        """Take note that an order is over. With an ending, the trial gets no other."""
+        if ending:
+            self.search.end(trial.name, ending)
+        self.running.discard(trial)
+
+    def rungs(self) -> tuple[int, ...]:
+        asha = self.spec.scheduler == "asha"
+        return tuple(self.spec.interval * HALVING**n for n in range(RUNGS if asha else 0))
+
+    def _issue(self, order: Order) -> Order:
+        self.running.add(order.trial)
+        return order
+
+    def _train(self, trials: list[Trial], holds: tuple[int, ...]) -> Iterator[Order]:
+        for trial in trials:
+            if not (self.stopping or self.out_of_time or self.ranking.row(trial).settled):
+                yield self._issue(Order(trial, self.spec.test_all, holds, self.deadline))
+
+    def _wait(self) -> Iterator[None]:
+        while self.running or any(row.status == "running" for row in self.ranking.rows()):
+            yield None
+
+    def _draw(self) -> bool:
+        """Record one more point, if the limits allow."""
+        spec, past = self.spec, self.search.points()
+        if len(past) >= spec.points or self.stopping or self.out_of_time:
+            return False
+        costs = {
+            point.number - 1: spec.cost(point.score[0]) if point.score else math.inf
+            for point in (self.ranking.points() if spec.method == "optuna" else [])
+            if all(row.settled for row in point.rows)
+        }
+        self.search.add_point(next_point(spec.space, spec.method, spec.seeds[0], past, costs))
+        return True
+
+    def _points(self) -> Iterator[Order]:
+        yield from self._train(list(self.search.trials()), self.rungs())
+        while self._draw():
+            newest = list(self.search.trials())[-len(self.spec.seeds) :]
+            yield from self._train(newest, self.rungs())
+
+    def _generations(self) -> Iterator[Order | None]:
+        search = self.search
+        while self._draw():
+            pass
+        while True:
+            population.hand_over(search)
+            until = (len(search.generations()) + 1) * self.spec.interval
+            yield from self._train(list(search.trials()), (until,))
+            yield from self._wait()
+            going = [row.trial for row in self.ranking.rows() if not row.settled]
+            if not going or self.stopping or self.out_of_time:
+                return
+            population.decide(search, {t: run for t in going if (run := search.open(t.name))})
+
+    def _untested(self) -> Iterator[Trial]:
+        """Yield the winner's trials. Any that ASHA cut short are trained to their end first."""
+        winner = self.search.winner()
+        for row in self.ranking.rows():
+            run = self.search.open(row.trial.name) if row.trial.point == winner else None
+            if run is None or self.stopping:
+                continue
+            finished = row.status == "finished"
+            tested = any(key.startswith("test/") for key in row.metrics)
+            if finished and (tested or not run.identity.examples["test"]):
+                continue
+            if finished or run.state().status == "failed" or not self.out_of_time:
+                yield row.trial

@@ -1,0 +1,221 @@
+"""Comparing runs: those that differ only in their seed are one row."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.errors import UsageError, listing, quote, suggest
+from raytrain.runs.journal import curve
+from raytrain.runs.run import Run
+from raytrain.runs.summary import summarise
+from raytrain.search.plots import Curves
+from raytrain.search.ranking import score_of, spread
+from raytrain.search.record import trials_of
+from raytrain.search.space import listed, shown
+from raytrain.search.tables import Cell, Score
+
+INCIDENTAL = (
+    *("seed", "train.threads", "train.device", "train.timeout", "train.restarts"),
+    *("train.log_every", "train.eval_batch_size", "train.micro_batches", "tracking."),
+    *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
+)
+"""Settings that change a result no more than a seed does."""
+ABSENT = "–"
+Table = tuple[list[str], list[list[Cell]]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: Run
+    settings: dict[str, str]
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Group:
+    entries: Sequence[Entry]
+
+    @property
+    def name(self) -> str:
+        first, *more = (entry.run.name for entry in self.entries)
+        return f"{first} +{len(more)}" if more else first
+
+    def setting(self, key: str) -> str:
+        return self.entries[0].settings.get(key, ABSENT)
+
+    def score(self, metric: str) -> Score | None:
+        """Return None unless every seed has it."""
+        found = [entry.summary["metrics"].get(metric) for entry in self.entries]
+        return None if None in found else Score(*spread(found))
+
+    def cost(self) -> float:
+        """Return the validation score, as something to make small."""
+        scores = [
+            score_of(e.summary["metrics"], self.setting("train.monitor")) for e in self.entries
+        ]
+        mean = spread([each or 0.0 for each in scores])[0]
+        if None in scores:
+            return float("inf")
+        return mean if self.setting("train.mode") == "min" else -mean
+
+
+def _entry(run: Run) -> Entry:
+    summary = summarise(run)
+    settings = {key: shown(value) for key, value in run.settings().items()}
+    more = {"workers": str(summary["workers"]), "status": summary["status"]}
+    return Entry(run, settings | more, summary)
+
+
+def _natural(text: str) -> tuple[float, str]:
+    try:
+        return float(text), text
+    except ValueError:
+        return float("inf"), ""  # text keeps the order in which it came
+
+
+class Comparison:
+    def __init__(self, given: Sequence[Run]) -> None:
+        runs = [each for run in given for each in (run, *trials_of(run))]
+        runs = [run for run in runs if run.identity.kind != "search"]
+        entries = list(map(_entry, {run.folder: run for run in runs}.values()))
+        failed = [each.run.name for each in entries if each.summary["status"] == "failed"]
+        entries = [each for each in entries if each.run.name not in failed]
+        if not any(each.summary["metrics"] for each in entries):
+            raise UsageError(f"None of these runs has a score.{listing(failed)}")
+        self.warnings = [f"Failed, and left out:{listing(failed)}"] if failed else []
+        if len({each.run.identity.fingerprint for each in entries}) > 1:
+            self.warnings.append("The runs' data, or its splits, are not all the same.")
+        if len({str(each.summary["protocol"]) for each in entries}) > 1:
+            self.warnings.append(
+                "The runs are not all scored the same way: `show` has each protocol."
+            )
+        if any(each.summary["synthetic"] for each in entries):
+            self.warnings.append("There are scores on synthetic data: the built-in sample.")
+
+        grouped, seen = defaultdict[object, list[Entry]](list), Counter[object]()
+        for entry in entries:
+            pairs = entry.settings.items()
+            same = frozenset(pair for pair in pairs if not pair[0].startswith(INCIDENTAL))
+            key = same, entry.run.identity.fingerprint
+            seen[key, entry.settings["seed"]] += 1  # a repeated seed is no new sample
+            grouped[key, seen[key, entry.settings["seed"]]].append(entry)
+        self.groups = [Group(each) for each in grouped.values()]
+        self.keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
+        self.differing = [
+            key
+            for key in self.keys
+            if not key.startswith(INCIDENTAL) and len({g.setting(key) for g in self.groups}) > 1
+        ]
+        self.known = list(dict.fromkeys(key for e in entries for key in e.summary["metrics"]))
+
+    def metrics(self, asked: Sequence[str]) -> list[str]:
+        """Return the metrics that are meant. A name without a split stands for val and test."""
+        monitors = (group.setting("train.monitor").removeprefix("val/") for group in self.groups)
+        chosen = []
+        for name in asked or monitors:
+            meant = [name, *(f"{split}/{name}" for split in ("val", "val_averaged", "test"))]
+            if asked and not set(meant) & set(self.known):
+                raise UsageError(
+                    f"--metric {quote(name)}: no run has it.{suggest(name, self.known)} "
+                    f"They have: {', '.join(self.known)}."
+                )
+            chosen += [each for each in meant if each in self.known]
+        return list(dict.fromkeys(chosen)) or self.known[:1]
+
+    def table(self, metrics: Sequence[str]) -> Table:
+        """One row for each group. Bold marks the best on validation."""
+        best = min(self.groups, key=Group.cost)
+        comparable = len(self.groups) > 1 and "train.monitor" not in self.differing
+        rows: list[list[Cell]] = []
+        for group in self.groups:
+            scores = map(group.score, metrics)
+            cells = [s._replace(best=comparable and group is best) if s else "" for s in scores]
+            settings = map(group.setting, self.differing)
+            rows.append([group.name, *settings, str(len(group.entries)), *cells])
+        return ["run", *self.differing, "seeds", *metrics], rows
+
+    def _key(self, asked: str, option: str) -> str:
+        ends = [key for key in self.differing if key.endswith(f".{asked}")]
+        if asked not in self.keys and len(ends) != 1:
+            raise UsageError(
+                f"{option} {quote(asked)} is not a setting.{suggest(asked, self.keys)} "
+                f"These differ: {', '.join(self.differing) or 'none'}."
+            )
+        if asked.startswith(INCIDENTAL):
+            raise UsageError(f"{option} {asked}: runs that differ only in that are averaged.")
+        return asked if asked in self.keys else ends[0]
+
+    def choose(self, rows: str | None, columns: str | None) -> list[str]:
+        """Keep, for each value of these settings, the group that is best on validation."""
+        asked = (("--rows", rows), ("--columns", columns))
+        keys = [self._key(key, option) for option, key in asked if key]
+        cells = defaultdict[tuple[str, ...], list[Group]](list)
+        for group in self.groups:
+            cells[tuple(map(group.setting, keys))].append(group)
+        if any(len(each) > 1 for each in cells.values()):
+            others = ", ".join(key for key in self.differing if key not in (*keys, "status"))
+            self.warnings.append(
+                f"Each cell is the best on validation, over {others or 'repeats'}."
+            )
+
+        def merit(group: Group) -> tuple[bool, int, float]:
+            return group.setting("status") != "finished", -len(group.entries), group.cost()
+
+        self.groups = [min(each, key=merit) for each in cells.values()]
+        self.groups.sort(key=lambda group: _natural(group.setting(keys[0])))
+        return keys
+
+    def crossed(self, rows: str, columns: str, metrics: Sequence[str]) -> Table:
+        """One metric of the chosen groups, by two settings: the last that all of them have."""
+        whole = [name for name in metrics if all(group.score(name) for group in self.groups)]
+        metric = (whole or metrics)[-1]
+        if metric != metrics[-1]:
+            self.warnings.append(
+                f"Not all have {metrics[-1]}. `tune --test-all` tests every trial."
+            )
+        cells = {(group.setting(rows), group.setting(columns)): group for group in self.groups}
+        downs, acrosses = (
+            sorted(dict.fromkeys(at[n] for at in cells), key=_natural) for n in (0, 1)
+        )
+
+        def cell(down: str, across: str) -> Cell:
+            group = cells.get((down, across))
+            rivals = [each for at, each in cells.items() if at[1] == across]
+            if group is None or (score := group.score(metric)) is None:
+                return ""
+            return score._replace(best=len(rivals) > 1 and group is min(rivals, key=Group.cost))
+
+        header = [f"{metric}, by {rows}", *(f"{columns}={across}" for across in acrosses)]
+        return header, [[down, *(cell(down, across) for across in acrosses)] for down in downs]
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "runs": [entry.run.name for entry in group.entries],
+                "seeds": [int(entry.settings["seed"]) for entry in group.entries],
+                "settings": {key: group.entries[0].settings.get(key) for key in self.differing},
+                "metrics": {
+                    name: {"mean": score.mean, "std": score.std}
+                    for name in self.known
+                    if (score := group.score(name))
+                },
+            }
+            for group in self.groups
+        ]
+
+    def curves(self, metrics: Sequence[str]) -> dict[str, Curves]:
+        """Return the training loss, and the validation curve of each metric."""
+        names = (f"val/{metric.partition('/')[2]}" for metric in metrics if "train/" not in metric)
+        told = [listed({key: g.setting(key) for key in self.differing}) for g in self.groups]
+        brief = len(set(told)) == len(told) and all(0 < len(each) <= 100 for each in told)
+        found: dict[str, Curves] = {}
+        for metric in dict.fromkeys(["train/loss", *names]):
+            labelled = {
+                label if brief else group.name: seeds
+                for label, group in zip(told, self.groups, strict=True)
+                if all(seeds := [curve(entry.run.folder, metric) for entry in group.entries])
+            }
+            if labelled:
+                found[metric] = labelled
+        return found

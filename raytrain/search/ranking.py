@@ -1,0 +1,154 @@
+"""How a search's trials stand, and which point leads. Only validation scores count."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from raytrain.errors import RaytrainError
+from raytrain.runs.run import Run
+from raytrain.runs.summary import summarise
+from raytrain.search.record import BEST, Search, Trial, search_of
+from raytrain.search.space import Params
+
+
+def score_of(metrics: Mapping[str, float], objective: str) -> float | None:
+    """Return the validation score of the weights that a run would test."""
+    return metrics.get(objective.replace("val/", "val_averaged/", 1), metrics.get(objective))
+
+
+def spread(numbers: Sequence[float]) -> tuple[float, float | None]:
+    """Return the mean, and the sample standard deviation if there are several."""
+    return statistics.fmean(numbers), statistics.stdev(numbers) if len(numbers) > 1 else None
+
+
+@dataclass(frozen=True)
+class Row:
+    trial: Trial
+    params: Params
+    status: str = "queued"
+    reason: str | None = None
+    steps: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    score: float | None = None
+    settled: bool = False
+    """Whether the search has done with it, apart from a test."""
+
+    def as_json(self) -> dict[str, Any]:
+        name, point, seed = self.trial
+        own = ("status", "steps", "params", "metrics", "score", "reason")
+        return {
+            "run": name,
+            **{key: getattr(self, key) for key in own},
+            "point": point,
+            "seed": seed,
+        }
+
+
+@dataclass(frozen=True)
+class Point:
+    """The trials that differ only in their seed."""
+
+    rows: Sequence[Row]
+
+    @property
+    def number(self) -> int:
+        return self.rows[0].trial.point
+
+    @property
+    def status(self) -> str:
+        statuses = {row.status for row in self.rows}
+        order = ("failed", "running", "queued", "stopped", "finished")
+        return next(each for each in order if each in statuses)
+
+    @property
+    def score(self) -> tuple[float, float | None] | None:
+        scores = [row.score for row in self.rows if row.score is not None]
+        return spread(scores) if scores and self.status != "failed" else None
+
+    def means(self) -> dict[str, tuple[float, float | None]]:
+        """Return each metric that all seeds have."""
+        keys = [key for key in self.rows[0].metrics if all(key in r.metrics for r in self.rows)]
+        return {key: spread([row.metrics[key] for row in self.rows]) for key in keys}
+
+
+class Ranking:
+    """Reads the trials' folders. One that has settled is read again only if it is taken up."""
+
+    def __init__(self, search: Search) -> None:
+        self.search, self.spec = search, search.spec
+        self._settled: dict[str, tuple[Run, int, Row]] = {}
+
+    def row(self, trial: Trial) -> Row:
+        known = self._settled.get(trial.name)
+        if known and len(known[0].attempts()) == known[1]:
+            return known[2]
+        ending, params = self.search.ending(trial.name), self.search.params(trial)
+        try:
+            if (run := self.search.open(trial.name)) is None:
+                return Row(trial, params, *ending, settled=True) if ending else Row(trial, params)
+            attempts, summary = len(run.attempts()), summarise(run)
+        except RaytrainError as error:
+            return Row(trial, params, "failed", str(error), settled=True)
+        status, reason, metrics = summary["status"], summary["reason"], summary["metrics"]
+        if ending and status in ("stopped", "failed"):
+            status, reason = ending
+        elif status == "failed":  # it was killed, and will go on
+            status = "stopped"
+        settled = status == "finished" or (ending is not None and status != "running")
+        score = score_of(metrics, self.spec.objective) if status != "failed" else None
+        row = Row(trial, params, status, reason, summary["steps"], metrics, score, settled)
+        if settled:
+            self._settled[trial.name] = run, attempts, row
+        return row
+
+    def rows(self) -> list[Row]:
+        return [self.row(trial) for trial in self.search.trials()]
+
+    def points(self) -> list[Point]:
+        """Return the points in the order in which they were drawn."""
+        return [Point(list(rows)) for _, rows in groupby(self.rows(), lambda row: row.trial.point)]
+
+    def ranked(self) -> list[Point]:
+        """Return the winner first, then the finished points, then the others, each best first."""
+        winner = self.search.winner()
+
+        def place(point: Point) -> tuple[object, ...]:
+            cost = self.spec.cost(point.score[0]) if point.score else 0
+            return point.number != winner, not point.score, point.status != "finished", cost
+
+        return sorted(self.points(), key=place)
+
+
+def describe(run: Run) -> dict[str, Any]:
+    """Return the JSON of a run, or of a search."""
+    summary = summarise(run)
+    if (search := search_of(run)) is None:
+        return summary
+    spec, ranking = search.spec, Ranking(search)
+    rows, ranked, best = ranking.rows(), ranking.ranked(), None
+    if ranked and (score := ranked[0].score):
+        first, config = ranked[0].rows[0], run.folder.path / BEST
+        best = {
+            **{"run": first.trial.name, "params": first.params, "metrics": first.metrics},
+            "config": str(config) if config.exists() else None,
+            "runs": [row.trial.name for row in ranked[0].rows],
+            **{"score": score[0], "std": score[1]},
+        }
+    return summary | {
+        "steps": sum(row.steps for row in rows),
+        "metrics": best["metrics"] if best else {},
+        **{"objective": spec.objective, "mode": spec.mode},
+        **{"search": spec.method, "scheduler": spec.scheduler},
+        "space": {key: str(each) for key, each in spec.space.items()},
+        "trials": [row.as_json() for row in rows],
+        "best": best,
+    }
+
+
+def standing_for(run: Run) -> Run:
+    """Return a run itself, or a search's winner."""
+    if (search := search_of(run)) is None or (point := search.winner()) is None:
+        return run
+    return search.open(next(each.name for each in search.trials() if each.point == point)) or run

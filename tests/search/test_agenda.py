@@ -1,0 +1,131 @@
+"""A search's decisions, with real trials that run in this process, one after another."""
+
+import time
+from dataclasses import replace
+
+import pytest
+from harness import curve, folder
+
+from raytrain.launch import driver, vetting
+from raytrain.launch.crew import InProcess
+from raytrain.launch.trial import TrialRun
+from raytrain.launch.tune_host import _scheduler
+from raytrain.launch.tuning import _judge
+from raytrain.resolve import parse_overrides
+from raytrain.runs.run import Run
+from raytrain.search.agenda import Agenda
+from raytrain.search.ranking import describe
+from raytrain.search.record import SPEC, Ending, Search
+from raytrain.search.request import gather
+
+
+class Quiet:
+    say = progress = staticmethod(lambda *anything: None)
+
+
+def create(line, **options):
+    request = gather({}, None, parse_overrides(f"task=toy {line}".split()))
+    labels = driver.Labels()
+    spec, first = vetting.vet(request, vetting.Options(**options), labels, InProcess(), Quiet())
+    identity = replace(driver.identify(first, labels, {}), kind="search")
+    state, more = first.state(time.time()), {SPEC: spec.encoded()}
+    return Search(Run.create(folder("s"), identity, first.task.config, {}, state, more))
+
+
+def carry_out(agenda, order, cut=False):
+    def on_hold(count):
+        if cut:
+            agenda.search.end(order.trial.name, Ending("stopped", "Stopped by ASHA."))
+        elif agenda.spec.scheduler == "asha":
+            trial.go_on()
+
+    trial = TrialRun(Search(agenda.search.run), order, on_hold)
+    trial.carry_out(InProcess())
+    agenda.done(order.trial, None)
+
+
+def run_all(search, cut=lambda order: False):
+    agenda = Agenda(search)
+    for order in agenda.orders():
+        carry_out(agenda, order, cut(order))
+    return describe(search.run)
+
+
+def test_a_combination_that_cannot_run_is_recorded_and_never_wins():
+    line = "optim.schedule=grid:constant,milestones train.epochs=1"
+    summary = run_all(create(line))
+    assert [each["status"] for each in summary["trials"]] == ["finished", "failed"]
+    assert "optim.milestones go together" in summary["trials"][1]["reason"]
+    assert summary["best"]["run"] == "s-001"
+
+
+def test_a_trial_that_diverges_after_the_best_score_does_not_win(monkeypatch):
+    agenda = Agenda(create("optim.lr=grid:1e-5,2e-2 train.epochs=3 train.monitor=fit"))
+    for order in agenda.orders():
+        monkeypatch.setenv("TOY_FAULT", "nan:0:20" if order.trial.point == 2 else "none:0:0")
+        carry_out(agenda, order)
+    assert max(curve("s-002", "val/fit").values()) > max(curve("s-001", "val/fit").values())
+    assert describe(agenda.search.run)["best"]["run"] == "s-001"
+
+
+@pytest.mark.parametrize("other", [0, 5])
+def test_the_test_split_chooses_nothing(other, monkeypatch):
+    monkeypatch.setenv("TOY_TEST_SEED", str(other))
+    summary = run_all(create("seed=grid:0,1,2,3 train.epochs=1", test_all=True))
+    losses = [each["metrics"]["val/loss"] for each in summary["trials"]]
+    assert summary["best"]["params"] == {"seed": losses.index(min(losses))}
+
+
+def test_a_winner_whose_seeds_were_cut_short_is_trained_to_its_end():
+    search = create("optim.lr=grid:1e-5,2e-2 train.epochs=4", scheduler="asha", seeds=2)
+    summary = run_all(search, lambda order: order.trial.seed == 1)
+    steps = [(each["steps"], "test/loss" in each["metrics"]) for each in summary["trials"]]
+    assert steps == [(28, False), (7, False), (28, True), (28, True)]
+
+
+def test_a_resumed_asha_knows_what_the_earlier_trials_reached():
+    search = create("optim.lr=grid:1e-2,2e-2 train.epochs=4", scheduler="asha")
+    run_all(search)
+    scheduler, newcomer = _scheduler(Agenda(search)), type("Trial", (), {"trial_id": "new"})
+    scheduler.on_trial_add(None, newcomer)
+    first, third = (min(curve(f"s-00{n}", "val/loss")[step] for n in (1, 2)) for step in (7, 21))
+    assert scheduler.on_trial_result(None, newcomer, {"validations": 1, "cost": first}) != "STOP"
+    assert (
+        scheduler.on_trial_result(None, newcomer, {"validations": 3, "cost": third + 9}) == "STOP"
+    )
+
+
+def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
+    monkeypatch.setenv("TOY_SLEEP", "0.01")
+    search = create("optim.lr=uniform:0.01,0.02 train.epochs=1e6", seconds=3600)
+    agenda = Agenda(search)
+    orders = agenda.orders()
+    order = next(orders)
+    assert order.deadline == pytest.approx(search.run.state().started + 3600)
+    monkeypatch.setattr(TrialRun, "refresh", lambda self, pulse: late(self))
+
+    def late(trial):
+        if curve("s-001", "val/loss"):
+            agenda.deadline = 1
+            trial.order = replace(order, deadline=1)
+
+    carry_out(agenda, order)
+    assert list(orders) == []
+    [trial] = describe(search.run)["trials"]
+    assert (trial["status"], trial["reason"]) == ("stopped", "Stopped by the search's time limit.")
+    assert "the leader is not tested" in _judge(search).reason
+
+
+def test_pbt_s_changed_values_reach_the_optimiser_and_stay_in_range():
+    line = "optim.lr=loguniform:1e-5,3e-2 optim.weight_decay=uniform:0,0.1 train.epochs=4"
+    search = create(line, scheduler="pbt", trials=4)
+    run_all(search)
+    changes = [change for each in search.generations() for change in each.items()]
+    assert len(changes) == 3
+    for name, change in changes:
+        step, rate = change["step"], change["params"]["optim.lr"]
+        assert 1e-5 <= rate <= 3e-2
+        assert curve(name, "train/lr")[step + 1] == curve(name, "setting/optim.lr")[step] == rate
+        donor = curve(change["from"])
+        assert curve(name)[step + 1] == donor[step + 1]
+        assert curve(name)[step + 2] != donor[step + 2]
