@@ -1,6 +1,6 @@
-"""Export RecBole 1.2.1's own split of MovieLens-100k, and score three fixed rankers with RecBole.
+"""Export RecBole 1.2.1's own split of MovieLens-100k, and score or time RecBole on it.
 
-    python benchmarks/peers/recbole_split.py WORK
+    python benchmarks/peers/recbole_split.py WORK [--time BPR,LightGCN,NeuMF]
 
 RecBole goes into an environment of its own under WORK. `--install-only` stops there, so that the
 rest can run without a network. WORK/ml-100k then holds the data set as RecBole ships it, and
@@ -13,6 +13,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -43,46 +44,65 @@ def export(loaders: Any, folder: Path) -> None:
         (folder / f"ml-100k.{part}.inter").write_text("\n".join(lines) + "\n")
 
 
-def inside(work: Path) -> None:
-    """Runs in RecBole's environment."""
-    import torch
+def set_up(name: str) -> tuple[Any, Any]:
+    """Return RecBole's trainer and its three loaders. Runs in RecBole's environment."""
     from recbole.config import Config
     from recbole.data import create_dataset, data_preparation
     from recbole.trainer import Trainer
     from recbole.utils import get_model, init_seed
 
-    for name in ("Pop", "EASE"):
-        settings = {"metrics": METRICS, "use_gpu": False, "metric_decimal_place": 6, "epochs": 1}
-        config = Config(model=name, dataset="ml-100k", config_dict=settings)
-        init_seed(config["seed"], config["reproducibility"])
-        train, _, test = loaders = data_preparation(config, create_dataset(config))
-        model = get_model(name)(config, train.dataset)
-        trainer = Trainer(config, model)
-        if name == "Pop":
-            shutil.copytree(config["data_path"], work / "ml-100k", dirs_exist_ok=True)
-            export(loaders, work / "split")
+    settings = {"metrics": METRICS, "use_gpu": False, "metric_decimal_place": 6, "epochs": 1}
+    config = Config(model=name, dataset="ml-100k", config_dict=settings)
+    init_seed(config["seed"], config["reproducibility"])
+    loaders = data_preparation(config, create_dataset(config))
+    return Trainer(config, get_model(name)(config, loaders[0].dataset)), loaders
+
+
+def score(work: Path) -> None:
+    import torch
+
+    for name in ("EASE", "Pop"):
+        trainer, loaders = set_up(name)
+        train, _, test = loaders
         trainer.fit(train, saved=False, verbose=False)
         print(name, json.dumps(trainer.evaluate(test, load_best_model=False)))
-        if name == "Pop":
-            counts = torch.bincount(train.dataset.inter_feat["item_id"], minlength=model.n_items)
-            model.item_cnt, model.max_cnt = counts[:, None], counts.max()
-            print("Pop, true counts", json.dumps(trainer.evaluate(test, load_best_model=False)))
+    # RecBole's Pop counts an item once for each batch that has it, as a negative too.
+    model = trainer.model
+    counts = torch.bincount(train.dataset.inter_feat["item_id"], minlength=model.n_items)
+    model.item_cnt, model.max_cnt = counts[:, None], counts.max()
+    print("Pop, true counts", json.dumps(trainer.evaluate(test, load_best_model=False)))
+    shutil.copytree(trainer.config["data_path"], work / "ml-100k", dirs_exist_ok=True)
+    export(loaders, work / "split")
+
+
+def time_epochs(name: str, epochs: int = 3) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    trainer, (train, valid, _) = set_up(name)
+    trainer.epochs, start = epochs, time.process_time()
+    trainer.fit(train, valid, saved=False, verbose=False)
+    print(f"{name}: {(time.process_time() - start) / epochs:.2f} CPU s an epoch, with validation")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--install-only", action="store_true")
+    parser.add_argument("--time", metavar="MODELS", default="")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     work = args.work.resolve()
     if args.inside:
         del sys.argv[1:]  # RecBole would read them as its settings
-        inside(work)
+        for name in filter(None, args.time.split(",")):
+            time_epochs(name)
+        if not args.time:
+            score(work)
         return
     python = install(work / "recbole-env")
     if not args.install_only:
-        command = [python, Path(__file__).resolve(), work, "--inside"]
+        command = [python, Path(__file__).resolve(), work, "--inside", f"--time={args.time}"]
         quiet = os.environ | {"PYTHONWARNINGS": "ignore"}
         subprocess.run(command, cwd=work, env=quiet, check=True)
 

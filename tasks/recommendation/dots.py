@@ -27,7 +27,7 @@ class _Dots(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         context.save_for_backward(left, right, rows, columns)
-        products = _rows(right.detach(), columns).unflatten(0, columns.shape)
+        products = _rows(right.detach(), columns).view(*columns.shape, -1)
         return products.mul_(_rows(left.detach(), rows)[:, None]).sum(2)
 
     @staticmethod
@@ -41,5 +41,5 @@ class _Dots(torch.autograd.Function):
 
 def dots(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Return `left[rows[n]] · right[columns[n, m]]`."""
-    products: Tensor = _Dots.apply(left, right, rows, columns)
+    products: Tensor = _Dots.apply(left, right, rows, columns)  # type: ignore[no-untyped-call]
     return products

@@ -35,7 +35,7 @@ def _costs(data: Examples, ranges: Ranges) -> Indices:
     costs = np.maximum(losses, ranges.end - catalogue.start(CONTEXT)[ranges.user])
     if config.eval.mode == "full" or data.kind.objective(config.model) == "softmax":
         costs = np.maximum(costs, catalogue.items)
-    return np.maximum(costs, np.maximum(_length(data), 4 * targets * config.eval.negatives))
+    return np.asarray(np.maximum(costs, _length(data) + 4 * targets * config.eval.negatives))
 
 
 def _predict_piece(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Tensor]:

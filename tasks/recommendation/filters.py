@@ -24,7 +24,12 @@ def _among(rows: Interactions, role: str, ids: pa.Array) -> Flags:
 
 
 def complete(rows: Interactions) -> Flags:
-    return ~(_among(rows, "user", pa.array([""])) | _among(rows, "item", pa.array([""])))
+    """A dash for both ids marks a row of units, or a rule."""
+    blank, dashes = (
+        [_among(rows, role, pa.array(marks)) for role in ("user", "item")]
+        for marks in ([""], ["-", "--", "---"])
+    )
+    return ~(blank[0] | blank[1] | (dashes[0] & dashes[1]))
 
 
 def _unrepeated(rows: Interactions, keep: str) -> Flags:

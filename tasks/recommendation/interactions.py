@@ -103,7 +103,7 @@ def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> t
     measures = _measures(sheet, roles, data)
     whole = pc.and_(*(pc.not_equal(column, "") for column in ids.values())).to_numpy()
     for role, needed in (("rating", needs.ratings), ("time", needs.times)):
-        gaps = np.flatnonzero(np.isnan(measures[role]) & whole) if role in measures else ()
+        gaps = np.flatnonzero(np.isnan(measures[role]) & whole) if role in measures else []
         if needed and len(gaps):
             remedy = ", or take the rows' order with data.time=none" * (role == "time")
             raise sheet.error(gaps[0], f"no {role}, and this run needs one. Fill it in{remedy}.")
@@ -125,7 +125,7 @@ def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
 def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, list[str]]:
     """Return all rows, and which columns were taken. A missing id is the empty text."""
     results = [_read_file(path, split, data, needs) for split, path in source.files.items()]
-    tables, notes = zip(*results, strict=True)
+    tables, notes = [table for table, _ in results], [note for _, note in results]
     shared = [n for n in tables[0].column_names if all(n in each.column_names for each in tables)]
     table = pa.concat_tables([each.select(shared) for each in tables])
     (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])

@@ -59,7 +59,7 @@ class Lists:
 
     @cached_property
     def starts(self) -> Indices:
-        return self.sizes.cumsum() - self.sizes
+        return np.asarray(self.sizes.cumsum() - self.sizes)
 
     def keys(self) -> Indices:
         """Return one number for each list and item."""

@@ -54,7 +54,8 @@ def of_lists(
     lists: Indices, relevant: Lists, counts: Indices, names: Sequence[str], cutoffs: Sequence[int]
 ) -> dict[str, float]:
     """Score rows of items, best first, where −1 fills a short list. `counts` are of training."""
-    found, scores = hits(lists, relevant), {}
+    found = hits(lists, relevant)
+    scores: dict[str, float] = {}
     for k in cutoffs:
         terms = _accuracy(found[:, :k], relevant.sizes, k) | _variety(lists[:, :k], counts)
         scores |= {f"{name}_at_{k}": float(terms[name].mean()) for name in names}

@@ -72,10 +72,10 @@ def _metrics(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
     evaluation = config.eval
     names = [f"{name}_at_{k}" for k in evaluation.k for name in evaluation.metrics]
     if catalogue.label is not None:
-        part = TRAIN if config.train.overfit else VAL
-        labels = catalogue.label[catalogue.rows(part)[1][: config.train.overfit or None]]
-        labels = labels.astype(float) if len(labels) else np.array([0.0, 1.0])
-        names = list(metrics.of_labels(labels, labels, catalogue.binary))
+        labels = catalogue.label[catalogue.rows(VAL)[1]]
+        names = ["log_loss"] * catalogue.binary + ["rmse", "mae"]
+        if catalogue.binary and len(np.unique(labels)) > 1 and not config.train.overfit:
+            names.insert(0, "auc")
     return [*names, "loss"] if models.load(config.model.name).objective(config.model) else names
 
 

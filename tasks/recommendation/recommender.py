@@ -50,7 +50,7 @@ def table(rows: int, width: int, init: Callable[[Tensor], Tensor]) -> nn.Paramet
 
 def lookup(rows: Tensor, numbers: Tensor) -> Tensor:
     """`rows[numbers]`, by the call whose backward pass is fastest on a CPU."""
-    return rows.index_select(0, numbers.flatten()).unflatten(0, numbers.shape)
+    return rows.index_select(0, numbers.flatten()).view(*numbers.shape, *rows.shape[1:])
 
 
 class Recommender(nn.Module):

@@ -87,6 +87,9 @@ def read_requests(
             break
         if {column_name(cell) for cell in re.split(r"[\t,;|]", line)} & {*names, *HISTORIES}:
             return list(_from_table(path, names, encoding, items))
+    for number, line in enumerate(lines, 1):
+        if re.match(r'\s*\{\s*"', line) and line.strip() not in users:
+            raise UsageError(f"{path}, line {number} is JSON, and the file's first line is not.")
     if not (ids := [name for line in lines if (name := _lone_id(line, users))]):
         raise UsageError(f"{path} names no user.")
     return [Request(name) for name in ids]

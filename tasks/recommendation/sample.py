@@ -4,29 +4,28 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.engine.plan import derive_seed, stream
+from raytrain.task import Indices
 
 from .interactions import Interactions
 from .lists import spans
 
 GENRES = ("blues", "folk", "funk", "jazz", "metal", "opera", "punk", "rap", "soul", "techno")
 PER_GENRE = 40
-STRAY = 0.05
-"""Share of interactions with any item at all, which get low ratings."""
+STRAY = 5
+"""Per cent of interactions with any item at all, which get low ratings."""
 
 
 def sample(users: int, seed: int) -> Interactions:
     """Each user likes one genre, and goes through its items one or two at a time, an hour apart."""
 
-    def uniform(name: str, count: int) -> np.ndarray:
-        return (stream(derive_seed(seed, "sample", name), 0, count) >> np.uint64(11)) / 2**53
-
-    def below(name: str, count: int, limit: int) -> np.ndarray:
-        return (uniform(name, count) * limit).astype(np.int64)
+    def below(name: str, count: int, limit: int) -> Indices:
+        hashes = stream(derive_seed(seed, "sample", name), 0, count)
+        return np.asarray(hashes % np.uint64(limit), np.int64)
 
     user, turn = spans(np.zeros(users, np.int64), 12 + below("length", users, 14))
     rows, items = len(user), len(GENRES) * PER_GENRE
-    place = (1 + (uniform("step", rows) < 0.3)).cumsum() % PER_GENRE
-    stray = uniform("stray", rows) < STRAY
+    place = (1 + (below("step", rows, 10) < 3)).cumsum() % PER_GENRE
+    stray = below("stray", rows, 100) < STRAY
     liked = below("taste", users, len(GENRES))[user] * PER_GENRE + place
     item = np.where(stray, below("any", rows, items), liked)
     return Interactions(

@@ -148,8 +148,10 @@ def times(sheet: Sheet, column: int, day_first: bool | None) -> Floats:
 
 
 def in_days(moments: Floats) -> Floats:
-    """Convert dates like 20240131, or Unix times in the unit that their size shows, to days."""
+    """Convert Unix times, dates like 20240131 or a spreadsheet's 45322, as their size shows."""
     latest = moments.max()
+    if moments.min() >= 20_000 and latest < 80_000:
+        return moments.copy()
     if moments.min() >= 1900_00_00 and latest < 2200_00_00:
         distinct, inverse = np.unique(moments, return_inverse=True)
         seconds = _free_dates(pa.chunked_array([[f"{each:.0f}" for each in distinct]]))

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import predictions, raytrain, refused, results
+from harness import curve, predictions, raytrain, refused, results
 from rec_kit import SMALL, Job, write, write_histories
 
 from raytrain.errors import UsageError
@@ -54,7 +55,8 @@ def test_predict_needs_neither_the_data_nor_the_cache(home):
     write_histories(HISTORIES, "data/t.csv")
     raytrain(f"{SUBMIT} data.path=data train.steps=3 --name run")
     shutil.rmtree("data"), shutil.rmtree(home / "cache")
-    done = raytrain(f"predict run {write('users.txt', chr(10).join(['7', 'new', '007', '7']))}")
+    write("users.txt", "7\nnew\n007\n7\n")
+    done = raytrain("predict run users.txt")
     answers = [json.loads(line) for line in done.out.splitlines()]
     assert [each["user"] for each in answers] == ["7", "new", "007", "7"]
     assert list(answers[0]) == ["user", "items", "scores"]
@@ -64,10 +66,19 @@ def test_predict_needs_neither_the_data_nor_the_cache(home):
     assert "input 2" in done.err and "'new'" in done.err
 
 
+def test_validation_may_be_rare_or_absent_and_times_stay_apart_from_scores():
+    line = f"{SUBMIT} data.sample_users=50 train.epochs=4 --json"
+    raytrain(f"{line} train.eval_every=2ep --name rare")
+    assert list(results("rare")["val/ndcg_at_10"]) == [20, 40]
+    summary = raytrain(f"{line} data.val=none --name absent").json
+    assert summary["steps"] == 40 and "evaluate" in summary["seconds"]
+    assert {key.partition("/")[0] for key in summary["metrics"]} == {"train", "test"}
+    assert len(curve("absent", "perf/peak_memory_mb")) == 4
+
+
 def test_a_mistake_in_the_data_starts_no_run():
-    refused(
-        f"{SUBMIT} data.path={write('t.csv', 'a,b,c,d,e' + chr(10) + '1,2,3,4,5')}", "data.user"
-    )
+    write("t.csv", "a,b,c,d,e\n1,2,3,4,5\n")
+    refused(f"{SUBMIT} data.path=t.csv", "data.user")
 
 
 ASKED = {
@@ -98,8 +109,8 @@ def test_a_history_gets_what_its_user_gets(name):
     job = trained(name, "model.history=2")
     [expected] = job.answers("007")
     pq.write_table(pa.table({"history": [list("abc")]}), "p")
-    with open("p", "rb") as file:  # noqa: PTH123
-        forms = [file.read(), '{"history": ["a", "b", "c"]}', "history\na b c", "history\na|b|c"]
+    forms = ['{"history": ["a", "b", "c"]}', "history\na b c", "history\na|b|c"]
+    forms.append(Path("p").read_bytes())
     for form in forms:
         assert job.answers(form) == [expected | {"user": None}]
     [mixed] = job.answers('{"user": "8", "history": ["a", "b", "?", "c"]}')
@@ -128,6 +139,7 @@ def test_seen_items_can_be_listed():
         ('{"user": "7"}\n{"user": ', "line 2"),
         ("user,age\n,3\n", "line 2"),
         ('{"user": ["7"]}', "line 1"),
+        ('// a note\n{"user": "7"}', "line 2 is JSON"),
         ('["7", ', "not valid JSON"),
         ("7" * 2**21, "limit"),
     ],

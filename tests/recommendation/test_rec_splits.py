@@ -12,6 +12,7 @@ from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import prepare
 from raytrain.tasks.recommendation.lists import Lists
 from raytrain.tasks.recommendation.negatives import Negatives
+from raytrain.tasks.recommendation.values import in_days
 
 WHOLE = "data.val=none data.test=none"
 SPLITS = ("train", "val", "test")
@@ -62,6 +63,20 @@ def test_a_window_takes_whole_visits_by_their_last_day_and_drops_new_items():
     assert parts(job) == [{"s1": "b", "s2": "c"}, {"s3": "ca"}, {"s4": "b"}]
     assert "Removed 7 rows" in job.told
     refuses(f"{line} data.window=9", "data.window=9", "day 18")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [(1706659200, 1706832000), (1706659200e3, 1706832000e3), (20240131, 20240202), (45322, 45324)],
+)
+def test_days_are_told_from_the_size_of_the_times(times):
+    assert np.ptp(in_days(np.array(times, float))) == 2
+
+
+def test_rows_of_units_and_totals_are_skipped_and_counted():
+    write("t.csv", "user,item,rating\n-,-,-\nu,-,3\nTotal,,3\n")
+    job = Job("data.path=t.csv")
+    assert (job.rows("train"), job.prepared.skipped) == ([("u", "-")], 2)
 
 
 def test_filters_run_in_order_and_say_what_they_removed():

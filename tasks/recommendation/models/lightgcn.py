@@ -58,7 +58,8 @@ class LightGcn(Factors):
     def tables(self) -> tuple[Tensor, ...]:
         """Smooth once for each training pass, and once for a whole evaluation."""
         if not self._smoothed:
-            rows = _Smooth.apply(torch.cat([self.users, self.items]), self)
+            rows = torch.cat([self.users, self.items])
+            rows = _Smooth.apply(rows, self)  # type: ignore[no-untyped-call]
             self._smoothed = rows.split([len(self.users), len(self.items)])
         return self._smoothed
 

@@ -33,8 +33,8 @@ class _Layer(nn.Module):
         weights = (query @ key.mT * key.shape[3] ** -0.5 + future).softmax(3)
         read = (self.dropout(weights) @ value).transpose(1, 2).flatten(2)
         states = self.norms[0](states + self.dropout(self.outward(read)))
-        states = self.norms[1](states + self.dropout(self.feed(states)))
-        return states
+        result: Tensor = self.norms[1](states + self.dropout(self.feed(states)))
+        return result
 
 
 class SasRec(Sequential):
