@@ -25,13 +25,14 @@ from raytrain.resolve import parse_overrides
 from raytrain.runs.attempt import Pulse
 
 COMMON = "task=federated train.threads=1 federated.loss=cross_entropy"
+TEXT = "federated.sampled=4 model.width=32 train.steps=100 optim.schedule=cosine"
 JOBS = {
     "fashion-mnist": "model.name=logreg federated.algorithm=fedavg federated.clients=100 "
     "federated.sampled=20 federated.local_steps=8 optim.lr=0.05 optim.weight_decay=0",
-    "cifar10-jpeg": "federated.sampled=4 train.batch_size=16 train.steps=60 optim.lr=0.05 "
+    "cifar10-jpeg": "federated.sampled=4 train.batch_size=16 train.steps=50 optim.lr=0.05 "
     "federated.clip=0.2 optim.schedule=cosine train.eval_batch_size=50",
-    "snli": "federated.sampled=4 model.width=32 optim.lr=0.5 train.steps=150",
-    "sentiment140": "federated.sampled=4 model.width=32 optim.lr=0.5 train.steps=150",
+    "snli": f"{TEXT} optim.lr=0.5",
+    "sentiment140": f"{TEXT} optim.lr=0.3",
 }
 SAMPLES = 200
 

@@ -18,6 +18,7 @@ from .config import FederatedConfig
 from .data import UNSEEN, Batch, Examples
 from .encode import VECTORS
 from .models.choice import build
+from .models.text import GAIN
 from .partition import Clients
 from .predictor import Classifier
 from .prepare import clients_of, prepare
@@ -109,6 +110,8 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         weights = dict(weights)
         if new.frozen_width:
             weights.pop("words.weight", None)
+        elif old.frozen_width and "words.weight" in weights:
+            weights["words.weight"] = weights["words.weight"] / GAIN
         for key, (before, after, first) in moves.items():
             if key in weights and key in own and weights[key].shape[1:] == own[key].shape[1:]:
                 rows = {item: row for row, item in enumerate(before, first)}

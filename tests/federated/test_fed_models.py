@@ -63,7 +63,7 @@ def test_a_padded_sentence_is_read_as_torch_reads_it_alone(cell, pooling):
     both.load_state_dict(forward.state_dict() | reverse)
     words = torch.tensor([[2, 4, 3, PAD, PAD, PAD], [2, 5, 6, 9, 7, 3]])
     for row, encoded in zip(words, model.encode(words), strict=True):
-        states = both(model.words(row[row != PAD]))[0]
+        states = both(model.words(row[row != PAD]) * model.gain)[0]
         torch.testing.assert_close(encoded, states.amax(0) if pooling == "max" else states.mean(0))
     assert model(words[None]).shape == (1, 3)
 
@@ -76,6 +76,16 @@ def test_first_weights_follow_their_words_and_classes():
     assert torch.equal(moved["head.weight"][1:], theirs.head.weight.flip(0))
     assert torch.equal(moved["head.weight"][0], ours.head.weight[0])
     assert torch.equal(moved["words.weight"][FIRST], theirs.words.weight[FIRST + 1])
+
+
+def test_frozen_vectors_are_read_alike_once_they_are_learned():
+    old, new = (Schema("text", [1], list("ab"), words=["good"], frozen_width=w) for w in (64, 0))
+    theirs, ours = (model_of("model.width=3", schema) for schema in (old, new))
+    ours.load_state_dict(
+        configure().adapt(theirs.state_dict(), old.to_assets(), ours, new.to_assets())
+    )
+    words = torch.tensor([[[2, FIRST, 3]]])
+    torch.testing.assert_close(ours(words), theirs(words))
 
 
 def test_augmentation_reaches_every_shift_and_mirror():

@@ -8,6 +8,10 @@ from ..schema import Schema
 from ..words import FIRST, PAD
 
 CELLS = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}
+GAIN = 16.0
+"""On learned word vectors. A word is in few batches, so at the one rate of plain SGD its vector
+would hardly move. Stored small and read large, it learns GAIN² times as fast."""
+FIRST_SPREAD = 0.5
 
 
 class Recurrent(nn.Module):
@@ -17,6 +21,8 @@ class Recurrent(nn.Module):
         self.pooling = config.pooling
         self.words = nn.Embedding(FIRST + len(schema.words), embedding, PAD)
         self.words.requires_grad_(not schema.frozen_width)
+        self.gain = 1.0 if schema.frozen_width else GAIN
+        nn.init.normal_(self.words.weight, std=FIRST_SPREAD / GAIN)
         self.directions = nn.ModuleList(
             CELLS[config.cell](embedding, config.width, batch_first=True) for _ in range(2)
         )
@@ -41,7 +47,7 @@ class Recurrent(nn.Module):
         places = torch.arange(words.shape[1], device=words.device)
         readings = words, words.gather(1, torch.where(real, lengths - 1 - places, places))
         pairs = zip(self.directions, readings, strict=True)
-        states = torch.cat([cell(self.words(reading))[0] for cell, reading in pairs], 2)
+        states = torch.cat([cell(self.words(reading) * self.gain)[0] for cell, reading in pairs], 2)
         if self.pooling == "max":
             return states.masked_fill(~real[..., None], -torch.inf).max(1).values
         return (states * real[..., None]).sum(1) / lengths
