@@ -35,6 +35,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     reach(command, "run", 24)
     os.kill(pulse("run", 1)["pid"], signal.SIGKILL)
     reach(command, "run", 55)
+    assert psutil.Process(pulse("run")["pid"]).nice() == psutil.Process().nice()
     scratch = Path(psutil.Process(pulse("run")["pid"]).environ()["RAY_TMPDIR"])
     os.kill(command.pid, signal.SIGKILL)
     out = command.wait().expect(-signal.SIGKILL).out
