@@ -1,6 +1,6 @@
 """Time and peak memory of preparing Multi30k, and of preparing it many times over.
 
-    python benchmarks/translation.py MULTI30K [--times 1 10]
+    python benchmarks/translation.py MULTI30K [--times 1 10 30]
 
 Each copy of a sentence gets a number of its own, so that no two are equal.
 """
@@ -39,13 +39,13 @@ def cost(folder: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--times", type=int, nargs="+", default=[1, 10, 30])
     args = parser.parse_args()
     for times in args.times:
         with scratch_home() as home:
             lay_out(args.data, home / "text", times)
-            (seconds, peak), (cached, _) = cost(home / "text"), cost(home / "text")
-        print(f"{times}×: {seconds:.1f} CPU-s ({cached:.1f} when cached), peak {peak:.0f} MB")
+            seconds, peak = cost(home / "text")
+        print(f"{times}×: {seconds:.1f} CPU-s, peak {peak:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class ParallelData(DataConfig):
     vocabulary_size: Int = setting(
         8000, "Pieces to train. A small corpus gets fewer.", ge=8, le=1_000_000
     )
-    vocabulary_sample: Count = setting(200_000, "Most training pairs that pieces are learned from.")
+    vocabulary_sample: Count = setting(100_000, "Most training pairs that pieces are learned from.")
     sample_pairs: Int = setting(6000, "Pairs in the built-in sample.", ge=10, le=10_000_000)
 
     @model_validator(mode="after")

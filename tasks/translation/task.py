@@ -116,6 +116,12 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
     def predictor(self, model: Translator, assets: Assets) -> Lines:
         return Lines(model, self.config)
 
+    def model_family(self) -> str:
+        model = self.config.model
+        if model.pretrained:
+            return "pretrained"
+        return "wide" if model.name != "hybrid" and model.width >= 256 else model.name
+
     def adapt(self, weights: Weights, theirs: Assets, model: Translator, ours: Assets) -> Weights:
         """Move each piece's embedding to where this vocabulary has it."""
         key = "embedding.weight"

@@ -44,9 +44,9 @@ class _Search(Decoder):
 
     def step(self, tokens: Tensor) -> Tensor:
         out = self.model.run(
-            self.memory, self.mask, tokens[:, None], past_key_values=self.cache, use_cache=True
+            self.memory, self.mask, tokens[:, None], cache=self.cache, use_cache=True
         )
-        self.cache = out.past_key_values
+        self.cache = out.cache
         logits: Tensor = out.logits[:, -1]
         return logits
 
