@@ -189,6 +189,11 @@ class Task(ABC, Generic[C, D, M]):
         """Fit another run's weights to this model, where their assets differ."""
         return weights
 
+    def model_family(self) -> str:
+        """Return the name under which the model may have a search space of its own."""
+        name: str = self.config.model.name
+        return name
+
     def state_dict(self) -> dict[str, Any]:
         """Return state to checkpoint: tensors and JSON values, equal on all ranks."""
         return {}

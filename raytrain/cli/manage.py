@@ -225,18 +225,18 @@ def sync(run: str | None, as_json: bool) -> int:
 
 def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[Removal]:
     from raytrain.runs import clean, home
-    from raytrain.search.record import parent_of, trials_of
+    from raytrain.search import removal
+    from raytrain.search.record import parent_of
 
     ended = [run for run in _all() if (parent_of(run) or run).state().ended and run.state().ended]
-    named = {run.folder: run for run in map(home.find, names)}
-    for run in list(named.values()):
-        (parent_of(run) or run).require_ended()
-        named |= {each.folder: each for each in trials_of(run)}
-    if checkpoints and named:
+    chosen = list(map(home.find, names))
+    if checkpoints and chosen:
+        named = removal.with_trials(chosen)
         return [each for run in named.values() for each in clean.spare_checkpoints(run)]
-    if failed:
-        named |= {run.folder: run for run in ended if run.state().status == "failed"}
-    removals = [clean.whole_run(run) for run in named.values()]
+    if failed:  # a trial goes with its search
+        chosen += [run for run in ended if run.state().status == "failed" and not parent_of(run)]
+    named = removal.with_trials(chosen)
+    removals = [removal.whole(run, named) for run in named.values()]
     rest = [run for run in ended if run.folder not in named]
     if checkpoints:
         removals += [each for run in rest for each in clean.spare_checkpoints(run)]

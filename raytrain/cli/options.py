@@ -19,9 +19,9 @@ tag_option = click.option("--tag", "tags", multiple=True, metavar="K=V", help="A
 
 def seconds_in(text: str) -> float:
     """Read a time like 90, 45m or 1h30m."""
-    units = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-    part = r"(\d+(?:\.\d+)?)\s*(min|[smhd]|$)\s*"
-    text = text.strip().lower()
+    units = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+    part = r"(\d+(?:\.\d+)?)\s*(min|[smhd])\s*"
+    text = re.sub(r"^[\d.]+$", r"\g<0>s", text.strip().lower())
     seconds = sum(float(number) * units[unit] for number, unit in re.findall(part, text))
     if re.sub(part, "", text) or not 0 < seconds < math.inf:
         raise ValueError("expected a time like 90s, 45m or 1h30m")

@@ -1,5 +1,6 @@
 """Carrying out one order of a search: an ordinary run, supervised from the trial's actor."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -77,6 +78,8 @@ class TrialRun(Signals):
             verdict = self._train(crew)
         except RaytrainError as error:
             verdict = Verdict("failed", str(error))
+        finally:
+            self._let_go()
         why = self.run and self.run.attempts()[-1].stop_reason()
         if verdict.status == "failed":
             self.search.end(self.name, Ending("failed", verdict.reason or ""))
@@ -85,8 +88,19 @@ class TrialRun(Signals):
         elif verdict.status == "stopped" and why and not self.reason:  # a signal to the workers
             self.owner.request_stop(why)
 
+    def _let_go(self) -> None:
+        """This process lives on, so an attempt that an error left open would seem to run."""
+        if run := self.search.open(self.name):
+            state = (attempt := run.attempts()[-1]).state()
+            if not state.ended and state.pid == os.getpid():
+                attempt.update(state, status="failed", reason="It could not be started.")
+
     def _train(self, crew: Crew) -> Verdict:
         run = self.search.open(self.name)
+        while run and not run.state().ended:  # its last actor is leaving, or a user has resumed it
+            if self.reason:
+                return Verdict("stopped")
+            time.sleep(POLL_S)
         blueprint, run, attempt, state = self._take_up(run, crew) if run else self._create(crew)
         store = Cursor.read(self.search.run).store
         Cursor.for_store(run, store).write(run)
@@ -111,8 +125,7 @@ class TrialRun(Signals):
         return blueprint, run, run.attempts()[-1], state
 
     def _take_up(self, run: Run, crew: Crew) -> tuple[driver.Blueprint, Run, Attempt, State]:
-        while not (last := run.attempts()[-1]).state().ended:  # its last actor is still leaving
-            time.sleep(POLL_S)
+        last = run.require_ended()
         started, params = time.time(), self.search.params(self.order.trial)
         changed = params if self.search.spec.scheduler == "pbt" else {}
         blueprint = driver.draw_up(registry.configure(run.settings() | changed), crew, self)

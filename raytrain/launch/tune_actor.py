@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +61,20 @@ class TrialActor(Trainable):
 
     def _carry_out(self) -> None:
         config, order = self.config, self.config["order"]
-        # The private HOME is for Ray's own processes; a task expects the user's, and their folder.
-        os.environ["HOME"] = config["home"]
-        os.chdir(config["cwd"])
-        search, trial = Search(Run(Path(config["search"]))), Trial(*order["trial"])
         try:
-            self._train(
-                search, Order(trial, order["test"], tuple(order["holds"]), order["deadline"])
-            )
-        except Exception:  # noqa: BLE001 (a task's bug fails its trial, and not the search)
-            search.end(trial.name, Ending("failed", traceback.format_exc().rstrip()))
+            # The private HOME is Ray's own; a task expects the user's, and their folder.
+            os.environ["HOME"] = config["home"]
+            with suppress(OSError):
+                os.chdir(config["cwd"])
+            search, trial = Search(Run(Path(config["search"]))), Trial(*order["trial"])
+            holds = tuple(order["holds"])
+            try:
+                self._train(search, Order(trial, order["test"], holds, order["deadline"]))
+            except Exception:  # noqa: BLE001 (a task's bug fails its trial, and not the search)
+                search.end(trial.name, Ending("failed", traceback.format_exc().rstrip()))
+        except BaseException:  # noqa: BLE001 (not even that could be recorded, so Tune is to know)
+            traceback.print_exc()
+            os._exit(1)
         finally:
             for thread in threading.enumerate():
                 if thread.name == "worker":

@@ -14,7 +14,7 @@ from raytrain.launch import ray_host
 from raytrain.runs.journal import curve
 from raytrain.runs.run import Run
 from raytrain.search.agenda import HALVING, Agenda, Order
-from raytrain.search.record import Ending, Search, Trial
+from raytrain.search.record import CUT, Ending, Search, Trial
 
 SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -54,7 +54,7 @@ class Dispatcher:
 
     def complete(self, ticket: str, result: dict[str, Any] | None, died: bool) -> None:
         if trial := self._given.pop(ticket, None):
-            cut = None if (result or {}).get("over") else Ending("stopped", "Stopped by ASHA.")
+            cut = None if (result or {}).get("over") else CUT
             self.agenda.done(trial, Ending("failed", DIED) if died else cut)
 
 
@@ -90,7 +90,7 @@ def _scheduler(agenda: Agenda) -> Any:
     for run in search.runs():
         stand_in = SimpleNamespace(trial_id=run.name)
         scheduler.on_trial_add(None, stand_in)
-        judged = len(curve(run.folder, search.spec.objective)) + bool(search.ending(run.name))
+        judged = len(curve(run.folder, search.spec.objective)) + (search.ending(run.name) == CUT)
         for rung in rungs:
             if rung < judged:
                 scheduler.on_trial_result(None, stand_in, rung_result(search, run, rung))

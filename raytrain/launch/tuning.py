@@ -89,21 +89,23 @@ class SearchSupervisor(Supervisor):
 
 
 def _judge(search: Search) -> Verdict:
-    ranking, winner = Ranking(search), search.winner()
-    rows = [row for row in ranking.rows() if winner in (None, row.trial.point)]
+    ranked, chosen = Ranking(search).ranked(), search.winner() is not None
+    rows = [row for point in (ranked[:1] if chosen else ranked) for row in point.rows]
     reasons = Counter(row.reason for row in rows if row.status == "failed")
     told = listing([f"{count(n, 'trial')}: {why}" for why, n in reasons.most_common()], 5)
-    if winner is None and reasons:
+    more = f"Give it more, like: raytrain resume {search.run.name} --time 2h"
+    if chosen and any(row.status != "finished" for row in rows):
+        return Verdict("failed", f"The winner's test did not end.{told}", 1)
+    if chosen:
+        return Verdict("finished")
+    if ranked and ranked[0].score:
+        return Verdict("finished", f"The leader did not finish in time, and is not tested. {more}")
+    if reasons:
         every = "Every trial" if reasons.total() == len(rows) else "No point has a score: some"
         return Verdict("failed", f"{every} failed.{told}", 1)
-    if winner is None:
-        more = f"raytrain resume {search.run.name} --time 1h"
-        return Verdict("failed", f"No trial was validated in time. Give it more, like: {more}", 1)
-    if reasons:
-        return Verdict("failed", f"The winner failed at its end.{told}", 1)
-    if any(row.status != "finished" for row in rows):
-        return Verdict("finished", "No trial finished in time, so the leader is not tested.")
-    return Verdict("finished")
+    if rows and all(row.settled for row in rows):
+        return Verdict("failed", "Every point was dropped from the search.", 1)
+    return Verdict("failed", f"No trial was validated in time. {more}", 1)
 
 
 def _announce(search: Search, blueprint: driver.Blueprint, side_by_side: int) -> list[str]:
@@ -174,7 +176,7 @@ def tune(
 def resume_search(
     search: Search, trials: int | None, seconds: float | None, view: View, started: float
 ) -> Verdict:
-    """Go on with a search, or extend it. A search that has failed tries its failures again."""
+    """Go on with a search, or extend it. Failed trials are retried: a disk may have been full."""
     run, old = search.run, search.spec
     last = run.require_ended()
     if trials and old.scheduler == "pbt":
@@ -183,20 +185,22 @@ def resume_search(
         raise UsageError(f"--trials is {trials}, and {len(search.points())} have been started.")
     points = count_points(old, trials, view) if trials else old.points
     spec = search.spec = replace(old, points=points, seconds=seconds or old.seconds)
-    if last.state().status == "finished" and spec == old:
+    failed = [row.trial for row in Ranking(search).rows() if row.status == "failed"]
+    if last.state().status == "finished" and spec == old and not failed:
         view.say(f"{run.name} has finished. To extend it, give a higher --trials or --time.")
         return Verdict("finished")
+    if spec != old and (left := search.seconds_left()) is not None and left <= 0:
+        used = (spec.seconds or 0) - left
+        raise UsageError(f"{run.name} has run for {used:,.0f} s. Give a --time above that.")
     crew = TuneRay(spec.workers)
     blueprint = driver.draw_up(registry.configure(run.settings()), crew, view)
     check_same_data(run, blueprint, "Restore it, or start a new search.")
     state = _fit(crew, spec, blueprint, started)
-    failed = last.state().status == "failed" and search.winner() is None
-    hopeless = failed and not any(point.score for point in Ranking(search).points())
     with Signals() as signals:
         attempt = run.take_over(last, state)
-        if spec != old:
+        if spec != old or failed:
             search.choose(None)
             run.folder.write(SPEC, spec.encoded())
-        for trial in search.trials() if hopeless else ():
+        for trial in failed:
             search.reopen(trial.name)
         return _oversee(run, attempt, state, blueprint, crew, view, signals, target(run))

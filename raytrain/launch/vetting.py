@@ -23,6 +23,8 @@ MAX_TRIALS = 10_000
 COMPANIONS = 24
 """Points in whose company a value is tried. It has to be valid in one."""
 UNSEARCHABLE = ("task", "train.monitor", "train.mode", "train.device", "train.threads")
+SPLITTING = ("data.seed", "data.val", "data.test", "train.overfit")
+"""A search over these would find the easiest validation split. A grid may tabulate them."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,9 @@ def vet(
     """Return the search's plan, and one trial's blueprint, whose data is now prepared."""
     if fixed := [key for key in request.space if key in UNSEARCHABLE]:
         raise UsageError(f"{fixed[0]} cannot be searched: all trials must share it.")
+    for key in SPLITTING:
+        if key in request.space and request.space[key].kind != "grid":
+            raise UsageError(f"{key} changes what trials are scored on. Fix it, or use a grid.")
     companions = _companions(request)
     request.space = {key: _typed(request, key, companions) for key in request.space}
     _method(request, options)
@@ -181,8 +186,8 @@ def vet(
                 raise UsageError(
                     f"PBT changes settings as a trial runs, and {key} {reason}. Fix it."
                 )
-            del request.space[key]
-            request.notes.append(f"PBT leaves {key} at its default: it {reason}.")
+            request.leave_out(key)
+            request.notes.append(f"PBT leaves {key} out: it {reason}.")
         task = registry.configure(request.fixed | _valid(request, _companions(request))[0])
         first = driver.check_new(task, labels, crew, view)
 
@@ -210,6 +215,7 @@ def vet(
     asked = int(min(MAX_TRIALS // options.seeds, size(spec.space))) if endless else options.trials
     points = count_points(spec, asked, view)
     # Recorded, so that `submit --config` on the winner adds in the same order.
-    busy = crew.workers * min(points * options.seeds, options.parallel or cores())
+    room = crew.gpus() // crew.workers if first.placement.device == "cuda" else cores()
+    busy = crew.workers * min(points * options.seeds, options.parallel or room)
     threads = {"train.threads": train.threads or max(1, cores() // busy)}
     return replace(spec, points=points, fixed=spec.fixed | threads), first

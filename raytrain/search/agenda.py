@@ -50,8 +50,7 @@ class Agenda:
         if self.search.winner() is None:
             yield from self._generations() if self.spec.scheduler == "pbt" else self._points()
             yield from self._wait()
-            if not self.stopping and (ranked := self.ranking.ranked()) and ranked[0].score:
-                self.search.choose(ranked[0].number)
+            yield from self._choose()
         for trial in self._untested():
             self.search.reopen(trial.name)
             yield self._issue(Order(trial, test=True))
@@ -76,7 +75,11 @@ class Agenda:
                 yield self._issue(Order(trial, self.spec.test_all, holds, self.deadline))
 
     def _wait(self) -> Iterator[None]:
-        while self.running or any(row.status == "running" for row in self.ranking.rows()):
+        """Wait for the orders, and then for trials that are saving or that a user has resumed."""
+        while self.running or (
+            not (self.stopping or self.out_of_time)
+            and any(row.status == "running" for row in self.ranking.rows())
+        ):
             yield None
 
     def _draw(self) -> bool:
@@ -112,16 +115,24 @@ class Agenda:
                 return
             population.decide(search, {t: run for t in going if (run := search.open(t.name))})
 
+    def _choose(self) -> Iterator[Order | None]:
+        """Make the leader the winner, once any of its seeds that ASHA cut short have finished."""
+        while not self.stopping and (ranked := self.ranking.ranked()) and ranked[0].score:
+            if not (unfinished := [r.trial for r in ranked[0].rows if r.status != "finished"]):
+                self.search.choose(ranked[0].number)
+            if not unfinished or self.out_of_time:
+                return
+            for trial in unfinished:
+                self.search.reopen(trial.name)
+                yield self._issue(Order(trial, self.spec.test_all, (), self.deadline))
+            yield from self._wait()
+
     def _untested(self) -> Iterator[Trial]:
-        """Yield the winner's trials. Any that ASHA cut short are trained to their end first."""
         winner = self.search.winner()
         for row in self.ranking.rows():
             run = self.search.open(row.trial.name) if row.trial.point == winner else None
+            tested = any(key.startswith("test/") for key in row.metrics)
             if run is None or self.stopping:
                 continue
-            finished = row.status == "finished"
-            tested = any(key.startswith("test/") for key in row.metrics)
-            if finished and (tested or not run.identity.examples["test"]):
-                continue
-            if finished or run.state().status == "failed" or not self.out_of_time:
+            if row.status != "finished" or (run.identity.examples["test"] and not tested):
                 yield row.trial

@@ -4,7 +4,7 @@ import json
 import time
 
 from raytrain.runs.attempt import Attempt
-from raytrain.runs.journal import Journal, note
+from raytrain.runs.journal import Journal, curve, note
 from raytrain.search import plots, tables
 from raytrain.search.ranking import Point, Ranking, Row
 from raytrain.search.record import BEST, Search
@@ -82,9 +82,23 @@ class Chronicle:
         folder.write("reports/progress.png", plots.progress(self.spec, points))
         folder.write("reports/settings.png", plots.settings(self.spec, ranked))
         self._write_config(ranked[0].rows[0])
+        self._warn(ranked)
         if search.winner() is not None:
             means = {key: mean for key, (mean, _) in ranked[0].means().items()}
-            self._journal.write(len(points), 0, means)
+            # A step's first record stands, so an extended search's new winner needs a new step.
+            step, score = max(curve(folder, self.spec.objective).items(), default=(0, None))
+            if score != means.get(self.spec.objective):
+                step = max(step + 1, len(points))
+            self._journal.write(step, 0, means)
+
+    def _warn(self, ranked: list[Point]) -> None:
+        folder, identities = self.search.folder, [run.identity for run in self.search.runs()]
+        if len({(each.fingerprint, str(each.protocol)) for each in identities}) > 1:
+            told = "The trials differ in their data or in how they are scored, which may decide"
+            note(folder, f"{told} the ranking.", "warning")
+        scores = [point.score for point in ranked if point.score]
+        if len(scores) > 1 and len(set(scores)) == 1:
+            note(folder, "All points have the same score: validation cannot choose.", "warning")
 
     def _write_config(self, row: Row) -> None:
         name, workers = row.trial.name, self.spec.workers

@@ -31,10 +31,18 @@ class Entry:
     settings: dict[str, str]
     summary: dict[str, Any]
 
+    @property
+    def recipe(self) -> object:
+        """What the runs of one group share."""
+        pairs = self.settings.items()
+        same = frozenset(pair for pair in pairs if not pair[0].startswith((*INCIDENTAL, "status")))
+        return same, self.run.identity.fingerprint
+
 
 @dataclass(frozen=True)
 class Group:
     entries: Sequence[Entry]
+    lost_a_seed: bool = False
 
     @property
     def name(self) -> str:
@@ -55,7 +63,7 @@ class Group:
             score_of(e.summary["metrics"], self.setting("train.monitor")) for e in self.entries
         ]
         mean = spread([each or 0.0 for each in scores])[0]
-        if None in scores:
+        if None in scores or self.lost_a_seed:
             return float("inf")
         return mean if self.setting("train.mode") == "min" else -mean
 
@@ -79,7 +87,8 @@ class Comparison:
         runs = [each for run in given for each in (run, *trials_of(run))]
         runs = [run for run in runs if run.identity.kind != "search"]
         entries = list(map(_entry, {run.folder: run for run in runs}.values()))
-        failed = [each.run.name for each in entries if each.summary["status"] == "failed"]
+        failures = [each for each in entries if each.summary["status"] == "failed"]
+        failed, unlucky = [each.run.name for each in failures], {e.recipe for e in failures}
         entries = [each for each in entries if each.run.name not in failed]
         if not any(each.summary["metrics"] for each in entries):
             raise UsageError(f"None of these runs has a score.{listing(failed)}")
@@ -95,12 +104,10 @@ class Comparison:
 
         grouped, seen = defaultdict[object, list[Entry]](list), Counter[object]()
         for entry in entries:
-            pairs = entry.settings.items()
-            same = frozenset(pair for pair in pairs if not pair[0].startswith(INCIDENTAL))
-            key = same, entry.run.identity.fingerprint
+            key = entry.recipe, entry.settings["status"]
             seen[key, entry.settings["seed"]] += 1  # a repeated seed is no new sample
             grouped[key, seen[key, entry.settings["seed"]]].append(entry)
-        self.groups = [Group(each) for each in grouped.values()]
+        self.groups = [Group(each, each[0].recipe in unlucky) for each in grouped.values()]
         self.keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
         self.differing = [
             key
@@ -150,6 +157,8 @@ class Comparison:
         """Keep, for each value of these settings, the group that is best on validation."""
         asked = (("--rows", rows), ("--columns", columns))
         keys = [self._key(key, option) for option, key in asked if key]
+        if "train.monitor" in self.differing:
+            raise UsageError("--rows chooses by train.monitor, and these runs have different ones.")
         cells = defaultdict[tuple[str, ...], list[Group]](list)
         for group in self.groups:
             cells[tuple(map(group.setting, keys))].append(group)
@@ -159,11 +168,14 @@ class Comparison:
                 f"Each cell is the best on validation, over {others or 'repeats'}."
             )
 
-        def merit(group: Group) -> tuple[bool, int, float]:
-            return group.setting("status") != "finished", -len(group.entries), group.cost()
+        def merit(group: Group) -> tuple[bool, float]:
+            whole = group.setting("status") == "finished" and not group.lost_a_seed
+            return not whole, group.cost()
 
         self.groups = [min(each, key=merit) for each in cells.values()]
         self.groups.sort(key=lambda group: _natural(group.setting(keys[0])))
+        if len(seeds := sorted({len(group.entries) for group in self.groups})) > 1:
+            self.warnings.append(f"The cells have from {seeds[0]} to {seeds[-1]} seeds.")
         return keys
 
     def crossed(self, rows: str, columns: str, metrics: Sequence[str]) -> Table:

@@ -75,7 +75,7 @@ def settings(spec: Spec, ranked: Sequence[Point]) -> bytes:
                 axes.xaxis.set_minor_formatter("" if wide else "{x:g}")
             _scatter(axes, ranked, places)
             if score := ranked[0].score:
-                axes.scatter(places[0], score[0], 180, "C1", "*", label="best")
+                axes.scatter(places[0], score[0], s=180, c="C1", marker="*", label="best")
             axes.set(xlabel=key, ylabel=spec.objective)
         panels[0].legend()
     return file.getvalue()

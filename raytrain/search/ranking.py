@@ -9,7 +9,7 @@ from typing import Any
 from raytrain.errors import RaytrainError
 from raytrain.runs.run import Run
 from raytrain.runs.summary import summarise
-from raytrain.search.record import BEST, Search, Trial, search_of
+from raytrain.search.record import BEST, CUT, Search, Trial, search_of
 from raytrain.search.space import Params
 
 
@@ -64,8 +64,17 @@ class Point:
 
     @property
     def score(self) -> tuple[float, float | None] | None:
+        """None if a seed has failed or was dropped."""
         scores = [row.score for row in self.rows if row.score is not None]
-        return spread(scores) if scores and self.status != "failed" else None
+        lost = any(row.settled and row.score is None for row in self.rows)
+        return spread(scores) if scores and not lost else None
+
+    @property
+    def proven(self) -> bool:
+        """Whether a seed has finished, and any others were ended by ASHA."""
+        return all(row.settled for row in self.rows) and any(
+            row.status == "finished" for row in self.rows
+        )
 
     def means(self) -> dict[str, tuple[float, float | None]]:
         """Return each metric that all seeds have."""
@@ -97,7 +106,9 @@ class Ranking:
         elif status == "failed":  # it was killed, and will go on
             status = "stopped"
         settled = status == "finished" or (ending is not None and status != "running")
-        score = score_of(metrics, self.spec.objective) if status != "failed" else None
+        score = score_of(metrics, self.spec.objective)
+        if status == "failed" or (status == "stopped" and ending and ending != CUT):
+            score = None
         row = Row(trial, params, status, reason, summary["steps"], metrics, score, settled)
         if settled:
             self._settled[trial.name] = run, attempts, row
@@ -111,12 +122,16 @@ class Ranking:
         return [Point(list(rows)) for _, rows in groupby(self.rows(), lambda row: row.trial.point)]
 
     def ranked(self) -> list[Point]:
-        """Return the winner first, then the finished points, then the others, each best first."""
+        """Return the winner first, then the proven points, then the others, each best first.
+
+        Under PBT, a trial that has finished before the others has only run out of patience.
+        """
         winner = self.search.winner()
 
         def place(point: Point) -> tuple[object, ...]:
             cost = self.spec.cost(point.score[0]) if point.score else 0
-            return point.number != winner, not point.score, point.status != "finished", cost
+            behind = not point.proven and self.spec.scheduler != "pbt"
+            return point.number != winner, not point.score, behind, cost
 
         return sorted(self.points(), key=place)
 

@@ -53,6 +53,9 @@ class Ending(NamedTuple):
     reason: str
 
 
+CUT = Ending("stopped", "Stopped by ASHA.")
+
+
 class Search:
     def __init__(self, run: Run) -> None:
         self.run, self.folder = run, run.folder

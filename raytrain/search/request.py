@@ -15,7 +15,7 @@ from raytrain.resolve import MAX_BYTES, parse_yaml
 from raytrain.search.space import Dimension, Params, separate
 
 FIRST, GENERAL = "recommendation", "general"
-"""The shipped spaces of a bare `raytrain tune`, and of a task that has none."""
+"""The task of a bare `raytrain tune`, and the space of a task that has none."""
 
 
 @dataclass
@@ -28,9 +28,16 @@ class Request:
     suggested: set[str] = field(default_factory=set)
     """Searched keys that the user did not write, which may be left out where they do not fit."""
     notes: list[str] = field(default_factory=list)
+    _covered: Params = field(default_factory=dict)
+
+    def leave_out(self, key: str) -> None:
+        del self.space[key]
+        if key in self._covered:
+            self.fixed[key] = self._covered[key]
 
     def overlay(self, given: Mapping[str, Any]) -> None:
         fixed, space = separate(given)
+        self._covered |= {key: self.fixed[key] for key in space if key in self.fixed}
         self.fixed = {k: value for k, value in self.fixed.items() if k not in space} | fixed
         self.space = {k: value for k, value in self.space.items() if k not in fixed} | space
         self.suggested -= {*fixed, *space}
@@ -56,12 +63,10 @@ def _named(reference: str) -> Path:
 def _suited(fixed: Params) -> Path:
     """Return the space for the model, or the task's own, or the one shipped for it."""
     known = shipped()
-    if not fixed.get("task"):
-        return known[FIRST]
-    task = registry.configure(fixed)
+    task = registry.configure(fixed | {"task": fixed.get("task") or FIRST})
     name, own = task.config.task, Path(inspect.getfile(type(task))).with_name("space.yaml")
     for_task = own if own.exists() else known.get(name, known[GENERAL])
-    return known.get(f"{name}-{task.config.model.name}", for_task)
+    return known.get(f"{name}-{task.model_family()}", for_task)
 
 
 def gather(config: Params, space: str | None, typed: Params) -> Request:

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from harness import curve, folder
+from harness import curve, folder, raytrain, refused
 
 from raytrain.launch import driver, vetting
 from raytrain.launch.crew import InProcess
@@ -14,8 +14,9 @@ from raytrain.launch.tuning import _judge
 from raytrain.resolve import parse_overrides
 from raytrain.runs.run import Run
 from raytrain.search.agenda import Agenda
+from raytrain.search.chronicle import Chronicle
 from raytrain.search.ranking import describe
-from raytrain.search.record import SPEC, Ending, Search
+from raytrain.search.record import CUT, SPEC, Search
 from raytrain.search.request import gather
 
 
@@ -35,7 +36,7 @@ def create(line, **options):
 def carry_out(agenda, order, cut=False):
     def on_hold(count):
         if cut:
-            agenda.search.end(order.trial.name, Ending("stopped", "Stopped by ASHA."))
+            agenda.search.end(order.trial.name, CUT)
         elif agenda.spec.scheduler == "asha":
             trial.go_on()
 
@@ -78,9 +79,10 @@ def test_the_test_split_chooses_nothing(other, monkeypatch):
 
 def test_a_winner_whose_seeds_were_cut_short_is_trained_to_its_end():
     search = create("optim.lr=grid:1e-5,2e-2 train.epochs=4", scheduler="asha", seeds=2)
-    summary = run_all(search, lambda order: order.trial.seed == 1)
+    summary = run_all(search, lambda order: order.trial == ("s-002-s1", 2, 1))
     steps = [(each["steps"], "test/loss" in each["metrics"]) for each in summary["trials"]]
-    assert steps == [(28, False), (7, False), (28, True), (28, True)]
+    assert steps == [(28, False), (28, False), (28, True), (28, True)]
+    assert "Stopping (ASHA)" in (folder("s-002-s1") / "events.jsonl").read_text()
 
 
 def test_a_resumed_asha_knows_what_the_earlier_trials_reached():
@@ -113,7 +115,7 @@ def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
     assert list(orders) == []
     [trial] = describe(search.run)["trials"]
     assert (trial["status"], trial["reason"]) == ("stopped", "Stopped by the search's time limit.")
-    assert "the leader is not tested" in _judge(search).reason
+    assert "is not tested" in _judge(search).reason
 
 
 def test_pbt_s_changed_values_reach_the_optimiser_and_stay_in_range():
@@ -129,3 +131,40 @@ def test_pbt_s_changed_values_reach_the_optimiser_and_stay_in_range():
         donor = curve(change["from"])
         assert curve(name)[step + 1] == donor[step + 1]
         assert curve(name)[step + 2] != donor[step + 2]
+
+
+def test_a_cut_leader_that_diverges_later_gives_way_to_the_next(monkeypatch):
+    agenda = Agenda(create("optim.lr=grid:1e-5,2e-2 train.epochs=3", scheduler="asha"))
+    for order in agenda.orders():
+        monkeypatch.setenv("TOY_FAULT", "nan:0:20" if order.trial.point == 2 else "none:0:0")
+        carry_out(agenda, order, cut=True)
+    summary = describe(agenda.search.run)
+    assert [each["status"] for each in summary["trials"]] == ["finished", "failed"]
+    assert (agenda.search.winner(), "test/loss" in summary["best"]["metrics"]) == (1, True)
+
+
+def test_an_error_before_training_leaves_no_trial_running(monkeypatch):
+    agenda = Agenda(create("optim.lr=grid:1e-2"))
+    monkeypatch.setattr(driver, "oversee", lambda *anything: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        carry_out(agenda, next(agenda.orders()))
+    assert Run(folder("s-001")).state().status == "failed"
+
+
+def test_an_extended_search_records_its_new_winner_and_keeps_its_trials_whole():
+    search = create("optim.lr=grid:1e-5,1e-3,2e-2 train.epochs=2", trials=1)
+    attempt = search.run.attempts()[-1]
+    for points in (1, 3):
+        search.spec = replace(search.spec, points=points)
+        search.choose(None)
+        best = run_all(search)["best"]
+        Chronicle(search, attempt).conclude()
+        for key in ("val/loss", "test/loss"):
+            assert curve("s", key)[points] == best["metrics"][key]
+    refused("clean s-001", "s is running")
+    attempt.update(attempt.state(), status="finished")
+    refused("clean s-003", "is the winner of s")
+    raytrain("clean s-001 --yes")
+    search.choose(None)
+    assert run_all(search)["trials"][0]["reason"] == "Its folder was removed."
+    assert not folder("s-001").exists()

@@ -59,6 +59,9 @@ def test_seeds_are_averaged_and_each_cell_is_chosen_on_validation():
     refused(f"compare {names} --metric los", "They have: train/loss, val/loss")
     refused(f"compare {names} --rows depth", "These differ: model.width, optim.lr")
     refused("compare broken", "None of these runs has a score")
+    run("unlucky", "model.width=16 optim.lr=0.03 seed=2", TOY_FAULT="nan:0:3", status=1)
+    chosen = raytrain(f"compare {names} unlucky --rows width --json").json
+    assert chosen[1]["settings"]["optim.lr"] == "1.0e-05"
     refused(f"compare {names} --plot curves.gif", ".png")
 
 

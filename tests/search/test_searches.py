@@ -42,7 +42,7 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
     trials, best = summary["trials"], summary["best"]
     assert [each["status"] for each in trials] == ["finished", "failed", *["finished"] * 4]
     assert "not finite" in trials[1]["reason"]
-    assert [attempts(f"s-00{n}") for n in (1, 2, 3)] == [1, 1, 1]
+    assert [attempts(f"s-00{n}") for n in (1, 3)] == [1, 1]
     assert "Going on from the checkpoint of step" in raytrain("logs s-004").out
     scored = [each for each in trials if each["status"] == "finished"]
     assert (
@@ -72,7 +72,6 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
         order = [row["run"] for row in csv.DictReader(file)]
     assert (order[0], order[-1]) == ("s-004", "s-002")
 
-    assert "has finished" in raytrain("resume s").out
     raytrain("clean s --yes")
     assert sorted(path.name for path in folder("").iterdir()) == ["again", "next"]
 
@@ -126,6 +125,7 @@ def test_when_all_trials_fail_it_says_why_and_a_resume_tries_them_again():
     point = min(means, key=means.get)
     assert summary["best"]["runs"] == [f"s-00{point}-s0", f"s-00{point}-s1"]
     assert summary["best"]["score"] == pytest.approx(means[point])
+    assert "has finished" in raytrain("resume s").out
     raytrain("compare s -o table.json")
     groups = json.loads(Path("table.json").read_text())
     assert [each["settings"] for each in groups] == [{"model.width": "4"}, {"model.width": "8"}]

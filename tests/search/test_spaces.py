@@ -88,15 +88,34 @@ def test_the_command_line_wins_over_the_space_and_that_over_a_config():
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_every_shipped_space_is_valid_and_is_found_for_its_model(name):
+def test_every_shipped_space_is_valid(name):
     asked = request("task=toy" if name == "general" else "", name)
     companions = vetting._companions(asked)
     for key in asked.space:
         vetting._typed(asked, key, companions)
     for point in companions:
         registry.configure(asked.fixed | point)
-    if name not in ("translation-pretrained", "federated-comparison"):  # asked for by name
-        assert gather({}, None, asked.fixed).source == name
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("model.name=sasrec", "recommendation-sasrec"),
+        ("task=vqa", "vqa"),
+        ("task=translation", "translation"),
+        ("task=translation model.name=transformer-big", "translation-wide"),
+        ("task=translation model.name=some/model", "translation-pretrained"),
+    ],
+)
+def test_the_space_suits_the_model(line, name):
+    assert request(line).source == name
+
+
+def test_what_pbt_leaves_out_of_a_shipped_space_keeps_the_user_s_value():
+    asked = gather({"task": "recommendation", "model.width": "8"}, None, {})
+    options = vetting.Options(scheduler="pbt")
+    spec, _ = vetting.vet(asked, options, driver.Labels(), InProcess(), Quiet())
+    assert ("model.width" not in spec.space, spec.fixed["model.width"]) == (True, 8)
 
 
 def test_every_task_has_a_space_and_a_bare_search_names_its_choice():
@@ -122,6 +141,7 @@ def test_every_task_has_a_space_and_a_bare_search_names_its_choice():
         ("model.batch_norm=uniform:0,1", {}, "not a number"),
         ("train.monitor=choice:loss,fit", {}, "cannot be searched"),
         ("train.monitor=test/loss", {}, "not a validation metric"),
+        ("data.seed=int:0,9", {}, "changes what trials are scored on"),
         ("data.val=none", {}, "chooses by validation"),
         ("optim.lr=1 optim.weight_decay=0", {}, "Nothing is left to search"),
         ("", {"method": "grid"}, "needs listed values"),
@@ -150,6 +170,8 @@ def test_a_mistake_exits_2_before_any_trial():
 
 
 def test_times():
+    with pytest.raises(ValueError, match="1h30m"):
+        seconds_in("1h30")
     assert [seconds_in(each) for each in ("90", "1.5m", "1h 30min", "2D")] == [90, 90, 5400, 172800]
 
 

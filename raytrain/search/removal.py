@@ -1,0 +1,36 @@
+"""Removing searches and trials, so that what stays is whole."""
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+
+from raytrain.errors import UsageError
+from raytrain.runs import clean
+from raytrain.runs.folder import Folder
+from raytrain.runs.run import Run
+from raytrain.search.record import Ending, Search, parent_of, trials_of
+
+
+def with_trials(runs: Iterable[Run]) -> dict[Folder, Run]:
+    found = {}
+    for run in runs:
+        (parent_of(run) or run).require_ended()
+        found |= {each.folder: each for each in (*trials_of(run), run)}
+    return found
+
+
+def whole(run: Run, going: Container[Folder]) -> clean.Removal:
+    """A trial whose search stays is dropped from it, and so is not trained again."""
+    removal, parent = clean.whole_run(run), parent_of(run)
+    if parent is None or parent.folder in going:
+        return removal
+    search = Search(parent)
+    if any(each.name == run.name and each.point == search.winner() for each in search.trials()):
+        raise UsageError(f"{run.name} is the winner of {parent.name}. Remove the whole search.")
+
+    def remove() -> bool:
+        if removed := removal.remove():
+            search.reopen(run.name)
+            search.end(run.name, Ending("stopped", "Its folder was removed."))
+        return removed
+
+    return replace(removal, remove=remove)
