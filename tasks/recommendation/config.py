@@ -32,7 +32,7 @@ Width: TypeAlias = Annotated[Int, Field(ge=1, le=16384)]
 Cutoff: TypeAlias = Annotated[Int, Field(ge=1, le=100_000)]
 Column: TypeAlias = Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))]
 MAX_NEGATIVES = 10_000
-FEWEST_STEPS, MOST_STEPS = 10, 400
+FEWEST_STEPS, MOST_STEPS = 10, 100
 
 
 def _known_model(name: str) -> str:

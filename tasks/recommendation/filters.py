@@ -33,14 +33,16 @@ def complete(rows: Interactions) -> Flags:
 
 
 def _unrepeated(rows: Interactions, keep: str) -> Flags:
-    pairs = rows.pairs()
-    ranked = np.sort(pairs)
-    if (ranked[1:] != ranked[:-1]).all():  # the usual case, and ten times as fast to tell
-        return np.ones(len(rows), bool)
-    order = np.lexsort([pairs] if rows.time is None else [rows.time, pairs])
-    edge = ranked[1:] != ranked[:-1]
-    stays = np.empty(len(rows), bool)
-    stays[order] = np.append(True, edge) if keep == "first" else np.append(edge, True)
+    """Sorting by two keys is slow, so only the rows that have a twin are sorted by time."""
+    pairs, stays = rows.pairs(), np.ones(len(rows), bool)
+    order = pairs.argsort()
+    same = np.diff(pairs[order]) == 0
+    twins = np.sort(order[np.append(same, False) | np.append(False, same)])
+    twins = twins[
+        np.lexsort([pairs[twins]] if rows.time is None else [rows.time[twins], pairs[twins]])
+    ]
+    repeats = np.diff(pairs[twins]) == 0
+    stays[(twins[1:] if keep == "first" else twins[:-1])[repeats]] = False
     return stays
 
 

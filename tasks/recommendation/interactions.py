@@ -103,10 +103,11 @@ def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> t
     measures = _measures(sheet, roles, data)
     whole = pc.and_(*(pc.not_equal(column, "") for column in ids.values())).to_numpy()
     for role, needed in (("rating", needs.ratings), ("time", needs.times)):
-        gaps = np.flatnonzero(np.isnan(measures[role]) & whole) if role in measures else []
-        if needed and len(gaps):
+        if needed and role in measures and (gaps := np.isnan(measures[role]) & whole).any():
             remedy = ", or take the rows' order with data.time=none" * (role == "time")
-            raise sheet.error(gaps[0], f"no {role}, and this run needs one. Fill it in{remedy}.")
+            raise sheet.error(
+                int(gaps.argmax()), f"no {role}, and this run needs one. Fill it in{remedy}."
+            )
     part = np.full(len(whole), SPLITS.index(split), np.int8)
     table = pa.table({**ids, "part": part, **measures})
     if HISTORY in (names := [plain_name(name) for name in sheet.names or ()]):

@@ -120,8 +120,8 @@ def test_factors_have_the_loss_and_the_gradient_of_their_formula(name, layers):
     smooth = sum(powers) / len(powers) @ rows
     batch = batch_of(job.open("train"), np.arange(50))
     used = torch.column_stack([batch.query.user, batch.targets.items + len(seen)])
-    user, liked, other = smooth[used.T]
-    expected = -(user * (liked - other)).sum(1).sigmoid().log().sum()
+    user, liked, *others = smooth[used.T]
+    expected = -(user * (liked - torch.stack(others))).sum(2).sigmoid().log().mean(0).sum()
     expected += 0.15 * rows[used].square().sum()
     ours, theirs = (
         (loss, *torch.autograd.grad(loss, list(model.parameters())))
