@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/raytrain submit task=vqa --workers 8
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

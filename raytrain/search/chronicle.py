@@ -64,11 +64,17 @@ class Chronicle:
         self.update(now=True)
         search, ranked = self.search, self.ranking.ranked()
         folder, keys = search.folder, list(self.spec.space)
-        header = ["rank", "run", "status", "steps", self.spec.objective, *keys, "seed", "reason"]
+        header = ["run", self.spec.objective, *keys, "rank", "status", "steps", "seed", "reason"]
         rows = [
-            [rank, row.trial.name, row.status, row.steps, row.score]
+            [row.trial.name, row.score]
             + [v if type(v := row.params[key]) in (int, float) else shown(v) for key in keys]
-            + [row.params.get("seed", row.trial.seed), row.reason or ""]
+            + [
+                rank,
+                row.status,
+                row.steps,
+                row.params.get("seed", row.trial.seed),
+                row.reason or "",
+            ]
             for rank, point in enumerate(ranked, 1)
             for row in point.rows
         ]

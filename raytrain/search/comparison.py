@@ -82,6 +82,18 @@ def _natural(text: str) -> tuple[float, str]:
         return float("inf"), ""  # text keeps the order in which it came
 
 
+def _cell(group: Group, metric: str, column: Sequence[Group]) -> Cell:
+    """Mark a column's best, where it is known which way is better: for the monitor."""
+    if (score := group.score(metric)) is None:
+        return ""
+    means = [s.mean for each in column if not each.lost_a_seed and (s := each.score(metric))]
+    monitored = metric.partition("/")[2] == group.setting("train.monitor").partition("/")[2]
+    if not monitored or len(means) < 2 or group.lost_a_seed:
+        return score
+    best = min(means) if group.setting("train.mode") == "min" else max(means)
+    return score._replace(best=score.mean == best)
+
+
 class Comparison:
     def __init__(self, given: Sequence[Run]) -> None:
         runs = [each for run in given for each in (run, *trials_of(run))]
@@ -131,14 +143,11 @@ class Comparison:
         return list(dict.fromkeys(chosen)) or self.known[:1]
 
     def table(self, metrics: Sequence[str]) -> Table:
-        """One row for each group. Bold marks the best on validation."""
-        best = min(self.groups, key=Group.cost)
-        comparable = len(self.groups) > 1 and "train.monitor" not in self.differing
+        """One row for each group."""
         rows: list[list[Cell]] = []
         for group in self.groups:
-            scores = map(group.score, metrics)
-            cells = [s._replace(best=comparable and group is best) if s else "" for s in scores]
             settings = map(group.setting, self.differing)
+            cells = (_cell(group, metric, self.groups) for metric in metrics)
             rows.append([group.name, *settings, str(len(group.entries)), *cells])
         return ["run", *self.differing, "seeds", *metrics], rows
 
@@ -192,11 +201,8 @@ class Comparison:
         )
 
         def cell(down: str, across: str) -> Cell:
-            group = cells.get((down, across))
             rivals = [each for at, each in cells.items() if at[1] == across]
-            if group is None or (score := group.score(metric)) is None:
-                return ""
-            return score._replace(best=len(rivals) > 1 and group is min(rivals, key=Group.cost))
+            return _cell(cells[down, across], metric, rivals) if (down, across) in cells else ""
 
         header = [f"{metric}, by {rows}", *(f"{columns}={across}" for across in acrosses)]
         return header, [[down, *(cell(down, across) for across in acrosses)] for down in downs]

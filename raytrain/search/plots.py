@@ -47,6 +47,15 @@ def _scatter(axes: Any, points: Sequence[Point], places: Sequence[float]) -> Non
             axes.scatter(*zip(*dots, strict=True), facecolors=face, edgecolors="C0", label=label)
 
 
+def _logarithmic(axes: Any, ratio: float) -> None:
+    from matplotlib.ticker import LogLocator
+
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if ratio > 100 else (1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+
+
 def progress(spec: Spec, points: Sequence[Point]) -> bytes:
     scored = [(point.number, point.score[0]) for point in points if point.score]
     best = itertools.accumulate((x for _, x in scored), lambda *both: min(both, key=spec.cost))
@@ -69,10 +78,7 @@ def settings(spec: Spec, ranked: Sequence[Point]) -> bytes:
                 axes.set_xticks(range(len(names)), names, rotation=30 if len(names) > 4 else 0)
                 axes.set_xlim(-0.5, len(names) - 0.5)
             elif dimension.kind == "loguniform":
-                axes.set_xscale("log")
-                axes.xaxis.set_major_formatter("{x:g}")
-                wide = dimension.values[1] > 10 * dimension.values[0]
-                axes.xaxis.set_minor_formatter("" if wide else "{x:g}")
+                _logarithmic(axes, dimension.values[1] / dimension.values[0])
             _scatter(axes, ranked, places)
             if score := ranked[0].score:
                 axes.scatter(places[0], score[0], s=180, c="C1", marker="*", label="best")
@@ -99,6 +105,7 @@ def curves(by_metric: Mapping[str, Curves], kind: str) -> bytes:
                 edges = ([mean + side * (std or 0) for mean, std in means] for side in (-1, 1))
                 axes.fill_between(steps, *edges, color=colour, alpha=0.2, linewidth=0)
             axes.set(xlabel="step", ylabel=metric)
+            axes.locator_params("x", integer=True, min_n_ticks=1)
         names = [one_line(label)[:120] for label in lines]
         panels[0].figure.legend(lines.values(), names, loc="upper center", bbox_to_anchor=(0.5, 0))
     return file.getvalue()
