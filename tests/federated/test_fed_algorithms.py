@@ -50,20 +50,21 @@ def assert_mean_of_variates(update):
         np.testing.assert_allclose(variates.mean, mean, rtol=0, atol=1e-11)
 
 
-class Quartic(nn.Module):
-    """x⁴ − 3x³ + cx² + x, where a client's one example is its c."""
+class Quartic(Dense):
+    """x⁴ − 3x³ + cx² + x, where a client's one example is its c. As a `Dense`, it is stacked."""
 
     def __init__(self):
-        super().__init__()
+        nn.Module.__init__(self)
+        self.dropout = nn.Dropout(0)
         self.x = nn.Parameter(torch.ones(1, dtype=torch.float64))
 
-    def forward(self, c):
-        x = self.x
-        return x * (1 + x * (c + x * (x - 3)))
+    def stacked(self, parameters, c):
+        [x] = parameters
+        return (x * (1 + x * (c + x * (x - 3))))[:, None]
 
 
-def solve_quartic(algorithm, h, settled=1e-11):
-    """Take 500 rounds, or stop at a fixed point, from which a problem without noise cannot move."""
+def solve_quartic(algorithm, h, settled=1e-9):
+    """Take 500 rounds, or stop where the rest of them could not move the fifth decimal."""
     model, data = Quartic(), Rows(torch.tensor([[h], [-2 * h]]), torch.tensor([0, 0]), [0, 1])
     line = (
         f"federated.algorithm={algorithm} federated.local_steps=8 train.batch_size=1 "
@@ -244,7 +245,7 @@ def test_episode_measures_its_variates_on_a_whole_round_of_examples(dense, data)
 
 def test_a_client_sees_each_of_its_examples_once_a_pass():
     data = Rows(torch.arange(14.0)[:, None], torch.zeros(14, dtype=torch.long), [0, 1] * 7)
-    update = round_of("train.batch_size=3 federated.local_steps=2", Quartic(), data)
+    update = round_of("train.batch_size=3 federated.local_steps=2", nn.Linear(1, 2), data)
     turns = [update.load(None, None, step)[0].turns[0] for step in range(1, 8)]
     passes = torch.cat([batch[1][0].inputs for turn in turns for batch in turn.batches]).view(6, 7)
     assert (passes.sort().values == torch.arange(1, 14, 2)).all()

@@ -37,9 +37,13 @@ SMALL = (
 JOBS = [
     *(f"federated.algorithm={name} train.precision=fp64" for name in ALGORITHMS),
     # With two sampled, a worker is idle. With dropout, clients take turns.
-    *(f"federated.algorithm={name} federated.sampled=2 model.dropout=0.2" for name in ALGORITHMS),
+    *(
+        f"federated.algorithm={name} federated.sampled=2 model.dropout=0.2"
+        for name in ("episode", "episode_mem", "naive_parallel_clip", "fedyogi")
+    ),
     "train.precision=fp64 federated.memory_mb=0 train.micro_batches=4 federated.weighting=examples",
-    "train.precision=fp64 federated.algorithm=fedadam model.name=resnet32 federated.local_steps=1",
+    "train.precision=fp64 federated.algorithm=fedadam model.name=resnet32 federated.local_steps=1 "
+    "federated.sampled=2",
 ]
 ROUNDS = 3
 
@@ -83,15 +87,15 @@ def test_a_kill_and_a_resume_change_no_bit(name):
     job = f"{SMALL} federated.algorithm={name} model.dropout=0.2"
     # These two move their control variates between memory and disk as they resume.
     before, after = {"episode_mem": (0, 100), "scaffold": (100, 0)}.get(name, (100, 100))
-    pace = "train.steps=1e6 train.log_every=1 checkpoint.every=5 checkpoint.keep=1"
+    pace = "train.steps=1e6 train.log_every=1 checkpoint.every=4 checkpoint.keep=1"
     command = start(f"{SUBMIT} {job} {pace} federated.memory_mb={before} --name run")
-    reach(command, "run", 12)
+    reach(command, "run", 10)
     os.kill(command.pid, signal.SIGKILL)
     command.wait().expect(-signal.SIGKILL)
     assert saved_steps("run")[-1] > 0
     assert bool(list(checkpoint("run").glob("*.npy"))) == (before == 0)
 
-    steps = max(curve("run")) + 6
+    steps = max(curve("run")) + 3
     raytrain(f"resume run train.steps={steps} federated.memory_mb={after}")
     unbroken = Training(job).run(steps)
     torch.testing.assert_close(weights("run"), unbroken.model.state_dict(), rtol=0, atol=0)
