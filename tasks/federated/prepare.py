@@ -73,7 +73,7 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
     place = f", in {data.path}" if data.path else ""
     notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
     if source.unlabelled:
-        notes.append(f"Left out {source.unlabelled:,} examples that are neutral or undecided.")
+        notes.append(f"Left out {source.unlabelled:,} examples that have none of these classes.")
     known = set(schema.classes)
     for name, part in splits.items():
         if unseen := sum(label not in known for label in part.labels):

@@ -60,7 +60,7 @@ class Quartic(Dense):
 
     def stacked(self, parameters, c):
         [x] = parameters
-        return (x * (1 + x * (c + x * (x - 3))))[:, None]
+        return (x * (1 + x * (c.view(len(x), -1) + x * (x - 3))))[:, None]
 
 
 def solve_quartic(algorithm, h, settled=1e-9):
