@@ -63,7 +63,7 @@ def _filter(
         if data.listed_only or len(steps) > (data.dedupe != "none"):
             account.warnings.append("Files that are already split are not filtered.")
         steps = {}
-    account.protocol["removed"] = "; ".join(steps) or "nothing"
+    account.protocol["filtered"] = "; ".join(steps) or "nothing"
     account.skipped = int((~filters.complete(rows)).sum())
     if account.skipped:
         steps = {"rows without a user or an item": filters.complete, **steps}

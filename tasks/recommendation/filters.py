@@ -89,7 +89,7 @@ def chosen_steps(data: InteractionData, listed: Mapping[str, pa.Array]) -> dict[
     for role, ids in listed.items():
         steps[f"{role}s not listed (data.listed_only)"] = partial(_among, role=role, ids=ids)
     if told := _settings(data, "min_per_user", "max_per_user", "min_per_item", "max_per_item"):
-        steps[f"outside the k-core ({told})"] = partial(_core, data=data)
+        steps[f"rows outside the k-core ({told})"] = partial(_core, data=data)
     return steps
 
 
@@ -99,10 +99,15 @@ def _census(rows: Interactions) -> NDArray[np.int64]:
     )
 
 
+def _spelled(census: NDArray[np.int64]) -> str:
+    pairs = zip(census.tolist(), ("row", "user", "item"), strict=True)
+    return "{}, {} and {}".format(*(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in pairs))
+
+
 def apply(rows: Interactions, steps: Mapping[str, Step]) -> tuple[Interactions, list[str]]:
     """Return what the steps leave, and what each of them removed."""
     size = _census(rows)
-    notes = ["Read {:,} interactions of {:,} users and {:,} items.".format(*size)]
+    notes = [f"Read {_spelled(size)}."]
     for label, step in steps.items():
         stays = step(rows)
         if not stays.any():
@@ -112,6 +117,6 @@ def apply(rows: Interactions, steps: Mapping[str, Step]) -> tuple[Interactions, 
         before = size
         if not stays.all():
             size = _census(rows := rows.take(stays))
-        lost = "{:,} rows, {:,} users and {:,} items".format(*(before - size))
-        notes.append(f"Removed {'nothing' if stays.all() else lost} as {label}.")
+        lost = "nothing" if stays.all() else _spelled(before - size)
+        notes.append(f"Filter of {label}: removed {lost}.")
     return rows, notes

@@ -170,5 +170,5 @@ def test_ml_latest_small_and_a_spreadsheets_copy_of_it_are_the_same_data():
     write("copy.csv", "\r\n".join(lines).replace("\r\n7;", "\r\n;;;\r\n7;"))
     for settings in ("", "data.split=temporal data.min_rating=3.5"):
         clean, copy = (Job(f"data.path={path} {settings}") for path in (folder, "copy.csv"))
-        assert "Read 100,004 interactions of 671 users and 9,066 items." in clean.told
+        assert "Read 100,004 rows, 671 users and 9,066 items." in clean.told
         assert copy.prepared.fingerprint == clean.prepared.fingerprint

@@ -85,8 +85,8 @@ def test_filters_run_in_order_and_say_what_they_removed():
     job = Job(line)
     assert job.histories("train") == {"u": "b"}
     assert job.prepared.skipped == 1
-    assert "Removed 1 rows, 0 users and 0 items as repeats" in job.told
-    assert "Removed 2 rows, 1 users and 1 items as ratings out of range" in job.told
+    assert "(data.dedupe=first): removed 1 row, 0 users and 0 items" in job.told
+    assert "(data.min_rating=3): removed 2 rows, 1 user and 1 item" in job.told
     assert sorted(Job(f"{line} data.dedupe=last").rows("train")) == [("u", "a"), ("u", "b")]
 
 
