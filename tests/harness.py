@@ -43,7 +43,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def until(condition, seconds=150):
+def until(condition, seconds=300):
+    """The limit only ends a hang, and allows for tests that share the cores."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition did not come true"

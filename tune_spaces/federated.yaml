@@ -1,3 +1,4 @@
 task: federated
-optim.lr: loguniform(0.01, 1)            # a client's rate; the clipping parameter follows it
+optim.lr: loguniform(0.02, 0.5)          # a client's rate; federated.clip follows it unless set
 optim.weight_decay: loguniform(1e-5, 1e-2)
+federated.loss: choice(hinge, cross_entropy)

@@ -77,13 +77,14 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
 
 
 def test_asha_stops_a_weak_trial_of_two_workers_and_nothing_is_left():
-    summary = raytrain(f"{TUNE} optim.lr=grid:2e-2,1e-6 --scheduler asha --workers 2").json
+    line = f"{TUNE} optim.lr=grid:2e-2,1e-6 --scheduler asha --workers 2 --test-all --parallel 1"
+    summary = raytrain(line).json
     assert not strays()
     strong, weak = summary["trials"]
     assert (strong["status"], strong["steps"], summary["best"]["run"]) == ("finished", 70, "s-001")
     assert (weak["status"], weak["steps"], weak["reason"]) == ("stopped", 7, "Stopped by ASHA.")
     assert pulse("s-002", 1)["outcome"] == "stopped"
-    assert "test/loss" in strong["metrics"]
+    assert ("test/loss" in strong["metrics"], "test/loss" in weak["metrics"]) == (True, False)
 
 
 def test_under_pbt_the_weak_trial_goes_on_from_the_strong_one_through_a_stop(store):
