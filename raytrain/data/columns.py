@@ -1,10 +1,11 @@
 """Reading a table of millions of rows as Arrow columns, whether or not it has a header."""
 
 import csv
+import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -42,6 +43,8 @@ class Sheet:
     unit: str = "line"
     above: int = 0
     """Lines with text that were passed over above the table."""
+    nested: Mapping[int, int] = field(default_factory=dict)
+    """By column, the first row with a JSON list or object. Such cells hold their JSON text."""
 
     def error(self, row: int, problem: str) -> UsageError:
         return UsageError(f"{self.path}, {self.unit} {self.lines[row]}: {problem}")
@@ -102,12 +105,17 @@ def _parquet(path: Path) -> Sheet:
 def _json(path: Path, encoding: str | None) -> Sheet:
     table = read_table(path, (), encoding)
     _check_width(len(table.columns), path)
-    columns = [
-        pa.chunked_array([[as_text(row.cells.get(name)) for row in table.rows]], pa.string())
-        for name in table.columns
-    ]
+    columns = []
+    nested: dict[int, int] = {}
+    for column, name in enumerate(table.columns):
+        cells = [row.cells.get(name) for row in table.rows]
+        for row, cell in enumerate(cells):
+            if isinstance(cell, list | dict):
+                nested.setdefault(column, row)
+                cells[row] = json.dumps(cell, ensure_ascii=False)
+        columns.append(pa.chunked_array([list(map(as_text, cells))], pa.string()))
     lines = np.array([int(row.place.split()[1]) for row in table.rows])
-    return Sheet(path, table.columns, columns, lines, table.rows[0].place.split()[0])
+    return Sheet(path, table.columns, columns, lines, table.rows[0].place.split()[0], nested=nested)
 
 
 def _check_width(width: int, path: Path) -> None:
@@ -141,13 +149,18 @@ def _named_layout(head: dict[int, str], expected: Collection[str]) -> _Layout | 
     for separator in SEPARATORS:
         rows = {number: _cells(line, separator) for number, line in head.items()}
         usual = Counter(map(len, rows.values())).most_common(1)[0][0]
+        widths_above: set[int] = set()
         for number, cells in islice(rows.items(), HEADER_WITHIN):
             known = len({plain_name(cell) for cell in cells} & set(expected))
             filled = sum(map(bool, cells))
             # A title such as "Ratings by user and item" has known words, too.
             prose = separator == " " and (len(cells) != usual or _separator(head) != " ")
             lone = known == 1 and any(cell[:1].isdigit() for cell in cells)
-            if known and filled > 1 and not prose and not lone and (known, filled) > most:
+            # One known word below a row of the same width is an id, like `book`.
+            late = known == 1 and len(cells) in widths_above
+            if not head[number].startswith("# "):
+                widths_above.add(len(cells))
+            if known and filled > 1 and not (prose or lone or late) and (known, filled) > most:
                 best, most = _Layout(separator, number, cells), (known, filled)
     return best
 
