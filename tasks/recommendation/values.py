@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from datetime import date
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ GROUPED = r"^[+-]?\d{1,3}((,\d{3}){2,}|(,\d{3})+\.\d*|([ '’\x{a0}\x{202f}]\d{3
 DOT_GROUPED = r"^[+-]?\d{1,3}((\.\d{3}){2,}|(\.\d{3})+,\d*)$"
 THOUSANDS_OR_DECIMALS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 YEAR_LAST = r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4}|\d{2})\b"
+SHORT_YEAR_FIRST = r"^(?P<year>\d\d)[-/.] ?(?P<month>\d\d?)[-/.] ?(?P<day>\d\d)\b"
 HAS_A_DAY = r"\d{4}\D+\d|\d\D+\d{4}|\d{8}|\d[-/ ][A-Za-z]{3,}[-/ ]\d\d"
 
 
@@ -86,6 +88,20 @@ def numbers(sheet: Sheet, column: int, role: str) -> Floats:
     return values
 
 
+def _may_be_year_first(text: pa.ChunkedArray) -> bool:
+    """Tell whether every date that reads as dd-mm-yy or mm-dd-yy is also a date as yy-mm-dd."""
+    dates = text.filter(pc.match_substring_regex(text, YEAR_LAST))
+    fields = pc.extract_regex(pc.unique(pc.utf8_slice_codeunits(dates, 0, 12)), SHORT_YEAR_FIRST)
+    if fields.null_count:
+        return False
+    try:
+        for each in fields.to_pylist():
+            date(2000 + int(each["year"]), int(each["month"]), int(each["day"]))
+    except ValueError:
+        return False
+    return True
+
+
 def _year_first(
     sheet: Sheet, column: int, text: pa.ChunkedArray, day_first: bool | None
 ) -> pa.ChunkedArray:
@@ -93,6 +109,13 @@ def _year_first(
     if (row := _first(pc.match_substring_regex(text, YEAR_LAST))) is None:
         return text
     if day_first is None:
+        if _may_be_year_first(text):
+            raise sheet.error(
+                row,
+                f"the dates do not show whether {quote(sheet.columns[column][row].as_py())} has "
+                "the year first or last. If it is first, write the years with four digits. If it "
+                "is last, set data.day_first=true or data.day_first=false.",
+            )
         above_12 = r"(1[3-9]|[23]\d)[-/.]"
         day_first, month_first = (
             _first(pc.match_substring_regex(text, pattern)) is not None
