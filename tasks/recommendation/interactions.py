@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
 from raytrain.data.splits import SPLITS
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, quote
 
 from . import values
 from .catalogue import CONTEXT
 from .config import InteractionData
+from .histories import first_list, read_visits
 from .roles import EXPECTED, HISTORY, NAMES, describe, find_roles
 from .sources import Source
 
@@ -56,15 +57,27 @@ class Needs:
     """Where there are times, every row must have one."""
 
 
+@dataclass(frozen=True)
+class _File:
+    split: str
+    table: pa.Table
+    note: str
+    histories: tuple[Sheet, int] | None
+    """The sheet and its column of histories, if it has one."""
+
+
 def _ids(sheet: Sheet, column: int, role: str) -> pa.ChunkedArray:
+    remedy = f"Give each interaction a row of its own, or name another column with data.{role}."
     try:
-        return as_texts(sheet.columns[column])
+        ids = as_texts(sheet.columns[column])
     except pa.ArrowException:
         kind = sheet.columns[column].type
         raise UsageError(
-            f"{sheet.path}: the {role} column holds {kind}, and ids are text or numbers. "
-            f"Name another with data.{role}."
+            f"{sheet.path}: the {role} column holds {kind}, and ids are text or numbers. {remedy}"
         ) from None
+    if (row := sheet.nested.get(column, first_list(ids))) is not None:
+        raise sheet.error(row, f"the {role} {quote(ids[row].as_py())} is not one id. {remedy}")
+    return ids
 
 
 def _measures(
@@ -84,10 +97,12 @@ def _measures(
     return found
 
 
-def _unfold(sheet: Sheet, table: pa.Table, histories: pa.ChunkedArray, split: str) -> pa.Table:
+def _unfold(file: _File, items: pa.Array) -> pa.Table:
     """Make each row of a history and its next item a visit, in which only that item is a target."""
-    joined = pc.binary_join_element_wise(as_texts(histories), table["item"], " ")
-    lists = pc.utf8_split_whitespace(joined.combine_chunks())
+    if file.histories is None:
+        return file.table
+    (sheet, column), table, split = file.histories, file.table, file.split
+    lists = read_visits(sheet, column, table["item"], items)
     visit = pc.list_parent_indices(lists).to_numpy()
     last = np.append(visit[1:] != visit[:-1], True)
     lines = pa.array(sheet.lines).cast(pa.string())
@@ -96,7 +111,7 @@ def _unfold(sheet: Sheet, table: pa.Table, histories: pa.ChunkedArray, split: st
     return pa.table({"user": users, "item": lists.flatten(), "part": part})
 
 
-def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> tuple[pa.Table, str]:
+def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> _File:
     sheet = read_sheet(path, EXPECTED, data.header, data.encoding)
     roles = find_roles(sheet, data)
     ids = {role: _ids(sheet, roles[role], role) for role in ("user", "item")}
@@ -114,8 +129,8 @@ def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> t
         if not needs.sequences:
             raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
         roles["history"] = names.index(HISTORY)
-        table = _unfold(sheet, table, sheet.columns[roles["history"]], split)
-    return table, describe(sheet, roles)
+    histories = (sheet, roles["history"]) if "history" in roles else None
+    return _File(split, table, describe(sheet, roles), histories)
 
 
 def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
@@ -124,14 +139,26 @@ def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
 
 
 def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, list[str]]:
-    """Return all rows, and which columns were taken. A missing id is the empty text."""
-    results = [_read_file(path, split, data, needs) for split, path in source.files.items()]
-    tables, notes = [table for table, _ in results], [note for _, note in results]
-    shared = [n for n in tables[0].column_names if all(n in each.column_names for each in tables)]
-    table = pa.concat_tables([each.select(shared) for each in tables])
+    """Return all rows, and which columns were taken.
+
+    A missing id is the empty text. Ratings or times that only other files have are NaN.
+    """
+    files = [_read_file(path, split, data, needs) for split, path in source.files.items()]
+    tables = [file.table for file in files]
+    if any(file.histories for file in files):
+        items = pc.unique(pa.chunked_array([c for each in tables for c in each["item"].chunks]))
+        tables = [_unfold(file, items) for file in files]
+    unrated = [file.split for file in files if "rating" not in file.table.column_names]
+    if needs.labels and 0 < len(unrated) < len(files):
+        raise UsageError(
+            f"{source.files[unrated[0]]} has no ratings or labels, and eval.mode=labelled needs "
+            "them in every file. Add the column, or name it with data.rating."
+        )
+    table = pa.concat_tables(tables, promote_options="default")
     (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])
-    others = {name: table[name].to_numpy() for name in shared[2:]}
-    return Interactions(user_ids, item_ids, user, item, **others), list(dict.fromkeys(notes))
+    others = {name: table[name].to_numpy() for name in table.column_names[2:]}
+    notes = list(dict.fromkeys(file.note for file in files))
+    return Interactions(user_ids, item_ids, user, item, **others), notes
 
 
 def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:

@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raytrain.data.columns import BLANKS, plain_name
 from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, as_text, column_name, read_table
@@ -14,6 +13,7 @@ from raytrain.data.text import open_bytes, read_text, split_lines
 from raytrain.errors import UsageError, quote
 
 from .config import RecommendationConfig
+from .histories import parse_history
 from .roles import HISTORY, NAMES
 
 HISTORIES = ("history", HISTORY, f"{HISTORY}_token_seq", "items")
@@ -23,19 +23,6 @@ class Request(NamedTuple):
     user: str | None
     history: list[str] | None = None
     """Oldest first. It stands in for the history that the run has."""
-
-
-def _history(cell: Any, items: Container[str]) -> list[str] | None:
-    if isinstance(cell, str) and cell.startswith("[") and cell not in items:
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    if isinstance(cell, list):
-        return [as_text(each) for each in cell]
-    if not (text := as_text(cell)) or text in items:
-        return [text] if text else None
-    separator = next((sign for sign in "|;," if sign in text), None)
-    parts = (part.strip() for part in text.split(separator))
-    return [part if part in items else part.strip("[]'\"") for part in parts if part]
 
 
 def _from_table(
@@ -48,7 +35,11 @@ def _from_table(
     for row in table.rows:
         if isinstance(name := row.cells.get(user or ""), list | dict):
             raise table.error(row, f"a user is text or a number, and this is {quote(name)}.")
-        request = Request(as_text(name) or None, _history(row.cells.get(history or ""), items))
+        try:
+            past = parse_history(row.cells.get(history or ""), items)
+        except ValueError as error:
+            raise table.error(row, str(error)) from None
+        request = Request(as_text(name) or None, past)
         if request == (None, None):
             raise table.error(row, "there is neither a user nor a history.")
         yield request

@@ -1,6 +1,7 @@
 """Telling which columns hold the user, the item, the rating and the time."""
 
 import numpy as np
+import pyarrow as pa
 
 from raytrain.data.columns import Sheet, plain_name
 from raytrain.errors import UsageError, quote
@@ -75,6 +76,8 @@ def _by_name(sheet: Sheet, names: dict[int, str], role: str) -> int | None:
 
 
 def _by_content(sheet: Sheet, column: int) -> str | None:
+    if pa.types.is_nested(sheet.columns[column].type):
+        return None
     if looks_like_dates(sheet.columns[column]):
         return "time"
     try:

@@ -172,3 +172,74 @@ def test_ml_latest_small_and_a_spreadsheets_copy_of_it_are_the_same_data():
         clean, copy = (Job(f"data.path={path} {settings}") for path in (folder, "copy.csv"))
         assert "Read 100,004 rows, 671 users and 9,066 items." in clean.told
         assert copy.prepared.fingerprint == clean.prepared.fingerprint
+
+
+@pytest.mark.parametrize("separator", [",", "\t", " ", ", "])
+def test_an_id_that_is_a_usual_name_makes_no_header(separator):
+    rows = [("ann", "lamp"), ("ann", "chair"), ("bob", "book"), ("bob", "lamp")]
+    text = "".join(separator.join(row) + "\n" for row in rows)
+    assert load(write("t.csv", text)) == rows
+    assert load(write("t.csv", f"Purchases\nwho{separator}item\n{text}")) == rows
+
+
+def write_records(name, records):
+    if name.endswith(".parquet"):
+        Path(name).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.Table.from_pylist(records), name)
+    elif name.endswith(".jsonl"):
+        write(name, "\n".join(map(json.dumps, records)))
+    else:
+        lines = [records[0], *(record.values() for record in records)]
+        write(name, "".join(",".join(f'"{cell}"' for cell in line) + "\n" for line in lines))
+    return name
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("history", "ids"),
+    [
+        ([1, 2], "12"),
+        (["x y", "z"], ["x y", "z"]),
+        ([], ""),
+        ("", ""),
+        ("1 2", "12"),
+        ("1|2", "12"),
+    ],
+)
+def test_a_history_may_be_a_list_or_text(kind, history, ids):
+    record = {"user": "u", "item_id_list": history, "item": 3}
+    for split in ("train", "test"):
+        write_records(f"d/{split}.{kind}", [record])
+    rows, _ = read(locate(Path("d"), False), InteractionData(), Needs(True, False, False, True))
+    assert rows.item_ids.take(rows.item).to_pylist() == [*ids, "3"] * 2
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
+def test_lists_are_refused_where_one_id_belongs(kind):
+    for role, record in (
+        ("item", {"user": "a", "items": ["x", "y"]}),
+        ("user", {"user": [1, 2], "item": "x"}),
+    ):
+        refuses(f"data.path={write_records(f't.{kind}', [record])}", f"the {role}", f"data.{role}")
+    write_records(f"t.{kind}", [{"user": "u", "item_id_list": [[1], [2]], "item": 3}])
+    refuses(f"data.path=t.{kind} model.name=stamp", "flat list of ids")
+    write_records(f"t.{kind}", [{"user": "u", "item": name} for name in ("[REC]", "[1]")])
+    assert load(f"t.{kind}") == [("u", "[REC]"), ("u", "[1]")]
+
+
+def test_other_nested_cells_name_the_cause():
+    for cell in (["x"], {"id": 1}):
+        write_records("t.jsonl", [{"user": "a", "item": "x"}, {"user": "a", "item": cell}])
+        refuses("data.path=t.jsonl", "line 2", "data.item")
+    write_records("t.parquet", [{"who": "a", "what": "x", "tags": [1]}])
+    refuses("data.path=t.parquet", "'tags'", "data.rating")
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d", "%y/%m/%d %H:%M", "%d.%m.%y"])
+def test_short_dates_that_could_have_the_year_first_are_refused(form):
+    refuses(f"data.path={write('t.csv', dated(form))}", "line 2", "four digits", "data.day_first")
+
+
+def test_short_dates_are_read_once_the_setting_or_a_date_settles_them():
+    assert load(write("t.csv", dated("%d.%m.%y")), day_first=True) == ROWS
+    assert load(write("t.csv", "user,item,date\nu,a,31.01.70\n")) == [("u", "a", 30 * 86400)]
