@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError
 
 from . import filters, splits
@@ -64,12 +65,24 @@ def _filter(
             account.warnings.append("Files that are already split are not filtered.")
         steps = {}
     account.protocol["filtered"] = "; ".join(steps) or "nothing"
-    account.skipped = int((~filters.complete(rows)).sum())
+    whole = filters.complete(rows)
+    account.skipped = int((~whole).sum())
+    account.warnings += filters.placeholders(rows, whole)
     if account.skipped:
         steps = {"rows without a user or an item": filters.complete, **steps}
     rows, notes = filters.apply(rows, steps)
     account.notes += notes
     return rows
+
+
+def _untimed(rows: Interactions, source: Source | None) -> list[str]:
+    if rows.time is None:
+        return ["The data has no times, so the order of its rows stands for them."]
+    return [
+        f"{path} has no times, so the order of its rows stands for them."
+        for split, path in (source.files.items() if source else ())
+        if np.isnan(rows.time[rows.part == SPLITS.index(split)]).all()
+    ]
 
 
 def _repeats_of_training(rows: Interactions) -> int:
@@ -91,8 +104,8 @@ def build(
     if len(given) == 1 and (rows.part == CONTEXT).any():
         raise UsageError("A table of histories must come split, into train, val and test files.")
     rows = _filter(rows, source, data, account)
-    if needs.times and rows.time is None and data.time is None and not (rows.part < TRAIN).any():
-        account.warnings.append("The data has no times, so the order of its rows stands for them.")
+    if needs.times and data.time is None and not (rows.part < TRAIN).any():
+        account.warnings += _untimed(rows, source)
     if not needs.ratings and rows.rating is not None and (low := int((rows.rating <= 0).sum())):
         account.warnings.append(
             f"{low:,} rows have a rating of 0 or less, and count as interactions like any other. "

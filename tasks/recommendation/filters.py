@@ -8,14 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, quote
 
 from .config import InteractionData
 from .interactions import Interactions
+from .values import ABSENT
 
 Flags = NDArray[np.bool_]
 Step = Callable[[Interactions], Flags]
 """Tells which rows stay."""
+MANY_ROWS, LARGE_SHARE = 100, 0.01
+"""An id with this many rows, or this share of all, is worth a warning if it looks like a gap."""
 
 
 def _among(rows: Interactions, role: str, ids: pa.Array) -> Flags:
@@ -30,6 +33,21 @@ def complete(rows: Interactions) -> Flags:
         for marks in ([""], ["-", "--", "---"])
     )
     return ~(blank[0] | blank[1] | (dashes[0] & dashes[1]))
+
+
+def placeholders(rows: Interactions, counted: Flags) -> list[str]:
+    """Warn of ids like `NA` that hold many of the `counted` rows. They stay: one may be real."""
+    warnings, many = [], max(2, min(MANY_ROWS, LARGE_SHARE * len(rows)))
+    for role, example in (("user", ", such as the sessions'"), ("item", "")):
+        ids = getattr(rows, f"{role}_ids")
+        for code in pc.indices_nonzero(pc.is_in(pc.utf8_lower(ids), pa.array(ABSENT))).to_pylist():
+            if (count := np.count_nonzero(counted & (getattr(rows, role) == code))) >= many:
+                warnings.append(
+                    f"{count:,} rows have the {role} {quote(ids[code].as_py())}, which looks like "
+                    f"a missing value and counts as one {role}. Empty those cells to skip the "
+                    f"rows, or name another column with data.{role}{example}."
+                )
+    return warnings
 
 
 def _unrepeated(rows: Interactions, keep: str) -> Flags:

@@ -15,14 +15,21 @@ from raytrain.task import OwnSteps, Prepared
 from . import metrics, models
 from .build import Account, build
 from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue
-from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, RecommenderModel
+from .config import (
+    FEWEST_STEPS,
+    MOST_STEPS,
+    InteractionData,
+    RecommendationConfig,
+    RecommenderModel,
+)
 from .examples import Examples
 from .interactions import Needs
 from .recommender import ClosedForm
 from .sources import locate
 
-FORMAT = 1
+FORMAT = 2
 ACCOUNT = "account.json"
+WINDOW_SETTINGS = ("window", "train_days", "test_days", "offset_days", "shift_days")
 
 
 def _check(config: RecommendationConfig) -> None:
@@ -49,6 +56,15 @@ def _unused(config: RecommendationConfig) -> list[str]:
         f"model.{k}" for k, value in given.items() if k not in kind.uses and value != usual[k]
     ]
     return [f"{config.model.name} does not use {', '.join(unused)}."] if unused else []
+
+
+def _unused_by_split(data: InteractionData) -> list[str]:
+    names = [] if data.split == "window" else list(WINDOW_SETTINGS)
+    if data.split not in ("random", "temporal"):
+        names.append("per_user")
+    usual = InteractionData()
+    unused = [f"data.{name}" for name in names if getattr(data, name) != getattr(usual, name)]
+    return [f"data.split={data.split} does not use {', '.join(unused)}."] if unused else []
 
 
 def _cached(config: RecommendationConfig, home: Path) -> Path:
@@ -163,7 +179,12 @@ def prepare(config: RecommendationConfig, home: Path) -> Prepared:
             *account.notes,
             f"Interactions, split {account.protocol['split']}: {', '.join(rows)}.",
         ],
-        warnings=[*account.warnings, *_doubts(config, catalogue), *_unused(config)],
+        warnings=[
+            *account.warnings,
+            *_doubts(config, catalogue),
+            *_unused(config),
+            *_unused_by_split(config.data),
+        ],
         settings=_settings(config, sizes),
         protocol=account.protocol | _protocol(config, catalogue),
         own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,

@@ -31,10 +31,13 @@ def test_shares_are_rounded_as_recbole_does(rows, sizes):
 
 
 def test_a_random_split_follows_the_data_seed_alone_and_loses_no_row():
-    first, reseeded, other = (Job(line) for line in ("", "seed=1", "data.seed=1"))
-    assert first.rows("test") == reseeded.rows("test") != other.rows("test")
+    # data.seed also generates the sample, which would differ even if the split ignored it.
+    line = f"data.path={write_histories(dict.fromkeys('uvw', range(30)))}"
+    first, reseeded, other = (Job(f"{line} {seed}") for seed in ("", "seed=1", "data.seed=1"))
+    assert first.rows("test") == reseeded.rows("test")
+    assert set(first.rows("test")) != set(other.rows("test"))
     rows = [row for split in SPLITS for row in first.rows(split)]
-    assert sorted(rows) == sorted(set(Job(WHOLE).rows("train")))
+    assert sorted(rows) == sorted(set(Job(f"{line} {WHOLE}").rows("train")))
 
 
 def test_splits_in_time_hold_out_the_latest():
@@ -164,3 +167,37 @@ def test_the_batch_follows_the_data_unless_it_is_set(monkeypatch):
     monkeypatch.setattr(prepare, "MOST_STEPS", 2)
     assert size() == -(-rows // 2) > 8192
     assert size("train.batch_size=7") == 7
+
+
+def test_an_id_like_a_missing_value_stays_and_is_pointed_out():
+    rows = "".join(f"{n // 2};NA;{n};0;2016-05-09\n" for n in range(6))
+    write("t.csv", f"session_id;user_id;item_id;timeframe;eventdate\n{rows}9;7;null;0;2016-05-09\n")
+    job = Job("data.path=t.csv")
+    assert job.catalogue.user_ids == ["NA", "7"]
+    (warning,) = (each for each in job.prepared.warnings if "missing value" in each)
+    assert "6 rows have the user 'NA'" in warning
+    assert "data.user" in warning
+    assert "missing value" not in Job("data.path=t.csv data.user=session_id").told
+    write("t.csv", "user,item\nu,?\nv,?\n")
+    assert "data.item" in Job("data.path=t.csv").told
+
+
+def test_a_split_file_keeps_its_times_when_another_has_none():
+    timed = "user,item,time,rating\nu,c,3,1\nu,a,1,1\nu,b,2,1\n"
+    write("d/train.csv", timed), write("d/test.csv", "user,item\nu,z\nu,y\n")
+    job = Job("data.path=d data.split=leave_one_out")
+    assert parts(job) == [{"u": "ab"}, {"u": "c"}, {"u": "zy"}]
+    assert "test.csv has no times" in job.told
+    assert "The data has no times" not in job.told
+    refuses("data.path=d eval.mode=labelled", "test.csv has no ratings", "data.rating")
+    write("d/test.csv", timed), write("d/train.csv", "user,item\nu,z\nu,y\n")
+    job = Job("data.path=d data.split=leave_one_out")
+    assert parts(job) == [{"u": "z"}, {"u": "y"}, {"u": "abc"}]
+    assert "train.csv has no times" in job.told
+
+
+def test_settings_of_another_split_are_pointed_out():
+    line = f"data.path={write_histories({'u': 'abc'})} data.train_days=30 data.per_user=false"
+    told = Job(f"{line} data.window=2").told
+    assert "data.split=random does not use data.window, data.train_days." in told
+    assert "window does not use data.per_user." in Job(f"{line} data.split=window").told
