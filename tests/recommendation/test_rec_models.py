@@ -144,6 +144,12 @@ def test_ease_refuses_a_catalogue_that_it_cannot_invert(monkeypatch):
     refuses("model.name=ease", "400 items", "data.min_per_item")
 
 
+def test_ease_refuses_a_catalogue_that_outgrows_the_memory(monkeypatch):
+    memory = ease.psutil.virtual_memory()._replace(total=20 * 399**2)
+    monkeypatch.setattr(ease.psutil, "virtual_memory", lambda: memory)
+    refuses("model.name=ease", "GB a worker for 400 items", "enough for 399", "data.min_per_item")
+
+
 def test_the_kl_term_grows_with_the_step_up_to_its_cap():
     job = Job(f"model.name=multivae {EXACT} model.anneal=10 model.kl=0.3 train.steps=2").train()
     assert job.model.step == 2
@@ -155,11 +161,13 @@ def test_the_kl_term_grows_with_the_step_up_to_its_cap():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_test_split_does_not_reach_training(name):
-    for folder, test in (("one", "u,d\nv,a"), ("other", "u,e\nu,d\nv,d")):
+def test_held_out_splits_do_not_reach_training(name):
+    held = {"one": ("u,e\nw,b", "u,d\nv,a"), "other": ("v,a\nw,c\nw,b", "u,e\nu,d\nv,d")}
+    for folder, (val, test) in held.items():
         write_histories({"u": "abc", "v": "bce", "w": "ade"}, f"{folder}/train.csv")
+        write(f"{folder}/val.csv", f"user,item\n{val}\n")
         write(f"{folder}/test.csv", f"user,item\n{test}\n")
-    line = f"model.name={name} {SMALL} data.val=none data.split=temporal train.steps=3"
+    line = f"model.name={name} {SMALL} data.split=temporal train.steps=3"
     one, other = (Job(f"{line} data.path={f}").train().model.state_dict() for f in ("one", "other"))
     torch.testing.assert_close(one, other, rtol=0, atol=0)
 

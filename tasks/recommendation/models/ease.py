@@ -1,9 +1,11 @@
 """EASE, a linear autoencoder with a closed form (Steck, 2019)."""
 
 from collections.abc import Mapping
+from math import isqrt
 from typing import Any, ClassVar
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,6 +18,8 @@ from ..config import RecommenderModel
 from ..recommender import ClosedForm, Query
 
 MAX_ITEMS = 30_000
+BYTES_PER_PAIR = 20
+"""At the peak of a fit: the float32 weights and two float64 matrices, each items × items."""
 
 
 class Ease(ClosedForm):
@@ -35,6 +39,14 @@ class Ease(ClosedForm):
             raise UsageError(
                 f"ease inverts a matrix of items × items, and {catalogue.items:,} items are over "
                 f"its limit of {MAX_ITEMS:,}. Raise data.min_per_item, or choose another model."
+            )
+        needed, memory = BYTES_PER_PAIR * catalogue.items**2, psutil.virtual_memory().total
+        if needed > memory:
+            raise UsageError(
+                f"ease needs about {needed / 1e9:.1f} GB a worker for {catalogue.items:,} items, "
+                f"and this machine has {memory / 1e9:.1f} GB, enough for "
+                f"{isqrt(memory // BYTES_PER_PAIR):,}. Raise data.min_per_item, or choose another "
+                "model."
             )
 
     def fit(self) -> Loss:
