@@ -1,5 +1,6 @@
 # RecBole's training settings, for bpr, neumf, lightgcn and multivae:
 #   raytrain submit --config recommendation/recbole model.name=neumf data.path=ml-100k
+# RecBole's LightGCN also has an L2 weight of 1e-5, which this file does not set.
 task: recommendation
 data:
   dedupe: none
