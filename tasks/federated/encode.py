@@ -124,10 +124,12 @@ def encode(
     else:
         shape, (mean, spread) = list(train.shape[1:]), _moments(train)
         kind: Kind = "images" if len(shape) == 3 else "numbers"
-        schema = Schema(kind, shape, classes, mean, spread, source.columns)
+        schema = Schema(kind, shape, classes, mean, spread, source.columns, decimal=source.decimal)
     for done, (name, part) in enumerate(splits.items()):
         progress("Encoding the splits", done, len(splits) if schema.kind == "text" else 0)
         _write_split(part, name, schema, data, folder)
-    (folder / FILE).write_bytes(assets := schema.to_assets()[FILE])
+    (folder / FILE).write_bytes(schema.to_assets()[FILE])
+    # The same numbers are the same data, whichever mark they were written with.
+    assets = replace(schema, decimal=None).to_assets()[FILE]
     arrays = {path.name: cache.file_digest(path) for path in sorted(folder.glob("*.npy"))}
     return schema, cache.digest(hashlib.sha256(assets).hexdigest(), arrays)

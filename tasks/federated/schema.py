@@ -25,9 +25,12 @@ class Schema:
     """They are numbered from `words.FIRST`."""
     frozen_width: int = 0
     """Of the given word vectors. 0 if the model learns its own."""
+    decimal: Literal["point", "comma"] | None = None
+    """The training table's mark, for new tables that do not show theirs."""
 
     def to_assets(self) -> dict[str, bytes]:
-        return {FILE: json.dumps(asdict(self)).encode()}
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return {FILE: json.dumps(given).encode()}
 
     @classmethod
     def from_assets(cls, assets: Assets) -> Self:

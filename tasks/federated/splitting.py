@@ -6,12 +6,17 @@ from raytrain.data.splits import complete_splits
 from raytrain.errors import UsageError, listing
 
 from .config import LabelledData
-from .readers.source import Part, Source, join
+from .readers.source import NO_TEST, Part, Source, join
 
 MANY_USERS = 50
 
 
 def _usable(source: Source, data: LabelledData, warnings: list[str]) -> dict[str, Part]:
+    test = source.parts.get("test")
+    if test is not None and not len(test) and data.test != "none" and any(source.parts.values()):
+        raise UsageError(
+            f"No example of the test split can be used.{listing(source.problems)}\n{NO_TEST}"
+        )
     if source.problems and data.on_bad == "error":
         raise UsageError(
             f"{len(source.problems):,} of the examples cannot be used:"

@@ -250,7 +250,7 @@ def test_text_stays_text():
         ("a,b,label\n1,one,x\n2,two,y\n", "Choose with data.inputs"),
         ("a,label\n" + "1,x\n" * 20, "two classes or more"),
         ("a,label\n1,x\n", "Too few examples"),
-        ("a,label\n" + "".join(f"1,{n}\n" for n in range(13_000)), "over the limit of 10,000"),
+        ("a,label\n" + "".join(f"1,{n // 3}\n" for n in range(33_000)), "over the limit of 10,000"),
     ],
     ids=lambda value: value[:24],
 )

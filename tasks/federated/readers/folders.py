@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from raytrain.data.lines import mended
-from raytrain.data.splits import files_by_split
+from raytrain.data.splits import split_of
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .listing import entries
-from .source import MAX_BYTES, Found, Part, Source
+from .listing import entries, named_splits
+from .source import MAX_BYTES, NO_TEST, Found, Part, Source, wanted
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
 USUAL_SIDE = 64
 MAX_PIXELS = 1 << 26
 SURVEYED = 200
@@ -74,7 +75,21 @@ def _size(files: list[Path], side: int | None) -> tuple[int, int]:
     return commonest if max(commonest) <= USUAL_SIDE else (USUAL_SIDE, USUAL_SIDE)
 
 
-def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProgress) -> Source:
+def _no_classes(folders: list[Path]) -> str:
+    return (
+        f"data.path: the images lie directly in {' and '.join(map(str, folders))}, so they have "
+        f"no labels. Each split needs a folder for each class, like {folders[0].name}/cat/1.png."
+    )
+
+
+def _read(
+    splits: Mapping[str, list[Path]], flat: list[Path], data: LabelledData, progress: OnProgress
+) -> Source:
+    """`flat` are folders of splits that hold images and no classes."""
+    for folder in flat:
+        if not (test := split_of(folder) == "test") or data.test != "none":
+            raise UsageError(_no_classes([folder]) + f" {NO_TEST}" * test)
+    splits = wanted(splits, data)
     first = "train" if "train" in splits else next(iter(splits))
     size, total = _size(splits[first], data.image_size), sum(map(len, splits.values()))
     if total * size[0] * size[1] * 3 > MAX_BYTES:
@@ -104,20 +119,34 @@ def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProg
         )
         for split, (pixels, good) in decoded.items()
     }
-    return Source("class folders", parts, problems=problems)
+    read = {split: [files[0].parent.parent] for split, files in splits.items()}
+    return Source("class folders", parts, problems=problems, files=read)
 
 
 def _images(classes: list[Path]) -> list[Path]:
     return [f for each in classes for f in entries(each)[0] if f.suffix.lower() in SUFFIXES]
 
 
+def _are_splits(folders: list[Path]) -> bool:
+    """Tell `train` and `test` from classes such as `train`, `car` and `test tube`."""
+    splits = {split_of(each) for each in folders}
+    exact = sum(each.name.lower() in SPLIT_NAMES for each in folders)
+    return exact > 1 or (None not in splits and len(splits) == len(folders))
+
+
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     # A class may be called "train", but only a split holds folders of images.
     nested = {each: _images(entries(each)[1]) for each in folders}
-    named = files_by_split(each for each, images in nested.items() if images)
+    named = named_splits([each for each, images in nested.items() if images])
     splits = {split: nested[folder] for split, folder in named.items()}
-    if not splits and (images := _images(folders)):
-        splits = {"train": images}
-    if not splits:
+    flat = [each for each in folders if not nested[each] and _images([each])]
+    if splits:
+        flat = [each for each in flat if split_of(each) not in (None, *splits)]
+    elif not flat:
         return None
-    return Found([file for each in splits.values() for file in each], partial(_read, splits))
+    elif _are_splits(flat):
+        raise UsageError(_no_classes(flat))
+    else:
+        splits, flat = {"train": _images(flat)}, []
+    images = [file for each in splits.values() for file in each]
+    return Found(images, partial(_read, splits, flat))

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.data.splits import files_by_split
 from raytrain.data.tables import as_text
 from raytrain.data.text import read_text
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .listing import by_split, entries, head
-from .source import MAX_BYTES, Found, Part, Source, join, numbered, text_part
+from .listing import by_split, entries, head, named_splits
+from .source import MAX_BYTES, Found, Part, Source, join, numbered, text_part, wanted
 
 POLARITY = {"0": "negative", "1": "positive", "4": "positive"}
 """LEAF writes a tweet's label as 0 or 1, and the EPISODE code as "0" or "4"."""
@@ -81,11 +80,12 @@ def _part(path: Path, encoding: str | None) -> Part:
 
 
 def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProgress) -> Source:
+    splits = wanted(splits, data)
     parts = {
         split: join({file.name: _part(file, data.encoding) for file in files})
         for split, files in splits.items()
     }
-    return Source("LEAF JSON", parts)
+    return Source("LEAF JSON", parts, files=splits)
 
 
 def _ours(files: list[Path]) -> list[Path]:
@@ -100,7 +100,7 @@ def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
         splits = {split: [file] for split, file in by_split(ours).items()} or {"train": ours}
     else:  # as LEAF's own scripts leave it: several files in a folder for each split
         shards = {folder: _ours(entries(folder)[0]) for folder in folders}
-        named = files_by_split(folder for folder, found in shards.items() if found)
+        named = named_splits([folder for folder, found in shards.items() if found])
         splits = {split: shards[folder] for split, folder in named.items()}
     if not splits:
         return None

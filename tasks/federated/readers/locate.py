@@ -3,15 +3,29 @@
 import os
 from pathlib import Path
 
-from raytrain.errors import UsageError
+from raytrain.data.splits import split_of
+from raytrain.errors import UsageError, listing
 
 from . import cifar, folders, idx, leaf, sentiment140, snli, table
-from .listing import entries
+from .listing import entries, tables_among
 from .source import Found
 
 FINDERS = (idx.find, cifar.find, snli.find, sentiment140.find, leaf.find, folders.find, table.find)
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 MAX_DEPTH = 3
+
+
+def _refuse_a_lone_test(found: Found, files: list[Path], inner: list[Path]) -> None:
+    """A reader takes its only file for training, unaware of tables in other forms or folders."""
+    if len(found.files) > 1 or split_of(test := found.files[0]) != "test":
+        return
+    nearby = tables_among([*files, *(file for each in inner for file in entries(each)[0])])
+    if others := [str(file) for file in nearby if split_of(file) != "test"]:
+        raise UsageError(
+            f"data.path: {test} is named like a test, and these are in another form or folder:"
+            f"{listing(others)}\nPut the training file beside it in the same form, or name one "
+            "file as data.path."
+        )
 
 
 def locate(path: Path) -> Found:
@@ -25,6 +39,7 @@ def locate(path: Path) -> Found:
         files, inner = entries(place) if place.is_dir() else ([place], [])
         for find in FINDERS:
             if found := find(place, files, inner):
+                _refuse_a_lone_test(found, files, inner)
                 return found
         if len(inner) != 1:
             break

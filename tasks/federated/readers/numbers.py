@@ -48,8 +48,11 @@ def is_number(text: str) -> bool:
     return parse(text, "point") is not None or parse(text, "comma") is not None
 
 
-def decimal_mark(cells: Iterable[tuple[str, str]]) -> Mark:
-    """Tell the mark from the first cell that only one of them can read, given with its place."""
+def decimal_mark(cells: Iterable[tuple[str, str]], usual: Mark | None = None) -> Mark | None:
+    """Tell the mark from the first cell that only one of them can read, given with its place.
+
+    Without such a cell it is `usual`. None means that nothing speaks against a point.
+    """
     doubt = None
     for place, text in cells:
         point, comma = parse(text, "point"), parse(text, "comma")
@@ -57,6 +60,6 @@ def decimal_mark(cells: Iterable[tuple[str, str]]) -> Mark:
             return "comma" if point is None else "point"
         if point != comma and "," in text:
             doubt = doubt or f"{place}: {quote(text)} could be {point:g} or {comma:g}"
-    if doubt:
+    if doubt and not usual:
         raise UsageError(f"{doubt}. Set data.decimal=point or data.decimal=comma.")
-    return "point"
+    return usual

@@ -13,7 +13,7 @@ from raytrain.task import OnProgress
 
 from ..config import LabelledData
 from .listing import by_split, head
-from .source import MAX_BYTES, Found, Source, Texts, text_part
+from .source import MAX_BYTES, Found, Source, Texts, text_part, wanted
 
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"
@@ -62,6 +62,7 @@ def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | st
 
 
 def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -> Source:
+    files = wanted(files, data)
     parts, problems, neutral = {}, [], 0
     for split, path in files.items():
         texts: Texts = []
@@ -77,7 +78,8 @@ def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -
                 users.append(cells[4])
         parts[split] = text_part(texts, labels, users)
     classes = list(CLASSES.values())
-    return Source("Sentiment140", parts, classes, ["text"], False, neutral, problems)
+    read = {split: [path] for split, path in files.items()}
+    return Source("Sentiment140", parts, classes, ["text"], False, neutral, problems, files=read)
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:

@@ -13,7 +13,7 @@ from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .source import MAX_BYTES, Found, Source, Texts, text_part
+from .source import MAX_BYTES, Found, Source, Texts, text_part, wanted
 
 CLASSES = ["entailment", "neutral", "contradiction"]
 FIELDS = ("gold_label", "sentence1", "sentence2")
@@ -64,7 +64,7 @@ def _aligned(files: list[Path], data: LabelledData) -> Iterator[Row]:
 def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProgress) -> Source:
     parts, problems, undecided = {}, [], 0
     names = {name: name for name in CLASSES} | {str(n): name for n, name in enumerate(CLASSES)}
-    for split, files in splits.items():
+    for split, files in wanted(splits, data).items():
         texts: Texts = []
         labels = []
         for number, row in _aligned(files, data) if files[1:] else _distributed(files[0], data):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,13 @@ from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
+from .numbers import Mark
 
 MAX_BYTES = 4 << 30
 """Of one file, unpacked, and of all images of class folders."""
 Texts: TypeAlias = list[tuple[str, ...]]
+T = TypeVar("T")
+NO_TEST = "To go without the test split, set data.test=none."
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,12 @@ def text_part(texts: Texts, labels: list[str], users: Sequence[str] = ()) -> Par
     return Part(texts, labels, [" | ".join(row)[:500] for row in texts], list(users))
 
 
+def wanted(splits: Mapping[str, T], data: LabelledData) -> dict[str, T]:
+    """Leave a test unread that `data.test=none` would drop, as it may have no labels."""
+    unread = "test" if data.test == "none" and len(splits) > 1 else None
+    return {split: each for split, each in splits.items() if split != unread}
+
+
 def numbered(path: Path, count: int) -> list[str]:
     return [f"{path.name} #{number}" for number in range(count)]
 
@@ -89,6 +98,10 @@ class Source:
     problems: list[str] = field(default_factory=list)
     """One for each example that could not be read."""
     warnings: list[str] = field(default_factory=list)
+    files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    """What was read for each split, where the format leaves the names open."""
+    decimal: Mark | None = None
+    """The training table's mark, if it shows one."""
 
 
 class Found(NamedTuple):

@@ -68,7 +68,7 @@ def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
         )
     for name in columns:
         found.require(name)
-    mark = None if text else table.decimal_mark(found, columns, data)
+    mark = None if text else table.decimal_mark(found, columns, data, schema.decimal) or "point"
     for row in found.rows:
         value = table.inputs_of(row, columns, mark)
         yield Input(row.place, value if text or isinstance(value, str) else np.float32(value))
