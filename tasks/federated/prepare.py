@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.data import cache
+from raytrain.data.lines import mended
 from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress, OwnSteps, Prepared
@@ -27,8 +29,9 @@ from .readers.source import Found
 from .sampling import Sampler
 from .schema import Schema
 from .splitting import split
+from .unused import unused_settings
 
-VERSION = 1
+VERSION = 2
 SUMMARY = "summary.json"
 MAX_ROUND = 1 << 24
 """Examples in one round."""
@@ -66,12 +69,19 @@ def _contents(schema: Schema) -> str:
     return f"{texts}{names}, with {vectors} vectors for {len(schema.words):,} words"
 
 
+def _origin(split: str, paths: Sequence[Path]) -> str:
+    names = ", ".join(mended(path.name) for path in paths[:3])
+    return f"{split} from {names}" + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+
+
 def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path) -> None:
     source = found.read(data, progress)
     splits, held, warnings = split(source, data)
     schema, fingerprint = encode(source, splits, data, folder, progress)
     place = f", in {data.path}" if data.path else ""
     notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
+    if source.files:
+        notes.append(f"Read {'; '.join(_origin(*each) for each in source.files.items())}.")
     if source.unlabelled:
         notes.append(f"Left out {source.unlabelled:,} examples that have none of these classes.")
     known = set(schema.classes)
@@ -162,14 +172,16 @@ def _room_for_variates(config: FederatedConfig, values: int, root: Path) -> list
     if ALGORITHMS[settings.algorithm].drift != "remembered" or size < NOTABLE_MB:
         return []
     spilled = size > settings.memory_mb
-    needed = Counter({root: size})  # one checkpoint
+    copies = config.checkpoint.kept + 2  # the best, the last, and the one being written
+    needed = Counter({root: size * copies})
     needed[settings.spill_to or root] += size * spilled
     for folder, wanted in needed.items():
         if wanted > (free := shutil.disk_usage(folder).free >> 20):
             raise UsageError(
                 f"{settings.algorithm} keeps a gradient for each client, which needs {wanted:,} MB "
-                f"in {folder}, and {free:,} MB are free. Use fewer federated.clients, a smaller "
-                "model, or an algorithm that keeps none, like episode or fedavg."
+                f"in {folder}, and {free:,} MB are free. Up to {copies} checkpoints hold them at "
+                "once. Lower checkpoint.keep, or use fewer federated.clients, a smaller model, "
+                "or an algorithm that keeps none, like episode or fedavg."
             )
     place = "on disk" if spilled else "in memory"
     return [f"Control variates take {size:,} MB {place} for each worker, and in each checkpoint."]
@@ -199,7 +211,7 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
         skipped=summary.skipped,
         synthetic=config.data.path is None,
         notes=[*summary.notes, *_describe(config, clients, weights), *variates],
-        warnings=[*summary.warnings, *empty],
+        warnings=[*summary.warnings, *empty, *unused_settings(config)],
         settings={
             "model.name": model.name,
             **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},

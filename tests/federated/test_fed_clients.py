@@ -151,9 +151,32 @@ def test_variates_that_the_disk_cannot_hold_are_refused(monkeypatch):
     line = f"{TINY} model.width=4000 federated.clients=80 federated.memory_mb=10"
     assert "189 MB on disk" in prepare(line)[1].notes[-1]
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=300 << 20))
-    with pytest.raises(UsageError, match=r"needs 378 MB .* 300 MB are free"):
+    with pytest.raises(UsageError, match=r"needs 945 MB .* 300 MB are free.*checkpoint.keep"):
         prepare(line)
+    for more in ("keep", "average"):
+        with pytest.raises(UsageError, match="needs 1,512 MB"):
+            prepare(f"{line} checkpoint.{more}=5")
     assert prepare(f"{line} federated.algorithm=episode")[1].examples["train"] == 80
+
+
+@pytest.mark.parametrize(
+    ("given", "idle", "used"),
+    [
+        ("federated.clip=0.3", "federated.algorithm=fedavg", "federated.algorithm=local_clip"),
+        ("federated.mu=0.3", "", "federated.algorithm=fedprox"),
+        ("federated.server_lr=0.3", "", "federated.algorithm=fedyogi"),
+        ("optim.betas=0.5,0.6", "", "federated.algorithm=fedadam"),
+        ("federated.init_variates=false", "federated.algorithm=episode", ""),
+        ("federated.block=4", "", "federated.sampling=periodic"),
+        ("federated.period=3", "", "federated.sampling=periodic"),
+        ("federated.sampling_alpha=3", "", "federated.sampling=target"),
+        ("model.layers=2", "model.name=cnn", ""),
+    ],
+)
+def test_an_unused_setting_gets_a_warning(given, idle, used):
+    (warning,) = prepare(f"{TINY} {given} {idle}")[1].warnings
+    assert warning.startswith(f"{given.partition('=')[0]} has no effect with ")
+    assert not prepare(f"{TINY} {given} {used}")[1].warnings
 
 
 def test_episode_plus_plus_goes_by_its_name():
