@@ -1,4 +1,4 @@
-# EPISODE on CIFAR-10 with a ResNet, as published (not reproduced here). Give data.path.
+# EPISODE on CIFAR-10 with a ResNet, as published (not reproduced). Give data.path.
 task: federated
 federated:
   algorithm: episode

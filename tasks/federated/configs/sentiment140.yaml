@@ -1,4 +1,4 @@
-# EPISODE++ on Sentiment140, as published (not reproduced here). Give data.path and data.vectors.
+# EPISODE++ on Sentiment140, as published (not reproduced). Give data.path and data.vectors.
 # The paper uses glove.840B.300d.txt, and also samples 2, 6 and 8 clients.
 task: federated
 data: {tokens: whitespace}
