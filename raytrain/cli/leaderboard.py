@@ -51,7 +51,7 @@ class Leaderboard(Display):
         rows = [row for point in ranked for row in point.rows]
         self._bar.above = f"\n{_table(search, ranked)}" if ranked else ""
         label = "Searching" if any(row.status != "queued" for row in rows) else "Starting Ray"
-        done, total = sum(row.settled for row in rows), search.spec.points * len(search.spec.seeds)
+        done, total = sum(row.settled for row in rows), search.spec.total
         self.progress("Testing the winner" if search.winner() else label, done, total)
         self._read_at = time.monotonic()
 

@@ -111,12 +111,13 @@ def _judge(search: Search) -> Verdict:
 def _announce(search: Search, blueprint: driver.Blueprint, side_by_side: int) -> list[str]:
     spec = search.spec
     seeds = f", each with {len(spec.seeds)} seeds" if len(spec.seeds) > 1 else ""
+    points = count(spec.points, "point") if spec.total else "points"
     limit = f", for at most {spec.seconds:g} s" if spec.seconds else ""
     return [
         f"Search {search.run.name}, in {search.folder.path}",
         *blueprint.prepared.notes,
         f"Space: {spec.source}{listing([f'{k}: {each}' for k, each in spec.space.items()], 99)}",
-        f"Plan: {count(spec.points, 'point')} {METHODS[spec.method]}{seeds}{limit}, for the "
+        f"Plan: {points} {METHODS[spec.method]}{seeds}{limit}, for the "
         f"{'lowest' if spec.mode == 'min' else 'highest'} {spec.objective}. "
         f"{count(side_by_side, 'trial')} at a time, on {count(spec.workers, 'worker')} each."
         + SCHEDULERS[spec.scheduler].format(count(spec.interval, "validation")),

@@ -14,12 +14,11 @@ from raytrain.launch.crew import Crew
 from raytrain.launch.resources import cores, count
 from raytrain.launch.supervisor import View
 from raytrain.search.points import gridded, next_point, size
-from raytrain.search.record import Spec
+from raytrain.search.record import MAX_TRIALS, Spec
 from raytrain.search.request import Request
 from raytrain.search.space import Dimension, Params, shown
 
 USUAL_POINTS = 12
-MAX_TRIALS = 10_000
 COMPANIONS = 24
 """Points in whose company a value is tried. It has to be valid in one."""
 UNSEARCHABLE = ("task", "train.monitor", "train.mode", "train.device", "train.threads")

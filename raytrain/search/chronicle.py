@@ -41,8 +41,8 @@ class Chronicle:
         self._generations, self._updated_at = len(generations), time.monotonic()
 
     def _tell(self, row: Row) -> None:
-        total = self.spec.points * len(self.spec.seeds)
-        head = f"[{len(self._told)}/{total}] {row.trial.name}"
+        total = f"/{self.spec.total}" if self.spec.total else ""
+        head = f"[{len(self._told)}{total}] {row.trial.name}"
         if row.status == "failed":
             lines = (row.reason or "").splitlines() or [""]
             why = lines[0] if len(lines) == 1 else f"{lines[0]} … {lines[-1]}"

@@ -87,13 +87,13 @@ class Ranking:
 
     def __init__(self, search: Search) -> None:
         self.search, self.spec = search, search.spec
-        self._settled: dict[str, tuple[Run, int, Row]] = {}
+        self._settled: dict[str, tuple[Run, object, Row]] = {}
 
     def row(self, trial: Trial) -> Row:
-        known = self._settled.get(trial.name)
-        if known and len(known[0].attempts()) == known[1]:
+        known, ending = self._settled.get(trial.name), self.search.ending(trial.name)
+        if known and (len(known[0].attempts()), ending) == known[1]:
             return known[2]
-        ending, params = self.search.ending(trial.name), self.search.params(trial)
+        params = self.search.params(trial)
         try:
             if (run := self.search.open(trial.name)) is None:
                 return Row(trial, params, *ending, settled=True) if ending else Row(trial, params)
@@ -101,7 +101,7 @@ class Ranking:
         except RaytrainError as error:
             return Row(trial, params, "failed", str(error), settled=True)
         status, reason, metrics = summary["status"], summary["reason"], summary["metrics"]
-        if ending and status in ("stopped", "failed"):
+        if ending and status != "running" and (status != "finished" or ending.status == "failed"):
             status, reason = ending
         elif status == "failed":  # it was killed, and will go on
             status = "stopped"
@@ -111,7 +111,7 @@ class Ranking:
             score = None
         row = Row(trial, params, status, reason, summary["steps"], metrics, score, settled)
         if settled:
-            self._settled[trial.name] = run, attempts, row
+            self._settled[trial.name] = run, (attempts, ending), row
         return row
 
     def rows(self) -> list[Row]:

@@ -11,6 +11,7 @@ from raytrain.search.space import Dimension, Params
 
 SPEC = "search.json"
 BEST = "reports/best.yaml"
+MAX_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Spec:
 
     def encoded(self) -> bytes:
         return to_json(asdict(self))
+
+    @property
+    def total(self) -> int:
+        """The number of trials, or 0 if in effect only the time limits them."""
+        endless = self.seconds and self.points == MAX_TRIALS // len(self.seeds)
+        return 0 if endless else self.points * len(self.seeds)
 
     def cost(self, score: float) -> float:
         return score if self.mode == "min" else -score

@@ -11,7 +11,7 @@ from raytrain.search.record import Ending, Search, parent_of, trials_of
 
 
 def with_trials(runs: Iterable[Run]) -> dict[Folder, Run]:
-    found = {}
+    found: dict[Folder, Run] = {}
     for run in runs:
         (parent_of(run) or run).require_ended()
         found |= {each.folder: each for each in (*trials_of(run), run)}

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from harness import curve, folder, raytrain, refused
@@ -168,3 +169,16 @@ def test_an_extended_search_records_its_new_winner_and_keeps_its_trials_whole():
     search.choose(None)
     assert run_all(search)["trials"][0]["reason"] == "Its folder was removed."
     assert not folder("s-001").exists()
+
+
+@pytest.mark.parametrize("cut", [True, False])
+def test_data_that_changes_before_the_leader_s_last_order_fails_the_search(cut):
+    Path("data").write_text("first")
+    agenda = Agenda(create("optim.lr=grid:1e-2 data.path=data train.epochs=2", scheduler="asha"))
+    orders = agenda.orders()
+    carry_out(agenda, next(orders), cut)
+    Path("data").write_text("second")
+    carry_out(agenda, next(orders))
+    assert next(orders, "end") == "end"
+    verdict = _judge(agenda.search)
+    assert (verdict.exit_status, "has changed" in verdict.reason) == (1, True)
