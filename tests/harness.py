@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -67,6 +68,7 @@ def _main(arguments, environment, cwd, output, tracked):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{output}/{name}", os.O_WRONLY | os.O_APPEND), descriptor)
     from raytrain.cli.main import main

@@ -11,12 +11,22 @@ import torch
 from harness import curve, folder, pulse, raytrain, refused, results, start, strays, until, weights
 from safetensors.torch import load_file
 
+from raytrain.runs.run import Run
+
 pytestmark = pytest.mark.ray
 TUNE = "tune task=toy --name s --json"
 
 
 def attempts(name):
     return len(list(folder(name).glob("attempts/[0-9]*")))
+
+
+def freeze_at(command, name, step):
+    """Suspend a trial's actor, so that the trial cannot finish before what comes next."""
+    command.wait_for(lambda: max(curve(name), default=0) >= step)
+    pid = Run(folder(name)).state().pid
+    os.kill(pid, signal.SIGSTOP)
+    return pid
 
 
 def finished():
@@ -30,8 +40,9 @@ def finished():
 
 def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
     line = f"{TUNE} optim.lr=grid:1e-4,1e30,1e-3,3e-2,2e-4,1e-2 train.epochs=6 --parallel 1"
-    command = start(line, tracked=True, TOY_SLEEP=0.03)
-    command.wait_for(lambda: max(curve("s-004"), default=0) >= 16)
+    command = start(line, tracked=True, TOY_SLEEP=0.04)
+    os.kill(freeze_at(command, "s-003", 9), signal.SIGKILL)
+    freeze_at(command, "s-004", 16)
     os.kill(command.pid, signal.SIGKILL)
     command.wait().expect(-signal.SIGKILL)
     until(lambda: not strays(), 30)
@@ -42,7 +53,7 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
     trials, best = summary["trials"], summary["best"]
     assert [each["status"] for each in trials] == ["finished", "failed", *["finished"] * 4]
     assert "not finite" in trials[1]["reason"]
-    assert [attempts(f"s-00{n}") for n in (1, 3)] == [1, 1]
+    assert [attempts(f"s-00{n}") for n in (1, 3)] == [1, 2], "s-003 lost its actor once"
     assert "Going on from the checkpoint of step" in raytrain("logs s-004").out
     scored = [each for each in trials if each["status"] == "finished"]
     assert (
@@ -90,8 +101,10 @@ def test_asha_stops_a_weak_trial_of_two_workers_and_nothing_is_left():
 def test_under_pbt_the_weak_trial_goes_on_from_the_strong_one_through_a_stop(store):
     line = f"{TUNE} optim.lr=grid:1e-2,1e-8 train.epochs=4 checkpoint.keep=9 --scheduler pbt"
     command = start(f"{line} --interval 2 --parallel 1", tracked=True, TOY_SLEEP=0.1)
-    command.wait_for(lambda: max(curve("s-002"), default=0) >= 15)
-    assert raytrain("stop s --json").json["status"] == "stopped"
+    actor, stop = freeze_at(command, "s-002", 15), start("stop s --json")
+    until((folder("s") / "attempts/0001/stop").exists)
+    os.kill(actor, signal.SIGCONT)
+    assert stop.wait().expect(0).json["status"] == "stopped"
     assert "raytrain resume s" in command.wait().expect(0).err
     assert 15 <= max(curve("s-002")) < 28
     summary = raytrain("resume s --json", tracked=True).json
