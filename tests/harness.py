@@ -53,6 +53,12 @@ def until(condition, seconds=300):
     return value
 
 
+class Quiet:
+    """A view for checks that are called without a command."""
+
+    say = progress = staticmethod(lambda *anything: None)
+
+
 class _NoWriter:
     """Stands in for the MLflow writer, which takes seconds to start, where a test ignores it."""
 

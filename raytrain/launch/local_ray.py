@@ -26,6 +26,11 @@ SETTINGS = {
 }
 
 
+def order_for(job: Job) -> dict[str, Any]:
+    """Ray's processes have a home and a folder of their own, so a job takes the user's along."""
+    return {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
+
+
 def ending_from(stored: dict[str, Any]) -> Ending:
     deaths = {int(rank): text for rank, text in stored["deaths"].items()}
     return Ending([Pulse(**each) for each in stored["pulses"]], deaths, stored["error"])
@@ -46,8 +51,7 @@ class LocalRay(Crew):
         if not (self._helper and self._helper.alive):
             self.close()
             self._helper = self._boot(job)
-        order = {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
-        self._helper.send(json.dumps(order | self.extras))
+        self._helper.send(json.dumps(order_for(job) | self.extras))
 
     def _boot(self, job: Job) -> Helper:
         # Ray's socket paths add about 75 characters, and may have 103 in all.

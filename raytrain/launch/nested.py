@@ -4,13 +4,12 @@ import os
 import signal
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
-from raytrain.launch.local_ray import LOG, ending_from
+from raytrain.launch.local_ray import LOG, ending_from, order_for
 from raytrain.launch.ray_host import fit
 
 
@@ -28,8 +27,7 @@ class Nested(Crew):
 
     def start(self, job: Job) -> None:
         Path(job.run, LOG).parent.mkdir(exist_ok=True)
-        order = {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
-        self._going = job, self._pool.submit(fit, order, self._scratch)
+        self._going = job, self._pool.submit(fit, order_for(job), self._scratch)
 
     def poll(self) -> Ending | None:
         assert self._going

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness import curve, folder, raytrain, refused
+from harness import Quiet, curve, folder, raytrain, refused
 
 from raytrain.launch import driver, vetting
 from raytrain.launch.crew import InProcess
@@ -19,10 +19,6 @@ from raytrain.search.chronicle import Chronicle
 from raytrain.search.ranking import describe
 from raytrain.search.record import CUT, SPEC, Search
 from raytrain.search.request import gather
-
-
-class Quiet:
-    say = progress = staticmethod(lambda *anything: None)
 
 
 def create(line, **options):

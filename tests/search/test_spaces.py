@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 import pytest
-from harness import refused
+from harness import Quiet, refused
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,17 +19,6 @@ from raytrain.search.points import dice, next_point
 from raytrain.search.population import explore
 from raytrain.search.request import gather, shipped
 from raytrain.search.space import Dimension, separate
-
-
-class Quiet:
-    def __init__(self):
-        self.said = []
-
-    def say(self, text, level="info"):
-        self.said.append(text)
-
-    def progress(self, *progress):
-        pass
 
 
 def request(line, space=None):
