@@ -72,6 +72,19 @@ class Prepared:
     own_steps: OwnSteps | None = None
 
 
+@dataclass(frozen=True)
+class NewData:
+    """What `Task.prepare_new` found and built."""
+
+    folder: Path
+    """`Task.open(folder, "test")` gives all its examples."""
+    examples: int
+    skipped: int = 0
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    protocol: Mapping[str, str] = field(default_factory=dict)
+
+
 class Dataset(ABC):
     """One split."""
 
@@ -92,22 +105,65 @@ class Dataset(ABC):
         return None
 
 
+class Field(NamedTuple):
+    """One value of a request or an answer. A model's signature is made of these."""
+
+    name: str
+    kind: Literal["text", "number", "integer", "boolean", "bytes"] = "text"
+    many: bool = False
+    """A list of such values."""
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class BadInput:
+    """Stands in for an input that cannot be used. Its answer is `{"error": reason}`."""
+
+    reason: str
+
+
 R = TypeVar("R")
 
 
 class Predictor(ABC, Generic[R]):
-    """Answers new inputs with a trained model, and without the training data."""
+    """Answers new inputs with a trained model, and without the training data.
+
+    An input comes from a file, through `read`, or from a request, through `parse`. A request is a
+    record sent to a served model, passed in Python, or spelled as `--FIELD VALUE` on the command
+    line, where the value of a `bytes` field is a file's name and the command reads it.
+    """
 
     chunk = 1024
-    """Inputs that `answer` gets at once."""
+    """The most inputs that `answer` gets at once. Workers share the work in such pieces."""
+    takes: Sequence[Field] = ()
+    """The fields of a request. Media are `bytes`. Without any, the model cannot be exported."""
+    gives: Sequence[Field] = ()
+    """All that an answer may hold beside `error` and `warning`: the columns of CSV and Parquet."""
+    requires: Sequence[str] = ()
+    """Packages that an exported model needs although the task's code does not import them."""
 
     @abstractmethod
-    def read(self, path: Path) -> Iterable[R]:
-        """Yield a file's inputs in order. Raise UsageError for a file that cannot be read."""
+    def read(self, path: Path) -> Iterable[R | BadInput]:
+        """Yield a file's inputs in order. Raise UsageError for a file that cannot be read.
+
+        Every worker reads all of it, so leave costly work, such as decoding media, to `answer`.
+        """
+
+    def parse(self, request: Mapping[str, Any]) -> R:
+        """Return a request's input, or raise UsageError, which becomes that request's answer.
+
+        The values have the types that `takes` states, and an absent one has no key. Requests come
+        from strangers: never open a path or URL that one names, not even from inside its bytes.
+        """
+        raise UsageError("this model takes its inputs only from a file.")
+
+    def example(self) -> Mapping[str, Any]:
+        """Return a small request that gets an answer, made without the training data."""
+        raise UsageError("This task gives no example of a request.")
 
     @abstractmethod
     def answer(self, inputs: Sequence[R]) -> Sequence[Mapping[str, Any]]:
-        """Return JSON values for each input, in order.
+        """Return JSON values for each input, in order. It never gets a `BadInput`.
 
         An `error` or a `warning` among them is also shown to the user.
         """
@@ -145,6 +201,17 @@ class Task(ABC, Generic[C, D, M]):
     @abstractmethod
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         """Check the data and cache it, once per command. Raise UsageError for bad data."""
+
+    def prepare_new(
+        self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
+    ) -> NewData:
+        """Cache other labelled data for `raytrain evaluate`, encoded with a run's own assets.
+
+        All of `path` is scored, or its `split` if it holds several. The training data may be gone,
+        so `score` leaves out what needs it, such as baselines. A label that the model cannot give
+        counts as wrong. Raise UsageError for data that does not fit the model.
+        """
+        raise UsageError(f"The {self.config.task} task can be scored only on its own splits.")
 
     @abstractmethod
     def open(self, folder: Path, split: str) -> D:
