@@ -146,7 +146,8 @@ class Predictor(ABC, Generic[R]):
     def read(self, path: Path) -> Iterable[R | BadInput]:
         """Yield a file's inputs in order. Raise UsageError for a file that cannot be read.
 
-        Every worker reads all of it, so leave costly work, such as decoding media, to `answer`.
+        Rank 0 reads, and pickles the inputs for the others. So leave costly work, such as decoding
+        media, to `answer`.
         """
 
     def parse(self, request: Mapping[str, Any]) -> R:
@@ -189,6 +190,9 @@ class Task(ABC, Generic[C, D, M]):
     """This task's defaults for shared settings, by dotted key."""
     loss_unit: ClassVar[str | None] = None
     """What `Loss.items` counts, like "tokens", if that has a throughput of its own."""
+    adjustable: ClassVar[Sequence[str]] = ()
+    """Settings that only say how files are read or results scored. With the resumable ones, they
+    may be given to `evaluate`, `predict` and `export`."""
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -40,6 +40,17 @@ def files_by_split(paths: Iterable[Path]) -> dict[str, Path]:
     return files
 
 
+def pick_split(found: Mapping[str, T], split: str, path: Path) -> T:
+    """Return the part of some new data that is to be scored: its only one, or else this split."""
+    if len(found) == 1:
+        return next(iter(found.values()))
+    if split not in found:
+        raise UsageError(
+            f"{path} has no {split} split. Choose {' or '.join(found)} with --split."
+        )
+    return found[split]
+
+
 def complete_splits(
     given: Mapping[str, Sequence[T]], group: Callable[[T], str], data: DataConfig, unit: str
 ) -> tuple[dict[str, list[T]], list[str]]:

@@ -18,6 +18,7 @@ MAX_BYTES = 1 << 30
 HEADER_WITHIN = 50
 """Lines that may come above the header."""
 SEPARATORS = "\t,;|"
+UNCLOSED = ["a quote opens here and is not closed properly."]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Row:
     place: str
     """Such as "line 7", for messages."""
     cells: Mapping[str, Any]
+    fault: str | None = None
+    """Why a lenient reading could not make out the row, which then has no cells."""
 
 
 @dataclass(frozen=True)
@@ -72,24 +75,29 @@ def as_text(value: Any) -> str:
     return text.strip().strip("\0\u200b\ufeff").strip()
 
 
-def read_table(path: Path, expected: Collection[str], encoding: str | None = None) -> Table:
+def read_table(
+    path: Path, expected: Collection[str], encoding: str | None = None, *, lenient: bool = False
+) -> Table:
     """Read a table, telling its format from its contents.
 
     In delimited text, the header is the line that has the most of the `expected` column names.
+    A `lenient` reading keeps what needs an answer in its place: malformed rows, and empty records.
     """
     with open_bytes(path) as file:
         parquet = file.read(4) == b"PAR1"
     if parquet:
-        table = _from_records(path, _parquet(path))
+        table = _from_records(path, _parquet(path), lenient)
     else:
         text = read_text(path, MAX_BYTES, encoding)
         named_json = ".json" in path.name.lower() or ".ndjson" in path.name.lower()
         if re.match(r'\s*(\{\s*"|\[\s*[{\]])', text) or (named_json and text.lstrip()[0] in "[{/"):
-            table = _from_records(path, _json(text, path))
+            table = _from_records(path, (_json_or_lines if lenient else _json)(text, path), lenient)
         else:
-            table = _delimited(split_lines(text, path), path, expected)
+            table = _delimited(split_lines(text, path), path, expected, lenient)
     if not table.rows:
         raise UsageError(f"{path} has no rows.")
+    if faulty := next((row for row in table.rows if row.fault and not lenient), None):
+        raise table.error(faulty, faulty.fault or "")
     return table
 
 
@@ -132,12 +140,37 @@ def _json(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     return ((f"line {line}", value) for line, value in values)
 
 
-def _from_records(path: Path, records: Iterator[tuple[str, Any]]) -> Table:
+def _json_line(line: str) -> Any:
+    try:
+        return json.loads(line.strip("\ufeff, \t"), strict=False)
+    except json.JSONDecodeError as error:
+        return ValueError(f"not valid JSON: {error.msg}.")
+    except (RecursionError, ValueError):
+        return ValueError("nested too deeply, or a huge number.")
+
+
+def _json_or_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Where most lines are whole objects, any other line yields its error in place of a record."""
+    try:
+        return _json(text, path)
+    except UsageError:
+        if text.lstrip().startswith("["):
+            raise
+        lines = enumerate(split_lines(text, path), 1)
+        records = [(f"line {number}", _json_line(line)) for number, line in lines if line.strip()]
+        if 2 * sum(isinstance(record, dict) for _, record in records) < len(records):
+            raise
+        return iter(records)
+
+
+def _from_records(path: Path, records: Iterator[tuple[str, Any]], lenient: bool) -> Table:
     names: dict[str, str] = {}
     rows = []
     for place, record in records:
         if record is not None and not isinstance(record, dict):
-            raise UsageError(f"{path}, {place}: expected an object, and found {quote(record)}.")
+            other = f"expected an object, and found {quote(record)}."
+            rows.append(Row(place, {}, str(record) if isinstance(record, ValueError) else other))
+            continue
         cells = {}
         for key, value in (record or {}).items():
             if isinstance(value, str) and len(value) > MAX_LINE:
@@ -145,7 +178,7 @@ def _from_records(path: Path, records: Iterator[tuple[str, Any]]) -> Table:
                     f"{path}, {place}: {quote(key)} is over the limit of {MAX_LINE:,} characters."
                 )
             cells[names.get(key) or names.setdefault(key, column_name(key))] = value
-        if any(map(as_text, cells.values())):
+        if lenient or any(map(as_text, cells.values())):
             rows.append(Row(place, cells))
     return Table(path, list(dict.fromkeys(names.values())), rows)
 
@@ -170,7 +203,7 @@ def _parse(
     lines: list[str], first: int, separator: str, **dialect: Any
 ) -> tuple[list[tuple[int, list[str]]], int | None]:
     """Return the records from index `first` with their line numbers, and the line of any error."""
-    source = (line + "\n" for line in lines[first:])
+    source = (lines[index] + "\n" for index in range(first, len(lines)))
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, **dialect)
     records, number = [], first + 1
     try:
@@ -183,24 +216,31 @@ def _parse(
 
 
 def _records(
-    lines: list[str], first: int, separator: str, path: Path
+    lines: list[str], first: int, separator: str, path: Path, lenient: bool
 ) -> list[tuple[int, list[str]]]:
+    """Return the header and the rows. In a lenient reading, an unclosed quote's row is UNCLOSED."""
     records, broken = _parse(lines, first, separator, strict=True)
     if broken is None:
         return records
     # Blanks after a closing quote, or tab-separated text with quotes of its own, are safe to read
     # as long as no quote swallows the end of its line.
     for quoting in [csv.QUOTE_MINIMAL, *([csv.QUOTE_NONE] if separator == "\t" else [])]:
-        records, failed = _parse(lines, first, separator, quoting=quoting)
-        if failed is None and not any("\n" in cell for _, cells in records for cell in cells):
-            return records
-    raise UsageError(f"{path}, line {broken}: a quote opens here and is not closed properly.")
+        loose, failed = _parse(lines, first, separator, quoting=quoting)
+        if failed is None and not any("\n" in cell for _, cells in loose for cell in cells):
+            return loose
+    if not lenient or not records:
+        raise UsageError(f"{path}, line {broken}: {UNCLOSED[0]}")
+    while broken is not None:
+        rest, after = _parse(lines, broken, separator, strict=True)
+        records += [(broken, UNCLOSED), *rest]
+        broken = after
+    return records
 
 
-def _delimited(lines: list[str], path: Path, expected: Collection[str]) -> Table:
+def _delimited(lines: list[str], path: Path, expected: Collection[str], lenient: bool) -> Table:
     csv.field_size_limit(MAX_LINE)
     first, separator = _find_header(lines, expected)
-    (_, header), *records = _records(lines, first, separator, path)
+    (_, header), *records = _records(lines, first, separator, path, lenient)
     names = [column_name(cell) for cell in header]
     table = Table(path, [name for name in names if name], [])
     if not table.columns:
@@ -209,6 +249,9 @@ def _delimited(lines: list[str], path: Path, expected: Collection[str]) -> Table
         if names.count(name) > 1:
             raise UsageError(f"{path}, line {first + 1}: there are two {name!r} columns.")
     for number, cells in records:
+        if cells is UNCLOSED:
+            table.rows.append(Row(f"line {number}", {}, UNCLOSED[0]))
+            continue
         cells = [as_text(cell) for cell in cells]
         filled = [cell for cell in cells if cell]
         comment = len(filled) == 1 < len(table.columns) and cells[0].startswith("#")
@@ -221,10 +264,7 @@ def _delimited(lines: list[str], path: Path, expected: Collection[str]) -> Table
             continue
         row = Row(f"line {number}", {n: cell for n, cell in zip(names, cells, strict=False) if n})
         if any(cells[len(names) :]):
-            raise table.error(
-                row,
-                f"{len(cells)} cells under a header of {len(names)}. "
-                f"Put quotes around text that contains {separator!r}.",
-            )
+            remedy = f"Put quotes around text that contains {separator!r}."
+            row = Row(row.place, {}, f"{len(cells)} cells under a header of {len(names)}. {remedy}")
         table.rows.append(row)
     return table

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain.data.numbers import Mark
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .numbers import Mark
 
 MAX_BYTES = 4 << 30
 """Of one file, unpacked, and of all images of class folders."""

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.data import numbers
 from raytrain.data.tables import Row, Table, as_text, column_name, read_table
 from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from . import numbers
 from .listing import by_split, tables_among
 from .source import NO_TEST, Found, Part, Source, text_part, wanted
 
@@ -137,7 +137,7 @@ def _name(row: Row, column: str) -> str:
     return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
 
 
-def _gist(label: str) -> str:
+def gist(label: str) -> str:
     folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return re.sub(r"(?<=\w)\.$", "", folded)
 
@@ -146,22 +146,14 @@ def _spellings(parts: Iterable[Part]) -> dict[str, str]:
     """Map each label to the commonest of those that have its gist."""
     chosen: dict[str, str] = {}
     counts = Counter(label for part in parts for label in part.labels)
-    return {label: chosen.setdefault(_gist(label), label) for label, _ in counts.most_common()}
+    return {label: chosen.setdefault(gist(label), label) for label, _ in counts.most_common()}
 
 
 def decimal_mark(
     table: Table, columns: list[str], data: LabelledData, usual: numbers.Mark | None = None
 ) -> numbers.Mark | None:
     """`usual` is the training table's mark. It stands unless a cell of this one decides."""
-    if data.decimal != "auto":
-        return data.decimal
-    cells = (
-        (f"{table.path}, {row.place}", cell)
-        for row in table.rows
-        for cell in map(row.cells.get, columns)
-        if isinstance(cell, str) and ("," in cell or "." in cell)
-    )
-    return numbers.decimal_mark(cells, usual)
+    return numbers.mark_in(table, columns, usual) if data.decimal == "auto" else data.decimal
 
 
 def inputs_of(row: Row, columns: list[str], mark: numbers.Mark | None) -> Any:

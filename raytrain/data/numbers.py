@@ -1,12 +1,13 @@
 """Numbers as people and spreadsheets write them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain.data.tables import Table
 from raytrain.errors import UsageError, quote
 
 Mark = Literal["point", "comma"]
@@ -63,3 +64,14 @@ def decimal_mark(cells: Iterable[tuple[str, str]], usual: Mark | None = None) ->
     if doubt and not usual:
         raise UsageError(f"{doubt}. Set data.decimal=point or data.decimal=comma.")
     return usual
+
+
+def mark_in(table: Table, columns: Sequence[str], usual: Mark | None = None) -> Mark | None:
+    """Like `decimal_mark`, for these columns of a table."""
+    cells = (
+        (f"{table.path}, {row.place}", cell)
+        for row in table.rows
+        for cell in map(row.cells.get, columns)
+        if isinstance(cell, str) and ("," in cell or "." in cell)
+    )
+    return decimal_mark(cells, usual)

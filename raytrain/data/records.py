@@ -1,0 +1,137 @@
+"""Giving a record's values the types of its fields, whether it is a request or a table's row."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data import numbers
+from raytrain.data.tables import as_text
+from raytrain.data.text import MAX_LINE
+from raytrain.errors import UsageError, quote
+from raytrain.task import Field
+
+MAX_MEDIA = 1 << 30
+"""Bytes in one value."""
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXPECTED = {
+    "text": "text",
+    "number": f"a number up to {numbers.LARGEST:g}",
+    "integer": "a whole number",
+    "boolean": "true or false",
+    "bytes": "a file's bytes",
+}
+_ARROW = {
+    "text": pa.large_string(),
+    "number": pa.float64(),
+    "integer": pa.int64(),
+    "boolean": pa.bool_(),
+    "bytes": pa.large_binary(),
+}
+
+
+def plain(value: Any) -> Any:
+    """Turn an array, a tensor or a NumPy scalar into Python's own types."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _number(value: Any, mark: numbers.Mark) -> float | None:
+    number = numbers.parse(as_text(value), mark) if isinstance(value, str) else None
+    if not isinstance(value, str | bytes):
+        with suppress(TypeError, ValueError, OverflowError):
+            number = float(value)
+    return number if number is not None and abs(number) <= numbers.LARGEST else None
+
+
+def _integer(value: Any, mark: numbers.Mark) -> int | None:
+    exact = None
+    with suppress(ValueError):  # a float would round a long id
+        exact = int(str(value))
+    if exact is None and (number := _number(value, mark)) is not None and number.is_integer():
+        exact = int(number)
+    return exact if exact is not None and abs(exact) < 1 << 63 else None
+
+
+def _one(field: Field, value: Any, mark: numbers.Mark) -> Any:
+    value, typed = plain(value), None
+    if field.kind == "bytes":
+        typed = bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
+    elif value is not None and not isinstance(value, list | tuple | dict):
+        typed = {
+            "text": lambda: as_text(value),
+            "number": lambda: _number(value, mark),
+            "integer": lambda: _integer(value, mark),
+            "boolean": lambda: _TRUTH.get(as_text(value).lower()),
+        }[field.kind]()
+    if typed is None:
+        raise UsageError(f"{field.name} is {quote(value)}, not {_EXPECTED[field.kind]}.")
+    limit, unit = (MAX_MEDIA, "bytes") if field.kind == "bytes" else (MAX_LINE, "characters")
+    if isinstance(typed, str | bytes) and len(typed) > limit:
+        raise UsageError(f"{field.name} is over the limit of {limit:,} {unit}.")
+    return typed
+
+
+def members(field: Field, value: Any) -> Sequence[Any]:
+    """Return a list's values. In a cell of text, it is written as JSON or with `|` between them."""
+    value = plain(value)
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, str):
+        return value.split("|")
+    if not isinstance(value, list | tuple):
+        raise UsageError(f"{field.name} is {quote(value)}, not a list.")
+    return value
+
+
+def absent(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+def checked(
+    fields: Iterable[Field], record: Mapping[str, Any], mark: numbers.Mark = "point"
+) -> dict[str, Any]:
+    """Return the fields' values, without those that are absent, or raise UsageError."""
+    typed = {}
+    for field in fields:
+        if absent(value := record.get(field.name)):
+            if field.required:
+                raise UsageError(f"{field.name} is missing.")
+        elif field.many:
+            typed[field.name] = [_one(field, each, mark) for each in members(field, value)]
+        else:
+            typed[field.name] = _one(field, value, mark)
+    return typed
+
+
+def fields_of(records: Iterable[Mapping[str, Any]]) -> list[Field]:
+    """Tell fields from JSON values. What is mixed or nested counts as text."""
+    types: dict[str, set[type]] = {}
+    lists = set()
+    for name, value in (item for record in records for item in record.items()):
+        if isinstance(value, list | tuple):
+            lists.add(name)
+        each = value if isinstance(value, list | tuple) else [value]
+        types.setdefault(name, set()).update(type(one) for one in each if one is not None)
+    kinds: dict[frozenset[type], Any] = {
+        frozenset([bool]): "boolean",
+        frozenset([int]): "integer",
+        frozenset([float]): "number",
+        frozenset([int, float]): "number",
+    }
+    return [
+        Field(name, kinds.get(frozenset(own), "text"), name in lists) for name, own in types.items()
+    ]
+
+
+def arrow_schema(fields: Iterable[Field]) -> pa.Schema:
+    return pa.schema(
+        (each.name, pa.list_(_ARROW[each.kind]) if each.many else _ARROW[each.kind])
+        for each in fields
+    )
