@@ -1,1 +1,1 @@
-"""The package for cluster deployments, installed as `raytrain.cluster`."""
+"""Deployments that `raytrain cluster init` fills in, installed as `raytrain.cluster`."""
