@@ -8,8 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+)
 from pydantic.fields import FieldInfo
+
+from raytrain import s3
 
 
 def setting(default: Any, help: str, *, resumable: bool = False, **bounds: Any) -> Any:
@@ -34,7 +44,11 @@ def _none(value: object) -> object:
     return None if isinstance(value, str) and value.lower() in ("none", "auto") else value
 
 
-def _absolute(path: Path) -> Path:
+def _absolute(value: object) -> Path:
+    if not isinstance(value, str | Path):
+        raise ValueError("expected a path")
+    if isinstance(path := s3.parse(str(value)), s3.S3Path):
+        return path
     try:
         path = path.expanduser()
         # A linked file stays where it was named, because what it refers to lies beside the link.
@@ -89,7 +103,10 @@ Listed = BeforeValidator(_items)
 """Lets `1,2,3` and `[1,2,3]` stand for a list."""
 Int: TypeAlias = Annotated[int, BeforeValidator(_whole), Field(le=2**53)]
 Count: TypeAlias = Annotated[Int, Field(ge=1)]
-Location: TypeAlias = Annotated[Path, AfterValidator(_absolute)]
+Location: TypeAlias = Annotated[
+    Path, PlainValidator(_absolute), PlainSerializer(str, when_used="json")
+]
+"""A file or folder. One in S3 is fetched, and `Task.prepare` sees the local copy."""
 Interval: TypeAlias = Annotated[int | str, PlainValidator(_interval)]
 Period: TypeAlias = Annotated[Interval, AfterValidator(_positive)]
 Share: TypeAlias = Annotated[float | str, PlainValidator(_share)]
@@ -115,7 +132,9 @@ class Section(BaseModel):
 
 class DataConfig(Section):
     path: Location | None = setting(
-        None, "File or folder of data. Absent: the task's built-in sample.", resumable=True
+        None,
+        "File or folder of data, or its s3:// URL. Absent: the task's built-in sample.",
+        resumable=True,
     )
     seed: Int = setting(0, "Seed of the splits and of the built-in sample.", ge=0)
     val: Share = setting(
@@ -253,6 +272,17 @@ def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield from fields(kind, f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def locations(section: Section, prefix: str = "") -> dict[str, Path]:
+    """Return the settings that name a file or folder, by dotted key."""
+    found = {}
+    for name, value in section:
+        if isinstance(value, Section):
+            found |= locations(value, f"{prefix}{name}.")
+        elif isinstance(value, Path):
+            found[prefix + name] = value
+    return found
 
 
 def resumable(section: type[Section]) -> list[str]:

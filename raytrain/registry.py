@@ -1,19 +1,25 @@
-"""Finding tasks by name, through the `raytrain.tasks` entry points."""
+"""Finding tasks: by name, through the `raytrain.tasks` entry points, or in a user's file."""
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from raytrain import taskfile
+from raytrain.config import values
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
 from raytrain.resolve import resolve
 from raytrain.task import AnyTask, Task
+from raytrain.taskfile import Code
 
 GROUP = "raytrain.tasks"
+CARRIED: dict[str, tuple[str, Code]] = {}
+"""On a cluster: the path and the code that a job brought along, by what its user typed."""
 
 
 @cache
@@ -26,13 +32,35 @@ def names() -> list[str]:
     return sorted(_scan(*sys.path).names)
 
 
-def load(name: str) -> type[AnyTask]:
+def is_file(name: str) -> bool:
+    return name.endswith(".py")
+
+
+def short_name(name: str) -> str:
+    """Return what a task's runs and experiment are called after."""
+    return re.sub(r"[^\w.+=-]", "_", Path(name).stem).lstrip(".+=-")[:60] if is_file(name) else name
+
+
+def read_file(name: str) -> tuple[str, Code]:
+    """Return the absolute path of a task's file, and its code as it is now."""
+    for typed, (path, code) in CARRIED.items():
+        if name in (typed, path):
+            return path, code
+    file = Path(os.path.expanduser(name)).absolute()
+    file = file.parent.resolve() / file.name
+    return str(file), taskfile.gather(file)
+
+
+def load(name: str, code: Code | None = None) -> type[AnyTask]:
+    """Return an installed task, or the one in a file, whose stored `code` may be given."""
+    if is_file(name):
+        path, code = (name, code) if code else read_file(name)
+        return cast(type[AnyTask], taskfile.subclass(Path(path), code, Task))
     points = _scan(*sys.path)
     if name not in points.names:
         known = sorted(points.names)
-        raise UsageError(
-            f"Unknown task {quote(name)}.{suggest(name, known)} The tasks are: {', '.join(known)}."
-        )
+        hint = f" Did you mean {name}.py?" if os.path.isfile(f"{name}.py") else suggest(name, known)
+        raise UsageError(f"Unknown task {quote(name)}.{hint} The tasks are: {', '.join(known)}.")
     task = points[name].load()
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise RaytrainError(f"The entry point {points[name].value} is not a raytrain.task.Task.")
@@ -41,6 +69,8 @@ def load(name: str) -> type[AnyTask]:
 
 def configs(name: str) -> dict[str, Path]:
     """Return the configs that a task ships in `configs/` beside its module, as TASK/NAME."""
+    if is_file(name):
+        return {}
     folder = Path(inspect.getfile(load(name))).parent / "configs"
     return {f"{name}/{path.stem}": path for path in sorted(folder.glob("*.yaml"))}
 
@@ -58,9 +88,22 @@ def config_file(reference: str) -> Path:
     return shipped[reference]
 
 
-def configure(given: Mapping[str, Any]) -> AnyTask:
+def configure(given: Mapping[str, Any], code: Code | None = None) -> AnyTask:
     """Return the task that these settings name, with its checked config."""
     if not given.get("task"):
         raise UsageError(f"Name a task, like task=NAME. The tasks are: {', '.join(names())}.")
-    task = load(str(given["task"]))
-    return task(resolve(task, given))
+    if is_file(name := str(given["task"])) and not code:
+        name, code = read_file(name)
+    task = load(name, code)
+    return task(resolve(task, {**given, "task": name}))
+
+
+def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
+    """Return the same task, with these settings changed."""
+    given = {**values(task.config), **changes, "task": task.config.task}
+    return type(task)(resolve(type(task), given))
+
+
+def code_of(task: AnyTask) -> Code:
+    """Return the code of a task from a file. An installed task has none."""
+    return taskfile.code_of(type(task))

@@ -147,7 +147,8 @@ def _explain(error: ErrorDetails) -> str:
     reason = reason.partition(", unable to")[0]
     if isinstance(error["input"], dict):  # a rule over several settings names them itself
         return f"{reason}."
-    return f"{key}={quote(error['input'])}: {reason[0].lower()}{reason[1:]}."
+    shown = "a URL" if "cannot hold keys" in reason else quote(error["input"])
+    return f"{key}={shown}: {reason[0].lower()}{reason[1:]}."
 
 
 def dump(config: Config) -> str:

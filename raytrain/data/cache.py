@@ -59,6 +59,12 @@ def entry(cache: Path, kind: str, key: object, build: Callable[[Path], object]) 
     return folder
 
 
+def release(folder: Path) -> None:
+    """End this process's use of an entry, which may then be removed."""
+    if folder in _LEASES:
+        os.close(_LEASES.pop(folder))
+
+
 @contextmanager
 def _exclusive(folder: Path) -> Iterator[bool]:
     with _lock(folder, "use").open("ab") as file:

@@ -8,11 +8,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
+from raytrain import registry, s3
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import UsageError, listing
 from raytrain.runs import home
+from raytrain.runs.bucket import folder_at
 from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
-from raytrain.runs.folder import Folder
 from raytrain.runs.run import Run
 from raytrain.search.ranking import standing_for
 from raytrain.task import AnyTask, Assets
@@ -24,39 +25,46 @@ def new_model(task: AnyTask, assets: Assets) -> nn.Module:
     return model.double() if task.config.train.precision == "fp64" else model
 
 
+def _is_file(path: Path) -> bool:
+    if isinstance(path, s3.S3Path):
+        return bool(s3.filesystem(path).get_file_info(path.key).is_file)
+    return os.path.isfile(path)
+
+
 def locate_weights(reference: str) -> Path:
     """Return the safetensors file that a run, a checkpoint folder or a file name stands for."""
-    path = Path(os.path.expanduser(reference)).resolve()
-    if os.path.isfile(path / WEIGHTS):
+    path = s3.location(reference, "train.init_from")
+    if _is_file(path / WEIGHTS):
         path /= WEIGHTS
-    elif not os.path.isfile(path):
+    elif not _is_file(path):
         try:
             run = standing_for(home.find(reference))
         except UsageError as error:
             raise UsageError(f"train.init_from: there is no such file. {error}") from None
         if (best := run.best()) is None:
             raise UsageError(f"train.init_from: {run.name} has no checkpoint.")
-        path = best.weights
-    in_checkpoint = path.name == WEIGHTS and path.with_name(MANIFEST).exists()
-    if in_checkpoint and (damage := Checkpoint(Folder(path.parent)).damage(WEIGHTS)):
+        path = best.folder.path / WEIGHTS
+    folder = folder_at(path.parent)
+    in_checkpoint = path.name == WEIGHTS and folder.exists(MANIFEST)
+    if in_checkpoint and (damage := Checkpoint(folder).damage(WEIGHTS)):
         raise UsageError(f"train.init_from: {damage}")
     return path
 
 
 def _assets_of(weights: Path, task: str, ours: Assets) -> Assets:
     """Find the assets that go with weights: their run's, or those beside them, as in MLflow."""
-    source = weights.parent.parent.parent
-    if (source / "run.json").exists():
-        return run.assets() if (run := Run(source)).identity.task == task else {}
-    beside = {name: Folder(weights.parent).read(name) for name in ours}
+    if len(weights.parts) > 4 and _is_file((source := weights.parents[2]) / "run.json"):
+        run = Run(source)
+        return run.assets() if run.identity.task == registry.short_name(task) else {}
+    beside = {name: folder_at(weights.parent).read(name) for name in ours}
     return beside if all(beside.values()) else {}
 
 
 def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
     """Load every tensor of `train.init_from` that fits by name and shape, and say which did not."""
-    path = Path(task.config.train.init_from)
+    path = s3.parse(task.config.train.init_from)
     try:
-        weights = load_file(path)
+        weights = load_file(folder_at(path.parent).local(path.name))
     except (SafetensorError, OSError) as error:
         raise UsageError(f"train.init_from: {path} is not a safetensors file: {error}.") from None
     if theirs := _assets_of(path, task.config.task, assets):

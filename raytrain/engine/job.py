@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from raytrain import s3
 from raytrain.runs.attempt import Attempt
-from raytrain.runs.folder import Folder
+from raytrain.runs.bucket import folder_at
 
 STARTUP_S = 600.0
 """Workers get at least this long to start, however short `train.timeout` is."""
@@ -18,6 +18,7 @@ class Job:
     run: str
     number: int
     data: str
+    """The prepared data. Empty on a cluster, where each node prepares its own."""
     workers: int
     threads: int
     device: str
@@ -27,4 +28,4 @@ class Job:
 
     @property
     def attempt(self) -> Attempt:
-        return Attempt(Folder(Path(self.run)), self.number)
+        return Attempt(folder_at(s3.parse(self.run)), self.number)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +26,7 @@ from raytrain.runs.checkpoints import (
     first_whole,
     manifest_bytes,
 )
+from raytrain.runs.folder import Folder
 from raytrain.runs.journal import METRICS, Tail
 from raytrain.runs.run import Run, Standing
 from raytrain.task import Weights
@@ -60,14 +60,14 @@ def _pack(tree: Any, tensors: Weights, mapped: Mapped, path: str = "") -> Any:
     raise RaytrainError(f"Cannot checkpoint {path[1:]}, which is a {type(tree).__name__}.")
 
 
-def _unpack(packed: Any, tensors: Weights, folder: Path) -> Any:
+def _unpack(packed: Any, tensors: Weights, folder: Folder) -> Any:
     if not isinstance(packed, dict):
         return packed
     [(kind, inner)] = packed.items()
     if kind == "tensor":
         return tensors[inner].clone()  # or it would keep a pruned file mapped
     if kind == "mapped":
-        return np.load(folder / inner, mmap_mode="r")
+        return np.load(folder.local(inner), mmap_mode="r")
     if kind == "float":
         return float(inner)
     if kind == "dict":
@@ -78,8 +78,8 @@ def _unpack(packed: Any, tensors: Weights, folder: Path) -> Any:
 
 def read(checkpoint: Checkpoint) -> tuple[Weights, dict[str, Any], Progress]:
     """Return a checkpoint's weights, other state and progress. No pickle is involved."""
-    manifest, folder = checkpoint.manifest(), checkpoint.folder.path
-    state = _unpack(manifest["state"], load_file(folder / STATE), folder)
+    manifest, folder = checkpoint.manifest(), checkpoint.folder
+    state = _unpack(manifest["state"], load_file(folder.local(STATE)), folder)
     return load_file(checkpoint.weights), state, Progress.from_json(manifest["progress"])
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from raytrain import memory, registry
+from raytrain import memory
 from raytrain.config import TrainConfig
 from raytrain.engine.failures import explain, out_of_memory
 from raytrain.engine.group import Group
@@ -78,8 +78,8 @@ def work(job: Job, seat: Seat) -> Pulse:
     reporter.start()
     session = None
     try:
-        run = Run(Path(job.run))
-        task = registry.configure(run.settings())
+        run = Run(job.attempt.run.path)
+        task = run.task()
         group = Group(seat.rank, job.workers, seat.device, pulse)
         _set_up(job, task.config.train, seat, group)
         session = Session(task, run, job.attempt, Path(job.data), group, reporter.stop, seat.notice)

@@ -5,13 +5,13 @@ import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from raytrain import registry
-from raytrain.config import resumable, values
+from raytrain.config import resumable
 from raytrain.engine.initial import load_first_weights, locate_weights, new_model
 from raytrain.engine.optimiser import parameter_groups
 from raytrain.engine.plan import Plan
+from raytrain.engine.preparing import prepare
 from raytrain.errors import UsageError, quote, suggest
 from raytrain.launch import torchrun
 from raytrain.launch.crew import Crew, InProcess
@@ -23,7 +23,7 @@ from raytrain.launch.supervisor import ORDINARY, Supervisor, Terms, View
 from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, State
 from raytrain.runs.journal import note
-from raytrain.runs.run import Identity, Run
+from raytrain.runs.run import Identity, Run, code_files
 from raytrain.task import AnyTask, Prepared
 from raytrain.tracking.provenance import provenance
 from raytrain.tracking.store import named_uri
@@ -100,8 +100,7 @@ def choose_crew(workers: int | None, default: int = 1) -> Crew:
     return InProcess() if workers == 1 else LocalRay(workers)
 
 
-def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
-    return registry.configure(values(task.config) | dict(changes))
+amend = registry.amend
 
 
 def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
@@ -109,7 +108,7 @@ def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     train = task.config.train
     placement = place(train, crew.workers, crew.here, crew.gpus())
     home.ensure_writable()
-    prepared = task.prepare(home.cache(), view.progress)
+    prepared = prepare(task, view.progress)
     if not prepared.examples["train"]:
         raise UsageError("The training split has no examples.")
     task = amend(task, prepared.settings)
@@ -153,7 +152,7 @@ def _plan(task: AnyTask, prepared: Prepared) -> Plan:
 
 def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprint:
     labels.check()
-    home.new_path(labels.name, task.config.task)
+    home.new_path(labels.name, registry.short_name(task.config.task))
     if reference := task.config.train.init_from:
         task = amend(task, {"train.init_from": str(locate_weights(reference))})
     blueprint = draw_up(task, crew, view)
@@ -179,10 +178,11 @@ def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprin
 
 def identify(blueprint: Blueprint, labels: Labels, origin: Mapping[str, str]) -> Identity:
     task, prepared = blueprint.task, blueprint.prepared
+    name = registry.short_name(task.config.task)
     return Identity(
         id=uuid.uuid4().hex,
-        task=task.config.task,
-        experiment=labels.experiment or task.config.task,
+        task=name,
+        experiment=labels.experiment or name,
         created=time.time(),
         tags=labels.tags,
         fingerprint=prepared.fingerprint,
@@ -204,7 +204,8 @@ def submit(
     state = blueprint.state(started)
     with Signals() as signals:
         path = home.new_path(labels.name, identity.task)
-        run = Run.create(path, identity, task.config, prepared.assets, state)
+        code = code_files(registry.code_of(task))
+        run = Run.create(path, identity, task.config, prepared.assets, state, code)
         attempt = run.attempts()[-1]
         return run, oversee(run, attempt, state, blueprint, crew, view, signals, named_uri())
 

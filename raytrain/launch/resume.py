@@ -1,5 +1,7 @@
 """Going on with a run, after checking that its past stays as it was."""
 
+import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,11 +34,15 @@ def _plan(run: Run, task: AnyTask) -> Plan:
 def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
     if "train.epochs" in changes:  # a recorded train.steps would win over it
         changes = {"train.steps": None, **changes}
-    if changes.get("task", run.identity.task) != run.identity.task:
+    named = str(changes.get("task", run.identity.task))
+    if registry.short_name(named) != run.identity.task:
         raise UsageError(f"task cannot change: {run.name} is a {run.identity.task} run.")
-    after = amend(before, changes)
+    if registry.is_file(named) and run.code():  # as the file is now, perhaps with a bug mended
+        after = registry.configure(values(before.config) | dict(changes))
+    else:
+        after = amend(before, changes)
     old, new, free = values(before.config), values(after.config), resumable(before.settings)
-    fixed = [key for key in new if key not in free and new[key] != old.get(key)]
+    fixed = [key for key in new if key not in [*free, "task"] and new[key] != old.get(key)]
     if fixed:
         told = ", ".join(f"{key} (from {old.get(key)} to {new[key]})" for key in fixed)
         raise UsageError(
@@ -45,6 +51,18 @@ def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyT
             f"A resume may change: {', '.join(free)}."
         )
     return after
+
+
+def _other_code(run: Run, task: AnyTask) -> list[str]:
+    file, code = task.config.task, registry.code_of(task)
+    if code != run.code():
+        return [f"The run goes on with {file} as it is now, and not as it began."]
+    if code and os.path.isfile(file) and registry.read_file(file)[1] != code:
+        return [
+            f"{file} has changed, and the run goes on with its own copy. To use the new one: "
+            f"raytrain resume {run.name} task={shlex.quote(file)}"
+        ]
+    return []
 
 
 def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -> Blueprint:
@@ -70,6 +88,7 @@ def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -
                 f"The run began with {key.removeprefix('version.')} {then}, and this is "
                 f"{now.get(key)}: the results may differ in their last bits."
             )
+    warnings += _other_code(run, blueprint.task)
     placement = replace(placement, threads=threads, warnings=tuple(warnings))
     return replace(blueprint, placement=placement)
 
@@ -89,7 +108,7 @@ def check_same_data(run: Run, blueprint: Blueprint, remedy: str | None = None) -
 
 def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started: float) -> Verdict:
     last = run.require_ended()
-    before = registry.configure(run.settings())
+    before = run.task()
     task = _changed_task(run, before, changes)
     plan = _plan(run, task)
     taken = max((record["step"] for record in Tail(run.folder, METRICS).read()), default=0)
@@ -112,5 +131,6 @@ def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started
     state = blueprint.state(started)
     with Signals() as signals:
         attempt = run.take_over(last, state)
+        run.record_code(registry.code_of(task))
         run.record_config(blueprint.task.config)
         return oversee(run, attempt, state, blueprint, crew, view, signals, target(run))

@@ -15,7 +15,7 @@ from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import POLL_S, Terms
 from raytrain.runs.attempt import BY_COMMAND, Attempt, Pulse, State
 from raytrain.runs.journal import Journal, Level, note
-from raytrain.runs.run import Run
+from raytrain.runs.run import Run, code_files
 from raytrain.search.agenda import PAUSE, TIME_LIMIT, Order
 from raytrain.search.record import Ending, Search
 from raytrain.search.space import listed
@@ -114,21 +114,22 @@ class TrialRun(Signals):
 
     def _create(self, crew: Crew) -> tuple[driver.Blueprint, Run, Attempt, State]:
         search, parent, started = self.search, self.search.run.identity, time.time()
-        task = registry.configure(search.settings(self.order.trial))
+        task = registry.configure(search.settings(self.order.trial), search.run.code())
         labels = driver.Labels(None, parent.experiment, {**parent.tags, "search": search.run.name})
         blueprint = driver.check_new(task, labels, crew, self)
         identity = driver.identify(blueprint, labels, parent.provenance)
         changing = list(search.spec.space) if search.spec.scheduler == "pbt" else []
         identity = replace(identity, parent=parent.id, resumable=identity.resumable + changing)
         state, path = blueprint.state(started), search.folder.path.with_name(self.name)
-        run = Run.create(path, identity, blueprint.task.config, blueprint.prepared.assets, state)
+        config, code = blueprint.task.config, code_files(registry.code_of(task))
+        run = Run.create(path, identity, config, blueprint.prepared.assets, state, code)
         return blueprint, run, run.attempts()[-1], state
 
     def _take_up(self, run: Run, crew: Crew) -> tuple[driver.Blueprint, Run, Attempt, State]:
         last = run.require_ended()
         started, params = time.time(), self.search.params(self.order.trial)
         changed = params if self.search.spec.scheduler == "pbt" else {}
-        blueprint = driver.draw_up(registry.configure(run.settings() | changed), crew, self)
+        blueprint = driver.draw_up(run.task(changed), crew, self)
         check_same_data(run, blueprint)
         state = blueprint.state(started)
         attempt = run.take_over(last, state)
@@ -145,3 +146,4 @@ class TrialRun(Signals):
             told = f"takes over the state of {change['from']}, with {listed(params)}"
             note(run.folder, f"After step {step:,}, this trial {told}.")
         journal.write(step, step / (run.identity.steps_per_epoch or 1), values)
+        journal.flush()

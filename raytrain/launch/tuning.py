@@ -20,7 +20,7 @@ from raytrain.launch.vetting import Options, count_points, vet
 from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, State
 from raytrain.runs.journal import note
-from raytrain.runs.run import Run
+from raytrain.runs.run import Run, code_files
 from raytrain.search.chronicle import Chronicle
 from raytrain.search.ranking import Ranking
 from raytrain.search.record import SPEC, Search, Spec
@@ -169,7 +169,8 @@ def tune(
     for line in request.notes:
         view.say(line)
     with Signals() as signals:
-        run = Run.create(path, identity, task.config, {}, state, {SPEC: spec.encoded()})
+        files = {SPEC: spec.encoded(), **code_files(registry.code_of(task))}
+        run = Run.create(path, identity, task.config, {}, state, files)
         attempt = run.attempts()[-1]
         return run, _oversee(run, attempt, state, blueprint, crew, view, signals, named_uri())
 
@@ -194,7 +195,7 @@ def resume_search(
         used = (spec.seconds or 0) - left
         raise UsageError(f"{run.name} has run for {used:,.0f} s. Give a --time above that.")
     crew = TuneRay(spec.workers)
-    blueprint = driver.draw_up(registry.configure(run.settings()), crew, view)
+    blueprint = driver.draw_up(run.task(), crew, view)
     check_same_data(run, blueprint, "Restore it, or start a new search.")
     state = _fit(crew, spec, blueprint, started)
     with Signals() as signals:

@@ -49,7 +49,7 @@ class Checkpoint:
 
     @property
     def weights(self) -> Path:
-        return self.folder.path / WEIGHTS
+        return self.folder.local(WEIGHTS)
 
     def manifest(self) -> dict[str, Any]:
         """Return the manifest, or raise ValueError if it is damaged."""
@@ -62,16 +62,20 @@ class Checkpoint:
         """Say what is wrong with the checkpoint, or with one file of it. None if it is whole."""
         try:
             files = self.manifest()["files"]
-        except (ValueError, OSError):
+        except (ValueError, OSError) as error:
+            if isinstance(error, OSError) and not error.errno:
+                raise
             return self._damaged(f"{MANIFEST} is missing or corrupt")
         for name in [only] if only else files:
-            path, expected = self.folder.path / name, files[name]
             try:
+                path, expected = self.folder.local(name), files[name]
                 if (size := path.stat().st_size) != expected["bytes"]:
                     return self._damaged(f"{name} has {size:,} of {expected['bytes']:,} bytes")
                 if _checksum(path) != expected["sha256"]:
                     return self._damaged(f"{name} fails its checksum")
             except OSError as error:
+                if not error.errno:  # S3 did not answer, which says nothing of the checkpoint
+                    raise
                 return self._damaged(f"{name}: {error.strerror}")
         return None
 

@@ -1,4 +1,4 @@
-"""Finding what can be removed from RAYTRAIN_HOME, and removing it."""
+"""Finding what can be removed from the storage and the cache, and removing it."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from raytrain.data import cache
 from raytrain.runs import home
 from raytrain.runs.attempt import State
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.folder import SCRAP, Folder
+from raytrain.runs.folder import Folder
 from raytrain.runs.run import Run
 
 SETTLED_S = 60.0
@@ -63,11 +63,9 @@ def _remove(folder: Folder) -> bool:
 
 
 def stray_leftovers() -> Iterator[Removal]:
-    for path in sorted(home.runs_folder().path.glob(SCRAP + "*")):
-        if time.time() - path.stat().st_mtime > SETTLED_S:
-            yield Removal(
-                "leftover", Folder(path), Folder(path).size(), partial(_remove, Folder(path))
-            )
+    staging = Folder(home.cache()).old_scraps(86400)  # checkpoints that were on their way to S3
+    for scrap in [*home.runs_folder().old_scraps(SETTLED_S), *staging]:
+        yield Removal("leftover", scrap, scrap.size(), partial(_remove, scrap))
 
 
 def idle_caches() -> Iterator[Removal]:

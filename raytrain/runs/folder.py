@@ -1,14 +1,15 @@
-"""Every file operation on a run folder. Each write is whole or absent."""
+"""Every file operation on a run folder on a disk. Each write is whole or absent."""
 
 import json
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from raytrain.errors import RaytrainError
 
@@ -35,9 +36,28 @@ def _sync(path: Path) -> None:
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    on_disk: ClassVar[bool] = True
+    pace: ClassVar[float] = 0.1
+    """Seconds between two looks of a process that waits for a change."""
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.path / name)
+        return type(self)(self.path / name)
+
+    def beside(self, name: str) -> "Folder":
+        return type(self)(self.path.with_name(name))
+
+    def local(self, name: str) -> Path:
+        """Return a file as one on this machine, for a library to read."""
+        return self.path / name
+
+    def ensure(self) -> None:
+        """Make sure that files can be written here."""
+        self.path.mkdir(parents=True, exist_ok=True)
+
+    def files(self) -> list[str]:
+        """List the files at any depth, by their paths from here."""
+        found = (path for path in self.path.rglob("[!.]*") if path.is_file())
+        return sorted(path.relative_to(self.path).as_posix() for path in found)
 
     def exists(self, name: str = "") -> bool:
         return (self.path / name).exists()
@@ -52,6 +72,11 @@ class Folder:
     def scraps(self) -> list["Folder"]:
         """List what interrupted writes and removals left, at any depth."""
         return [Folder(path) for path in sorted(self.path.rglob(SCRAP + "*"))]
+
+    def old_scraps(self, seconds: float) -> list["Folder"]:
+        """List the scraps right here that nothing has touched for this long."""
+        paths = sorted(self.path.glob(SCRAP + "*"))
+        return [Folder(path) for path in paths if time.time() - path.stat().st_mtime > seconds]
 
     def size(self) -> int:
         paths = self.path.rglob("*") if self.path.is_dir() else [self.path]
@@ -78,7 +103,8 @@ class Folder:
         """Replace a file. A durable write also survives a loss of power."""
         target = self.path / name
         if "/" in name:
-            target.parent.mkdir(exist_ok=True)
+            (self.path / name.partition("/")[0]).mkdir(exist_ok=True)  # never the folder itself
+            target.parent.mkdir(parents=True, exist_ok=True)
         scrap = _scrap(target)
         try:
             scrap.write_bytes(data)
@@ -100,6 +126,14 @@ class Folder:
                 except OSError:
                     file.truncate(start)
                     raise
+
+    def append_soon(self, name: str, line: bytes, check: Callable[[], object]) -> None:
+        """Check and append, in the background where that is slow. `sync` waits for it."""
+        check()
+        self.append(name, line)
+
+    def bind(self, name: str) -> None:
+        """Leave all that was appended as one plain file, which on a disk it always is."""
 
     def drop_torn_line(self, name: str) -> None:
         """Cut off a last line that has no end. Only the run's owner may."""

@@ -1,35 +1,33 @@
-"""RAYTRAIN_HOME, and finding and naming the runs in it."""
+"""Finding and naming the runs in the storage."""
 
 import itertools
-import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
+from raytrain import s3
 from raytrain.errors import RaytrainError, UsageError, listing, quote, suggest
+from raytrain.runs.bucket import folder_at
 from raytrain.runs.folder import Folder
+from raytrain.runs.root import cache as cache
+from raytrain.runs.root import home as home
+from raytrain.runs.root import storage
 from raytrain.runs.run import Run, name_in_use
 
 
-def home() -> Path:
-    return Path(os.environ.get("RAYTRAIN_HOME") or "~/.raytrain").expanduser().resolve()
-
-
-def cache() -> Path:
-    return home() / "cache"
-
-
 def runs_folder() -> Folder:
-    return Folder(home() / "runs")
+    return folder_at(storage() / "runs")
 
 
 def ensure_writable() -> None:
-    try:
-        runs_folder().path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to {home()}: {error.strerror}. Set RAYTRAIN_HOME."
-        ) from None
+    places = {home(): "Set RAYTRAIN_HOME."}
+    places.setdefault(storage(), "Mend that, or choose another --storage.")
+    for place, remedy in places.items():
+        try:
+            folder_at(place / "runs").ensure()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {place}: {error.strerror}. {remedy}") from None
 
 
 def new_path(name: str | None, task: str) -> Path:
@@ -54,9 +52,9 @@ def find(reference: str) -> Run:
     names = runs.names()
     if reference in names:
         return Run(runs.path / reference)
-    path = Path(os.path.expanduser(reference))
-    if reference and os.path.exists(path / "run.json"):
-        return Run(path.resolve())
+    with suppress(OSError, ValueError, RuntimeError):  # it is any text that a user may type
+        if reference and folder_at(path := s3.location(reference, "RUN")).exists("run.json"):
+            return Run(path)
     matches = [name for name in names if reference and name.startswith(reference)]
     if len(matches) == 1:
         return Run(runs.path / matches[0])
@@ -70,10 +68,10 @@ def find(reference: str) -> Run:
 
 def all_runs() -> tuple[list[Run], list[str]]:
     """Return the runs, oldest first, and why any other folder does not open."""
-    runs, problems = [], []
-    for name in runs_folder().names():
+    runs, problems, folder = [], [], runs_folder()
+    for name in folder.names():
         try:
-            runs.append(Run(runs_folder().path / name))
+            runs.append(Run(folder.path / name))
         except (RaytrainError, OSError) as error:
             problems.append(str(error))
     return sorted(runs, key=lambda run: run.identity.created), problems

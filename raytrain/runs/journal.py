@@ -70,17 +70,22 @@ class Journal:
             if math.isfinite(value) and (step, key) not in self.recorded
         }
         if new:
-            self.attempt.check_current()
-            _append(self.attempt.run, METRICS, {"step": step, "epoch": round(epoch, 4), **new})
+            line = _line({"step": step, "epoch": round(epoch, 4), **new})
+            self.attempt.run.append_soon(METRICS, line, self.attempt.check_current)
+
+    def flush(self) -> None:
+        """Wait until all that was written can be read."""
+        if not self.attempt.run.on_disk:
+            self.attempt.run.sync(METRICS)
 
 
 def note(folder: Folder, text: str, level: Level = "info") -> None:
     """Tell whoever watches the run, now or later."""
-    _append(folder, EVENTS, {"level": level, "text": text})
+    folder.append(EVENTS, _line({"level": level, "text": text}))
 
 
-def _append(folder: Folder, name: str, record: Record) -> None:
-    folder.append(name, json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n")
+def _line(record: Record) -> bytes:
+    return json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
 
 
 class Feed:

@@ -5,14 +5,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raytrain import registry
 from raytrain.config import Config
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.resolve import dump, parse_yaml
 from raytrain.runs.attempt import Attempt, State
+from raytrain.runs.bucket import folder_at
 from raytrain.runs.checkpoints import Checkpoint, checkpoints, stored
-from raytrain.runs.folder import Folder, to_json
+from raytrain.runs.folder import to_json
 from raytrain.runs.journal import EVENTS, METRICS
-from raytrain.task import Assets
+from raytrain.task import AnyTask, Assets
+from raytrain.taskfile import Code
 
 FORMAT = 1
 
@@ -57,7 +60,7 @@ class Standing:
 
 class Run:
     def __init__(self, path: Path) -> None:
-        self.folder = Folder(path)
+        self.folder = folder_at(path)
         self.name = path.name
         recorded = self.folder.read_json("run.json")
         if not isinstance(recorded, dict) or not isinstance(recorded.get("format"), int):
@@ -91,7 +94,7 @@ class Run:
             **{f"assets/{name}": data for name, data in assets.items()},
             **(more or {}),
         }
-        if not Folder(path).create(files):
+        if not folder_at(path).create(files):
             raise name_in_use(path.name)
         return cls(path)
 
@@ -99,6 +102,22 @@ class Run:
         """Return the recorded config as dotted keys and text."""
         text = self.folder.read("config.yaml").decode(errors="replace")
         return parse_yaml(text, str(self.folder.path / "config.yaml"))
+
+    def code(self) -> Code:
+        """Return the run's own copy of a task from a file. An installed task has none."""
+        folder = self.folder / "code"
+        return {name: folder.read(name) for name in folder.files() if name.endswith(".py")}
+
+    def task(self, changes: Mapping[str, Any] | None = None) -> AnyTask:
+        """Return the run's task, as recorded but for these changes."""
+        task = registry.configure(self.settings(), self.code())
+        return registry.amend(task, changes) if changes else task
+
+    def record_code(self, code: Code) -> None:
+        for name in self.code().keys() - code.keys():
+            (self.folder / f"code/{name}").remove()
+        for name, source in code_files(code).items():
+            self.folder.write(name, source)
 
     def record_config(self, config: Config) -> None:
         self.folder.write("config.yaml", dump(config).encode())
@@ -147,6 +166,10 @@ class Run:
         for name in (METRICS, EVENTS):
             self.folder.drop_torn_line(name)
         return attempt
+
+
+def code_files(code: Code) -> dict[str, bytes]:
+    return {f"code/{name}": source for name, source in code.items()}
 
 
 def name_in_use(name: str) -> UsageError:

@@ -58,6 +58,7 @@ class Chronicle:
             self._best = [min([*self._best, point.score[0]], key=self.spec.cost)]
             scores = {"search/score": point.score[0], "search/best": self._best[0]}
             self._journal.write(point.number, 0, scores)
+            self._journal.flush()
 
     def conclude(self) -> None:
         """Write the leaderboard, the plots, and the leader's config and scores."""
@@ -96,6 +97,7 @@ class Chronicle:
             if score != means.get(self.spec.objective):
                 step = max(step + 1, len(points))
             self._journal.write(step, 0, means)
+            self._journal.flush()
 
     def _warn(self, ranked: list[Point]) -> None:
         folder, identities = self.search.folder, [run.identity for run in self.search.runs()]

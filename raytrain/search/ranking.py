@@ -147,7 +147,7 @@ def describe(run: Run) -> dict[str, Any]:
         first, config = ranked[0].rows[0], run.folder.path / BEST
         best = {
             **{"run": first.trial.name, "params": first.params, "metrics": first.metrics},
-            "config": str(config) if config.exists() else None,
+            "config": str(config) if run.folder.exists(BEST) else None,
             "runs": [row.trial.name for row in ranked[0].rows],
             **{"score": score[0], "std": score[1]},
         }

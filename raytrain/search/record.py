@@ -102,8 +102,8 @@ class Search:
 
     def open(self, name: str) -> Run | None:
         """Return a trial's run, which lies beside the search, or None if it has not begun."""
-        path = self.folder.path.with_name(name)
-        run = Run(path) if (path / "run.json").exists() else None
+        folder = self.folder.beside(name)
+        run = Run(folder.path) if folder.exists("run.json") else None
         return run if run and run.identity.parent == self.run.identity.id else None
 
     def runs(self) -> list[Run]:
@@ -167,7 +167,7 @@ def trials_of(run: Run) -> list[Run]:
 def parent_of(run: Run) -> Run | None:
     """Return the search that a run is a trial of, if that is still there."""
     name = run.identity.tags.get("search") if run.identity.parent else None
-    if not name or not (run.folder.path.with_name(name) / "run.json").exists():
+    if not name or not run.folder.beside(name).exists("run.json"):
         return None
     parent = Run(run.folder.path.with_name(name))
     return parent if parent.identity.id == run.identity.parent else None

@@ -1,18 +1,26 @@
 """Copying a run's metrics into TensorBoard events."""
 
+import tempfile
+from pathlib import Path
+
 from raytrain.runs.journal import METRICS, Tail, metrics_of
 from raytrain.runs.run import Run
 
 
 class Board:
-    """Writes the whole journal anew, so that a resumed run has one point per step here too."""
+    """Writes the whole journal anew, so that a resumed run has one point per step here too.
+
+    A run in S3 gets the events when it ends.
+    """
 
     def __init__(self, run: Run) -> None:
         from tensorboardX import SummaryWriter
 
-        folder = run.folder / "tensorboard"
-        folder.remove()
-        self.writer = SummaryWriter(str(folder.path), flush_secs=5)
+        self.folder = run.folder / "tensorboard"
+        self.folder.remove()
+        self._draft = None if self.folder.on_disk else tempfile.TemporaryDirectory()
+        where = self._draft.name if self._draft else str(self.folder.path)
+        self.writer = SummaryWriter(where, flush_secs=5)
         self.tail = Tail(run.folder, METRICS)
 
     def push(self) -> None:
@@ -23,3 +31,6 @@ class Board:
     def close(self) -> None:
         self.push()
         self.writer.close()
+        if self._draft:
+            with self._draft as name:
+                self.folder.create({file.name: file.read_bytes() for file in Path(name).iterdir()})

@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from raytrain.runs.attempt import State
+from raytrain.runs.checkpoints import WEIGHTS
 from raytrain.runs.home import home
 from raytrain.runs.journal import METRICS, Tail, metrics_of
 from raytrain.runs.run import Run
@@ -199,7 +200,9 @@ class Mirror:
         if self.run.identity.kind == "search":
             self._upload_reports(run_id)
             return
-        self._upload(run_id, folder.path / "config.yaml")
+        self._upload(run_id, folder.local("config.yaml"))
+        for name in self.run.code():
+            self._upload(run_id, folder.local(f"code/{name}"), str(Path("code", name).parent))
         standing = self.run.standing()
         if state.status != "finished" or not standing or standing.best_step is None:
             return
@@ -207,8 +210,8 @@ class Mirror:
             return
         self._upload_reports(run_id)
         for name in (folder / "assets").names():
-            self._upload(run_id, folder.path / "assets" / name, "best_checkpoint")
-        if (best := self.run.best()) and best.weights.exists():
+            self._upload(run_id, folder.local(f"assets/{name}"), "best_checkpoint")
+        if (best := self.run.best()) and best.folder.exists(WEIGHTS):
             self._upload(run_id, best.weights, "best_checkpoint")
 
     def _wanted(self, parent: Run) -> bool:
@@ -219,7 +222,7 @@ class Mirror:
         folder = self.run.folder
         reports = (folder / "reports").names()
         for name in reports:
-            self._upload(run_id, folder.path / "reports" / name)
+            self._upload(run_id, folder.local(f"reports/{name}"))
         # The tag that log_table sets. log_table itself appends, so it cannot be repeated.
         tables = [{"path": name, "type": "table"} for name in reports if ".table." in name]
         self.client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(tables))

@@ -13,13 +13,15 @@ from raytrain.tracking.store import full_uri, named_uri, redact
 from raytrain.tracking.writer import Writer, brief
 
 
-def correct_killed(spare: Run | None = None) -> list[str]:
+def correct_killed(spare: Run | None = None, among: list[Run] | None = None) -> list[str]:
     """Give MLflow the end of each run whose command died before it could. Returns warnings.
 
     Each end is tried once and then waits for `sync`, so a dead server does not slow every command.
+    On a disk all runs are looked at. In S3 that is slow, so there it is only those given.
     """
     warnings = []
-    for run in home.all_runs()[0]:
+    everything = home.all_runs()[0] if home.runs_folder().on_disk else []
+    for run in {each.folder: each for each in [*everything, *(among or [])]}.values():
         with suppress(OSError, RaytrainError):  # one bad folder must not stop every command
             going_on = spare and run.folder == spare.folder and target(run) == own_uri(run)
             if going_on or not unattempted(run):

@@ -10,10 +10,11 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from pathlib import Path
 
+from raytrain import s3
 from raytrain.processes import Helper, attach
 from raytrain.runs.home import home
+from raytrain.runs.logs import Log
 from raytrain.runs.run import Run
 from raytrain.tracking.board import Board
 from raytrain.tracking.cursor import Cursor
@@ -43,8 +44,9 @@ class Writer:
             "RAYTRAIN_HOME": str(home()),
         }
         arguments = [str(run.folder.path), *(["tensorboard"] if tensorboard else [])]
-        log = run.folder.path / "logs" / "tracking.log"
-        self.helper = Helper(__name__, arguments, environment, log, cwd=run.folder.path)
+        self._log = Log("logs/tracking.log", run.folder)
+        home().mkdir(parents=True, exist_ok=True)
+        self.helper = Helper(__name__, arguments, environment, self._log.path, cwd=home())
 
     def warning(self) -> str | None:
         """Return a warning the first time that the store fails."""
@@ -66,6 +68,7 @@ class Writer:
 
     def close(self) -> None:
         self.helper.close()
+        self._log.close()
 
 
 def brief(error: BaseException) -> str:
@@ -135,4 +138,4 @@ class _Process:
 
 
 if __name__ == "__main__":
-    _Process(Run(Path(sys.argv[1]))).main("tensorboard" in sys.argv[2:])
+    _Process(Run(s3.parse(sys.argv[1]))).main("tensorboard" in sys.argv[2:])

@@ -1,0 +1,69 @@
+"""Preparing a task's data on this machine, wherever the data lies."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from raytrain import registry
+from raytrain.config import locations
+from raytrain.data import cache, fetch
+from raytrain.errors import RaytrainError, UsageError
+from raytrain.runs import root
+from raytrain.runs.run import Run
+from raytrain.s3 import S3Path
+from raytrain.task import AnyTask, OnProgress, Prepared
+
+
+def prepare(task: AnyTask, progress: OnProgress) -> Prepared:
+    """Call `Task.prepare`, on local copies of any data in S3. What it tells names the URLs."""
+    urls = {key: url for key, url in locations(task.config).items() if isinstance(url, S3Path)}
+    if not urls:
+        return task.prepare(root.cache(), progress)
+    copies = {key: fetch.data(url, root.cache(), progress) for key, url in urls.items()}
+
+    def named(value: Any) -> Any:
+        if isinstance(value, str | Path):
+            for key, copy in copies.items():
+                value = str(value).replace(
+                    f"{copy.parent}/", str(urls[key]).removesuffix(copy.name)
+                )
+        return value
+
+    try:
+        prepared = registry.amend(task, copies).prepare(root.cache(), progress)
+    except UsageError as error:
+        alone = any(copy.is_file() for copy in copies.values())
+        hint = "\nOf a file's URL only that file is fetched: name its folder if it needs others."
+        raise UsageError(named(str(error)) + (hint if alone else "")) from None
+    return replace(
+        prepared,
+        notes=list(map(named, prepared.notes)),
+        warnings=list(map(named, prepared.warnings)),
+        settings={key: named(value) for key, value in prepared.settings.items()},
+    )
+
+
+def on_this_node(task: AnyTask, run: Run, attempt: int, progress: OnProgress) -> Path:
+    """Return the run's prepared data. Of a node's workers, the first prepares it for them all."""
+    note = root.cache() / ".runs" / cache.digest(run.identity.id)
+    note.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(note.with_suffix(".lock")):
+        known = json.loads(note.read_bytes() or "{}") if note.exists() else {}
+        if known.get("attempt") == attempt:
+            return Path(known["folder"])
+        prepared = prepare(task, progress)
+        if prepared.fingerprint != run.identity.fingerprint:
+            raise UsageError(
+                f"data.path={task.config.data.path} holds other data than the run began with: its "
+                f"fingerprint is {prepared.fingerprint}, and was {run.identity.fingerprint}."
+            )
+        if dict(prepared.assets) != run.assets():
+            raise RaytrainError(
+                "The same data gave another vocabulary or other assets than the run has. "
+                "Task.prepare must give the same result on every machine."
+            )
+        note.write_text(json.dumps({"attempt": attempt, "folder": str(prepared.folder)}))
+    return prepared.folder
