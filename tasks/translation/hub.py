@@ -1,12 +1,9 @@
 """Hugging Face models: fetching one into the cache, and rebuilding it from a run's assets."""
 
-import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from raytrain.data import cache
+from raytrain.data import cache, hub
 from raytrain.errors import UsageError, quote, suggest
 from raytrain.task import Assets, OnProgress
 
@@ -14,32 +11,12 @@ from .config import PRESETS, TranslationConfig
 from .languages import english_name
 from .vocabulary import Marks, Vocabulary
 
-CONFIG = "config.json"
 T5_PREFIX = "translate {source} to {target}:"
-
-
-def _transformers() -> Any:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    try:
-        import transformers
-    except ImportError:
-        raise UsageError(
-            f"A model.name other than {', '.join(PRESETS)} is taken from Hugging Face, which "
-            "needs the transformers extra: pip install '.[transformers]' in raytrain's folder."
-        ) from None
-    library: Any = transformers
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
-    return library
 
 
 def resolve_name(name: str) -> str:
     """Return a folder's full path, or a hub name as it is, unless it is a slip for one of ours."""
-    path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        return str(path.resolve())
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.exists(path):
-        raise UsageError(f"model.name={quote(name)} is not a folder.")
+    name = hub.locate("model.name", name)
     if "/" not in name and (hint := suggest(name, PRESETS)):
         raise UsageError(f"Unknown model.name={quote(name)}.{hint}")
     return name
@@ -48,69 +25,50 @@ def resolve_name(name: str) -> str:
 def fetch(name: str, root: Path, progress: OnProgress) -> Path:
     """Return a cache entry with the model in `weights/` and the rest of it in `assets/`.
 
-    Workers read that, so they need neither the network nor Hugging Face's own cache. No code that
-    comes with a model is run.
+    Workers read that, so they need neither the network nor Hugging Face's own cache.
     """
 
     def build(folder: Path) -> None:
-        library, safe = _transformers(), {"trust_remote_code": False}
+        library = hub.transformers()
         progress(f"Fetching {name}", 0, 0)
-        try:
-            config = library.AutoConfig.from_pretrained(name, **safe)
+        with hub.blamed_on(f"model.name={name}", f"The built-in models are: {', '.join(PRESETS)}."):
+            config = library.AutoConfig.from_pretrained(name, **hub.NO_CODE)
             if not config.is_encoder_decoder:
                 raise UsageError(
                     f"model.name={name} is a {config.model_type} model, and translation needs a "
                     "sequence-to-sequence one, such as google-t5/t5-small."
                 )
-            tokenizer = library.AutoTokenizer.from_pretrained(name, **safe)
-            model = library.AutoModelForSeq2SeqLM.from_pretrained(name, **safe)
-        except UsageError:
-            raise
-        except Exception as error:  # noqa: BLE001 (the hub and each file format raise their own)
-            reason = str(error).strip().partition("\n")[0][:400]
-            raise UsageError(
-                f"Cannot load model.name={name}: {reason}\n"
-                f"The built-in models are: {', '.join(PRESETS)}."
-            ) from None
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise UsageError(f"model.name={name} has no tokenizer files.")
+            tokenizer = hub.fetch_tokenizer("model.name", name)
+            model = library.AutoModelForSeq2SeqLM.from_pretrained(name, **hub.ONLY_TENSORS)
         if getattr(model.config, "decoder_start_token_id", None) is None:
             model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id
         model.save_pretrained(folder / "weights")
         model.config.save_pretrained(folder / "assets")
         tokenizer.save_pretrained(folder / "assets")
 
-    files = sorted(filter(Path.is_file, Path(name).iterdir())) if os.path.isdir(name) else []
-    return cache.entry(root, "translation-pretrained", (name, cache.stamps(files)), build)
+    return cache.entry(root, "translation-pretrained", hub.cache_key(name), build)
 
 
 def assets_of(entry: Path) -> Assets:
-    files = filter(Path.is_file, sorted((entry / "assets").iterdir()))
-    return {file.name: file.read_bytes() for file in files}
-
-
-def _config(assets: Assets) -> Any:
-    return _transformers().AutoConfig.for_model(**json.loads(assets[CONFIG]))
+    return hub.files_in(entry / "assets")
 
 
 def empty_model(assets: Assets) -> Any:
-    return _transformers().AutoModelForSeq2SeqLM.from_config(_config(assets), dtype="float32")
+    kind = hub.transformers().AutoModelForSeq2SeqLM
+    return kind.from_config(hub.config_of(assets), dtype="float32", **hub.NO_CODE)
 
 
 def weights_of(entry: Path) -> Any:
-    library = _transformers()
-    return library.AutoModelForSeq2SeqLM.from_pretrained(entry / "weights").state_dict()
+    kind = hub.transformers().AutoModelForSeq2SeqLM
+    return kind.from_pretrained(entry / "weights", **hub.ONLY_TENSORS).state_dict()
 
 
 class Tokens(Vocabulary):
     """A model's own tokenizer. Its marks are found by looking at what it puts around a text."""
 
     def __init__(self, assets: Assets, config: TranslationConfig) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, data in assets.items():
-                Path(folder, name).write_bytes(data)
-            self.tokenizer = own = _transformers().AutoTokenizer.from_pretrained(folder)
-        self.config, model = config, _config(assets)
+        self.tokenizer = own = hub.tokenizer_of(assets)
+        self.config, model = config, hub.config_of(assets)
         self.size, self.unknown = model.get_text_config(decoder=True).vocab_size, own.unk_token_id
         end = self._end = own.eos_token_id if own.eos_token_id is not None else own.sep_token_id
         before, after, lead = zip(*(self._frame(model, way) for way in (1, -1)), strict=True)
