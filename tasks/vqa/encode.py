@@ -9,12 +9,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from raytrain.task import Assets
+
 from .config import VideoData
 from .questions import Question
-from .vocabulary import Head, Vocabulary
-from .words import Tokeniser, commonest, words
+from .tokens import Reader
+from .vocabulary import FILE, Head, Vocabulary
+from .words import commonest, words
 
-VERSION = 1
+VERSION = 2
 IGNORED = -100
 """The label of an answer that the open head cannot give. It has no loss, and counts as wrong."""
 MAX_WORDS = 50_000
@@ -22,9 +25,10 @@ MAX_TYPES = 12
 
 
 def build_vocabulary(
-    train: Sequence[Question], head: Head, still: bool, data: VideoData
+    train: Sequence[Question], head: Head, still: bool, data: VideoData, own_words: bool = True
 ) -> Vocabulary:
-    texts = (text for each in train for text in (each.text, *each.choices))
+    """A pretrained text encoder has its own tokens, and needs no words."""
+    texts = (text for each in train if own_words for text in (each.text, *each.choices))
     counts = [int(each.answer) for each in train] if head == "count" else [0]
     return Vocabulary(
         head=head,
@@ -64,14 +68,18 @@ def _type(question: Question) -> str:
 
 def write_splits(
     splits: Mapping[str, Sequence[Question]],
-    vocabulary: Vocabulary,
+    assets: Assets,
     media_number: Callable[[Question], int],
     max_words: int,
     folder: Path,
 ) -> None:
     """Write each split as a table, and its word ids as an array that can be memory-mapped."""
-    tokeniser, guesser = Tokeniser(vocabulary.words, max_words), _Guesser(splits["train"])
-    types = commonest(map(_type, splits["train"]), MAX_TYPES)
+    vocabulary, reader = Vocabulary.from_assets(assets), Reader(assets, max_words)
+    types = commonest(map(_type, splits.get("train") or splits["test"]), MAX_TYPES)
+    baselines = {}
+    if "train" in splits:
+        guesser = _Guesser(splits["train"])
+        baselines = {"commonest_answer": guesser.commonest, "question_only": guesser.from_question}
     outputs = {answer: number for number, answer in enumerate(vocabulary.answers)}
 
     def label(question: Question) -> int:
@@ -86,15 +94,7 @@ def write_splits(
     for name, split in splits.items():
         if not split:
             continue
-        encoded = [
-            [tokeniser.encode(q.text, choice) for choice in q.choices or [""]] for q in split
-        ]
-        longest = max(len(ids) for each in encoded for ids, _ in each)
-        tokens = np.zeros((len(split), max(map(len, encoded)), longest), np.int32)
-        firsts = np.zeros(tokens.shape[:2], np.int32)
-        for row, each in enumerate(encoded):
-            for column, (ids, first) in enumerate(each):
-                tokens[row, column, : len(ids)], firsts[row, column] = ids, first
+        tokens, firsts = reader.read([(each.text, each.choices) for each in split])
         np.save(folder / f"{name}.tokens.npy", tokens)
         np.save(folder / f"{name}.firsts.npy", firsts)
         table = pa.table(
@@ -106,11 +106,9 @@ def write_splits(
                 "answer": [each.answer for each in split],
                 "label": [label(each) for each in split],
                 "type": [kind if (kind := _type(each)) in types else "other" for each in split],
-                "commonest_answer": [guesser.commonest(each) for each in split],
-                "question_only": [guesser.from_question(each) for each in split],
+                **{key: [guess(each) for each in split] for key, guess in baselines.items()},
             }
         )
         with pa.ipc.new_file(folder / f"{name}.arrow", table.schema) as writer:
             writer.write_table(table)
-    for file, contents in vocabulary.to_assets().items():
-        (folder / file).write_bytes(contents)
+    (folder / FILE).write_bytes(assets[FILE])

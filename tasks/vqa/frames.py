@@ -37,6 +37,8 @@ class Frames:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.kind = folder.name.rpartition("-")[0]
+        """Shared by the entries that sample and scale alike."""
         stored = json.loads((folder / "media.json").read_text())
         self.digests: list[str | None] = stored["digests"]
         self.problems: list[str | None] = stored["problems"]

@@ -1,6 +1,7 @@
 """Decoding the sampled frames of one video or image."""
 
 import errno
+import math
 import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -38,15 +39,18 @@ class Decoded:
     """The true number of frames."""
 
 
-def decode(file: IO[bytes], size: int, sampler: Sampler) -> Decoded:
-    """Decode a seekable file, whose kind is told from its contents."""
+def decode(file: IO[bytes], size: int, sampler: Sampler, budget: float = math.inf) -> Decoded:
+    """Decode a seekable file, whose kind is told from its contents. Nothing else is opened.
+
+    `budget` is the most pixels that all its frames may have together.
+    """
     try:
         try:
             image = Image.open(file, formats=IMAGES)
         except UnidentifiedImageError:
-            length, frames = _video(file, size, sampler)
+            length, frames = _video(file, size, sampler, budget)
         else:
-            length, frames = _image(image, size, sampler)
+            length, frames = _image(image, size, sampler, budget)
     except Image.DecompressionBombError:
         raise _too_large("") from None
     except av.FFmpegError as error:
@@ -69,14 +73,24 @@ def _check_size(width: int, height: int) -> None:
         raise _too_large(f" of {width}×{height},")
 
 
+def _check_length(frames: int, pixels: int, budget: float) -> None:
+    if frames > MAX_FRAMES:
+        raise BadMediaError(f"is over the limit of {MAX_FRAMES:,} frames")
+    if pixels > budget:
+        raise BadMediaError(f"is over the limit of {budget:,} pixels in all its frames")
+
+
 def _wanted(length: int, sampler: Sampler) -> set[int]:
     return {number for clip in sampler(length) for number in clip}
 
 
-def _image(image: Image.Image, size: int, sampler: Sampler) -> tuple[int, dict[int, Pixels]]:
+def _image(
+    image: Image.Image, size: int, sampler: Sampler, budget: float
+) -> tuple[int, dict[int, Pixels]]:
     _check_size(*image.size)
     animated = image.format in ("PNG", "WEBP")  # a JPEG's or TIFF's further frames are not time
     length = getattr(image, "n_frames", 1) if animated else 1
+    _check_length(length, length * image.width * image.height, budget)
     frames = {}
     for number in sorted(_wanted(length, sampler)):
         image.seek(number)
@@ -100,23 +114,27 @@ def _container(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.VideoStream
     if not file.seek(0, 2):
         raise BadMediaError("is empty")
     file.seek(0)
-    options = {"format_whitelist": CONTAINERS, "max_pixels": str(MAX_PIXELS)}
+    # The bytes come through `file`. With no protocol, a reference inside them leads nowhere.
+    limits = {"max_pixels": str(MAX_PIXELS)}
+    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none", **limits}
     with av.open(file, "r", options=options, metadata_errors="ignore") as container:
         if not container.streams.video or container.streams.video[0].codec_context is None:
             raise BadMediaError("has no video that can be decoded")
         stream = container.streams.video[0]
         _check_size(stream.codec_context.width, stream.codec_context.height)
         stream.codec_context.thread_count = 1  # files are decoded side by side
+        stream.codec_context.options = limits  # a later frame may be larger than the header says
         yield container, stream
 
 
-def _check_gif(file: IO[bytes], head: bytes) -> None:
+def _check_gif(file: IO[bytes], head: bytes, budget: float) -> None:
     """FFmpeg hides the size of a GIF that is too large, and plays a cut one without complaint."""
     _check_size(int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
     file.seek(-2, 2)
     if file.read() != b"\0;":  # no end mark, which some whole files lack too
         file.seek(0)
-        for frame in ImageSequence.Iterator(Image.open(file, formats=["GIF"])):
+        for count, frame in enumerate(ImageSequence.Iterator(Image.open(file, formats=["GIF"])), 1):
+            _check_length(count, count * frame.width * frame.height, budget)
             frame.load()
 
 
@@ -131,33 +149,39 @@ def _check_matroska(file: IO[bytes], head: bytes) -> None:
             raise BadMediaError("is cut short")
 
 
-def _video(file: IO[bytes], size: int, sampler: Sampler) -> tuple[int, dict[int, Pixels]]:
+def _video(
+    file: IO[bytes], size: int, sampler: Sampler, budget: float
+) -> tuple[int, dict[int, Pixels]]:
     """Headers lie about length. Packets are cheap to count and mostly right; decoding decides."""
     file.seek(0)
     if (head := file.read(256)).startswith(b"GIF8"):
-        _check_gif(file, head)
+        _check_gif(file, head, budget)
     elif head.startswith(b"\x1a\x45\xdf\xa3"):
         _check_matroska(file, head)
     guess = 0
     with _container(file) as (container, stream):
+        area = stream.codec_context.width * stream.codec_context.height
         for packet in container.demux(stream):
             if packet.is_corrupt:
                 raise BadMediaError("is cut short or damaged")
-            if (guess := guess + bool(packet.size)) > MAX_FRAMES:
-                raise BadMediaError(f"is over the limit of {MAX_FRAMES:,} frames")
-    length, frames = _pick(file, size, _wanted(guess, sampler))
+            guess += bool(packet.size)
+            _check_length(guess, guess * area, budget)
+    length, frames = _pick(file, size, _wanted(guess, sampler), budget)
     if not length:
         raise BadMediaError("has no frames")
     if length != guess:
-        length, frames = _pick(file, size, _wanted(length, sampler))
+        length, frames = _pick(file, size, _wanted(length, sampler), budget)
     return length, frames
 
 
-def _pick(file: IO[bytes], size: int, wanted: Collection[int]) -> tuple[int, dict[int, Pixels]]:
-    frames, length = {}, 0
+def _pick(
+    file: IO[bytes], size: int, wanted: Collection[int], budget: float
+) -> tuple[int, dict[int, Pixels]]:
+    frames, length, pixels = {}, 0, 0
     scaler = VideoReformatter()
     with _container(file) as (container, stream):
         for length, frame in enumerate(container.decode(stream), 1):
+            _check_length(length, pixels := pixels + frame.width * frame.height, budget)
             if length - 1 in wanted:
                 scaled = scaler.reformat(
                     frame, size, size, "rgb24", interpolation="AREA", threads=1

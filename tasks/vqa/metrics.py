@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from .data import Questions
 from .encode import IGNORED
-from .vocabulary import Head
+from .vocabulary import Head, Vocabulary
 
 MONITORS: Mapping[Head, Mapping[str, Literal["min", "max"]]] = {
     "open": {"accuracy": "max", "loss": "min"},
@@ -17,12 +17,16 @@ MONITORS: Mapping[Head, Mapping[str, Literal["min", "max"]]] = {
 }
 
 
+def whole_counts(outputs: list[float], vocabulary: Vocabulary) -> list[str]:
+    rounded = np.nan_to_num(outputs).round().clip(0, vocabulary.max_count)
+    return [str(int(count)) for count in rounded]
+
+
 def answers(data: Questions, predictions: pa.Table) -> list[str]:
     """Return the predicted answers as text."""
     vocabulary, outputs = data.vocabulary, predictions["output"].to_pylist()
     if vocabulary.head == "count":
-        rounded = np.nan_to_num(outputs).round().clip(0, vocabulary.max_count)
-        return [str(int(count)) for count in rounded]
+        return whole_counts(outputs, vocabulary)
     if vocabulary.head == "choice":
         choices = data.table["choices"].to_pylist()
         return [each[output] for each, output in zip(choices, outputs, strict=False)]
@@ -46,5 +50,6 @@ def score(data: Questions, predictions: pa.Table) -> dict[str, float]:
     for name in sorted(set(truth["type"])):
         scores[f"accuracy_by_type/{name}"] = right[types == name].mean()
     for baseline in ("question_only", "commonest_answer"):
-        scores[f"baseline/{baseline}"] = hits(truth[baseline]).mean()
+        if baseline in truth:  # new data has no training split to take them from
+            scores[f"baseline/{baseline}"] = hits(truth[baseline]).mean()
     return {name: float(value) for name, value in scores.items()}

@@ -4,6 +4,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.errors import UsageError
+from raytrain.task import Assets
+
+from .backbones import (
+    Standardiser,
+    TextBackbone,
+    VideoBackbone,
+    facts_of,
+    text_backbone,
+    video_backbone,
+)
 from .config import VqaConfig
 from .data import Batch
 from .encode import IGNORED
@@ -16,14 +27,30 @@ MARGIN = 1.0
 
 
 class Lrce(nn.Module):
-    def __init__(self, config: VqaConfig, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, config: VqaConfig, vocabulary: Vocabulary, assets: Assets | None = None
+    ) -> None:
+        """`assets` describe any pretrained encoders, whose weights start at random here."""
         super().__init__()
-        model, data = config.model, config.data
+        model, data, facts = config.model, config.data, facts_of(assets or {})
+        self.origin = facts.get("origin", "")
         self.kind = vocabulary.head
         self.hinge = model.choice_loss == "hinge"
-        self.video = VideoEncoder(model.video_width, data.frame_size, vocabulary.clip_frames)
-        self.text = TextEncoder(model, len(vocabulary.words), data.max_words)
-        video_shape = (vocabulary.clips, self.video.steps, self.video.cells, self.video.width)
+        self.video: VideoEncoder | VideoBackbone
+        self.text: TextEncoder | TextBackbone
+        self.standardiser: nn.Module = nn.Identity()
+        if assets and "video" in facts:
+            self.video = video_backbone(assets, model.freeze_video)
+            steps = self.video.steps(vocabulary.clip_frames)
+            self.standardiser = Standardiser(self.video.cells, self.video.width)
+        else:
+            self.video = VideoEncoder(model.video_width, data.frame_size, vocabulary.clip_frames)
+            steps = self.video.steps
+        if assets and "text" in facts:
+            self.text = text_backbone(assets, model.freeze_text)
+        else:
+            self.text = TextEncoder(model, len(vocabulary.words), data.max_words)
+        video_shape = (vocabulary.clips, steps, self.video.cells, self.video.width)
         self.fusion = Fusion(model, video_shape, (data.max_words, self.text.width))
         self.head = nn.Linear(model.width, len(vocabulary.answers) if self.kind == "open" else 1)
         if self.kind == "count":
@@ -33,14 +60,20 @@ class Lrce(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Return scores (batch, answers or choices), or counts (batch,)."""
-        video = self.video(batch.clips.flatten(0, 1)).unflatten(0, batch.clips.shape[:2])
+        if batch.origin not in (None, self.origin):
+            raise UsageError(
+                "A pretrained encoder has changed since this run began, so its tokens or features "
+                "no longer fit the model. Restore it, or submit a new run."
+            )
+        if (video := batch.video) is None:
+            video = self.video(batch.clips.flatten(0, 1)).unflatten(0, batch.clips.shape[:2])
         absent = batch.tokens[..., 0] == PAD  # a choice that this question does not have
         # Attention over nothing but padding is not defined, so an absent choice gets one word.
         tokens = torch.cat([batch.tokens[..., :1] + absent[..., None], batch.tokens[..., 1:]], -1)
-        text = self.text(tokens.flatten(0, 1), batch.segments.flatten(0, 1))
-        scores: Tensor = self.head(
-            self.fusion(video, text.unflatten(0, absent.shape), tokens == PAD)
-        )
+        if (text := batch.text) is None:
+            text = self.text(tokens.flatten(0, 1), batch.segments.flatten(0, 1))
+            text = text.unflatten(0, absent.shape)
+        scores: Tensor = self.head(self.fusion(self.standardiser(video), text, tokens == PAD))
         scores = scores.flatten(1).to(torch.promote_types(scores.dtype, torch.float32))
         if self.kind == "count":
             return scores[:, 0].relu()

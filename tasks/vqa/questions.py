@@ -38,6 +38,12 @@ class Question:
     kind: str
     flaw: str | None = None
     """Why the row cannot be used."""
+    written: tuple[str, ...] = ()
+    """The choices before they were made plain."""
+
+
+def has_choices(table: Table) -> bool:
+    return bool(table.find(*CHOICES) or _choice_columns(table))
 
 
 def _choice_columns(table: Table) -> list[str]:
@@ -68,9 +74,14 @@ def _listed(cell: Any) -> list[str]:
     return [as_text(item) for item in cell]
 
 
-def read_questions(table: Table, find: Callable[[str], tuple[str, Path | None]]) -> list[Question]:
+def read_questions(
+    table: Table, find: Callable[[str], tuple[str, Path | None]], answered: bool = True
+) -> list[Question]:
     """`find` turns a media cell into a name to show and the file, if there is one."""
-    text_column, answer_column = table.require(*QUESTION), table.require(*ANSWER)
+    text_column, answer_column = (
+        table.require(*QUESTION),
+        table.require(*ANSWER) if answered else "",
+    )
     if table.find(*MEDIA) is None:
         raise UsageError(
             f"{table.path} has no 'video' or 'image' column. "
@@ -85,21 +96,34 @@ def read_questions(table: Table, find: Callable[[str], tuple[str, Path | None]])
         cell = next(filter(None, (as_text(cells.get(name)) for name in media_columns)), "")
         text, answer = as_text(cells.get(text_column)), as_text(cells.get(answer_column))
         if list_column:
-            choices = [plain(choice) for choice in _listed(cells.get(list_column))]
+            written = _listed(cells.get(list_column))
         else:
-            choices = [plain(as_text(cells.get(name))) for name in choice_columns]
-        while choices and not choices[-1]:
-            choices.pop()
+            written = [as_text(cells.get(name)) for name in choice_columns]
+        while written and not plain(written[-1]):
+            written.pop()
+        choices = tuple(map(plain, written))
         required = {media_columns[0]: cell, text_column: text, answer_column: answer}
-        flaw = next((f"the {name} is empty" for name, value in required.items() if not value), None)
-        if isinstance(cells.get(answer_column), list | dict):
+        flaw = next(
+            (f"the {name} is empty" for name, value in required.items() if name and not value), None
+        )
+        if answered and isinstance(cells.get(answer_column), list | dict):
             flaw = f"expected one answer, and found {quote(cells[answer_column])}"
         if len(choices) > MAX_CHOICES:
             flaw = f"{len(choices):,} choices are over the limit of {MAX_CHOICES}"
         media, file = find(cell) if cell else ("", None)
         kind = as_text(cells.get(type_column))
         place = f"{table.path.name}, {row.place}"
-        return Question(place, media, file, text, plain(answer), tuple(choices), kind, flaw)
+        return Question(
+            place,
+            media,
+            file,
+            text,
+            plain(answer),
+            choices,
+            kind,
+            row.fault or flaw,
+            tuple(written),
+        )
 
     return [read(row) for row in table.rows]
 

@@ -3,16 +3,17 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
-from raytrain.data.splits import files_by_split, split_of
+from raytrain.data.splits import files_by_split, pick_split, split_of
 from raytrain.data.tables import Table, as_text, is_table, read_table
 from raytrain.data.text import read_text
 from raytrain.errors import UsageError
 
 from .config import VideoData
-from .locate import Locator
-from .questions import COLUMNS, Question, read_questions
+from .locate import EXTENSIONS, Locator
+from .questions import COLUMNS, Question, has_choices, read_questions
 from .words import plain
 
 MAPPING = "youtube_mapping.txt"
@@ -55,15 +56,17 @@ def _tgif_files(files: list[Path], subset: str | None) -> list[Path]:
     return by_subset[subset]  # the Total file names no split, and so is left out
 
 
+def _folder_tables(path: Path, subset: str | None) -> list[Path]:
+    annotations = path / "annotations"
+    files = (_tables_in(annotations) if annotations.is_dir() else []) or _tables_in(path)
+    tgif = any(TGIF_FILE.fullmatch(each.name) for each in files)
+    return _tgif_files(files, subset) if tgif else files
+
+
 def find_tables(path: Path, subset: str | None) -> dict[str, Path]:
     if not os.path.exists(path):
         raise UsageError(f"data.path: {path} does not exist.")
-    files = [path]
-    if path.is_dir():
-        annotations = path / "annotations"
-        files = (_tables_in(annotations) if annotations.is_dir() else []) or _tables_in(path)
-        if any(TGIF_FILE.fullmatch(each.name) for each in files):
-            files = _tgif_files(files, subset)
+    files = _folder_tables(path, subset) if path.is_dir() else [path]
     if subset and not any(subset in each.name.lower() for each in files):
         raise UsageError(f"data.subset={subset} is for TGIF-QA, and {path} has no such files.")
     if not path.is_dir():
@@ -114,9 +117,11 @@ def _recognise(table: Table, roots: list[Path], locator: Locator) -> tuple[str, 
     return "a table of questions", {}
 
 
-def _read(path: Path, encoding: str | None) -> tuple[str, list[Question]]:
-    table = read_table(path, COLUMNS, encoding)
-    roots = [path.parent, *([path.parent.parent] if path.parent.name == "annotations" else [])]
+def _questions(table: Table, answered: bool = True) -> tuple[str, list[Question]]:
+    folder = table.path.parent
+    roots = [folder, *([folder.parent] if folder.name == "annotations" else [])]
+    if not answered and len(list(islice(folder.iterdir(), 2))) == 1:
+        roots.append(Path.cwd())  # a table with nothing beside it, as one from a pipe is
     locator = Locator(roots)
     name, renamed = _recognise(table, roots, locator)
 
@@ -124,18 +129,49 @@ def _read(path: Path, encoding: str | None) -> tuple[str, list[Question]]:
         cell = renamed.get(plain(cell), cell) if renamed else cell
         return cell, locator.find(cell)
 
-    questions = read_questions(table, find)
+    questions = read_questions(table, find, answered)
     if name == "TGIF-QA":
         questions = [replace(q, kind=FRAMEQA_TYPES.get(q.kind, q.kind)) for q in questions]
     return name, questions
+
+
+def read_unanswered(path: Path, encoding: str | None, with_choices: bool) -> list[Question]:
+    """Return a question for every row, in order. One that cannot be made out has a flaw."""
+    if path.suffix.lower() in EXTENSIONS and os.path.isfile(path):
+        raise UsageError(f'{path} is not a table. To ask about it, add --question "...".')
+    table = read_table(path, COLUMNS, encoding, lenient=True)
+    if with_choices and not has_choices(table):
+        raise UsageError(
+            f"This model picks among choices, and {path} has no 'choices' column, or columns a1, "
+            "a2, and so on."
+        )
+    return _questions(table, answered=False)[1]
 
 
 def read_source(path: Path, data: VideoData) -> Source:
     files = find_tables(path, data.subset)
     if data.test == "none":
         files.pop("test", None)
-    read = {split: _read(file, data.encoding) for split, file in files.items()}
-    name, match = read["train"][0], TGIF_FILE.fullmatch(files["train"].name)
+    return _source(files, "train", data)
+
+
+def read_new(path: Path, split: str, data: VideoData) -> Source:
+    """Read a table, or a folder's `split`, as the test split."""
+    if not os.path.exists(path):
+        raise UsageError(f"{path} does not exist.")
+    if path.is_dir():
+        files = _folder_tables(path, data.subset)
+        if not (found := {split: files[0]} if len(files) == 1 else files_by_split(files)):
+            raise UsageError(f"{path} has no table such as {split}.csv. Name the file itself.")
+        path = pick_split(found, split, path)
+    return _source({"test": path}, "test", data)
+
+
+def _source(files: dict[str, Path], main: str, data: VideoData) -> Source:
+    read = {
+        split: _questions(read_table(file, COLUMNS, data.encoding)) for split, file in files.items()
+    }
+    name, match = read[main][0], TGIF_FILE.fullmatch(files[main].name)
     first_choice = 0 if name == "TGIF-QA" and data.first_choice is None else data.first_choice
     return Source(
         name=f"{name} ({match[2].lower()})" if match else name,

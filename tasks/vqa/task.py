@@ -6,18 +6,24 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
-from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import metrics, report
 from .config import VqaConfig
-from .data import Batch, Questions
+from .data import Batch, Questions, links_of
 from .encode import IGNORED
+from .fetch import WEIGHTS
 from .model import Lrce
-from .prepare import prepare
+from .predictor import Answerer
+from .prepare import prepare, prepare_new
 from .vocabulary import Vocabulary
 from .words import UNKNOWN
+
+FINE_TUNING_RATE = 2e-5
+"""The rate that suits a new model would wipe out what a pretrained encoder knows."""
 
 
 class VideoQA(Task[VqaConfig, Questions, Lrce]):
@@ -34,14 +40,34 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
         "optim.warmup": "1ep",
     }
 
+    adjustable = ("data.encoding", "data.on_bad", "data.first_choice", "data.subset")
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        names = {part: str(given.get(f"model.{part}_encoder")) for part in ("video", "text")}
+        parts = [part for part, name in names.items() if name.lower() not in ("none", "auto")]
+        rates = {f"optim.group_lr.{part}": FINE_TUNING_RATE for part in parts}
+        return {**cls.defaults, **rates, **({"data.frame_size": 224} if "video" in parts else {})}
+
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         return prepare(self.config, cache, progress)
+
+    def prepare_new(
+        self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
+    ) -> NewData:
+        return prepare_new(self.config.data, path, split, assets, cache, progress)
 
     def open(self, folder: Path, split: str) -> Questions:
         return Questions(folder, split, self.config.data)
 
     def build_model(self, assets: Assets) -> Lrce:
-        return Lrce(self.config, Vocabulary.from_assets(assets))
+        return Lrce(self.config, Vocabulary.from_assets(assets), assets)
+
+    def load_pretrained(self, model: Lrce, folder: Path) -> None:
+        for module, entry in links_of(folder)["weights"].items():
+            model.get_submodule(module).load_state_dict(
+                load_file(folder.with_name(entry) / WEIGHTS)
+            )
 
     def loss(self, model: Lrce, batch: Batch) -> Loss:
         return Loss(model.losses(model(batch), batch.labels).sum(), (batch.labels != IGNORED).sum())
@@ -65,6 +91,14 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     def report(self, data: Questions, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         table = report.prediction_table(data, predictions)
         return {"predictions": table, "examples.png": report.example_picture(data, table)}
+
+    def predictor(self, model: Lrce, assets: Assets) -> Answerer:
+        return Answerer(self.config, model, assets)
+
+    def model_family(self) -> str:
+        model = self.config.model
+        pretrained = [part for part in ("video", "text") if getattr(model, f"{part}_encoder")]
+        return model.name if all(map(model.frozen, pretrained)) else "finetune"
 
     def adapt(self, weights: Weights, theirs: Assets, model: Lrce, ours: Assets) -> Weights:
         """Move the rows of words and answers to where this vocabulary has them."""

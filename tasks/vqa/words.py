@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 PAD, UNKNOWN = 0, 1
+FIRST_TOKEN = 1
+"""Added to a pretrained tokenizer's ids, so that PAD means padding whatever its own is."""
 _PUNCTUATION = r"\s!-/:-@\[-`{-~\u2000-\u206f\u3000-\u303f¡¿«»"
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^{_PUNCTUATION}{_UNSPACED}]+")

@@ -1,6 +1,5 @@
 """Recognising, checking and scoring data sets."""
 
-import csv
 import errno
 import json
 import shutil
@@ -12,45 +11,17 @@ import pyarrow as pa
 import pytest
 from harness import checkpoint, folder, predictions, raytrain, refused, shared
 from PIL import Image
+from vqa_kit import ALL, ROWS, draw_clips, prepare, split, table, task_for
 
-from raytrain import registry
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.resolve import parse_overrides
 from raytrain.tasks.vqa import frames
 from raytrain.tasks.vqa.sources import read_source
 from raytrain.tasks.vqa.words import Tokeniser, plain, words
 
-ALL = "data.val=none data.test=none"
-
-
-def task_for(settings):
-    return registry.configure(parse_overrides(f"task=vqa data.frame_size=16 {settings}".split()))
-
-
-def prepare(settings):
-    task = task_for(settings)
-    return task, task.prepare(Path("cache").resolve(), lambda *progress: None)
-
-
-def split(settings, name="train"):
-    task, prepared = prepare(settings)
-    return task.open(prepared.folder, name)
-
-
-def table(name, rows, header=("video", "question", "answer")):
-    with Path(name).open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *rows])
-
 
 @pytest.fixture(autouse=True)
 def clips():
-    Path("clips").mkdir()
-    for number in range(12):
-        first, *rest = (Image.new("RGB", (8, 8), (20 * number, 40 * n, 0)) for n in range(6))
-        first.save(f"clips/{number}.gif", save_all=True, append_images=rest)
-
-
-ROWS = [(f"clips/{n % 12}.gif", f"What is {n % 5}?", "abc"[n % 3]) for n in range(36)]
+    draw_clips()
 
 
 def test_one_table_is_held_out_by_video_and_seed_does_not_move_it():

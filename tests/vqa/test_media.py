@@ -1,8 +1,11 @@
 """Sampling and decoding."""
 
 import io
+import select
+import socket
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 
 import av
 import numpy as np
@@ -12,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from raytrain.tasks.vqa import media
 from raytrain.tasks.vqa.media import BadMediaError, decode
 from raytrain.tasks.vqa.sampling import clip_indices
 
@@ -128,3 +132,32 @@ def test_a_file_that_is_cut_short_is_refused(kind):
 def test_bad_media_is_refused(data, message):
     with pytest.raises(BadMediaError, match=message):
         read(data)
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_budget_counts_the_pixels_of_all_frames(kind):
+    data, pixels = MAKERS[kind](), 60 * 64 * 48
+    assert decode(io.BytesIO(data), 16, SAMPLER, pixels).length == 60
+    with pytest.raises(BadMediaError, match="pixels in all its frames"):
+        decode(io.BytesIO(data), 16, SAMPLER, pixels - 1)
+
+
+PLAYLISTS = {
+    "concat": "ffconcat version 1.0\nfile own.ts\n",
+    "hls": "#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\n{target}\n#EXT-X-ENDLIST\n",
+}
+
+
+@pytest.mark.parametrize("formats", [media.CONTAINERS, f"{media.CONTAINERS},concat,hls"])
+@pytest.mark.parametrize("kind", PLAYLISTS)
+def test_a_playlist_opens_no_file_and_no_url_even_if_its_format_gets_in(kind, formats, monkeypatch):
+    monkeypatch.setattr(media, "CONTAINERS", formats)
+    Path("own.ts").write_bytes(video("mpegts", "mpeg2video", frames=6))
+    assert read(Path("own.ts").read_bytes()).length == 6
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for target in ("own.ts", f"http://127.0.0.1:{server.getsockname()[1]}/own.ts"):
+            playlist = io.BytesIO(PLAYLISTS[kind].format(target=target).encode())
+            playlist.name = "list.m3u8"  # FFmpeg goes by the name too
+            with pytest.raises(BadMediaError, match="cannot be decoded"):
+                decode(playlist, 16, SAMPLER)
+        assert not select.select([server], [], [], 0)[0]

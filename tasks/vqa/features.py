@@ -1,0 +1,231 @@
+"""The memory-mapped cache of what frozen encoders make of the data.
+
+Sampling is the same in every epoch, so the features are too. Each piece of work has one thread
+and a fixed content, so that a cache which is built again has the same bits on any number of cores.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache as once
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import save_file
+from torch import Tensor
+
+from raytrain.data import cache
+from raytrain.task import Indices, OnProgress
+
+from .backbones import VideoBackbone
+from .fetch import WEIGHTS
+from .frames import Frames
+from .media import Pixels
+from .words import PAD
+
+VERSION = 1
+TEXTS = 64
+"""Encoded at once."""
+Floats: TypeAlias = NDArray[np.float32]
+T = TypeVar("T")
+
+
+class Frozen(NamedTuple):
+    """An encoder, which is loaded only if something is not cached yet."""
+
+    identity: object
+    load: Callable[[], Any]
+    device: torch.device
+
+
+class Features:
+    """Rows of floats, and an index into them."""
+
+    def __init__(self, folder: Path) -> None:
+        stored = json.loads((folder / "features.json").read_text())
+        self.keys: list[str] = stored["keys"]
+        self.index: Indices = np.load(folder / "index.npy")
+        mapped = np.memmap(folder / "features.f32", np.float32, "r")
+        self.rows: Floats = np.asarray(mapped).reshape(-1, *stored["shape"])
+
+    def of_videos(self, files: Indices) -> Floats:
+        """(n,) numbers of files → (n, clips, steps, cells, width)."""
+        return self.rows[self.index[files]]
+
+    def of_texts(self, examples: Indices, tokens: NDArray[np.integer]) -> Floats:
+        """→ (n, choices, words, width). Padding, which the fusion masks, gets the first row."""
+        rows = self.index[examples][..., None] + np.arange(tokens.shape[-1])
+        return self.rows[rows * (tokens != PAD)]
+
+
+@contextmanager
+def _threads(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    count = 1 if device.type == "cuda" else min(16, before, os.cpu_count() or 1)
+    pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)
+        torch.cuda.empty_cache()  # the workers need the room
+
+
+def _write(
+    encode: Callable[[T], Floats],
+    work: Sequence[T],
+    device: torch.device,
+    progress: Callable[[int, int], None],
+    folder: Path,
+) -> tuple[int, ...]:
+    """Append each piece's rows to the file, in order. Returns the shape of a row."""
+    with _threads(device) as pool, (folder / "features.f32").open("wb") as file:
+        for start in range(0, len(work), 64):  # which bounds the memory
+            for done, rows in enumerate(pool.map(encode, work[start : start + 64]), start + 1):
+                file.write(rows.tobytes())
+                progress(done, len(work))
+    return rows.shape[1:]
+
+
+def _describe(folder: Path, shape: Sequence[int], index: Indices, keys: Sequence[str]) -> None:
+    np.save(folder / "index.npy", index)
+    (folder / "features.json").write_text(json.dumps({"shape": shape, "keys": keys}))
+
+
+@torch.no_grad()
+def encode_clips(
+    encoder: VideoBackbone, take: Callable[[Indices], Pixels], rows: Indices
+) -> Tensor:
+    """(clips, frames) rows of one file → (clips, steps, cells, width). Repeats cost nothing."""
+    units = rows.reshape(-1, 1) if encoder.framewise else rows
+    distinct, places = np.unique(units, axis=0, return_inverse=True)
+    device = next(encoder.parameters()).device
+    features: Tensor = encoder(torch.from_numpy(take(distinct)).to(device))
+    return features[places.ravel().tolist()].reshape(len(rows), -1, *features.shape[2:])
+
+
+def _earlier(root: Path, kind: str) -> dict[str, Floats]:
+    """Find files that were encoded for other lists, so that a new file costs only itself."""
+    found: dict[str, Floats] = {}
+    for folder in root.glob(f"{kind}-*"):
+        with suppress(OSError):  # it may be cleaned away meanwhile
+            if folder.suffix != ".partial":
+                features = Features(folder)
+                found |= zip(features.keys, features.rows, strict=True)
+    return found
+
+
+def video_features(
+    frames: Frames,
+    files: Sequence[int],
+    rows: Indices,
+    blank: bool,
+    encoder: Frozen,
+    progress: OnProgress,
+) -> Path:
+    """Cache the features of these files, each seen as its `rows`."""
+    identity, load, device = encoder
+    root = frames.folder.parent
+    kind = f"vqa-seen-{cache.digest(VERSION, identity, device.type, frames.kind)[:8]}"
+    keys = {
+        n: cache.digest(rows[n].shape)
+        if blank
+        else cache.digest(frames.digests[n], (rows[n] - frames.index[n].min()).tolist())
+        for n in files
+    }
+
+    def build(folder: Path) -> None:
+        earlier, distinct = _earlier(root, kind), {key: number for number, key in keys.items()}
+        network = load().to(device) if distinct.keys() - earlier.keys() else None
+
+        def take(wanted: Indices) -> Pixels:
+            return frames.take(wanted) * np.uint8(not blank)
+
+        def encode(key: str) -> Floats:
+            if network is None or key in earlier:
+                return earlier[key][None]
+            return (
+                encode_clips(network, take, rows[distinct[key]] * (not blank)).cpu().numpy()[None]
+            )
+
+        shape = _write(
+            encode, list(distinct), device, lambda *at: progress("Encoding media", *at), folder
+        )
+        places = {key: place for place, key in enumerate(distinct)}
+        index = np.zeros(len(rows), np.int64)
+        index[list(files)] = [places[keys[number]] for number in files]
+        _describe(folder, shape, index, list(distinct))
+
+    return cache.entry(root, kind, (len(rows), keys), build)
+
+
+def video_statistics(entry: Path, files: Sequence[int]) -> Path:
+    """Cache these files' mean of each cell and channel, and one deviation around all of them."""
+
+    def build(folder: Path) -> None:
+        features = Features(entry)
+        each = [features.rows[features.index[number]] for number in files]
+        mean = sum(rows.mean((0, 1), np.float64) for rows in each) / len(each)
+        deviation = np.sqrt(np.mean([np.square(rows - mean).mean() for rows in each]))
+        alike = deviation <= 1e-4 * np.abs(mean).mean()  # so that rounding is not magnified
+        found = {"mean": torch.tensor(mean), "deviation": torch.tensor(1.0 if alike else deviation)}
+        save_file({name: value.float() for name, value in found.items()}, folder / WEIGHTS)
+
+    return cache.entry(entry.parent, "vqa-statistics", (VERSION, entry.name, files), build)
+
+
+def text_features(
+    questions: Path,
+    splits: Sequence[str],
+    encoder: Frozen,
+    progress: OnProgress,
+) -> dict[str, Path]:
+    """Cache a row for each token of each distinct text, by split."""
+    identity, load, device = encoder
+    network = once(lambda: load().to(device))
+
+    def entry(split: str) -> Path:
+        files = [questions / f"{split}.{name}.npy" for name in ("tokens", "firsts")]
+
+        def build(folder: Path) -> None:
+            tokens, firsts = map(np.load, files)
+            _encode_texts(network(), tokens, firsts, device, progress, folder)
+
+        key = (VERSION, identity, device.type, [cache.file_digest(file) for file in files])
+        return cache.entry(questions.parent, "vqa-read", key, build)
+
+    return {split: entry(split) for split in splits}
+
+
+def _encode_texts(
+    network: Any,
+    tokens: NDArray[np.int32],
+    firsts: NDArray[np.int32],
+    device: torch.device,
+    progress: OnProgress,
+    folder: Path,
+) -> None:
+    """Texts of one length go together, so that none is padded."""
+    table = np.dstack([(tokens != PAD).sum(-1), firsts, tokens]).reshape(firsts.size, -1)
+    texts, places = np.unique(table, axis=0, return_inverse=True)  # sorted by length
+    lengths = texts[:, 0]
+    groups = [list(same) for n, same in groupby(range(len(texts)), lengths.__getitem__) if n]
+    work = [same[at : at + TEXTS] for same in groups for at in range(0, len(same), TEXTS)]
+
+    @torch.no_grad()
+    def encode(numbers: list[int]) -> Floats:
+        chosen, length = torch.from_numpy(texts[numbers]).to(device), int(lengths[numbers[0]])
+        segments = (torch.arange(length, device=device) >= chosen[:, 1:2]).long()
+        states: Floats = network(chosen[:, 2 : 2 + length], segments).flatten(0, 1).cpu().numpy()
+        return states
+
+    shape = _write(encode, work, device, lambda *at: progress("Encoding questions", *at), folder)
+    starts = np.cumsum(lengths) - lengths
+    _describe(folder, shape, starts[places.ravel()].reshape(firsts.shape), [])

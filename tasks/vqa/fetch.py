@@ -1,0 +1,137 @@
+"""Fetching a pretrained encoder into the cache, so that workers need no network.
+
+An entry holds the weights, the facts that do not depend on other settings, and the encoder's own
+small files.
+"""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from raytrain.data import cache, hub
+from raytrain.errors import UsageError, listing, quote, suggest
+from raytrain.task import OnProgress
+
+from . import swin
+from .backbones import Facts, is_unused, tower
+from .config import SWINS, LrceModel
+
+VERSION = 1
+WEIGHTS, FACTS, FILES = "weights.safetensors", "facts.json", "files"
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "flipped": False}
+EXAMPLES = {
+    "video": f"facebook/dinov2-small, or one of {', '.join(SWINS)}",
+    "text": "google-bert/bert-base-uncased",
+}
+
+
+def located(model: LrceModel) -> dict[str, str]:
+    """Return the settings that name encoders and weights, with full paths."""
+    found = {}
+    for key in ("video_encoder", "text_encoder"):
+        if name := getattr(model, key):
+            ours = SWINS if key == "video_encoder" else ()
+            found[key] = name if name in ours else hub.locate(f"model.{key}", name)
+            if name not in ours and "/" not in found[key] and (hint := suggest(name, ours)):
+                raise UsageError(f"Unknown model.{key}={quote(name)}.{hint}")
+    if model.video_weights and model.video_weights != swin.RANDOM:
+        if not os.path.isfile(path := os.path.expanduser(model.video_weights)):
+            raise UsageError(f"model.video_weights={quote(model.video_weights)} is not a file.")
+        found["video_weights"] = str(Path(path).resolve())
+    return found
+
+
+def fetch(part: str, model: LrceModel, root: Path, progress: OnProgress) -> Path:
+    """Return the entry of a `located` encoder."""
+    name, source = getattr(model, f"{part}_encoder"), model.video_weights
+    if part == "video" and name in SWINS:
+        file = source not in (None, swin.RANDOM)
+        key: object = (name, cache.stamps([Path(source)]) if source and file else source)
+        load = partial(_swin, name, source)
+    else:
+        key, load = hub.cache_key(name), partial(_from_hub, part, name)
+
+    def build(folder: Path) -> None:
+        progress(f"Fetching {name}", 0, 0)
+        (folder / FILES).mkdir()
+        with torch.random.fork_rng([]):  # what is left random must be the same on every node
+            torch.default_generator.manual_seed(0)
+            network, facts = load(folder / FILES)
+        weights = network.state_dict().items()
+        save_file({name: each.contiguous().clone() for name, each in weights}, folder / WEIGHTS)
+        facts |= {"weights": cache.file_digest(folder / WEIGHTS)}
+        (folder / FACTS).write_text(json.dumps(facts))
+
+    return cache.entry(root, f"vqa-{part}-encoder", (VERSION, key), build)
+
+
+def _swin(name: str, source: str | None, files: Path) -> tuple[nn.Module, Facts]:
+    network = swin.build(name)
+    if source != swin.RANDOM:
+        what = f"model.video_weights={source}" if source else f"torchvision's weights of {name}"
+        remedy = "model.video_weights takes a .pth or .safetensors file, or random."
+        with hub.blamed_on(what, remedy):
+            swin.fill(network, swin.read(Path(source)) if source else swin.download(name), what)
+    return network, {"swin": name, **IMAGENET}
+
+
+def _from_hub(part: str, name: str, files: Path) -> tuple[nn.Module, Facts]:
+    library, key = hub.transformers(), f"model.{part}_encoder"
+    remedy = f"It takes a model such as {EXAMPLES[part]}."
+    with hub.blamed_on(f"{key}={name}", remedy):
+        whole, report = library.AutoModel.from_pretrained(
+            name, dtype="float32", output_loading_info=True, **hub.ONLY_TENSORS
+        )
+        network = tower(whole, part)
+        if network.main_input_name != {"video": "pixel_values", "text": "input_ids"}[part]:
+            raise UsageError(f"{key}={name} is a {whole.config.model_type} model. {remedy}")
+        _check_whole(whole, network, set(report["missing_keys"]), f"{key}={name}")
+        facts = _normalisation(name) if part == "video" else _keep_tokenizer(key, name, files)
+        whole.config.save_pretrained(files)
+    return network, facts
+
+
+def _check_whole(whole: Any, network: Any, missing: set[str], what: str) -> None:
+    """transformers fills a missing tensor at random, which would pass for a pretrained one."""
+    lost = {id(each) for name, each in whole.named_parameters() if name in missing}
+    needed = []
+    for name, parameter in network.named_parameters():
+        if id(parameter) in lost:
+            parameter.data.zero_()
+            needed += [] if is_unused(name) else [name]
+    if needed:
+        raise UsageError(f"{what} has no weights for:{listing(needed, 3)}")
+
+
+def _normalisation(name: str) -> Facts:
+    """Read how the model's processor scales pixels, as a mean and deviation of values to 1."""
+    try:
+        stated, _ = hub.transformers().ImageProcessingMixin.get_image_processor_dict(name)
+    except OSError:
+        return {"swin": None, "guessed": True, **IMAGENET}
+    scale = 255 * stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 255
+    normalised = stated.get("do_normalize", "image_mean" in stated)
+    facts: Facts = {"swin": None, "flipped": bool(stated.get("do_flip_channel_order"))}
+    for key, plain in (("mean", 0.0), ("std", 1.0)):
+        value = stated.get(f"image_{key}") if normalised else plain
+        if value is None:
+            value, facts["guessed"] = IMAGENET[key], True
+        facts[key] = [each / scale for each in (value if isinstance(value, list) else [value] * 3)]
+    return facts
+
+
+def _keep_tokenizer(key: str, name: str, files: Path) -> Facts:
+    tokenizer = hub.fetch_tokenizer(key, name)
+    tokenizer.save_pretrained(files)
+    return {
+        "pad": tokenizer.pad_token_id or 0,
+        "segmented": any(tokenizer("a", "b").get("token_type_ids", ())),
+        "marks": tokenizer.num_special_tokens_to_add(pair=True),
+        "tokens": cache.digest(sorted(tokenizer.get_vocab().items())),
+    }

@@ -1,0 +1,164 @@
+"""Answering new questions with a trained model."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from raytrain.data.tables import as_text
+from raytrain.errors import UsageError
+from raytrain.task import Assets, BadInput, Field, Predictor
+
+from .backbones import VideoBackbone, facts_of
+from .config import VqaConfig
+from .data import Batch, seen_rows
+from .features import encode_clips
+from .media import BadMediaError, Decoded, decode
+from .metrics import whole_counts
+from .model import Lrce
+from .questions import MAX_CHOICES
+from .sampling import clip_indices
+from .sources import read_unanswered
+from .tokens import Reader
+from .vocabulary import Vocabulary
+from .words import UNKNOWN, plain
+
+REQUEST_PIXELS = 1 << 36
+"""In all frames of a request's video: 18 minutes of 1080p. A small file can unpack to far more."""
+GIVES = {
+    "open": (Field("answer"), Field("confidence", "number")),
+    "choice": (Field("answer"), Field("index", "integer"), Field("confidence", "number")),
+    "count": (Field("answer"), Field("count", "number")),
+}
+
+
+class Asked(NamedTuple):
+    media: Path | bytes
+    question: str
+    choices: tuple[str, ...]
+    """As they were written."""
+    name: str = ""
+    """Of the media, in a table."""
+    place: str = ""
+
+
+class Answerer(Predictor[Asked]):
+    """Each question goes through the model alone, so that its neighbours cannot show in it."""
+
+    def __init__(self, config: VqaConfig, model: Lrce, assets: Assets) -> None:
+        self.data = config.data
+        self.model = model
+        self.device = next(model.parameters()).device
+        self.vocabulary = Vocabulary.from_assets(assets)
+        self.reader = Reader(assets, config.data.max_words)
+        self.chunk = config.train.eval_batch_size or config.train.batch_size
+        choices = [Field("choices", many=True)] if model.kind == "choice" else []
+        self.takes = (Field("video", "bytes"), Field("question"), *choices)
+        self.gives = (Field("video", required=False), Field("question"), *GIVES[model.kind])
+        facts = facts_of(assets)
+        needs = (facts[part].get("swin") for part in ("video", "text") if part in facts)
+        self.requires = sorted({"torchvision" if swin else "transformers" for swin in needs})
+
+    def _choices(self, given: Sequence[str]) -> tuple[str, ...]:
+        if self.model.kind != "choice":
+            return ()
+        if sum(map(bool, given)) < 2:
+            raise UsageError("this model picks among choices, and there are fewer than two")
+        if len(given) > MAX_CHOICES:
+            raise UsageError(f"{len(given):,} choices are over the limit of {MAX_CHOICES}")
+        return tuple(given)
+
+    def read(self, path: Path) -> Iterator[Asked | BadInput]:
+        for each in read_unanswered(path, self.data.encoding, self.model.kind == "choice"):
+            try:
+                if each.flaw or each.file is None:
+                    raise UsageError(each.flaw or f"{each.media[:200]} is missing")
+                yield Asked(
+                    each.file, each.text, self._choices(each.written), each.media, each.place
+                )
+            except UsageError as error:
+                yield BadInput(f"{each.place}: {error}")
+
+    def parse(self, request: Mapping[str, Any]) -> Asked:
+        if not (question := as_text(request.get("question"))):
+            raise UsageError("the question is empty")
+        choices = self._choices([as_text(each) for each in request.get("choices", ())])
+        return Asked(bytes(request["video"]), question, choices)
+
+    def example(self) -> dict[str, Any]:
+        Image.new("RGB", (16, 16), "red").save(picture := io.BytesIO(), "PNG")
+        choices = {"choices": ["red", "blue"]} if self.model.kind == "choice" else {}
+        question = " ".join(self.vocabulary.words[:4]) or "What is this?"
+        return {"video": picture.getvalue(), "question": question, **choices}
+
+    def answer(self, inputs: Sequence[Asked]) -> list[dict[str, Any]]:
+        by_media: dict[Path | bytes, list[int]] = {}
+        for number, each in enumerate(inputs):
+            by_media.setdefault(each.media, []).append(number)
+        answers: list[dict[str, Any]] = [
+            {**({"video": each.name} if each.name else {}), "question": each.question}
+            for each in inputs
+        ]
+        for media, numbers in by_media.items():
+            try:
+                video = self._see(self._decode(media))
+            except BadMediaError as error:
+                for number in numbers:
+                    name, place = inputs[number].name, inputs[number].place
+                    subject = f"{place}: {name[:200]}" if name else "the video"
+                    answers[number]["error"] = f"{subject} {error}"
+            else:
+                for number in numbers:
+                    answers[number] |= self._reply(video, inputs[number])
+        return answers
+
+    def _decode(self, media: Path | bytes) -> Decoded:
+        size = self.data.frame_size
+        sampler = partial(clip_indices, length=self.data.clip_frames, scales=self.data.scales)
+        if isinstance(media, bytes):
+            return decode(io.BytesIO(media), size, sampler, REQUEST_PIXELS)
+        try:
+            with media.open("rb") as file:
+                return decode(file, size, sampler)
+        except OSError as error:
+            raise BadMediaError(f"cannot be read ({error.strerror})") from None
+
+    def _see(self, decoded: Decoded) -> Tensor:
+        """→ (1, clips, steps, cells, width)."""
+        [rows] = seen_rows(decoded.clips[None], self.vocabulary, self.data)
+        frames = decoded.frames * np.uint8(self.data.frames != "blank")
+        if isinstance(encoder := self.model.video, VideoBackbone):
+            return encode_clips(encoder, frames.__getitem__, rows)[None]
+        video: Tensor = encoder(torch.from_numpy(frames[rows]).to(self.device))
+        return video[None]
+
+    def _reply(self, video: Tensor, asked: Asked) -> dict[str, Any]:
+        texts = self.reader.read([(asked.question, [plain(each) for each in asked.choices])])
+        tokens, segments = (torch.from_numpy(each).to(self.device) for each in texts.trimmed())
+        nothing = torch.empty(0)
+        [output] = self.model(Batch(nothing, tokens, segments, nothing, video)).double().cpu()
+        if not output.isfinite().all():
+            return {"error": "the model's output for it is not a number"}
+        reply = self._verdict(output, asked.choices)
+        if self.vocabulary.words and (tokens <= UNKNOWN).all():
+            reply["warning"] = "the model knows none of its words"
+        return reply
+
+    def _verdict(self, output: Tensor, choices: Sequence[str]) -> dict[str, Any]:
+        if self.model.kind == "count":
+            [answer] = whole_counts([output.item()], self.vocabulary)
+            return {"answer": answer, "count": round(output.item(), 4)}
+        if choices:
+            output = output.masked_fill(torch.tensor([not each for each in choices]), -torch.inf)
+        best = int(output.argmax())
+        return {
+            "answer": (choices or self.vocabulary.answers)[best],
+            **({"index": best} if choices else {}),
+            "confidence": round(output.softmax(0)[best].item(), 4),
+        }
