@@ -1,74 +1,276 @@
-"""The command that uses a trained model: predict."""
+"""The commands that use a trained model: evaluate, predict and export."""
+
+from __future__ import annotations
 
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from raytrain.cli.options import settings_argument
-from raytrain.cli.output import echo, printable, written
+from raytrain.cli.asking import Spelled, WithFields, is_setting, record_of, regular_file
+from raytrain.cli.new import new
+from raytrain.cli.options import settings_argument, storage_option
+from raytrain.cli.output import (
+    columns,
+    duration,
+    echo,
+    echo_json,
+    json_option,
+    metrics_table,
+    printable,
+    stdout_reserved,
+    written,
+)
 from raytrain.errors import UsageError
 
+if TYPE_CHECKING:
+    from raytrain.engine.group import Group
+    from raytrain.engine.inference import Trained
+    from raytrain.launch.team import Team
+
 ERRORS_SHOWN = 20
+FORMATS = ("lines", "jsonl", "json", "csv", "tsv", "parquet")
+SUFFIXES = {"ndjson": "jsonl", "pq": "parquet", **{name: name for name in FORMATS}}
+UNWRITABLE = ("xlsx", "xls", "ods", "gz", "zip")
+
+workers_option = click.option(
+    "--workers", type=click.IntRange(1), help="Number of workers.  [default: 1]"
+)
+checkpoint_option = click.option(
+    "--checkpoint", default="best", show_default=True, metavar="best|last|STEP"
+)
 
 
-@contextmanager
-def _input(name: str) -> Iterator[Path]:
-    """Yield a regular file. A pipe is copied to one, since readers look at a file's start twice."""
-    path = Path(os.path.expanduser(name))
-    if name != "-" and not (os.path.exists(path) and (path.is_fifo() or path.is_char_device())):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "input")
-        with click.open_file(name, "rb") as source, copy.open("wb") as file:
-            shutil.copyfileobj(source, file)
-        try:
-            yield copy
-        except UsageError as error:
-            shown = "standard input" if name == "-" else name
-            raise UsageError(str(error).replace(str(copy), shown)) from None
+def _team(workers: int | None) -> Team:
+    """Under torchrun, only rank 0 comes back from here."""
+    from raytrain.launch.team import Team
+
+    if (team := Team(workers)).rank:
+        raise click.exceptions.Exit(team.follow())
+    return team
+
+
+def _scores_text(summary: Mapping[str, Any]) -> str:
+    steps, split = summary["checkpoint_steps"], summary["split"]
+    weights = f"{'the mean of steps' if steps[1:] else 'step'} {', '.join(map(str, steps))}"
+    data = "synthetic data (the built-in sample)" if summary["synthetic"] else summary["data"]
+    return "\n".join(
+        [
+            f"{summary['run']}, {weights}, on {summary['examples'][split]:,} {split} examples"
+            + (f" of {data}:" if data else ":"),
+            metrics_table(summary["metrics"]),
+            *(f"  {name}: {text}" for name, text in summary["protocol"].items()),
+            f"Time: {duration(summary['seconds']['total'])} in all.",
+        ]
+    )
 
 
 @click.command()
 @click.argument("run")
-@click.argument("source", metavar="INPUT")
 @settings_argument
-@click.option("-o", "--output", metavar="FILE", help="Write the lines here instead of printing.")
-def predict(run: str, source: str, settings: tuple[str, ...], output: str | None) -> int:
-    """Print one line for each input of a file (- is stdin), from a run's best model.
+@click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test]")
+@click.option("--data", metavar="PATH", help="Score this labelled data, and not the run's own.")
+@checkpoint_option
+@workers_option
+@storage_option
+@json_option
+@click.pass_obj
+def evaluate(
+    started: float,
+    run: str,
+    settings: tuple[str, ...],
+    split: str | None,
+    data: str | None,
+    checkpoint: str,
+    workers: int | None,
+    as_json: bool,
+) -> None:
+    """Score a run's checkpoint on a split or on new data. The run stays as it is.
+
+    \b
+    raytrain evaluate vqa-7f3a --split val --checkpoint last
+    raytrain evaluate translation-7f3a --data news.tsv decode.beam=1 --workers 2
+    """
+    from raytrain.cli.display import Display
+    from raytrain.resolve import parse_overrides
+    from raytrain.runs import home
+
+    found, changes = home.find(run), parse_overrides(settings)
+    with stdout_reserved(as_json), _team(workers) as team, Display(stderr=True) as display:
+        from raytrain.launch import scoring
+
+        choice = scoring.Choice(split, data, checkpoint, changes)
+        summary = scoring.evaluate(found, choice, team, display, started)
+    echo(_scores_text(summary), err=as_json)
+    if as_json:
+        echo_json(summary)
+
+
+def _format(output: str | None, wanted: str | None) -> str:
+    suffix = Path(output or "").suffix.lower()[1:]
+    if not wanted and suffix in UNWRITABLE:
+        raise UsageError(f"-o cannot write .{suffix}. Choose .csv, .tsv, .jsonl or .parquet.")
+    if wanted == "parquet" and output in (None, "-") and sys.stdout.isatty():
+        raise UsageError("Parquet is not for a terminal. Name a file with -o.")
+    return wanted or SUFFIXES.get(suffix, "lines")
+
+
+@contextmanager
+def _output(name: str | None) -> Iterator[IO[bytes]]:
+    """Whatever a task prints goes to stderr, so that stdout holds only answers."""
+    if name not in (None, "-"):
+        with written(name) as file, stdout_reserved(True):
+            yield file
+    else:
+        with os.fdopen(os.dup(1), "wb") as file, stdout_reserved(True):
+            yield file
+
+
+def _told(answers: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Pass the answers on, and show the user those with a problem."""
+    problems = errors = number = 0
+    for number, answer in enumerate(answers, 1):
+        yield answer
+        if problem := answer.get("error") or answer.get("warning"):
+            problems, errors = problems + 1, errors + bool(answer.get("error"))
+            if problems <= ERRORS_SHOWN:
+                echo(f"Warning: input {number:,}: {problem}", err=True)
+    if problems > ERRORS_SHOWN:
+        echo(f"Warning: {problems - ERRORS_SHOWN:,} more inputs had problems.", err=True)
+    if errors:
+        echo(f"Warning: {errors:,} of {number:,} inputs have an error for an answer.", err=True)
+
+
+def _answers(
+    trained: Trained, group: Group, path: Path | None, spelled: Spelled
+) -> Iterable[dict[str, Any]]:
+    """A bad row of a file is answered in its place. A bad input in options is a mistake."""
+    if path and not spelled:
+        return trained.answer(trained.predictor.read(path), group)
+    record = record_of(spelled, trained.predictor.takes, path)
+    [answer] = trained.answer([trained.request(record, files=True)], group)
+    if error := answer.get("error"):
+        raise UsageError(f"The input cannot be answered: {error}")
+    return [answer]
+
+
+def _write(answers: Iterable[dict[str, Any]], trained: Trained, form: str, file: IO[bytes]) -> None:
+    from raytrain.data.writing import WRITERS
+
+    if form != "lines":
+        WRITERS[form](answers, trained.predictor.gives, file)
+        return
+    terminal = file.isatty()
+    for line in map(trained.predictor.line, answers):
+        file.write(f"{printable(line) if terminal else line}\n".encode(errors="replace"))
+        file.flush()
+
+
+@click.command(cls=WithFields, options_metavar="[OPTIONS] [--FIELD VALUE]...")
+@click.argument("run")
+@click.argument("source", metavar="[INPUT]", required=False)
+@settings_argument
+@click.option("-o", "--output", metavar="FILE", help="Write here, as its name says, like x.csv.")
+@click.option("--format", "form", type=click.Choice(FORMATS), help="[default: by -o, or lines]")
+@checkpoint_option
+@workers_option
+@storage_option
+def predict(
+    run: str,
+    source: str | None,
+    settings: tuple[str, ...],
+    output: str | None,
+    form: str | None,
+    checkpoint: str,
+    workers: int | None,
+    spelled: Spelled,
+) -> None:
+    """Answer each input of a file (- is stdin), or one that is given as the model's fields.
+
+    RUN may also be the folder of an export.
 
     \b
     raytrain predict translation-7f3a sentences.txt predict.beam=1
-    raytrain predict recommendation-7f3a users.txt -o lists.jsonl
+    raytrain predict recommendation-7f3a users.txt -o lists.csv --workers 2
+    raytrain predict vqa-7f3a --video clip.mp4 --question "What moves?"
+    """
+    from raytrain.resolve import parse_overrides
+
+    if source and is_setting(source):
+        source, settings = None, (source, *settings)
+    changes, form = parse_overrides(settings), _format(output, form)
+    if output and source not in (None, "-") and _real(output) == _real(source or ""):
+        raise UsageError(f"-o {output} would replace the input.")
+    with _team(workers) as team, _output(output) as file, regular_file(source) as path:
+        from raytrain.engine.inference import Trained
+        from raytrain.engine.saved import Saved
+
+        saved = Saved.find(run, changes, checkpoint)
+        group = team.begin(saved)
+        for warning in team.warnings:
+            echo(f"Warning: {warning}", err=True)
+        trained = Trained(saved, device=group.device)
+        del saved  # its copy of the weights
+        _write(_told(_answers(trained, group, path, spelled)), trained, form, file)
+
+
+def _real(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name))
+
+
+@click.command()
+@click.argument("run")
+@settings_argument
+@click.option("-o", "--output", metavar="DIR", help="The model's folder.  [default: RUN-model]")
+@click.option("--register", "name", metavar="NAME", help="Also put it in MLflow's registry.")
+@checkpoint_option
+@storage_option
+@json_option
+def export(
+    run: str,
+    settings: tuple[str, ...],
+    output: str | None,
+    name: str | None,
+    checkpoint: str,
+    as_json: bool,
+) -> None:
+    """Write a run's model as a self-contained MLflow model.
+
+    \b
+    raytrain export vqa-7f3a -o model
+    raytrain export translation-7f3a predict.beam=1 --register en-de
     """
     from raytrain.resolve import parse_overrides
     from raytrain.runs import home
-    from raytrain.search.ranking import standing_for
 
-    found, changes = standing_for(home.find(run)), parse_overrides(settings)
-    if output and source != "-" and os.path.realpath(output) == os.path.realpath(source):
-        raise UsageError(f"-o {output} would replace the input.")
-    failed = 0
-    with written(output) as file, _input(source) as path:
-        from raytrain.engine.inference import Trained
+    found, changes = home.find(run), parse_overrides(settings)
+    if output and "://" in output:
+        raise UsageError("-o takes a folder on this machine. Copy it from there, or --register it.")
+    folder = Path(_real(output or f"{found.name}-model"))
+    with stdout_reserved(as_json):
+        from raytrain.tracking import export as exporting
 
-        trained, terminal = Trained(found, changes), file.isatty()
-        for number, answer in enumerate(trained.answers(path), 1):
-            line = trained.predictor.line(answer)
-            file.write(f"{printable(line) if terminal else line}\n".encode(errors="replace"))
-            file.flush()
-            if problem := answer.get("error") or answer.get("warning"):
-                failed += 1
-                if failed <= ERRORS_SHOWN:
-                    echo(f"Warning: input {number:,}: {problem}", err=True)
-    if failed > ERRORS_SHOWN:
-        echo(f"Warning: {failed - ERRORS_SHOWN:,} more inputs had problems.", err=True)
-    return 0
+        if name is not None:
+            exporting.check_name(name)
+        exporting.export(found, folder, changes, checkpoint)
+        uri = exporting.register(found, folder, name) if name else None
+    shown = shlex.quote(output or folder.name)
+    lines = [
+        f"Exported {found.name} to {folder}" + (f", and registered it as {uri}." if uri else ".")
+    ]
+    commands = [
+        (f"mlflow models serve -m {shown} --env-manager local -p 5001", "answer over HTTP"),
+        (f"raytrain predict {shown} INPUT", "answer a file"),
+    ]
+    echo("\n".join([*lines, "Next:", columns(commands, "  ")]), err=as_json)
+    if as_json:
+        about = {"run": found.name, "task": found.identity.task}
+        echo_json(about | {"path": str(folder), "registered": uri})
 
 
-COMMANDS = (predict,)
+COMMANDS = (evaluate, predict, export, new)

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -95,12 +97,22 @@ def absent(value: Any) -> bool:
 
 
 def checked(
-    fields: Iterable[Field], record: Mapping[str, Any], mark: numbers.Mark = "point"
+    fields: Iterable[Field],
+    record: Mapping[str, Any],
+    mark: numbers.Mark = "point",
+    *,
+    blanks: bool = False,
 ) -> dict[str, Any]:
-    """Return the fields' values, without those that are absent, or raise UsageError."""
+    """Return the fields' values, without those that are absent, or raise UsageError.
+
+    An empty cell is absent. With `blanks`, it is a value where a text is required.
+    """
     typed = {}
     for field in fields:
-        if absent(value := record.get(field.name)):
+        value = record.get(field.name)
+        if blanks and isinstance(value, str) and field == Field(field.name, "text"):
+            typed[field.name] = _one(field, value, mark)
+        elif absent(value):
             if field.required:
                 raise UsageError(f"{field.name} is missing.")
         elif field.many:
@@ -108,6 +120,30 @@ def checked(
         else:
             typed[field.name] = _one(field, value, mark)
     return typed
+
+
+def read_media(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            huge = os.fstat(file.fileno()).st_size > MAX_MEDIA
+            data = b"" if huge else file.read(MAX_MEDIA + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    if huge or len(data) > MAX_MEDIA:
+        raise UsageError(f"{path} is larger than the limit of {MAX_MEDIA >> 20:,} MB.")
+    return data
+
+
+def with_files(fields: Iterable[Field], record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Put its bytes in place of each `Path` that stands for media. Text is never taken for one."""
+
+    def read(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(read, value))
+        return read_media(value) if isinstance(value, Path) else value
+
+    media = {each.name: read(record.get(each.name)) for each in fields if each.kind == "bytes"}
+    return {**record, **media} if media else record
 
 
 def fields_of(records: Iterable[Mapping[str, Any]]) -> list[Field]:

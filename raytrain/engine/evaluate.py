@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +13,17 @@ from torch import Tensor, nn
 from raytrain.engine.group import Group
 from raytrain.engine.loading import ahead, autocast, to_device
 from raytrain.engine.plan import derive_seed
+from raytrain.engine.saved import Saved
 from raytrain.errors import RaytrainError
-from raytrain.task import AnyTask, Dataset
+from raytrain.task import AnyTask, Dataset, OnProgress
+
+
+class Portion(NamedTuple):
+    """The first examples of a prepared split."""
+
+    folder: Path
+    split: str
+    examples: int
 
 
 def predict_split(
@@ -55,6 +65,20 @@ def predict_split(
     if len(tables) < len(starts):
         return None
     return pa.concat_tables([tables[start] for start in starts], promote_options="permissive")
+
+
+def predict_portion(
+    saved: Saved, portion: Portion, group: Group, progress: OnProgress = lambda *_: None
+) -> tuple[Dataset, pa.Table | None]:
+    """Like `predict_split`, outside training. Also returns the split."""
+    data = saved.task.open(portion.folder, portion.split)
+
+    def tell() -> bool:
+        progress("Scoring batches", group.pulse.done, group.pulse.total)
+        return False
+
+    model = saved.model(group.device)
+    return data, predict_split(saved.task, model, data, portion.examples, group, tell)
 
 
 def _table(columns: Mapping[str, Any], rows: int) -> pa.Table:

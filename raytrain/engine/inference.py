@@ -1,63 +1,140 @@
-"""Answering new inputs with a run's best weights."""
+"""Answering new inputs with a trained model: one answer for each, in order, on any ranks."""
 
-from collections.abc import Iterator, Mapping
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import torch
-from safetensors.torch import load_file
+import torch.distributed as dist
 
-from raytrain import memory, registry
-from raytrain.config import resumable, values
-from raytrain.engine.initial import new_model
+from raytrain.data.records import checked, plain, with_files
+from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast
+from raytrain.engine.plan import derive_seed
+from raytrain.engine.saved import Changes, Saved
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.runs.checkpoints import WEIGHTS
 from raytrain.runs.run import Run
-from raytrain.task import AnyTask
+from raytrain.task import BadInput
+
+Answer: TypeAlias = dict[str, Any]
+Chunk: TypeAlias = tuple[int, list[Any]]
+"""Its number, and its inputs."""
 
 
-def _task(run: Run, changes: Mapping[str, Any]) -> AnyTask:
-    before = registry.configure(run.settings())
-    if changes.get("task", run.identity.task) != run.identity.task:
-        raise UsageError(f"task cannot change: {run.name} is a {run.identity.task} run.")
-    task = registry.configure(values(before.config) | dict(changes))
-    old, free = values(before.config), resumable(task.settings)
-    fixed = [k for k, value in values(task.config).items() if k not in free and value != old.get(k)]
-    if fixed:
-        raise UsageError(f"{', '.join(fixed)} cannot change: the model was trained with it.")
-    return task
+def _finite(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _as_json(answer: Mapping[str, Any]) -> Answer:
+    own = {name: plain(value) for name, value in answer.items()}
+    if broken := [name for name, value in own.items() if not _finite(value)]:
+        return {"error": f"the model's {broken[0]} is not a finite number."}
+    return own
+
+
+def _deal(group: Group, chunks: Sequence[Chunk | None]) -> Chunk | None:
+    """Give each rank one of rank 0's chunks."""
+    own: list[Any] = [None]
+    with group.waiting():
+        dist.scatter_object_list(own, list(chunks) if group.leader else None)
+    chunk: Chunk | None = own[0]
+    return chunk
+
+
+def _device(wanted: str) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise UsageError("train.device=cuda, and this machine has no GPU.")
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 class Trained:
-    """A run's best model, ready to answer. It needs neither the training data nor the cache."""
+    """A model that is ready to answer. It needs neither the training data nor the cache."""
 
-    def __init__(self, run: Run, changes: Mapping[str, Any]) -> None:
-        task = _task(run, changes)
-        self.train = task.config.train
-        if (best := run.best()) is None:
-            raise UsageError(f"{run.name} has no checkpoint yet.")
-        if damage := best.damage(WEIGHTS):
-            raise RaytrainError(damage)
-        if changes.get("train.device") == "cuda" and not torch.cuda.is_available():
-            raise UsageError("train.device=cuda, and this machine has no GPU.")
-        cuda = self.train.device != "cpu" and torch.cuda.is_available()
-        self.device = torch.device("cuda" if cuda else "cpu")
-        if self.train.threads:
-            torch.set_num_threads(self.train.threads)
-        assets = run.assets()
-        model = new_model(task, assets)
-        model.load_state_dict(load_file(best.weights))
-        self.predictor = task.predictor(model.to(self.device).eval(), assets)
-        memory.tune_for_training()
+    def __init__(
+        self, source: Run | Saved, changes: Changes = None, device: torch.device | None = None
+    ) -> None:
+        """`changes` are for a run, whose best checkpoint is then taken."""
+        saved = source if isinstance(source, Saved) else Saved.of(source, changes)
+        self.task, self.train = saved.task, saved.task.config.train
+        self.device = device or _device(self.train.device)
+        self.module = saved.model(self.device)
+        self.predictor = saved.task.predictor(self.module, saved.assets)
 
-    def answers(self, path: Path) -> Iterator[Mapping[str, Any]]:
+    @classmethod
+    def load(
+        cls,
+        reference: str | os.PathLike[str],
+        changes: Changes = None,
+        checkpoint: str | int = "best",
+    ) -> Self:
+        """Load a run's model, by the run's name or path, or an export's, by its folder."""
+        return cls(Saved.find(str(reference), changes, checkpoint))
+
+    def predict(self, records: Iterable[Any]) -> list[Answer]:
+        """Return an answer for each record, in order. That of a bad one holds its `error`.
+
+        A record is a dict of the model's fields, or just the first field's value. Media are bytes,
+        or a `Path` to read them from. A pandas DataFrame stands for its rows.
+        """
+        if isinstance(records, str | bytes | Mapping | Path):
+            raise UsageError("predict takes a list of inputs. Put a single one in brackets.")
+        rows = records.to_dict("records") if hasattr(records, "columns") else records  # type: ignore[attr-defined]
+        return list(self.answer(self.request(each, files=True) for each in rows))
+
+    def request(self, record: Any, *, files: bool = False) -> Any:
+        """Return a request's input, or a BadInput. Only with `files` is a `Path` in it read."""
+        takes = self.predictor.takes
+        if takes and not isinstance(record, Mapping):
+            record = {takes[0].name: record}
+        try:
+            typed = checked(takes, with_files(takes, record) if files else record, blanks=True)
+            return self.predictor.parse(typed)
+        except UsageError as error:
+            return BadInput(str(error))
+
+    def answers(self, path: Path) -> Iterator[Answer]:
         """Yield one answer for each input of a file, in order."""
-        inputs = iter(self.predictor.read(path))
-        while chunk := list(islice(inputs, self.predictor.chunk)):
-            with torch.no_grad(), autocast(self.device, self.train.precision):
-                answers = self.predictor.answer(chunk)
-            if len(answers) != len(chunk):
-                raise RaytrainError(f"The task answered {len(answers)} of {len(chunk)} inputs.")
-            yield from answers
+        return self.answer(self.predictor.read(path))
+
+    def answer(self, inputs: Iterable[Any], group: Group | None = None) -> Iterator[Answer]:
+        """Rank 0 deals out chunks, the same on any number of ranks, while the others `assist`."""
+        rest = iter(inputs)
+        chunks = enumerate(iter(lambda: list(islice(rest, self.predictor.chunk)), []))
+        if group is None or group.size == 1:
+            for chunk in chunks:
+                yield from self._answer(*chunk)
+            return
+        while dealt := list(islice(chunks, group.size)):
+            own = _deal(group, dealt + [(0, [])] * (group.size - len(dealt)))
+            assert own
+            for part in group.gather(self._answer(*own)):
+                yield from part
+        _deal(group, [None] * group.size)
+
+    def assist(self, group: Group) -> None:
+        while own := _deal(group, ()):
+            group.gather(self._answer(*own))
+
+    def _answer(self, number: int, inputs: list[Any]) -> list[Answer]:
+        good = [each for each in inputs if not isinstance(each, BadInput)]
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with (
+            torch.no_grad(),
+            autocast(self.device, self.train.precision),
+            torch.random.fork_rng(devices=gpus),
+        ):
+            torch.default_generator.manual_seed(seed := derive_seed("predict", number))
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            answers = self.predictor.answer(good) if good else []
+        if len(answers) != len(good):
+            raise RaytrainError(f"The task answered {len(answers)} of {len(good)} inputs.")
+        rest = map(_as_json, answers)
+        return [
+            {"error": each.reason} if isinstance(each, BadInput) else next(rest) for each in inputs
+        ]

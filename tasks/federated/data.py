@@ -48,6 +48,10 @@ def pad_texts(words: NDArray[np.integer], spans: Indices) -> Indices:
     return np.where(places < ends, words[np.minimum(places, ends - 1)], PAD).astype(np.int64)
 
 
+def has_training(folder: Path) -> bool:
+    return (folder / "train.labels.npy").exists()
+
+
 class Examples(Dataset):
     def __init__(self, folder: Path, split: str, data: LabelledData) -> None:
         self.folder = folder

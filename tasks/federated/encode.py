@@ -94,7 +94,7 @@ def number_texts(texts: Texts, schema: Schema, data: LabelledData) -> dict[str, 
     return {"words": np.array(run), "inputs": spans}
 
 
-def _write_split(part: Part, name: str, schema: Schema, data: LabelledData, folder: Path) -> None:
+def write_split(part: Part, name: str, schema: Schema, data: LabelledData, folder: Path) -> None:
     inputs = part.inputs
     arrays = number_texts(inputs, schema, data) if isinstance(inputs, list) else {"inputs": inputs}
     numbers = {label: number for number, label in enumerate(schema.classes)}
@@ -127,7 +127,7 @@ def encode(
         schema = Schema(kind, shape, classes, mean, spread, source.columns, decimal=source.decimal)
     for done, (name, part) in enumerate(splits.items()):
         progress("Encoding the splits", done, len(splits) if schema.kind == "text" else 0)
-        _write_split(part, name, schema, data, folder)
+        write_split(part, name, schema, data, folder)
     (folder / FILE).write_bytes(schema.to_assets()[FILE])
     # The same numbers are the same data, whichever mark they were written with.
     assets = replace(schema, decimal=None).to_assets()[FILE]

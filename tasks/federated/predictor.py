@@ -1,15 +1,18 @@
 """Classifying new inputs with a trained model."""
 
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from raytrain.engine.loading import to_device
-from raytrain.task import Predictor
+from raytrain.errors import UsageError
+from raytrain.task import Field, Predictor
 
 from .config import FederatedConfig
 from .data import pad_texts
@@ -20,22 +23,60 @@ from .schema import Schema
 from .words import FIRST
 
 
+def _takes(schema: Schema) -> list[Field]:
+    if schema.kind == "images":
+        return [Field("image", "bytes")]
+    if schema.kind == "text":
+        return list(
+            map(Field, schema.columns or (["text"], ["text1", "text2"])[schema.shape[0] - 1])
+        )
+    return [Field(name, "number") for name in schema.columns] or [Field("values", "number", True)]
+
+
 class Classifier(Predictor[Input]):
     def __init__(self, config: FederatedConfig, model: nn.Module, schema: Schema) -> None:
         self.config = config
         self.model = model
         self.schema = schema
         self.chunk = config.train.eval_batch_size or config.train.batch_size
+        self.sureness = "margin" if config.federated.loss == "hinge" else "probability"
+        self.takes = _takes(schema)
+        self.gives = (Field("input"), Field("label"), Field(self.sureness, "number"))
 
     def read(self, path: Path) -> Iterator[Input]:
         return unlabelled.read(path, self.schema, self.config.data)
 
+    def parse(self, request: Mapping[str, Any]) -> Input:
+        schema, values = self.schema, [request[each.name] for each in self.takes]
+        if schema.kind == "images":
+            return Input(None, values[0])
+        if schema.kind == "text":
+            empty = [each.name for each in self.takes if not request[each.name]]
+            return Input(None, f"{empty[0]} is empty" if empty else tuple(values))
+        if len(numbers := np.array(values, np.float32).ravel()) != schema.shape[0]:
+            raise UsageError(f"the model takes {schema.shape[0]:,} values, not {len(numbers):,}.")
+        return Input(None, numbers)
+
+    def example(self) -> dict[str, Any]:
+        schema = self.schema
+        if schema.kind == "images":
+            Image.linear_gradient("L").resize((16, 16)).save(file := io.BytesIO(), "PNG")
+            return {"image": file.getvalue()}
+        if schema.kind == "text":
+            return {each.name: "a text to classify" for each in self.takes}
+        return {each.name: [0.0] * schema.shape[0] if each.many else 0.0 for each in self.takes}
+
     def answer(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
-        usable = [each.value for each in inputs if not isinstance(each.value, str)]
+        values = [
+            unlabelled.pixels(value, self.schema) if isinstance(value, Path | bytes) else value
+            for _, value in inputs
+        ]
+        usable = [value for value in values if not isinstance(value, str)]
         verdicts = iter(self._classify(usable) if usable else ())
         return [
-            {"input": place, **({"error": value} if isinstance(value, str) else next(verdicts))}
-            for place, value in inputs
+            ({"input": place} if place else {})
+            | ({"error": value} if isinstance(value, str) else next(verdicts))
+            for (place, _), value in zip(inputs, values, strict=True)
         ]
 
     def _batch(self, values: list[Any]) -> Tensor:
@@ -48,10 +89,8 @@ class Classifier(Predictor[Input]):
         """A hinge loss trains no probabilities, so its answers give the lead over the runner-up."""
         batch, device = self._batch(values), next(self.model.parameters()).device
         scores = self.model(to_device(batch, device, self.config.train.precision)).double().cpu()
-        if self.config.federated.loss == "hinge":
-            name, sureness = "margin", -scores.topk(2).values.diff()[:, 0]
-        else:
-            name, sureness = "probability", scores.softmax(1).amax(1)
+        hinge = (name := self.sureness) == "margin"
+        sureness = -scores.topk(2).values.diff()[:, 0] if hinge else scores.softmax(1).amax(1)
         for example, row, sure in zip(batch, scores, sureness.tolist(), strict=True):
             if not row.isfinite().all():
                 yield {"error": "its values are too large for the model"}

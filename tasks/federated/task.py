@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.engine.group import Group
-from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import metrics, report
 from .config import FederatedConfig
-from .data import UNSEEN, Batch, Examples
+from .data import UNSEEN, Batch, Examples, has_training
 from .encode import VECTORS
 from .models.choice import build
 from .models.text import GAIN
+from .newdata import prepare_new
 from .partition import Clients
 from .predictor import Classifier
 from .prepare import clients_of, prepare
@@ -39,6 +40,7 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         "train.eval_batch_size": 256,
         "checkpoint.every": 100,
     }
+    adjustable = ("data.label", "data.decimal", "data.encoding", "data.on_bad")
     _train: Examples
     """Its clients are needed beside every split. The engine opens it first."""
 
@@ -49,8 +51,13 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         return prepare(self.config, cache, progress)
 
+    def prepare_new(
+        self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
+    ) -> NewData:
+        return prepare_new(self.config.data, path, split, assets, cache, progress)
+
     def open(self, folder: Path, split: str) -> Examples:
-        if split == "train" or not hasattr(self, "_train"):
+        if split == "train" or (not hasattr(self, "_train") and has_training(folder)):
             self._train = Examples(folder, "train", self.config.data)
         return self._train if split == "train" else Examples(folder, split, self.config.data)
 
@@ -81,13 +88,16 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
     def score(self, data: Examples, predictions: pa.Table) -> dict[str, float]:
         labels = data.labels[: len(predictions)]
         right = metrics.column(predictions, "output") == labels
+        loss = metrics.column(predictions, "loss").sum() / max(1, (labels != UNSEEN).sum())
+        if not has_training(data.folder):  # new data, which has no clients
+            return {"accuracy": right.mean(), "loss": loss}
         if self.config.federated.partition == "user" and data.users is not None:
             accuracies = metrics.accuracy_by_user(data.users[: len(labels)], right)
         else:
             accuracies = metrics.accuracy_by_mix(self.clients, labels, right)
         return {
             "accuracy": right.mean(),
-            "loss": metrics.column(predictions, "loss").sum() / max(1, (labels != UNSEEN).sum()),
+            "loss": loss,
             **metrics.spread(accuracies),
             "baseline/majority": (labels == np.bincount(self._train.labels).argmax()).mean(),
         }

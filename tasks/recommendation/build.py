@@ -34,7 +34,7 @@ def _renumber(codes: NDArray[np.int32], ids: pa.Array) -> tuple[NDArray[np.int32
     return (used.cumsum(dtype=np.int32) - 1)[codes], ids.filter(pa.array(used)).to_pylist()
 
 
-def _labels(rows: Interactions, threshold: float | None) -> NDArray[np.float32]:
+def labels_of(rows: Interactions, threshold: float | None) -> NDArray[np.float32]:
     if rows.rating is None:
         raise UsageError(
             "eval.mode=labelled needs ratings or labels, and the data has none. "
@@ -50,7 +50,7 @@ def _pack(rows: Interactions, data: InteractionData, labelled: bool) -> dict[str
     order = stable_order(group)
     starts = np.append(0, np.bincount(group, minlength=4 * len(user_ids)).cumsum())
     edges = np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]])
-    labels = {"label": _labels(rows, data.threshold)[order]} if labelled else {}
+    labels = {"label": labels_of(rows, data.threshold)[order]} if labelled else {}
     return Catalogue.pack(user_ids, item_ids, edges=edges, item=item[order], **labels)
 
 

@@ -1,6 +1,6 @@
 """Recommending for the users, or the histories, of a file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from raytrain.engine.loading import to_device
-from raytrain.errors import quote
-from raytrain.task import Indices, Predictor
+from raytrain.errors import UsageError, quote
+from raytrain.task import BadInput, Field, Indices, Predictor
 
 from . import ranking
 from .catalogue import CONTEXT, TEST, TRAIN
@@ -24,9 +24,16 @@ from .requests import Request, read_requests
 class Recommendations(Predictor[Request]):
     """A user's history is all that the run's data has of them, held-out rows included."""
 
+    takes = (Field("user", required=False), Field("history", many=True, required=False))
+    gives = (
+        *(Field("user"), Field("items", many=True), Field("scores", "number", many=True)),
+        Field("fallback", "boolean"),
+    )
+
     def __init__(self, model: Recommender, config: RecommendationConfig) -> None:
         self.model, self.config, self.catalogue = model, config, model.catalogue
         self.k = min(config.predict.k, self.catalogue.items)
+        self.chunk = config.train.eval_batch_size or config.train.batch_size
 
     @cached_property
     def users(self) -> dict[str, int]:
@@ -36,8 +43,19 @@ class Recommendations(Predictor[Request]):
     def items(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.catalogue.item_ids)}
 
-    def read(self, path: Path) -> Iterable[Request]:
+    def read(self, path: Path) -> Iterable[Request | BadInput]:
         return read_requests(path, self.config, self.users, self.items)
+
+    def parse(self, request: Mapping[str, Any]) -> Request:
+        if not request:
+            raise UsageError("there is neither a user nor a history.")
+        return Request(request.get("user"), request.get("history"))
+
+    def example(self) -> dict[str, Any]:
+        catalogue = self.catalogue
+        if self.model.reads == "user":
+            return {"user": catalogue.user_ids[0]}
+        return {"history": [catalogue.item_ids[item] for item in catalogue.by_popularity[:2]]}
 
     def _history(self, request: Request) -> Indices:
         catalogue = self.catalogue
@@ -72,7 +90,7 @@ class Recommendations(Predictor[Request]):
                 model, model.encode(query), self._hidden(histories), self.k
             )
         return items.tolist(), (
-            model.estimates(scores) if self.config.labelled else scores
+            model.estimates(scores) if self.catalogue.label is not None else scores
         ).tolist()
 
     def _listing(self, items: Sequence[int], scores: Sequence[float]) -> dict[str, Any]:

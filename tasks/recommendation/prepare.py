@@ -95,7 +95,7 @@ def _metrics(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
     return [*names, "loss"] if models.load(config.model.name).objective(config.model) else names
 
 
-def _protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, str]:
+def protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, str]:
     evaluation, sequences = config.eval, models.load(config.model.name).reads == "sequence"
     if config.labelled:
         threshold, labels = config.data.threshold, "0 or 1" if catalogue.binary else "the ratings"
@@ -186,6 +186,6 @@ def prepare(config: RecommendationConfig, home: Path) -> Prepared:
             *_unused_by_split(config.data),
         ],
         settings=_settings(config, sizes),
-        protocol=account.protocol | _protocol(config, catalogue),
+        protocol=account.protocol | protocol(config, catalogue),
         own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,
     )

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain.data.columns import BLANKS, plain_name
-from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, as_text, column_name, read_table
+from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, Row, as_text, column_name, read_table
 from raytrain.data.text import open_bytes, read_text, split_lines
 from raytrain.errors import UsageError, quote
+from raytrain.task import BadInput
 
 from .config import RecommendationConfig
 from .histories import parse_history
@@ -25,24 +26,30 @@ class Request(NamedTuple):
     """Oldest first. It stands in for the history that the run has."""
 
 
+def _request(row: Row, user: str, history: str, items: Container[str]) -> Request:
+    """Raises ValueError, with words for the user."""
+    if row.fault:
+        raise ValueError(row.fault)
+    if isinstance(name := row.cells.get(user), list | dict):
+        raise ValueError(f"a user is text or a number, and this is {quote(name)}.")
+    request = Request(as_text(name) or None, parse_history(row.cells.get(history), items))
+    if request == (None, None):
+        raise ValueError("there is neither a user nor a history.")
+    return request
+
+
 def _from_table(
     path: Path, names: list[str], encoding: str | None, items: Container[str]
-) -> Iterator[Request]:
-    table = read_table(path, [*names, *HISTORIES], encoding)
+) -> Iterator[Request | BadInput]:
+    table = read_table(path, [*names, *HISTORIES], encoding, lenient=True)
     user, history = table.find(*names), table.find(*HISTORIES)
     if user is None and history is None:
         table.require("user")
     for row in table.rows:
-        if isinstance(name := row.cells.get(user or ""), list | dict):
-            raise table.error(row, f"a user is text or a number, and this is {quote(name)}.")
         try:
-            past = parse_history(row.cells.get(history or ""), items)
+            yield _request(row, user or "", history or "", items)
         except ValueError as error:
-            raise table.error(row, str(error)) from None
-        request = Request(as_text(name) or None, past)
-        if request == (None, None):
-            raise table.error(row, "there is neither a user nor a history.")
-        yield request
+            yield BadInput(f"{row.place}: {error}")
 
 
 def _lone_id(line: str, users: Container[str]) -> str:
@@ -57,7 +64,7 @@ def _lone_id(line: str, users: Container[str]) -> str:
 
 def read_requests(
     path: Path, config: RecommendationConfig, users: Container[str], items: Container[str]
-) -> list[Request]:
+) -> list[Request | BadInput]:
     """A text file is a table if it is JSON, or if a line near its top names a column of users."""
     encoding, own = config.predict.encoding, [plain_name(config.data.user or "user")]
     names = [*own, *(name for tier in NAMES["user"] for name in sorted(tier)), "users_id", "id"]

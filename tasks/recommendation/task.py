@@ -9,16 +9,18 @@ import pyarrow as pa
 from raytrain.data.splits import SPLITS
 from raytrain.engine.group import Group
 from raytrain.engine.update import Update
-from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import evaluation, models
 from .catalogue import FILES, Catalogue
 from .config import RecommendationConfig
 from .examples import Examples, Selection
+from .newdata import prepare_new
+from .models.bpr import Bpr
 from .predictor import Recommendations
 from .prepare import prepare
 from .recommender import Batch, ClosedForm, Recommender
-from .updates import Fit, NumberedStep
+from .updates import Fit, NumberedStep, PairwiseStep
 
 
 class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
@@ -26,6 +28,10 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
 
     settings = RecommendationConfig
     loss_unit = "targets"
+    adjustable = (
+        *("data.user", "data.item", "data.rating", "data.time", "data.header", "data.day_first"),
+        *("eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
+    )
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 2048,
         "train.eval_batch_size": 1024,
@@ -54,6 +60,11 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         return prepare(self.config, cache)
 
+    def prepare_new(
+        self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
+    ) -> NewData:
+        return prepare_new(self.config, path, split, assets, cache)
+
     def _shared(self, assets: Assets) -> Catalogue:
         """The splits and the model use one copy."""
         if self._catalogue is None or self._catalogue.assets != assets:
@@ -71,9 +82,13 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         return Loss(model.loss(batch), len(batch.targets.items))
 
     def update(self, model: Recommender, group: Group) -> Update[Any]:
-        return (
-            Fit(model, group) if isinstance(model, ClosedForm) else NumberedStep(self, model, group)
-        )
+        if isinstance(model, ClosedForm):
+            return Fit(model, group)
+        # A subclass of either may have another loss than the one that PairwiseStep derives.
+        plain = type(self) is Recommendation and type(model) is Bpr and not self.config.labelled
+        alone = group.size == 1 and group.device.type == "cpu"
+        unmixed = self.config.train.precision in ("fp32", "fp64")
+        return (PairwiseStep if plain and alone and unmixed else NumberedStep)(self, model, group)
 
     def predict(self, model: Recommender, batch: Selection) -> dict[str, Any]:
         return evaluation.predict(model, batch.examples, batch.ranges)

@@ -167,19 +167,43 @@ def _assign(names: list[str], data: ParallelData, folder: Path) -> dict[str, lis
     return chosen
 
 
+def _sets(folder: Path, data: ParallelData) -> Sets:
+    files = _files(folder)
+    sets = _aligned_sets(folder, files, data) or _table_sets(folder, files, data)
+    if not sets:
+        raise UsageError(
+            f"{folder} has no parallel text. Expected files like train.en and train.de, or a table "
+            f"in TSV, CSV, JSON lines, Parquet or TMX. It has:{listing([f.name for f in files])}"
+        )
+    return sets
+
+
+def locate_scored(path: Path, split: str, data: ParallelData) -> Corpus:
+    """Return new pairs as a test: a table, a folder's only set, or its set of this split."""
+    sets = _sets(path, data) if path.is_dir() else {"": [partial(open_table, path, data)]}
+    names = list(sets)
+    if len(names) > 1:
+        wanted = {"val": data.val_set, "test": data.test_set}.get(split)
+        named = [name for name in names if wanted and wanted in name]
+        names = (
+            [n for n in named if n == wanted] or named or [n for n in names if _split(n) == split]
+        )
+    if len(names) != 1:
+        raise UsageError(
+            f"Cannot tell which set of {path} to score:{listing(list(sets), 30)}\n"
+            "Pick one with --split test and data.test_set=NAME."
+        )
+    parts = [each() for each in sets[names[0]]]
+    return Corpus(parts[0].languages, {"test": parts}, [])
+
+
 def locate(path: Path, data: ParallelData) -> Corpus:
     if not os.path.exists(path):
         raise UsageError(f"data.path: {path} does not exist.")
     if not path.is_dir():
         part = open_table(path, data)
         return Corpus(part.languages, {"train": [part]}, [])
-    files = _files(path)
-    sets = _aligned_sets(path, files, data) or _table_sets(path, files, data)
-    if not sets:
-        raise UsageError(
-            f"{path} has no parallel text. Expected files like train.en and train.de, or a table "
-            f"in TSV, CSV, JSON lines, Parquet or TMX. It has:{listing([f.name for f in files])}"
-        )
+    sets = _sets(path, data)
     chosen = _assign(list(sets), data, path)
     first = sets[chosen["train"][0]][0]()
     if not data.source and first.languages != SIDES:  # so that every file is read the same way

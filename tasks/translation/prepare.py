@@ -152,7 +152,7 @@ def _notes(corpus: Corpus, facts: dict[str, Any], config: TranslationConfig) -> 
     ]
 
 
-def _warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelData) -> list[str]:
+def data_warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelData) -> list[str]:
     warnings = list(facts["warnings"])
     for split in SPLITS:
         if facts["sizes"].get(split) and (told := [t.told(split) for t in tallies if t.of(split)]):
@@ -203,7 +203,7 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
         skipped=sum(sum(each.of("train").values()) for each in tallies) * len(ways),
         synthetic=data.path is None,
         notes=_notes(corpus, facts, config),
-        warnings=_warnings(tallies, facts, data),
+        warnings=data_warnings(tallies, facts, data),
         settings={"data.source": source, "data.target": target, "model.name": model.name},
         protocol=metrics.protocol(config, ways),
     )

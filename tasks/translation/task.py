@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch.nn import functional
 
-from raytrain.task import Assets, Loss, OnProgress, Prepared, Task, Weights
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import hub, metrics
 from .batches import Batch
@@ -19,6 +19,7 @@ from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
 from .models.pretrained import Pretrained
 from .models.transformer import Transformer
+from .newdata import prepare_new
 from .prepare import load_vocabulary, prepare, stored_assets
 from .translate import Lines, translate
 from .vocabulary import FILE, Pieces
@@ -29,6 +30,11 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     settings = TranslationConfig
     loss_unit = "tokens"
+    adjustable = (
+        *("data.encoding", "data.columns", "data.val_set", "data.test_set"),
+        *("decode.beam", "decode.length_penalty", "decode.max_ratio"),
+        *("score.tokenizer", "score.lowercase"),
+    )
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 64,
         "train.eval_batch_size": 128,
@@ -47,6 +53,11 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         return prepare(self.config, cache, progress)
+
+    def prepare_new(
+        self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
+    ) -> NewData:
+        return prepare_new(self.config, path, split, assets, cache, progress)
 
     def open(self, folder: Path, split: str) -> Pairs:
         return Pairs(folder, split, self.config.data.both_directions)

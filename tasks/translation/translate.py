@@ -1,26 +1,29 @@
 """Translating with a model: batches for the scores, and a user's lines."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from raytrain.data.lines import mended, stream_lines, undecodable
+from raytrain.data.lines import mended, undecodable
 from raytrain.engine.loading import to_device
 from raytrain.errors import UsageError
-from raytrain.task import Predictor
+from raytrain.task import BadInput, Field, Predictor
 
 from .batches import Batch, Sentences, make_batch
 from .config import Decoding, TranslationConfig
 from .encode import encode
 from .languages import matching
 from .models.base import Translator
+from .requests import read_sources
 from .search import search
 from .text import clean
 
 SPARE_PIECES = 10
+SORTED_BATCHES = 4
+"""So many batches of lines are sorted by length at once. More would leave workers idle."""
 
 
 def translate(
@@ -52,15 +55,24 @@ def _direction(config: TranslationConfig) -> int:
 
 
 class Lines(Predictor[str]):
-    chunk = 2048
+    takes = (Field("text"),)
+    gives = (Field("translation"),)
 
     def __init__(self, model: Translator, config: TranslationConfig) -> None:
         self.model, self.config, self.way = model, config, _direction(config)
         own = config.predict.model_dump(include={"beam", "length_penalty"}, exclude_none=True)
         self.decode = config.decode.model_copy(update=own)
+        self.chunk = SORTED_BATCHES * (config.train.eval_batch_size or config.train.batch_size)
 
-    def read(self, path: Path) -> Iterator[str]:
-        return stream_lines(path, self.config.predict.encoding)
+    def read(self, path: Path) -> Iterable[str | BadInput]:
+        language = (self.config.data.source, self.config.data.target)[self.way]
+        return read_sources(path, language or "source", self.config.predict.encoding)
+
+    def parse(self, request: Mapping[str, Any]) -> str:
+        return str(request["text"])
+
+    def example(self) -> dict[str, Any]:
+        return {"text": "A dog runs."}
 
     def answer(self, inputs: Sequence[str]) -> list[dict[str, Any]]:
         train, limit = self.config.train, self.config.data.max_length
@@ -90,4 +102,4 @@ class Lines(Predictor[str]):
         return translate(model, memory, batch, self.decode, config.data.max_length)
 
     def line(self, answer: Mapping[str, Any]) -> str:
-        return str(answer["translation"])
+        return str(answer.get("translation", ""))

@@ -11,8 +11,10 @@ from raytrain.config import values
 from raytrain.data.splits import SPLITS
 from raytrain.engine.evaluate import predict_split
 from raytrain.engine.group import Group
+from raytrain.engine.inference import Trained
 from raytrain.engine.initial import new_model
 from raytrain.engine.plan import Plan
+from raytrain.engine.saved import Saved
 from raytrain.errors import UsageError
 from raytrain.resolve import parse_overrides
 from raytrain.runs.attempt import Pulse
@@ -81,9 +83,8 @@ class Job:
         return self.task.score(self.open(split), self.predictions(split))
 
     def answers(self, content):
-        predictor = self.task.predictor(self.model.eval(), self.prepared.assets)
-        with torch.no_grad():
-            return predictor.answer(list(predictor.read(Path(write("asked", content)))))
+        saved = Saved(self.task, self.prepared.assets, self.model.state_dict(), [0])
+        return list(Trained(saved).answers(Path(write("asked", content))))
 
 
 def refuses(line, *fragments):

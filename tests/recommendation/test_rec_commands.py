@@ -136,9 +136,6 @@ def test_seen_items_can_be_listed():
     [
         ("", "is empty"),
         ('{"name": "7"}', "no 'user' column"),
-        ('{"user": "7"}\n{"user": ', "line 2"),
-        ("user,age\n,3\n", "line 2"),
-        ('{"user": ["7"]}', "line 1"),
         ('// a note\n{"user": "7"}', "line 2 is JSON"),
         ('["7", ', "not valid JSON"),
         ("7" * 2**21, "limit"),
@@ -148,3 +145,17 @@ def test_seen_items_can_be_listed():
 def test_bad_requests_name_the_cause(content, fragment):
     with pytest.raises(UsageError, match=fragment):
         trained("pop").answers(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "fragment"),
+    [
+        ('{"user": "7"}\n{"user": \n{"user": "8"}', "line 2: not valid JSON"),
+        ('{"user": "7"}\n{"user": ["7"]}\n{"user": "8"}', "line 2: a user is text"),
+        ("user,age\n7,1\n,3\n8,1\n", "line 3: there is neither"),
+    ],
+)
+def test_a_bad_request_is_answered_in_its_place(content, fragment):
+    first, bad, last = trained("pop").answers(content)
+    assert (first["user"], last["user"]) == ("7", "8")
+    assert fragment in bad["error"]

@@ -1,11 +1,13 @@
 """Images in a folder for each class, with or without a folder for each split around those."""
 
+import io
 import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +32,7 @@ SURVEYED = 200
 _FAILURES = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
-def _open(path: Path) -> Image.Image:
+def _open(path: Path | IO[bytes]) -> Image.Image:
     with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
@@ -43,10 +45,12 @@ def _open(path: Path) -> Image.Image:
     return upright.convert("RGB")
 
 
-def decode(path: Path, size: tuple[int, int]) -> NDArray[np.uint8] | str:
+def decode(image: Path | bytes, size: tuple[int, int]) -> NDArray[np.uint8] | str:
     """Return (height, width, 3) bytes, stretched to `size`, or else what is wrong."""
+    path = image if isinstance(image, Path) else "the input"
     try:
-        return np.asarray(_open(path).resize(size, Image.Resampling.BILINEAR))
+        opened = _open(image if isinstance(image, Path) else io.BytesIO(image))
+        return np.asarray(opened.resize(size, Image.Resampling.BILINEAR))
     except UnidentifiedImageError:
         return f"{path} is not an image"
     except _FAILURES as error:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from raytrain.data.lines import mended
 from raytrain.data.tables import column_name, is_table, read_table
 from raytrain.data.text import read_text, split_lines
 from raytrain.errors import UsageError
@@ -20,9 +22,10 @@ from .source import MAX_BYTES
 
 
 class Input(NamedTuple):
-    place: str
+    place: str | None
+    """In its file or folder. A request has none."""
     value: Any
-    """One example's pixels, numbers or texts. A string says why there is none."""
+    """Pixels, numbers or texts, or an image's file or bytes. A string says why there is none."""
 
 
 def _image_files(folder: Path) -> Iterator[Path]:
@@ -41,26 +44,27 @@ def _idx_images(path: Path, schema: Schema) -> Iterator[Input]:
     return (Input(f"#{number}", image) for number, image in enumerate(images))
 
 
-def _images(path: Path, schema: Schema) -> Iterator[Input]:
+def pixels(image: Path | bytes, schema: Schema) -> NDArray[np.uint8] | str:
+    """Return an image in the model's form, or else what is wrong."""
     height, width, channels = schema.shape
-    files = list(_image_files(path)) if path.is_dir() else [path]
-    if not files:
-        raise UsageError(f"There are no images in {path}.")
-    for file in files:
-        image = folders.decode(file, (width, height))
-        if isinstance(image, str) and file == path:
-            raise UsageError(
-                f"{image}. This model takes an image, a folder of them or an idx file."
-            )
-        if not isinstance(image, str) and channels == 1:
-            image = folders.to_grey(image)
-        yield Input(path.name if file == path else str(file.relative_to(path)), image)
+    decoded = folders.decode(image, (width, height))
+    return decoded if isinstance(decoded, str) or channels == 3 else folders.to_grey(decoded)
+
+
+def _images(path: Path, schema: Schema) -> Iterator[Input]:
+    if path.is_dir():
+        if not (files := list(_image_files(path))):
+            raise UsageError(f"There are no images in {path}.")
+        return (Input(mended(str(file.relative_to(path))), file) for file in files)
+    if isinstance(image := pixels(path, schema), str):
+        raise UsageError(f"{image}. This model takes an image, a folder of them or an idx file.")
+    return iter([Input(mended(path.name), image)])
 
 
 def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     text = schema.kind == "text"
     columns = schema.columns or ["text"] * text
-    found = read_table(path, columns, data.encoding)
+    found = read_table(path, columns, data.encoding, lenient=True)
     if not columns and len(columns := found.columns) != schema.shape[0]:
         raise UsageError(
             f"{path} has {len(columns):,} columns, and the model takes {schema.shape[0]:,} "
@@ -70,7 +74,7 @@ def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
         found.require(name)
     mark = None if text else table.decimal_mark(found, columns, data, schema.decimal) or "point"
     for row in found.rows:
-        value = table.inputs_of(row, columns, mark)
+        value = row.fault or table.inputs_of(row, columns, mark)
         yield Input(row.place, value if text or isinstance(value, str) else np.float32(value))
 
 

@@ -1,0 +1,164 @@
+"""Caching the splits of a table whose columns are given as fields."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache as once
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import create_model
+
+from raytrain.config import Config, DataConfig, Encoding, setting
+from raytrain.data import cache, numbers
+from raytrain.data.records import checked, with_files
+from raytrain.data.splits import complete_splits, pick_split
+from raytrain.data.typed import Record, find_tables, media_files, read_rows, write_arrow
+from raytrain.errors import UsageError, listing
+from raytrain.task import BadInput, Field, NewData
+
+VERSION = 1
+SUMMARY = "summary.json"
+MAX_SAMPLE = 10_000_000
+Splits = Mapping[str, Sequence[Record]]
+Read = Callable[[], tuple[Splits, list[str]]]
+"""Returns the rows of each split that is given, and what is wrong with the others."""
+
+
+class TableData(DataConfig):
+    encoding: Encoding = setting(None, "Encoding of the tables. Absent: as found.")
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "The tables' decimal mark.")
+    on_bad: Literal["error", "skip"] = setting("error", "What to do with a row that is unusable.")
+
+
+def with_table_settings(settings: type[Config]) -> type[Config]:
+    """Return a task's settings, with those of `TableData` added to its own section `data`."""
+    own: Any = settings.model_fields["data"].annotation
+    if issubclass(own, TableData):
+        return settings
+    data = TableData if own is DataConfig else create_model("Data", __base__=(own, TableData))
+    return create_model(settings.__name__, __base__=settings, data=(data, data()))
+
+
+def reading(data: TableData) -> tuple[str | None, numbers.Mark | None]:
+    return data.encoding, None if data.decimal == "auto" else data.decimal
+
+
+@dataclass(frozen=True)
+class Summary:
+    fingerprint: str
+    examples: dict[str, int]
+    skipped: int
+    notes: list[str]
+    warnings: list[str]
+
+
+def _from_files(
+    files: Mapping[str, Path], fields: Sequence[Field], data: TableData
+) -> tuple[Read, object]:
+    """Return the reading, and a key that changes with the tables and the media that they name."""
+
+    @once
+    def read() -> tuple[Splits, list[str]]:
+        splits: dict[str, list[Record]] = {}
+        problems: list[str] = []
+        for split, file in files.items():
+            rows = list(read_rows(file, fields, *reading(data)))
+            splits[split] = [row for row in rows if not isinstance(row, BadInput)]
+            problems += [f"{file}, {row.reason}" for row in rows if isinstance(row, BadInput)]
+            if not splits[split]:
+                raise UsageError(f"No row of {file} can be used:{listing(problems)}")
+        if problems and data.on_bad == "error":
+            raise UsageError(
+                f"{len(problems):,} of the rows cannot be used:{listing(problems, 20)}\n"
+                "Mend these, or skip them with data.on_bad=skip."
+            )
+        return splits, problems
+
+    media = any(each.kind == "bytes" for each in fields)
+    named = media_files(row for rows in read()[0].values() for row in rows) if media else []
+    return read, (list(files), cache.stamps([*files.values(), *named]))
+
+
+def _content(row: Record, fields: Sequence[Field]) -> str:
+    whole = with_files(fields, row)
+    return hashlib.sha256(repr([whole.get(each.name) for each in fields]).encode()).hexdigest()
+
+
+def _from_sample(
+    drawn: Iterable[Mapping[str, Any]], fields: Sequence[Field]
+) -> tuple[Read, object]:
+    rows = []
+    for number, row in enumerate(drawn, 1):
+        try:
+            rows.append(checked(fields, row))
+        except UsageError as error:
+            raise UsageError(f"Row {number} of the task's sample: {error}") from None
+        if number > MAX_SAMPLE:
+            raise UsageError(f"The task's sample is over the limit of {MAX_SAMPLE:,} rows.")
+    if not rows:
+        raise UsageError("The task's sample has no rows.")
+    return lambda: ({"train": rows}, []), cache.digest([_content(row, fields) for row in rows])
+
+
+def _store(
+    splits: Splits, fields: Sequence[Field], problems: list[str], notes: list[str], folder: Path
+) -> None:
+    for split, rows in splits.items():
+        if rows:
+            write_arrow(rows, fields, folder / f"{split}.arrow")
+    contents = {split: [_content(row, fields) for row in rows] for split, rows in splits.items()}
+    sizes = {split: len(rows) for split, rows in splits.items()}
+    warnings = [f"Skipped {len(problems):,} rows:{listing(problems, 5)}"] if problems else []
+    summary = Summary(cache.digest(contents), sizes, len(problems), notes, warnings)
+    (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
+
+
+def _entry(
+    root: Path, key: object, data: TableData, build: Callable[[Path], None]
+) -> tuple[Path, Summary]:
+    settings = data.model_dump(mode="json", include=set(TableData.model_fields))
+    folder = cache.entry(root, "table", (VERSION, key, settings), build)
+    return folder, Summary(**json.loads((folder / SUMMARY).read_bytes()))
+
+
+def training(
+    data: TableData,
+    inputs: Sequence[Field],
+    targets: Sequence[Field],
+    drawn: Iterable[Mapping[str, Any]] | None,
+    root: Path,
+) -> tuple[Path, Summary]:
+    """Cache `data.path`, or else the rows `drawn`. Rows with equal inputs stay in one split."""
+    fields = [*inputs, *targets]
+    if data.path is None:
+        origin, (read, key) = "the task's synthetic sample", _from_sample(drawn or (), fields)
+    else:
+        files = find_tables(data.path)
+        if "train" not in files:
+            raise UsageError(f"{data.path} has no table with train in its name.")
+        if data.test == "none":  # it may have no labels
+            files.pop("test", None)
+        origin = ", ".join(f"{split} from {file}" for split, file in files.items())
+        read, key = _from_files(files, fields, data)
+
+    def build(folder: Path) -> None:
+        given, problems = read()
+        named = {split: [(_content(r, inputs), r) for r in rows] for split, rows in given.items()}
+        splits, held = complete_splits(named, lambda pair: pair[0], data, "distinct inputs")
+        rows = {split: [row for _, row in pairs] for split, pairs in splits.items()}
+        _store(rows, fields, problems, [f"Data: {origin}.", *held], folder)
+
+    return _entry(root, (key, inputs, targets), data, build)
+
+
+def new(path: Path, split: str, data: TableData, fields: Sequence[Field], root: Path) -> NewData:
+    read, key = _from_files({"test": pick_split(find_tables(path), split, path)}, fields, data)
+
+    def build(folder: Path) -> None:
+        splits, problems = read()
+        _store(splits, fields, problems, [], folder)
+
+    folder, found = _entry(root, ("new", key, fields), data, build)
+    return NewData(folder, found.examples["test"], found.skipped, warnings=found.warnings)

@@ -1,0 +1,94 @@
+"""Tables whose columns are given as fields: reading their rows, and keeping them in Arrow."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from raytrain.data import numbers
+from raytrain.data.records import absent, arrow_schema, checked, members, with_files
+from raytrain.data.splits import SPLITS, files_by_split
+from raytrain.data.tables import Row, as_text, column_name, is_table, read_table
+from raytrain.errors import UsageError, listing
+from raytrain.task import BadInput, Field
+
+Record: TypeAlias = dict[str, Any]
+"""Typed values. Media are bytes, or the `Path` that a table gives for them."""
+ROWS = 1024
+
+
+def find_tables(path: Path) -> dict[str, Path]:
+    """Return a folder's tables by split. A table on its own is for training."""
+    if not os.path.exists(path):
+        raise UsageError(f"data.path: there is no file or folder {path}.")
+    if not path.is_dir():
+        return {"train": path}
+    notes = ("readme", "license", "licence")
+    tables = [
+        file
+        for file in sorted(path.iterdir())
+        if file.is_file() and is_table(file) and not file.name.lower().startswith(notes)
+    ]
+    named = {"train": tables[0]} if len(tables) == 1 else files_by_split(tables)
+    if not named:
+        raise UsageError(
+            f"{path} needs one table, or tables with train, val and test in their names. It has "
+            f"{len(tables)}.{listing([file.name for file in tables])}"
+        )
+    return {split: named[split] for split in SPLITS if split in named}
+
+
+def _record(row: Row, fields: Sequence[Field], folder: Path, mark: numbers.Mark) -> Record:
+    if row.fault:
+        raise UsageError(row.fault)
+    cells = {each.name: row.cells.get(column_name(each.name)) for each in fields}
+    files: Record = {}
+    for field in (each for each in fields if each.kind == "bytes"):
+        if not absent(cell := cells[field.name]):
+            found = members(field, cell) if field.many else [cell]
+            if all(isinstance(each, str) for each in found):
+                paths = [folder / as_text(each).replace("\\", "/") for each in found]
+                if gone := [each for each in paths if not os.path.isfile(each)]:
+                    raise UsageError(f"there is no file {gone[0]}.")
+                files[field.name] = paths if field.many else paths[0]
+    return checked([each for each in fields if each.name not in files], cells, mark) | files
+
+
+def read_rows(
+    path: Path, fields: Sequence[Field], encoding: str | None, mark: numbers.Mark | None
+) -> Iterator[Record | BadInput]:
+    """Yield a table's rows. Media are named by paths from its folder, or are bytes in Parquet."""
+    table = read_table(path, [column_name(each.name) for each in fields], encoding, lenient=True)
+    for field in (each for each in fields if each.required):
+        table.require(column_name(field.name))
+    numeric = [each for each in fields if each.kind in ("number", "integer") and not each.many]
+    mark = mark or numbers.mark_in(table, [column_name(each.name) for each in numeric]) or "point"
+    for row in table.rows:
+        try:
+            yield _record(row, fields, path.parent, mark)
+        except UsageError as error:
+            yield BadInput(f"{row.place}: {error}")
+
+
+def media_files(records: Iterable[Record]) -> list[Path]:
+    values = (value for record in records for value in record.values())
+    each = (one for value in values for one in (value if isinstance(value, list) else [value]))
+    return sorted({one for one in each if isinstance(one, Path)})
+
+
+def as_table(records: Iterable[Mapping[str, Any]], fields: Sequence[Field]) -> pa.Table:
+    return pa.Table.from_pylist(
+        [with_files(fields, each) for each in records], arrow_schema(fields)
+    )
+
+
+def write_arrow(records: Iterable[Record], fields: Sequence[Field], file: Path) -> None:
+    """Media are read a few at a time, and stored, so that the workers need only this file."""
+    rest = iter(records)
+    size = ROWS if any(each.kind == "bytes" for each in fields) else None
+    with pa.ipc.new_file(str(file), arrow_schema(fields)) as writer:
+        while some := list(islice(rest, size)):
+            writer.write_table(as_table(some, fields))

@@ -1,0 +1,169 @@
+"""All that a trained model consists of: taken from a run, kept in an export, or sent to a rank."""
+
+import json
+import os
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from raytrain import registry
+from raytrain.config import flatten, locations, resumable, values
+from raytrain.engine.group import Group
+from raytrain.engine.initial import new_model
+from raytrain.errors import RaytrainError, UsageError, quote
+from raytrain.resolve import dump, parse_yaml, resolve
+from raytrain.runs import home
+from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
+from raytrain.runs.folder import Folder
+from raytrain.runs.run import Run
+from raytrain.search.ranking import standing_for
+from raytrain.task import AnyTask, Assets, Weights
+from raytrain.taskfile import Code
+
+FORMAT = 1
+ABOUT = "about.json"
+IN_EXPORT = "data/model"
+Changes = Mapping[str, Any] | None
+
+
+def adjusted(task: AnyTask, changes: Changes) -> AnyTask:
+    """Return the task with these changes, which must leave its model as it was trained."""
+    changes, name = flatten(changes or {}), registry.short_name(task.config.task)
+    if registry.short_name(str(changes.pop("task", name))) != name:
+        raise UsageError(f"task cannot change: this is a {name} model.")
+    elsewhere = {"train.device": "auto"} if task.config.train.device == "cuda" else {}
+    after = registry.amend(task, elsewhere | changes)
+    free = {*resumable(task.settings), *task.adjustable, "train.precision"}
+    old, new = values(task.config), values(after.config)
+    if fixed := [key for key, value in new.items() if key not in free and value != old.get(key)]:
+        raise UsageError(f"{', '.join(fixed)} cannot change: the model was trained with it.")
+    return after
+
+
+def _chosen(run: Run, wanted: str | int) -> Checkpoint:
+    kept = checkpoints(run.folder)
+    if not kept or (best := run.best()) is None:
+        raise UsageError(f"{run.name} has no checkpoint yet.")
+    named = {"best": best, "last": kept[0], **{str(each.step): each for each in kept[::-1]}}
+    text = str(wanted).lower().removeprefix("step-")
+    if (found := named.get(text.lstrip("0") or text[:1])) is None:
+        raise UsageError(
+            f"{run.name} has no checkpoint {quote(wanted)}. It has: {', '.join(named)}."
+        )
+    return found
+
+
+def _configured(kind: str, settings: Mapping[str, Any], code: Code) -> AnyTask:
+    """An installed task is named by its class, since an export brings code and no entry point."""
+    if code:
+        return registry.configure(settings, code)
+    try:
+        task: type[AnyTask] = pkgutil.resolve_name(kind)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"The model's task, {kind}, cannot be imported: {error}.") from None
+    return task(resolve(task, settings))
+
+
+@dataclass(frozen=True)
+class Saved:
+    task: AnyTask
+    assets: Assets
+    weights: Weights
+    steps: list[int]
+    """The checkpoint's step, or those of which the weights are the mean."""
+
+    @classmethod
+    def of(cls, run: Run, changes: Changes = None, checkpoint: str | int = "best") -> Self:
+        """`checkpoint` is best, last or a step. A search stands for its winner."""
+        run = standing_for(run)
+        task, found = adjusted(run.task(), changes), _chosen(run, checkpoint)
+        if damage := found.damage(WEIGHTS):
+            raise RaytrainError(damage)
+        steps = found.manifest().get("steps") if found.folder.path.name == "mean" else None
+        return cls(task, run.assets(), load_file(found.weights), sorted(steps or [found.step]))
+
+    @classmethod
+    def find(cls, reference: str, changes: Changes = None, checkpoint: str | int = "best") -> Self:
+        """Open a run, by name or path, or the folder of an export."""
+        if not is_export(reference):
+            return cls.of(home.find(reference), changes, checkpoint)
+        if checkpoint != "best":
+            raise UsageError(f"{reference} is an export, which holds one checkpoint.")
+        return cls.read(Path(os.path.expanduser(reference), IN_EXPORT), changes)
+
+    @classmethod
+    def read(cls, path: Path, changes: Changes = None) -> Self:
+        folder = Folder(path)
+        if (about := folder.read_json(ABOUT))["format"] > FORMAT:
+            raise UsageError(f"{path} is from a later raytrain. Upgrade, or load it with MLflow.")
+        assets, code = (
+            {name: part.read(name) for name in part.files()}
+            for part in (folder / "assets", folder / "task")
+        )
+        settings = parse_yaml(folder.read("config.yaml").decode(), str(path / "config.yaml"))
+        task = adjusted(_configured(about["class"], settings, code), changes)
+        try:
+            return cls(task, assets, load_file(path / WEIGHTS), about["steps"])
+        except SafetensorError as error:
+            raise RaytrainError(f"{path / WEIGHTS} is damaged: {error}.") from None
+
+    def write(self, path: Path) -> None:
+        code = registry.code_of(self.task)
+        about = {"format": FORMAT, "class": "" if code else self._kind(), "steps": self.steps}
+        files = {
+            ABOUT: json.dumps(about).encode(),
+            "config.yaml": dump(self.task.config).encode(),
+            **{f"assets/{name}": data for name, data in self.assets.items()},
+            **{f"task/{name}": source for name, source in code.items()},
+        }
+        with Folder(path).staged() as folder:
+            for name, data in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+            save_file(self.weights, folder / WEIGHTS)
+
+    def _kind(self) -> str:
+        return f"{type(self.task).__module__}:{type(self.task).__qualname__}"
+
+    def portable(self) -> Self:
+        """Return the same model, with settings that tell nothing of this machine."""
+        task, code = self.task, registry.code_of(self.task)
+        settings = values(task.config) | {"train.threads": None, "train.init_from": None}
+        for key, value in settings.items():
+            if isinstance(value, str) and value.startswith(("/", "s3://")) and Path(value).name:
+                settings[key] = f"./{Path(value).name}" if value.count("/") > 1 else value
+        settings |= dict.fromkeys(locations(task.config))
+        settings["task"] = Path(task.config.task).name if code else task.config.task
+        return replace(self, task=type(task)(resolve(type(task), settings)))
+
+    def send(self, group: Group) -> None:
+        """Rank 0 sends, while the others `receive`. So they need no access to the run."""
+        task = self.task
+        described = self._kind(), values(task.config), dict(registry.code_of(task))
+        group.share((described, dict(self.assets), list(self.weights), self.steps))
+        for tensor in self.weights.values():
+            group.share(tensor)
+
+    @classmethod
+    def receive(cls, group: Group) -> Self:
+        nothing: Any = None
+        described, assets, names, steps = group.share(nothing)
+        weights = {name: group.share(nothing) for name in names}
+        return cls(_configured(*described), assets, weights, steps)
+
+    def model(self, device: torch.device) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):  # a notebook's own draws go on as they would have
+            model = new_model(self.task, self.assets)
+        model.load_state_dict(self.weights)
+        return model.to(device).eval()
+
+
+def is_export(reference: str) -> bool:
+    return os.path.isfile(Path(os.path.expanduser(reference), IN_EXPORT, ABOUT))

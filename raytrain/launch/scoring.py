@@ -1,0 +1,117 @@
+"""Scoring a run's checkpoint on one of its splits, or on new data. The run is only read."""
+
+import math
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain import s3
+from raytrain.data import fetch
+from raytrain.data.splits import SPLITS
+from raytrain.engine.evaluate import Portion, predict_portion
+from raytrain.engine.preparing import prepare
+from raytrain.engine.saved import Changes, Saved
+from raytrain.errors import UsageError
+from raytrain.launch.supervisor import View
+from raytrain.launch.team import Team
+from raytrain.runs import home
+from raytrain.runs.run import Run
+from raytrain.runs.summary import summarise
+from raytrain.search.ranking import standing_for
+
+
+@dataclass(frozen=True)
+class Choice:
+    split: str | None = None
+    """Absent: the test, or else the validation. Of new data, it picks among several splits."""
+    data: str | None = None
+    checkpoint: str | int = "best"
+    changes: Changes = None
+
+
+@dataclass(frozen=True)
+class _Material:
+    portion: Portion
+    examples: Mapping[str, int]
+    protocol: Mapping[str, str]
+    synthetic: bool
+
+
+def _own(run: Run, saved: Saved, split: str, view: View) -> _Material:
+    sizes, config = run.identity.examples, saved.task.config
+    remedy = f"To score other data: raytrain evaluate {shlex.quote(run.name)} --data PATH"
+    if not sizes[split]:
+        others = " or ".join(each for each in SPLITS if sizes[each])
+        raise UsageError(f"{run.name} has no {split} split. Choose --split {others}. {remedy}")
+    moved = f"If the run's data has moved, give its place as data.path. {remedy}"
+    try:
+        prepared = prepare(saved.task, view.progress)
+    except UsageError as error:
+        raise UsageError(f"{error}\n{moved}") from None
+    if prepared.fingerprint != run.identity.fingerprint:
+        raise UsageError(
+            f"{config.data.path or 'The built-in sample'}, read with these settings, is not the "
+            f"data that {run.name} was trained on: the fingerprint is {prepared.fingerprint}, and "
+            f"was {run.identity.fingerprint}. {moved}"
+        )
+    source = "train" if config.train.overfit and split == "val" else split
+    portion = Portion(prepared.folder, source, sizes[split])
+    return _Material(portion, sizes, prepared.protocol, prepared.synthetic)
+
+
+def _new(saved: Saved, path: Path, split: str, view: View) -> _Material:
+    if isinstance(path, s3.S3Path):
+        path = fetch.data(path, home.cache(), view.progress)
+    elif not os.path.exists(path):
+        raise UsageError(f"--data: there is no file or folder {path}.")
+    new = saved.task.prepare_new(path, split, saved.assets, home.cache(), view.progress)
+    for line in new.notes:
+        view.say(line)
+    for line in new.warnings:
+        view.say(line, "warning")
+    if not new.examples:
+        raise UsageError(f"{path} has no example that can be scored.")
+    sizes = dict.fromkeys(SPLITS, 0) | {split: new.examples, "skipped": new.skipped}
+    return _Material(Portion(new.folder, "test", new.examples), sizes, new.protocol, False)
+
+
+def evaluate(run: Run, choice: Choice, team: Team, view: View, started: float) -> dict[str, Any]:
+    """Return the run's summary, with the scores, sizes and times of this evaluation."""
+    run, data = standing_for(run), choice.data
+    saved, sizes = Saved.of(run, choice.changes, choice.checkpoint), run.identity.examples
+    untested = data is None and sizes["val"] and not sizes["test"]
+    split = choice.split or ("val" if untested else "test")
+    if data is None:
+        path, material = saved.task.config.data.path, _own(run, saved, split, view)
+    else:
+        # A linked file stays where it was named, because what it refers to lies beside the link.
+        path = Path(data).absolute() if os.path.isfile(data) else s3.location(data, "--data")
+        material = _new(saved, path, split, view)
+    group = team.begin(saved, material.portion)
+    for line in team.warnings:
+        view.say(line, "warning")
+    before = time.perf_counter()
+    examples, table = predict_portion(saved, material.portion, group, view.progress)
+    scores = {name: float(value) for name, value in saved.task.score(examples, table).items()}
+    seconds = time.perf_counter() - before
+    if broken := [name for name, value in scores.items() if not math.isfinite(value)]:
+        view.say(f"These scores are not finite, and are left out: {', '.join(broken)}.", "warning")
+    return summarise(run) | {
+        "workers": team.size,
+        "split": split,
+        "data": path and str(path),
+        "checkpoint_steps": saved.steps,
+        "metrics": {f"{split}/{name}": x for name, x in scores.items() if name not in broken},
+        "protocol": dict(material.protocol),
+        "synthetic": material.synthetic,
+        "examples": dict(material.examples),
+        "seconds": {
+            **{"first_step": None, "train": 0.0, "evaluate": round(seconds, 3)},
+            "total": round(time.time() - started, 3),
+        },
+        "throughput": {"examples_per_s": round(material.portion.examples / seconds, 1)},
+    }

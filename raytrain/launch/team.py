@@ -1,0 +1,181 @@
+"""The workers of `evaluate` and `predict`. The command is rank 0, and the others are its helpers.
+
+They write nothing and hold no state, so they need none of Ray's services, nor its time to start.
+Under torchrun, its ranks are the team.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from raytrain import memory
+from raytrain.engine.evaluate import Portion, predict_portion
+from raytrain.engine.group import Group
+from raytrain.engine.inference import Trained
+from raytrain.engine.saved import Saved
+from raytrain.errors import RaytrainError, UsageError
+from raytrain.launch import torchrun
+from raytrain.launch.loopback import keep_on_loopback
+from raytrain.launch.resources import Placement, place
+from raytrain.processes import Helper, attach
+from raytrain.runs.attempt import Pulse
+
+PATIENT = timedelta(days=7)
+"""Rank 0 may be preparing data, or waiting for whoever reads its output."""
+READY = "ready"
+
+
+def _join(store: dist.Store, rank: int, size: int, patience: timedelta) -> Group:
+    """Only Python objects travel, so gloo serves GPUs too."""
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
+    return Group(rank, size, torch.device("cpu"), Pulse(rank, os.getpid()))
+
+
+def _settle(group: Group, placement: Placement, local_rank: int) -> Group:
+    torch.set_num_threads(placement.threads)
+    device = torch.device(f"cuda:{local_rank}" if placement.device == "cuda" else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    memory.tune_for_training()
+    return Group(group.rank, group.size, device, group.pulse)
+
+
+def _follow(group: Group, local_rank: int) -> None:
+    nothing: Any = None
+    placement, portion = group.share(nothing)
+    saved, group = Saved.receive(group), _settle(group, placement, local_rank)
+    if portion:
+        predict_portion(saved, portion, group)
+    else:
+        Trained(saved, device=group.device).assist(group)
+    group.share(None)  # no rank leaves while its last message is on its way
+    dist.destroy_process_group()
+
+
+class Team:
+    """Use it as a context. Under torchrun, a rank other than 0 calls `follow` instead."""
+
+    def __init__(self, workers: int | None = None) -> None:
+        self._torchrun = torchrun.Torchrun() if torchrun.detected() else None
+        self.size = self._torchrun.workers if self._torchrun else workers or 1
+        self.rank = self._torchrun.rank if self._torchrun else 0
+        self.warnings: tuple[str, ...] = ()
+        self._asked = workers
+        self._helpers: list[Helper] = []
+        self._scratch: Path | None = None
+        self._group = Group(0, 1, torch.device("cpu"), Pulse(0, os.getpid()))
+        if self._torchrun and self.size > 1:
+            self._group = _join(self._torchrun.store, self.rank, self.size, PATIENT)
+
+    def follow(self) -> int:
+        """Work for rank 0, in silence. Returns the exit status."""
+        try:
+            _follow(self._group, int(os.environ["LOCAL_RANK"]))
+        except RuntimeError:
+            if not self._group.pulse.waiting:  # or else another rank has left, with its own message
+                raise
+        return 0
+
+    def __enter__(self) -> Self:
+        if self._asked not in (None, self.size):
+            raise UsageError(f"--workers is {self._asked}, and torchrun started {self.size}.")
+        return self
+
+    def begin(self, saved: Saved, portion: Portion | None = None) -> Group:
+        """Give the others the model, and a portion to evaluate. Without one, they await inputs."""
+        train, here = saved.task.config.train, self._torchrun.here if self._torchrun else self.size
+        placement = place(train, self.size, here, torch.cuda.device_count())
+        self.warnings = tuple(each.replace("training", "result") for each in placement.warnings)
+        if self.size > 1:
+            if not self._torchrun:
+                self._recruit(timedelta(seconds=train.timeout) or PATIENT)
+            self._group.share((placement, portion))
+            saved.send(self._group)
+        return _settle(self._group, placement, 0)
+
+    def _recruit(self, patience: timedelta) -> None:
+        self._scratch = scratch = Path(tempfile.mkdtemp(prefix="raytrain-"))
+        keep_on_loopback(os.environ)
+        for rank in range(1, self.size):
+            arguments = [str(scratch), str(rank), str(self.size)]
+            log = scratch / f"{rank}.log"
+            self._helpers.append(Helper(__name__, arguments, os.environ, log, Path.cwd()))
+        for rank, helper in enumerate(self._helpers, 1):
+            while helper.reply() != READY:
+                if not helper.alive:
+                    raise self._death(rank)
+                time.sleep(0.02)
+        self._group = _join(
+            dist.FileStore(str(scratch / "store"), self.size), 0, self.size, patience
+        )
+
+    def _death(self, rank: int) -> RaytrainError:
+        assert self._scratch
+        words = (self._scratch / f"{rank}.log").read_text(errors="replace")[-2000:].strip()
+        cause = (
+            f" Its last words:\n{words}" if words else " The machine may have run out of memory."
+        )
+        return RaytrainError(f"Rank {rank} died.{cause}")
+
+    def _fault(self, error: BaseException) -> RaytrainError:
+        """Rank 0 has only lost contact. Find out which helper is to blame, and why."""
+        deadline = time.monotonic() + 5
+        while self._helpers and time.monotonic() < deadline:
+            for rank, helper in enumerate(self._helpers, 1):
+                alive = helper.alive
+                if reply := helper.reply():
+                    told = json.loads(reply)
+                    return (UsageError if told["usage"] else RaytrainError)(told["reason"])
+                if not alive:
+                    return self._death(rank)
+            time.sleep(0.02)
+        return RaytrainError(f"Another rank failed, or hung for longer than train.timeout: {error}")
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if isinstance(error, RuntimeError) and self._group.pulse.waiting:
+                raise self._fault(error) from None
+            if error is None:
+                self._group.share(None)
+        finally:
+            for helper in self._helpers:
+                helper.close()
+            # After a failure under torchrun, the others stay until this rank has had its say.
+            if self._group.size > 1 and (self._helpers or error is None):
+                dist.destroy_process_group()
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def main() -> None:
+    scratch, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    reply = attach(lambda line: None, scratch)
+    reply(READY)
+    group = _join(dist.FileStore(f"{scratch}/store", size), rank, size, PATIENT)
+    try:
+        _follow(group, rank)
+    except Exception as error:  # noqa: BLE001 (the process boundary: rank 0 reports it)
+        if not group.pulse.waiting:
+            told = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+            reason = str(error) if isinstance(error, RaytrainError) else told
+            reply(json.dumps({"reason": reason, "usage": isinstance(error, UsageError)}))
+            os._exit(1)  # which rank 0 notices
+    threading.Event().wait()  # the command ends its helpers
+
+
+if __name__ == "__main__":
+    main()

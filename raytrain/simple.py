@@ -1,0 +1,279 @@
+"""`TableTask`: a task on a table, which states only its columns, its network and its loss."""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from raytrain.data import labelled
+from raytrain.data.records import checked, plain
+from raytrain.data.typed import Record, as_table, read_rows
+from raytrain.engine.loading import to_device
+from raytrain.errors import RaytrainError, UsageError
+from raytrain.task import (
+    Assets,
+    BadInput,
+    Dataset,
+    Indices,
+    Loss,
+    NewData,
+    OnProgress,
+    Predictor,
+    Prepared,
+    Seeds,
+    Task,
+)
+from raytrain.task import Field as Field
+
+FACTS = "facts.json"
+IGNORED = -100
+"""The position of an unknown value. torch's cross-entropy gives it no loss."""
+REPORTED = 100_000
+BLANK = {"text": "text", "number": 0.0, "integer": 0, "boolean": False, "bytes": b""}
+Columns = dict[str, Any]
+
+
+def positions(
+    values: Iterable[Any], known: Sequence[Any], device: torch.device | None = None
+) -> Tensor:
+    """Return where each value is among the known ones, or IGNORED."""
+    places = {value: place for place, value in enumerate(known)}
+    return torch.tensor([places.get(each, IGNORED) for each in plain(values)], device=device).long()
+
+
+def _numeric(column: pa.ChunkedArray) -> bool:
+    kind = column.type
+    return bool(pa.types.is_primitive(kind) and not column.null_count)
+
+
+def _arrays(table: pa.Table) -> Columns:
+    """Numbers keep their type. All else becomes an array of Python objects."""
+    return {
+        name: np.array(column.to_pylist())
+        if _numeric(column)
+        else np.fromiter(column.to_pylist(), object, len(column))
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+
+
+def _batch(table: pa.Table, fields: Sequence[Field], precision: str) -> Columns:
+    """Required single numbers become tensors, and all else lists."""
+    real = torch.float64 if precision == "fp64" else torch.float32
+    kinds = {"number": real, "integer": torch.int64, "boolean": torch.bool}
+    batch = {}
+    for field in fields:
+        values = table[field.name].to_pylist()
+        dense = field.kind in kinds and field.required and not field.many
+        batch[field.name] = torch.tensor(values, dtype=kinds[field.kind]) if dense else values
+    return batch
+
+
+class Rows(Dataset):
+    def __init__(self, task: TableTask, file: Path) -> None:
+        self.task = task
+        self.table = pa.ipc.open_file(pa.memory_map(str(file))).read_all()
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def batch(self, indices: Indices, seeds: Seeds | None) -> Any:
+        task, table = self.task, self.table
+        if table[0].num_chunks > 1:  # `take` would first join the chunks, which copies all media
+            table = pa.concat_tables([table.slice(index, 1) for index in indices.tolist()])
+        else:
+            table = table.take(indices)
+        columns = _batch(table, task.fields, task.config.train.precision)
+        return task.encode(columns, seeds)
+
+
+class Answering(Predictor[Record]):
+    def __init__(self, task: TableTask, model: nn.Module, device: torch.device) -> None:
+        self.task, self.model, self.device, self.takes = task, model, device, task.inputs
+        self.chunk = task.config.train.eval_batch_size or task.config.train.batch_size
+
+    def read(self, path: Path) -> Iterator[Record | BadInput]:
+        return read_rows(path, self.takes, *labelled.reading(self.task.config.data))
+
+    def parse(self, request: Mapping[str, Any]) -> Record:
+        return checked(self.takes, request)
+
+    def example(self) -> Mapping[str, Any]:
+        return self.task.example()
+
+    def answer(self, inputs: Sequence[Record]) -> list[dict[str, Any]]:
+        task, precision = self.task, self.task.config.train.precision
+        try:
+            batch = task.encode(_batch(as_table(inputs, self.takes), self.takes, precision), None)
+        except (UsageError, ValueError, OSError) as error:
+            if len(inputs) == 1:
+                return [{"error": str(error) or type(error).__name__}]
+            return [answer for each in inputs for answer in self.answer([each])]
+        batch = to_device(batch, self.device, precision)
+        columns = task.answers(task.forward(self.model, batch), batch)
+        rows = zip(*(map(plain, plain(column)) for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+class TableTask(Task[Any, Rows, nn.Module]):
+    """A task on a table."""
+
+    inputs: ClassVar[Sequence[Field]]
+    """The columns that a prediction is given. In a table, a `bytes` column names files."""
+    targets: ClassVar[Sequence[Field]] = ()
+    """The columns that only labelled data has."""
+    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {}
+    """Scores that may pick a checkpoint, and which way. The first does, or else the loss."""
+    adjustable = ("data.encoding", "data.decimal", "data.on_bad")
+    facts: Mapping[str, Any]
+    """What `learn` returned. It is stored with the run, and is there from `network` on."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.settings = labelled.with_table_settings(cls.settings)
+
+    def sample(self, random: np.random.Generator) -> Iterable[Mapping[str, Any]]:
+        """Yield the rows that stand in for an absent `data.path`. Draw only from `random`."""
+        raise UsageError("This task has no built-in sample. Name a table with data.path.")
+
+    def learn(self, train: Columns) -> Mapping[str, Any]:
+        """Return JSON values, such as classes or means, from the training split's NumPy columns.
+
+        Media are left out, as they are in `measure`.
+        """
+        return {}
+
+    @abstractmethod
+    def network(self) -> nn.Module:
+        """Build the model from `self.config` and `self.facts` alone."""
+
+    def encode(self, columns: Columns, seeds: Seeds | None) -> Any:
+        """Make a batch of some rows, on the CPU and ahead of the step: decode, tokenise, augment.
+
+        A prediction has no targets among its columns, and a ValueError or OSError becomes the
+        answer of the row that causes it. In training, `seeds` has one number for each row: draw
+        all that is random from those.
+        """
+        return columns
+
+    @abstractmethod
+    def forward(self, model: nn.Module, batch: Any) -> Any:
+        """Return the model's outputs, from the batch's inputs alone."""
+
+    @abstractmethod
+    def losses(self, outputs: Any, batch: Any) -> Tensor:
+        """Return one loss for each example, and not their mean."""
+
+    @abstractmethod
+    def answers(self, outputs: Any, batch: Any) -> Mapping[str, Any]:
+        """Return the columns of a prediction: tensors or lists, with one row for each example."""
+
+    def measure(self, answers: Columns, truth: Columns) -> Mapping[str, float]:
+        """Score a whole split, from its answers and its own columns. The loss is added."""
+        return {}
+
+    def example(self) -> Mapping[str, Any]:
+        """Return inputs for an export's example: the sample's first, or else blanks."""
+        try:
+            row = next(iter(self.sample(np.random.default_rng(0))))
+        except UsageError:
+            if any(each.kind == "bytes" and each.required for each in self.inputs):
+                raise UsageError(
+                    "To export a task with media, give it `example` or `sample`."
+                ) from None
+            needed = (each for each in self.inputs if each.required)
+            row = {f.name: [BLANK[f.kind]] if f.many else BLANK[f.kind] for f in needed}
+        return checked(self.inputs, row)
+
+    # The rest is the engine's side of the above.
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.fields = fields = [*getattr(self, "inputs", ()), *self.targets]
+        names = {each.name for each in fields if isinstance(each, Field) and each.kind in BLANK}
+        if len(names) < len(fields) or len(fields) == len(self.targets):
+            raise UsageError(
+                f"{type(self).__name__} needs `inputs`, and may have `targets`: tuples of Field, "
+                f"each with a name of its own and one of the kinds {', '.join(BLANK)}."
+            )
+
+    def _columns(self, table: pa.Table) -> Columns:
+        return _arrays(table.select([each.name for each in self.fields if each.kind != "bytes"]))
+
+    def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
+        data = self.config.data
+        drawn = None if data.path else self.sample(np.random.default_rng(data.seed))
+        folder, found = labelled.training(data, self.inputs, self.targets, drawn, cache)
+        facts = self.learn(self._columns(self.open(folder, "train").table))
+        try:
+            stored = json.dumps(facts, ensure_ascii=False, default=lambda value: value.tolist())
+        except AttributeError as error:
+            raise UsageError(f"`learn` must return JSON values or arrays, and a {error}.") from None
+        return Prepared(
+            folder=folder,
+            fingerprint=found.fingerprint,
+            examples=found.examples,
+            metrics={**self.metrics, "loss": "min"},
+            assets={FACTS: stored.encode()},
+            skipped=found.skipped,
+            synthetic=data.path is None,
+            notes=found.notes,
+            warnings=found.warnings,
+        )
+
+    def prepare_new(
+        self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
+    ) -> NewData:
+        return labelled.new(path, split, self.config.data, self.fields, cache)
+
+    def open(self, folder: Path, split: str) -> Rows:
+        return Rows(self, folder / f"{split}.arrow")
+
+    def build_model(self, assets: Assets) -> nn.Module:
+        self.facts = json.loads(assets[FACTS])
+        return self.network()
+
+    def _each(self, outputs: Any, batch: Any) -> Tensor:
+        if (losses := self.losses(outputs, batch)).ndim != 1:
+            raise RaytrainError(
+                f"`losses` must return one number for each example, and returned the shape "
+                f"{tuple(losses.shape)}. Use reduction='none', and reduce only the other axes."
+            )
+        return losses
+
+    def loss(self, model: nn.Module, batch: Any) -> Loss:
+        losses = self._each(self.forward(model, batch), batch)
+        return Loss(losses.sum(), len(losses))
+
+    def predict(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        outputs = self.forward(model, batch)
+        return {**self.answers(outputs, batch), "loss": self._each(outputs, batch)}
+
+    def score(self, data: Rows, predictions: pa.Table) -> Mapping[str, float]:
+        answers = _arrays(predictions)
+        scores = self.measure(answers, self._columns(data.table.slice(0, len(predictions))))
+        if missing := [name for name in self.metrics if name not in (*scores, "loss")]:
+            raise RaytrainError(f"`metrics` names {missing[0]!r}, which `measure` did not return.")
+        return {**scores, "loss": answers["loss"].mean()}
+
+    def report(self, data: Rows, predictions: pa.Table) -> Mapping[str, pa.Table]:
+        predictions = predictions.slice(0, REPORTED)
+        table = {
+            f"true_{each.name}" if each.name in predictions.column_names else each.name: column
+            for each in self.fields
+            if each.kind != "bytes"
+            for column in [data.table[each.name].slice(0, len(predictions))]
+        }
+        answers = dict(zip(predictions.column_names, predictions.columns, strict=True))
+        return {"predictions": pa.table(table | answers)}
+
+    def predictor(self, model: nn.Module, assets: Assets) -> Answering:
+        tensors = [*model.parameters(), *model.buffers(), torch.zeros(0)]
+        return Answering(self, model, tensors[0].device)

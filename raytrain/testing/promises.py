@@ -1,0 +1,196 @@
+"""The tests of the four promises."""
+
+import inspect
+import itertools
+import json
+import shlex
+import shutil
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from raytrain.runs.checkpoints import STATE, WEIGHTS, Checkpoint, checkpoints
+from raytrain.runs.folder import Folder
+from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.testing.commands import FORKS, PRELOAD, Commands
+from raytrain.tracking.store import SQLITE, connect
+
+COMMON = "train.log_every=1 train.threads=1 train.eval_every=8 train.eval_batch_size=3"
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str
+    settings: str = ""
+    no_dropout: str | None = None
+    learns: str | None = None
+
+
+class Recorded:
+    """What a run has left."""
+
+    def __init__(self, commands: Commands, name: str) -> None:
+        self.folder = Folder(commands.home / "runs" / name)
+
+    def curves(self) -> dict[str, dict[int, float]]:
+        """Return all points but those that depend on the clock."""
+        curves: dict[str, dict[int, float]] = {}
+        for record in Tail(self.folder, METRICS).read():
+            for key, value in metrics_of(record).items():
+                assert record["step"] not in curves.setdefault(key, {}), f"two points of {key}"
+                curves[key][record["step"]] = value
+        return {key: points for key, points in curves.items() if not key.startswith("perf/")}
+
+    def losses(self) -> dict[int, float]:
+        return self.curves().get("train/loss", {})
+
+    def last(self) -> Checkpoint:
+        return checkpoints(self.folder)[0]
+
+    def predictions(self) -> list[dict[str, Any]]:
+        stored = self.folder.read("reports/predictions.table.json")
+        assert stored, "Task.report must return a table named predictions, with a row per example"
+        table = json.loads(stored)
+        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+def _assert_close(ours: Any, theirs: Any, where: str) -> None:
+    """Like `pytest.approx`, which does not look into nested lists."""
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        for one, other in zip(ours, theirs, strict=True):
+            _assert_close(one, other, where)
+    else:
+        assert ours == pytest.approx(theirs, abs=1e-9), where
+
+
+def _assert_same_training(one: Recorded, other: Recorded) -> None:
+    ours, theirs = one.curves(), other.curves()
+    assert ours.keys() == theirs.keys()
+    for key, points in ours.items():
+        assert theirs[key] == pytest.approx(points, abs=1e-9), key
+    weights = [load_file(each.last().weights) for each in (one, other)]
+    torch.testing.assert_close(weights[0], weights[1], atol=1e-7, rtol=0)
+
+
+class Promises:
+    """Subclass it under a name that starts with Test. Paths count from that subclass's file."""
+
+    task: ClassVar[str]
+    """A task's name or file."""
+    settings: ClassVar[str] = ""
+    """KEY=VALUE settings of a small job, with dropout on and with few test examples."""
+    no_dropout: ClassVar[str | None] = None
+    """Settings that turn dropout and BatchNorm off: "" if there are none. None skips that test."""
+    learns: ClassVar[str | None] = None
+    """Settings with which the validation loss must fall by half. None skips that test."""
+    preload: ClassVar[Sequence[str]] = PRELOAD
+    """Modules that are imported once, for all commands."""
+
+    @pytest.fixture
+    def case(self) -> Case:
+        """Override it with a parametrised fixture, to test several tasks or settings."""
+        return Case(self.task, self.settings, self.no_dropout, self.learns)
+
+    @pytest.fixture
+    def job(self, case: Case) -> str:
+        return f"submit task={shlex.quote(case.task)} {COMMON} {case.settings}"
+
+    @pytest.fixture
+    def commands(self, tmp_path: Path) -> Iterator[Commands]:
+        if self.preload:
+            FORKS.set_forkserver_preload(list(self.preload))
+        (home := tmp_path / "raytrain").mkdir()
+        with closing(Commands(home, Path(inspect.getfile(type(self))).parent)) as commands:
+            yield commands
+
+    @pytest.fixture
+    def blank_store(self, tmp_path: Path) -> Path:
+        """An MLflow database without runs. Override it to share one, as making it takes seconds."""
+        connect(f"{SQLITE}{tmp_path / 'blank.db'}")
+        return tmp_path / "blank.db"
+
+    def test_the_task_learns(self, commands: Commands, job: str, case: Case) -> None:
+        if case.learns is None:
+            pytest.skip("set `learns`")
+        commands.run(f"{job} {case.learns} train.eval_every=2 --name run")
+        losses = list(Recorded(commands, "run").curves()["val/loss"].values())
+        assert min(losses) < losses[0] / 2
+
+    def test_1_the_worker_count_changes_nothing(self, commands: Commands, job: str) -> None:
+        for ranks in (1, 2, 3):
+            commands.run(f"{job} train.micro_batches=3 train.steps=30 --name on{ranks}", ranks)
+        one, two, three = (Recorded(commands, f"on{ranks}").losses() for ranks in (1, 2, 3))
+        assert list(one) == list(range(1, 31))
+        assert two == pytest.approx(one, abs=1e-4)
+        assert three == pytest.approx(one, abs=1e-4)
+
+    def test_1_nor_anything_else_in_float64_with_idle_workers(
+        self, commands: Commands, job: str
+    ) -> None:
+        line = f"{job} train.precision=fp64 train.batch_size=2 train.micro_batches=2 train.steps=16"
+        for ranks in (1, 3):
+            commands.run(f"{line} --name on{ranks}", ranks)
+        _assert_same_training(Recorded(commands, "on1"), Recorded(commands, "on3"))
+
+    def test_1_without_dropout_the_slicing_changes_nothing(
+        self, commands: Commands, job: str, case: Case
+    ) -> None:
+        if case.no_dropout is None:
+            pytest.skip("set `no_dropout`")
+        line = f"{job} {case.no_dropout} train.precision=fp64 train.steps=12"
+        commands.run(f"{line} --name whole")
+        commands.run(f"{line} train.micro_batches=5 --name sliced", 2)
+        _assert_same_training(Recorded(commands, "whole"), Recorded(commands, "sliced"))
+
+    def test_2_and_4_a_crash_changes_nothing_and_the_record_is_true(
+        self, commands: Commands, job: str, blank_store: Path
+    ) -> None:
+        store = connect(f"{SQLITE}{shutil.copy(blank_store, commands.home / 'mlflow.db')}")
+        line = f"{job} train.steps=60 checkpoint.every=7 optim.schedule=cosine"
+        unbroken, broken = Recorded(commands, "unbroken"), Recorded(commands, "broken")
+        commands.run(f"{line} --name unbroken", 3)
+        command = commands.start(f"{line} --name broken", 3, tracked=True, halt_at=55)
+        command.wait_for(lambda: max(broken.losses(), default=0) >= 18)
+        assert command.kill()[0] == -signal.SIGKILL
+        assert 0 < broken.last().step < 60
+
+        summary = commands.run("resume broken", 3, tracked=True)
+        assert broken.curves() == unbroken.curves()
+        for file in (WEIGHTS, STATE):
+            ours, theirs = ((each.last().folder.path / file) for each in (broken, unbroken))
+            same = ours.read_bytes() == theirs.read_bytes()  # apart, or pytest would print both
+            assert same, f"{file} differs"
+        experiment = store.get_experiment_by_name(summary["task"])
+        assert experiment
+        [run] = store.search_runs([experiment.experiment_id], "attributes.run_name = 'broken'")
+        assert (run.info.run_id, run.info.status) == (summary["mlflow_run_id"], "FINISHED")
+        for key, points in unbroken.curves().items():
+            history = store.get_metric_history(run.info.run_id, key)
+            assert sorted((point.step, point.value) for point in history) == sorted(points.items())
+
+    def test_3_each_example_is_scored_once(self, commands: Commands, job: str) -> None:
+        line = f"{job} train.precision=fp64 train.micro_batches=3 train.steps=4"
+        one = commands.run(f"{line} --name on1")
+        tested = one["examples"]["test"]
+        assert tested, "the job needs a test split"
+        size = next(size for size in itertools.count(3) if tested % size)  # a last, short batch
+        three = commands.run(f"{line} train.eval_batch_size={size} --name on3", 3)
+        ours, theirs = (Recorded(commands, name).predictions() for name in ("on3", "on1"))
+        assert len(ours) == len(theirs) == three["examples"]["test"]
+        for row, expected in zip(ours, theirs, strict=True):
+            assert row.keys() == expected.keys()
+            for column, value in row.items():
+                _assert_close(value, expected[column], column)
+        assert three["metrics"] == pytest.approx(one["metrics"], abs=1e-9)
+        curves = Recorded(commands, "on3").curves()
+        scores = {key: points for key, points in curves.items() if key.startswith("test/")}
+        assert all(len(points) == 1 for points in scores.values())
+        again = commands.run("evaluate on3", 2)["metrics"]
+        assert again == pytest.approx({key: three["metrics"][key] for key in scores}, abs=1e-9)

@@ -1,0 +1,155 @@
+"""Writing a run's model as a self-contained MLflow model, and registering it."""
+
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from raytrain import __version__
+from raytrain.data.records import fields_of
+from raytrain.data.writing import NOTES
+from raytrain.engine import served
+from raytrain.engine.inference import Trained
+from raytrain.engine.saved import IN_EXPORT, Changes, Saved, is_export
+from raytrain.errors import RaytrainError, UsageError, quote
+from raytrain.runs.run import Run
+from raytrain.search.ranking import standing_for
+from raytrain.task import Field
+from raytrain.tracking import bundle, sync
+from raytrain.tracking.store import QUIET, connect, full_uri, redact
+from raytrain.tracking.writer import brief
+
+TYPES = {
+    "text": "string",
+    "number": "double",
+    "integer": "long",
+    "boolean": "boolean",
+    "bytes": "binary",
+}
+
+
+def _schema(fields: Sequence[Field]) -> Any:
+    from mlflow.types.schema import Array, ColSpec, DataType, Schema
+
+    def kind(field: Field) -> Any:
+        one = DataType[TYPES[field.kind]]
+        return Array(one) if field.many else one
+
+    return Schema([ColSpec(kind(each), each.name, each.required) for each in fields])
+
+
+def _trial(saved: Saved) -> tuple[Trained, dict[str, Any], list[Field]]:
+    """Answer the task's example. Returns the model, that request and the fields of an answer."""
+    trained = Trained(saved)
+    if not trained.predictor.takes:
+        raise UsageError("The task cannot be exported: its predictor does not say what it `takes`.")
+    example = dict(trained.predictor.example())
+    [answer] = trained.answer([trained.request(example)])
+    if "error" in answer:
+        raise RaytrainError(f"The model does not answer its task's example: {answer['error']}")
+    fields = {each.name: each for each in (*trained.predictor.gives, *NOTES)}
+    found = [each for each in fields_of([answer]) if each.name not in fields]
+    return trained, example, [each._replace(required=False) for each in (*found, *fields.values())]
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose `export` then takes the target's place."""
+    empty = os.path.isdir(target) and not any(target.iterdir())
+    if os.path.exists(target) and not (empty or is_export(str(target))):
+        raise UsageError(f"{target} exists, and is not an export. Choose another folder with -o.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target if empty else target.parent))
+    except OSError as error:
+        raise UsageError(f"Cannot write {target}: {error.strerror}.") from None
+    try:
+        yield scratch
+        target.mkdir(exist_ok=True)
+        # Entry by entry, which spares a user's own files, a mount point and the current folder.
+        for entry in sorted(
+            (scratch / "export").iterdir(), key=lambda each: each.name == "MLmodel"
+        ):
+            if os.path.lexists(old := target / entry.name):
+                old.rename(scratch / f"old-{entry.name}")
+            entry.rename(old)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | int = "best") -> None:
+    """Write the model into a new or empty folder, or over an earlier export."""
+    run = standing_for(run)
+    saved = Saved.of(run, changes, checkpoint).portable()
+    with _replacing(target) as scratch:
+        saved.write(folder := scratch / Path(IN_EXPORT).name)
+        trained, example, gives = _trial(Saved.read(folder))
+        pins = bundle.requirements(trained.task, trained.predictor.requires)
+        # Or MLflow would copy the pyproject.toml and uv.lock of the current folder.
+        os.environ.update(QUIET, MLFLOW_UV_AUTO_DETECT="false")
+        import mlflow.pyfunc
+        import pandas as pd
+        from mlflow.models import ModelSignature
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        mlflow.pyfunc.save_model(
+            scratch / "export",
+            loader_module=served.__name__,
+            data_path=str(folder),
+            code_paths=[str(each) for each in bundle.stage(saved.task, scratch / "code")],
+            signature=ModelSignature(_schema(trained.predictor.takes), _schema(gives)),
+            input_example=pd.DataFrame([example]),
+            pip_requirements=pins,
+            metadata={
+                **{"raytrain": __version__, "run": run.name, "task": run.identity.task},
+                **{"steps": saved.steps, "synthetic_data": run.identity.synthetic},
+            },
+        )
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w([\w .+=-]{0,248}\w)?", name):
+        raise UsageError(
+            f"--register {quote(name)}: use at most 250 letters, digits, spaces and . _ + = -, "
+            "with a letter or digit at each end."
+        )
+
+
+def register(run: Run, folder: Path, name: str) -> str:
+    """Log an export under the run, in the run's store, as the next version. Returns its URI."""
+    run = standing_for(run)
+    uri = full_uri(sync.target(run))
+    try:
+        run_id = sync.sync(run, again=False).run_id
+        return f"models:/{name}/{_new_version(connect(uri), run_id, folder, name)}"
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of requests
+        raise RaytrainError(
+            f"MLflow at {redact(uri)} did not register {name}: {brief(error)}. "
+            f"The export is in {folder}."
+        ) from error
+
+
+def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    experiment = client.get_run(run_id).info.experiment_id
+    model = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id).model_id
+    try:
+        client.log_model_artifacts(model, str(folder))
+    except BaseException:
+        client.finalize_logged_model(model, "FAILED")
+        raise
+    client.finalize_logged_model(model, "READY")
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    return str(
+        client.create_model_version(name, f"models:/{model}", run_id, model_id=model).version
+    )

@@ -1,0 +1,146 @@
+"""Caching other interactions for `raytrain evaluate`, as targets in a run's own catalogue.
+
+They take the place of the run's own split, so a user's history is what the run has before that.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raytrain.data import cache
+from raytrain.data.splits import pick_split
+from raytrain.errors import UsageError
+from raytrain.task import Assets, Indices, NewData
+
+from . import filters, models
+from .build import Account, labels_of
+from .catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
+from .config import RecommendationConfig
+from .examples import Examples
+from .interactions import Interactions, Needs, read
+from .lists import contains, distinct, spans, stable_order
+from .prepare import ACCOUNT, FORMAT, protocol
+from .sources import Source, locate
+from .splits import openings
+
+
+def _rows(
+    file: Path, presplit: bool, config: RecommendationConfig, account: Account
+) -> Interactions:
+    """Filter as training would, but for the k-core, which is a property of a whole data set."""
+    unfiltered = {"min_per_user": 1, "min_per_item": 1, "max_per_user": None, "max_per_item": None}
+    data = config.data.model_copy(update=unfiltered)
+    sequences = models.load(config.model.name).reads == "sequence"
+    rated = config.labelled or (data.min_rating, data.max_rating) != (None, None)
+    needs = Needs(sequences, labels=config.labelled, ratings=rated, times=sequences)
+    rows, account.notes = read(Source({"test": file}, {}), data, needs)
+    account.skipped = int((~filters.complete(rows)).sum())
+    steps = {"rows without a user or an item": filters.complete} if account.skipped else {}
+    if not (presplit or (rows.part == CONTEXT).any()):
+        steps |= filters.chosen_steps(data, {})
+    rows, notes = filters.apply(rows, steps)
+    account.notes += notes
+    return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable"))
+
+
+def _places(ids: pa.Array, known: list[str]) -> Indices:
+    found = pc.index_in(ids, pa.array(known, ids.type)).fill_null(-1)
+    return np.array(found.to_numpy(), np.int64)
+
+
+def _numbered(
+    rows: Interactions, old: Catalogue, sequences: bool, account: Account
+) -> tuple[Interactions, list[str]]:
+    """Return the rows that the model can be asked about, in its numbers, and all the users.
+
+    A model that reads sequences needs no history from the run, so it takes new users too.
+    """
+    users, names = _places(rows.user_ids, old.user_ids), old.user_ids
+    if (rows.part == CONTEXT).any():  # each visit brings its own history
+        users[:] = -1
+    if sequences:
+        strangers = np.flatnonzero(users < 0)
+        users[strangers] = old.users + np.arange(len(strangers))
+        names = [*names, *rows.user_ids.take(strangers).to_pylist()]
+    rows = replace(
+        rows, user=users[rows.user], item=_places(rows.item_ids, old.item_ids)[rows.item]
+    )
+    known = (rows.user >= 0) & (rows.item >= 0)
+    if lost := int((~known & (rows.part == TEST)).sum()):
+        account.skipped += lost
+        what = "an item" if sequences else "a user or an item"
+        account.protocol["left_out"] = f"{lost:,} rows with {what} that the model does not know"
+        account.warnings.append(f"Left out {account.protocol['left_out']}.")
+    return rows.take(known), names
+
+
+def _merged(
+    old: Catalogue, rows: Interactions, split: str, config: RecommendationConfig, account: Account
+) -> dict[str, bytes]:
+    sequences = models.load(config.model.name).reads == "sequence"
+    new, names = _numbered(rows, old, sequences, account)
+    user, row = spans(old.start(CONTEXT), old.end(VAL if split == "test" else TRAIN))
+    part = sum((row >= old.start(each)[user] for each in (TRAIN, VAL)), np.int64(CONTEXT))
+    if sequences and len(new):
+        new.part[openings(new.user) & ~np.isin(new.user, user)] = CONTEXT
+    if not (new.part == TEST).any():
+        raise UsageError(
+            "No new row can be scored: the model knows none of their users and items"
+            f"{', or no user has an earlier item' * sequences}. Ids are compared as text."
+        )
+    pairs = distinct(user * old.items + old.item[row])
+    if repeats := int(contains(pairs, np.sort(new.user * old.items + new.item)).sum()):
+        account.warnings.append(
+            f"{repeats:,} rows repeat a user and item that the run already has, which can flatter "
+            "the scores."
+        )
+    group = np.append(user * 4 + part, new.user * 4 + new.part) - CONTEXT
+    order = stable_order(group)
+    starts = np.append(0, np.bincount(group, minlength=4 * len(names)).cumsum())
+    arrays = {
+        "edges": np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]]),
+        "item": np.append(old.item[row], new.item).astype(np.int32)[order],
+    }
+    if old.label is not None:
+        arrays["label"] = np.append(old.label[row], labels_of(new, config.data.threshold))[order]
+    return Catalogue.pack(names, old.item_ids, **arrays)
+
+
+def prepare_new(
+    config: RecommendationConfig, path: Path, split: str, assets: Assets, root: Path
+) -> NewData:
+    old, source = Catalogue.from_assets(assets), locate(path, False)
+    file = pick_split(source.files, split, path)
+    if config.labelled != (old.label is not None):
+        raise UsageError(
+            "eval.mode cannot change to or from labelled: the model was trained with it."
+        )
+
+    def fill(folder: Path) -> None:
+        account = Account(protocol={"split": f"new rows in place of the run's {split} split"})
+        rows = _rows(file, source.presplit, config, account)
+        for name, content in _merged(old, rows, split, config, account).items():
+            (folder / name).write_bytes(content)
+        (folder / ACCOUNT).write_text(json.dumps(asdict(account)))
+
+    files = [hashlib.sha256(content).hexdigest() for _, content in sorted(assets.items())]
+    settings = config.data.model_dump(mode="json"), config.model.name
+    key = FORMAT, files, split, settings, source.presplit, cache.stamps([file])
+    folder = cache.entry(root, "recommendation-new", key, fill)
+    account, merged = (
+        Account(**json.loads((folder / ACCOUNT).read_text())),
+        Catalogue.from_folder(folder),
+    )
+    return NewData(
+        folder,
+        len(Examples(merged, TEST, config)),
+        account.skipped,
+        account.notes,
+        account.warnings,
+        account.protocol | protocol(config, merged),
+    )

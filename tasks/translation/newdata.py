@@ -1,0 +1,63 @@
+"""Caching other pairs for `raytrain evaluate`, in a run's own vocabulary."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from raytrain.data import cache
+from raytrain.task import Assets, NewData, OnProgress
+
+from . import metrics
+from .config import TranslationConfig
+from .data import FACTS
+from .encode import Writer
+from .languages import script
+from .locate import locate_scored
+from .prepare import VERSION, data_warnings, load_vocabulary
+from .text import Tally, Text
+
+
+def prepare_new(
+    config: TranslationConfig,
+    path: Path,
+    split: str,
+    assets: Assets,
+    root: Path,
+    progress: OnProgress,
+) -> NewData:
+    data, corpus = config.data, locate_scored(path, split, config.data)
+    text = Text(corpus, data, root, progress)
+
+    def build(folder: Path) -> None:
+        vocabulary, everything = load_vocabulary(assets, config), np.ones(text.sizes["test"], bool)
+        writer = Writer(text, vocabulary, data.max_length, progress)
+        writer.write("test", {"test": everything}, folder)
+        facts = {
+            "marks": asdict(vocabulary.marks),
+            "unknown": writer.unknown / max(1, writer.pieces),
+            "sizes": writer.sizes,
+            "scripts": [
+                script(islice(side, 1000)) for side in next(text.batches("test", everything))
+            ],
+            **{"tally": asdict(writer.tally), "warnings": []},
+        }
+        (folder / FACTS).write_text(json.dumps(facts))
+
+    files = {name: hashlib.sha256(content).hexdigest() for name, content in assets.items()}
+    marks = config.model.prefix, config.model.codes, data.source, data.target
+    folder = cache.entry(
+        root, "translation-new", (VERSION, text.digest, files, marks, data.max_length), build
+    )
+    facts = json.loads((folder / FACTS).read_text())
+    ways = metrics.directions(config, facts["scripts"])
+    return NewData(
+        folder,
+        text.sizes["test"] * len(ways),
+        notes=[f"Data: {part.name}, {part.reading}." for part in corpus.parts["test"]],
+        warnings=data_warnings([text.tally, Tally(**facts["tally"])], facts, data),
+        protocol=metrics.protocol(config, ways),
+    )
