@@ -32,7 +32,7 @@ def _members(session: int) -> set[psutil.Process]:
     return found - {psutil.Process()}
 
 
-def _adopt_orphans(adopt: bool) -> None:
+def adopt_orphans(adopt: bool) -> None:
     """Linux's PR_SET_CHILD_SUBREAPER. A container may have no init that would reap them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(36, int(adopt), 0, 0, 0)
@@ -40,7 +40,7 @@ def _adopt_orphans(adopt: bool) -> None:
 
 def end_session(session: int, scratch: str | None) -> None:
     """Kill every process of a session but the caller, then remove its scratch folder."""
-    _adopt_orphans(True)
+    adopt_orphans(True)
     deadline = time.monotonic() + 30  # a process stuck in the kernel cannot be killed
     settled = 0
     while settled < 2 and time.monotonic() < deadline:  # the last round only reaps
@@ -53,7 +53,7 @@ def end_session(session: int, scratch: str | None) -> None:
                 elif process.pid != session:
                     os.waitpid(process.pid, os.WNOHANG)
         time.sleep(0 if settled else 0.02)
-    _adopt_orphans(False)
+    adopt_orphans(False)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
 

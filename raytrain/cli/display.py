@@ -5,41 +5,21 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Self
+from typing import Any, ClassVar, Self
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from raytrain.cli.output import duration, printable
+from raytrain.launch import frames
 from raytrain.runs.attempt import Pulse
-from raytrain.runs.journal import Feed, Level, Record, metrics_of
+from raytrain.runs.journal import PREFIX, Feed, Level
+from raytrain.runs.journal import record_text as record_text
 from raytrain.runs.run import Run
 
 PLAIN_EVERY_S = 5.0
-PREFIX = {"info": "", "warning": "Warning: ", "error": "Error: "}
 STYLE = {"info": None, "warning": "yellow", "error": "red"}
-
-
-def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | None:
-    """Return the line for an event or a point of the journal."""
-    if "text" in record:
-        return f"{PREFIX[record['level']]}{record['text']}"
-    metrics = metrics_of(record)
-    if "train/loss" in metrics:
-        parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
-        rate = [key for key in metrics if key.startswith("perf/") and key.endswith("_per_s")][-1]
-        parts.append(f"{metrics[rate]:,.0f} {rate.removeprefix('perf/').removesuffix('_per_s')}/s")
-    else:  # breakdowns, such as val/accuracy/colour, and the rest are for the summary and MLflow
-        splits = ("val/", "val_averaged/", "test/")
-        keys = [key for key in metrics if key.startswith(splits) and key.count("/") == 1]
-        always = ("loss", monitor.removeprefix("val/"))
-        shown = [key for n, key in enumerate(keys) if n < 3 or key.partition("/")[2] in always]
-        parts = [f"{key} {metrics[key]:.4f}" for key in shown]
-        if not parts:
-            return None
-        parts += ["(synthetic data)"] if synthetic else []
-    return "  ".join([f"step {record['step']:,}", *parts])
 
 
 class _Pace:
@@ -73,7 +53,13 @@ class _Bar(Progress):
 
 
 class Display:
-    """A `View`. A closed pipe or terminal never ends the run that it shows."""
+    """A `View`. A closed pipe or terminal never ends the run that it shows.
+
+    On a cluster it sends what it would show, and the one at the user's terminal shows that.
+    """
+
+    live_elsewhere: ClassVar[bool] = False
+    """On a cluster: whether the user's terminal has a bar."""
 
     def __init__(self, *, stderr: bool) -> None:
         self._stream = sys.stderr if stderr else sys.stdout
@@ -87,7 +73,7 @@ class Display:
             transient=True,
         )
         self._line = self._bar.add_task("", detail="")
-        self._live = self._stream.isatty() and self._console.is_interactive
+        self._live = self.live_elsewhere or (self._stream.isatty() and self._console.is_interactive)
         self._shown_at = 0.0
         self._label = ""
         self._pace, self._training_pace = _Pace(), _Pace()
@@ -99,6 +85,14 @@ class Display:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.clear()
+
+    @property
+    def live(self) -> bool:
+        return self._live
+
+    def clear(self) -> None:
+        """Take the bar away, until it is next drawn."""
         if self._bar.live.is_started:
             with suppress(OSError):
                 self._bar.stop()
@@ -108,7 +102,9 @@ class Display:
 
     def _print(self, text: str, level: Level = "info") -> None:
         with suppress(OSError):
-            if self._live:
+            if frames.inside():
+                frames.send("print", text, level)
+            elif self._live:
                 self._console.print(printable(text), style=STYLE[level], soft_wrap=True)
             else:
                 print(printable(text), file=self._stream, flush=True)
@@ -120,13 +116,27 @@ class Display:
         return True
 
     def _draw(self, label: str, done: int, total: int, detail: str) -> None:
-        if self._due(0.2):
-            with suppress(OSError):
-                self._bar.start()
-                self._bar.update(
-                    self._line, description=label, completed=done, total=total or 1, detail=detail
-                )
-                self._bar.refresh()
+        if frames.inside():
+            if self._due(1.0):
+                frames.send("draw", label, done, total, detail, self._bar.above)
+        elif self._due(0.2):
+            self._paint(label, done, total, detail)
+
+    def _paint(self, label: str, done: int, total: int, detail: str) -> None:
+        with suppress(OSError):
+            self._bar.start()
+            self._bar.update(
+                self._line, description=label, completed=done, total=total or 1, detail=detail
+            )
+            self._bar.refresh()
+
+    def replay(self, kind: str, *values: Any) -> None:
+        """Show a frame that a display on a cluster has sent."""
+        if kind == "print":
+            self._print(*values)
+        elif self._live:
+            label, done, total, detail, self._bar.above = values
+            self._paint(printable(label), done, total, printable(detail))
 
     def progress(self, label: str, done: int, total: int) -> None:
         if label != self._label:
@@ -140,6 +150,7 @@ class Display:
     def follow(self, run: Run) -> None:
         self._feed, self._synthetic = Feed(run.folder), run.identity.synthetic
         self._feed.read()
+        frames.send("begun")
         self._monitor = run.settings()["train.monitor"]
         self._shown_at = 0.0
 

@@ -1,13 +1,13 @@
 """Showing a search: a live leaderboard on a terminal, and its summary."""
 
-import shlex
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.cli.display import Display, record_text
-from raytrain.cli.output import columns, duration, metrics_table
+from raytrain.cli.output import columns, duration, metrics_table, naming
+from raytrain.launch import frames
 from raytrain.runs.attempt import Pulse
 from raytrain.runs.run import Run
 from raytrain.search.ranking import Point, Ranking
@@ -58,7 +58,7 @@ class Leaderboard(Display):
 
 def search_text(search: Search, summary: Mapping[str, Any], reference: str) -> str:
     """Describe a search, and the commands that a user may want next."""
-    ranked, best, name = Ranking(search).ranked(), summary["best"], shlex.quote(reference)
+    ranked, best, name = Ranking(search).ranked(), summary["best"], naming(reference)
     tally = Counter(trial["status"] for trial in summary["trials"])
     counts = ", ".join(f"{number:,} {status}" for status, number in tally.most_common())
     seconds = duration(summary["seconds"]["total"])
@@ -66,7 +66,9 @@ def search_text(search: Search, summary: Mapping[str, Any], reference: str) -> s
     lines += [summary["reason"]] if summary["reason"] else []
     commands = {
         "running": [(f"raytrain stop {name}", "save and stop")],
-        "finished": [("raytrain ui", "the leaderboard, plots and every trial")],
+        "finished": []
+        if frames.inside()
+        else [("raytrain ui", "the leaderboard, plots and every trial")],
     }.get(summary["status"], [(f"raytrain resume {name}", "go on with the search")])
     if best:
         lines.append(_table(search, ranked))
@@ -79,6 +81,6 @@ def search_text(search: Search, summary: Mapping[str, Any], reference: str) -> s
         commands.append((f"raytrain compare {name}", "a table of all trials"))
         if best["config"]:
             workers = f" --workers {summary['workers']}" if summary["workers"] > 1 else ""
-            submit = f"raytrain submit --config {shlex.quote(best['config'])}{workers}"
+            submit = f"raytrain submit --config {naming(best['config'])}{workers}"
             commands.append((submit, "train with the best settings"))
     return "\n".join([*lines, "Next:", columns(commands, "  ")])

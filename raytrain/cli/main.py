@@ -6,12 +6,14 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 import click
 
 from raytrain import __version__, memory
-from raytrain.cli import manage, search, tools, train, use
+from raytrain.cli import cluster, manage, search, tools, train, use
 from raytrain.cli.output import printable
 from raytrain.errors import RaytrainError
 
@@ -28,7 +30,7 @@ def cli() -> None:
     """
 
 
-for _module in (train, search, use, manage, tools):
+for _module in (train, search, use, manage, cluster, tools):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 
@@ -39,12 +41,16 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 def run(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    return _status(lambda: cli.main(arguments, "raytrain", standalone_mode=False, obj=time.time()))
+
+
+def _status(command: Callable[[], int | None]) -> int:
     try:
-        return cli.main(arguments, "raytrain", standalone_mode=False, obj=time.time()) or 0
+        return command() or 0
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         return 130
     except RaytrainError as error:
         click.echo(f"Error: {printable(str(error))}", err=True)
@@ -55,7 +61,10 @@ def run(arguments: list[str] | None = None) -> int:
         return 1
 
 
-def main() -> None:
+def main(
+    command: Callable[[], int | None] | None = None,
+    on_end: Callable[[int], object] = lambda status: None,
+) -> None:
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` starts it ignored
     # Or every rank would advise against DDP settings that the engine needs.
@@ -63,11 +72,13 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a user's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     memory.tune_for_imports()
-    status = run()
+    status = _status(command) if command else run()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    on_end(status)
     busy = ("worker", "loader", "saver")
     if status and any(thread.name.startswith(busy) for thread in threading.enumerate()):
         # A hung or abandoned worker would block the interpreter's exit, or crash in it.
-        sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(status)
     sys.exit(status)

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raytrain.cli.output import columns, duration, echo, echo_json, json_option, size, summary_text
+from raytrain.cli.options import anywhere
+from raytrain.cli.output import (
+    columns,
+    duration,
+    echo,
+    echo_json,
+    json_option,
+    naming,
+    size,
+    summary_text,
+)
 from raytrain.errors import RaytrainError
 
 if TYPE_CHECKING:
@@ -16,11 +26,11 @@ if TYPE_CHECKING:
     from raytrain.runs.run import Run
 
 
-def correct_record(spare: Run | None = None) -> None:
+def correct_record(spare: Run | None = None, among: list[Run] | None = None) -> None:
     """Record the end of runs whose command was killed, in their folders and in MLflow."""
     from raytrain.tracking.sync import correct_killed
 
-    for warning in correct_killed(spare):
+    for warning in correct_killed(spare, among):
         echo(f"Warning: {warning}", err=True)
 
 
@@ -45,15 +55,16 @@ def text_of(run: Run, summary: dict[str, Any]) -> str:
 def _find(reference: str) -> Run:
     from raytrain.runs import home
 
-    correct_record()
-    return home.find(reference)
+    found = home.find(reference)
+    correct_record(among=[found])
+    return found
 
 
 def _all() -> list[Run]:
     from raytrain.runs import home
 
-    correct_record()
     found, problems = home.all_runs()
+    correct_record(among=found)
     for problem in problems:
         echo(f"Warning: {problem}", err=True)
     return found
@@ -67,18 +78,32 @@ def _headline(summary: dict[str, Any]) -> str:
     return ""
 
 
+def summaries() -> list[dict[str, Any]]:
+    from raytrain.search.ranking import describe
+
+    found = []
+    for run in _all():
+        try:
+            found.append(describe(run))
+        except RaytrainError as error:
+            echo(f"Warning: {error}", err=True)
+    return found
+
+
+@anywhere
 @click.command()
 @json_option
 def runs(as_json: bool) -> None:
-    """List the runs, oldest first."""
-    from raytrain.search.ranking import describe
+    """List the runs, oldest first.
 
-    summaries = []
-    for run in _all():
-        try:
-            summaries.append(describe(run))
-        except RaytrainError as error:
-            echo(f"Warning: {error}", err=True)
+    \b
+    raytrain runs
+    raytrain runs --address http://head:8265
+    """
+    list_runs(summaries(), as_json)
+
+
+def list_runs(summaries: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         echo_json(summaries)
     elif not summaries:
@@ -86,7 +111,8 @@ def runs(as_json: bool) -> None:
     else:
         rows = [
             [
-                *(str(each[key]) for key in ("run", "task", "status", "workers", "steps")),
+                *(each[key] for key in ("run", "task", "status")),
+                *(str(each["workers"] or ""), str(each["steps"])),
                 time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
                 duration(each["seconds"]["total"]),
                 _headline(each),
@@ -97,11 +123,16 @@ def runs(as_json: bool) -> None:
         echo(columns([header, *rows]))
 
 
+@anywhere
 @click.command()
 @click.argument("run")
 @json_option
 def show(run: str, as_json: bool) -> None:
-    """Summarise a run. RUN is its name, the start of its name, or its path."""
+    """Summarise a run. RUN is its name, the start of its name, or its path.
+
+    \b
+    raytrain show vqa-7f3a --json
+    """
     from raytrain.runs.checkpoints import checkpoints
     from raytrain.search.ranking import describe
     from raytrain.tracking.cursor import behind
@@ -114,7 +145,7 @@ def show(run: str, as_json: bool) -> None:
         return
     splits = ", ".join(f"{count:,} {split}" for split, count in summary["examples"].items())
     mlflow = f"run {summary['mlflow_run_id']}" if summary["mlflow_run_id"] else "no run"
-    lag = f" (behind: raytrain sync {found.name})" if behind(found) else ""
+    lag = f" (behind: raytrain sync {naming(found.name)})" if behind(found) else ""
     facts = [
         ("Folder", summary["path"]),
         ("Examples", splits),
@@ -126,13 +157,18 @@ def show(run: str, as_json: bool) -> None:
     echo(f"{columns(facts)}\n\n{text_of(found, summary)}")
 
 
+@anywhere
 @click.command()
 @click.argument("run")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("--raw", is_flag=True, help="Print the output of Ray and its workers instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array, when complete.")
 def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
-    """Print a run's messages and metrics."""
+    """Print a run's messages and metrics.
+
+    \b
+    raytrain logs vqa-7f3a -f
+    """
     from raytrain.cli.display import record_text
     from raytrain.runs.journal import Feed
 
@@ -161,18 +197,23 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
             echo(line)
         if state.ended or not follow:
             break
-        time.sleep(0.3)
+        time.sleep(3 * found.folder.pace)
     if as_json:
         echo_json(records)
     elif state.ended and not raw:
         echo(f"{found.name} {state.status}. {state.reason or ''}".rstrip())
 
 
+@anywhere
 @click.command()
 @click.argument("run")
 @json_option
 def stop(run: str, as_json: bool) -> None:
-    """Make a run save its last finished step and end. Waits until it has."""
+    """Make a run save its last finished step and end. Waits until it has.
+
+    \b
+    raytrain stop vqa-7f3a
+    """
     from raytrain.runs.attempt import BY_COMMAND
     from raytrain.search.ranking import describe
     from raytrain.tracking.cursor import unattempted
@@ -184,16 +225,17 @@ def stop(run: str, as_json: bool) -> None:
         echo(f"Asking {found.name} to save and stop.", err=as_json)
     while not (attempt := found.attempts()[-1]).state().ended:
         attempt.request_stop(BY_COMMAND)
-        time.sleep(0.1)
+        time.sleep(found.folder.pace)
     alone = not found.identity.parent  # a trial's end is sent by its search, in its own time
     while alone and unattempted(found) and found.state().owner_alive():  # MLflow is getting it
-        time.sleep(0.1)
+        time.sleep(found.folder.pace)
     if as_json:
         echo_json(describe(found))
     elif not state.ended:
         echo(text_of(found, describe(found)))
 
 
+@anywhere
 @click.command()
 @click.argument("run", required=False)
 @json_option
@@ -201,6 +243,9 @@ def sync(run: str | None, as_json: bool) -> int:
     """Send MLflow what it missed, of one run or of all that have ended.
 
     It goes to MLFLOW_TRACKING_URI if that is set, and else to the store that the run used.
+
+    \b
+    raytrain sync vqa-7f3a
     """
     from raytrain.runs import home
     from raytrain.tracking import sync as tracking
@@ -246,6 +291,7 @@ def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[R
     return removals
 
 
+@anywhere
 @click.command()
 @click.argument("names", nargs=-1, metavar="[RUN]...")
 @click.option("--failed", is_flag=True, help="The runs that have failed.")

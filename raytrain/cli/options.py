@@ -3,11 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
+from raytrain.cli.output import WHERE
 from raytrain.errors import UsageError, quote
 
 settings_argument = click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
@@ -21,6 +22,7 @@ tag_option = click.option("--tag", "tags", multiple=True, metavar="K=V", help="A
 def _use_storage(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value:
         os.environ["RAYTRAIN_STORAGE"] = value
+        WHERE["--storage"] = value
 
 
 storage_option = click.option(
@@ -30,6 +32,44 @@ storage_option = click.option(
     expose_value=False,
     help="A folder or s3:// URL that holds the runs.  [default: RAYTRAIN_STORAGE, or the home]",
 )
+
+address_option = click.option(
+    "--address",
+    metavar="URL",
+    envvar="RAYTRAIN_ADDRESS",
+    callback=lambda context, option, value: None if value == "local" else value or None,
+    help="A Ray cluster's dashboard, or `local`.  [default: RAYTRAIN_ADDRESS, or local]",
+)
+detach_option = click.option(
+    "--detach", is_flag=True, help="On a cluster: do not wait for the run."
+)
+
+
+def anywhere(command: click.Command) -> click.Command:
+    """Give a command --storage, and --address, with which it runs on that cluster's head."""
+    assert command.callback
+    here: Callable[..., Any] = command.callback
+
+    def callback(address: str | None = None, detach: bool = False, **values: Any) -> Any:
+        if address:
+            from raytrain.cli.remote import forward
+
+            return forward(str(command.name), values, address, detach)
+        if detach:
+            raise UsageError("--detach needs a cluster: give --address, or set RAYTRAIN_ADDRESS.")
+        return here(**values)
+
+    command.callback = callback
+    storage_option(address_option(command))
+    return command
+
+
+def workers_in(text: str) -> int | tuple[int, int]:
+    """Read a number of workers, or the least and the most, like 2:8."""
+    found = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", str(text).strip(), re.ASCII)
+    if not found or not 0 < (least := int(found[1])) <= (most := int(found[2] or least)):
+        raise ValueError("expected a number from 1 up, or the least and the most, like 2:8")
+    return least if least == most else (least, most)
 
 
 def seconds_in(text: str) -> float:
@@ -41,21 +81,6 @@ def seconds_in(text: str) -> float:
     if re.sub(part, "", text) or not 0 < seconds < math.inf:
         raise ValueError("expected a time like 90s, 45m or 1h30m")
     return seconds
-
-
-def read_configs(files: Sequence[str]) -> dict[str, Any]:
-    from raytrain import registry, resolve, s3
-    from raytrain.data import fetch
-    from raytrain.data.text import read_text
-    from raytrain.runs import root
-
-    given: dict[str, Any] = {}
-    for file in files:
-        path = s3.location(file, "--config") if "://" in file else registry.config_file(file)
-        if isinstance(path, s3.S3Path):
-            path = fetch.data(path, root.cache(), lambda *progress: None)
-        given |= resolve.parse_yaml(read_text(path, resolve.MAX_BYTES), file)
-    return given
 
 
 def read_tags(tags: Sequence[str]) -> dict[str, str]:

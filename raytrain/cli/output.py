@@ -6,15 +6,23 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import IO, Any
 
 import click
 
 from raytrain.errors import UsageError
+from raytrain.launch import frames
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+WHERE: dict[str, str] = {}
+"""The options that said where the runs are. The commands that are suggested repeat them."""
+
+
+def naming(reference: str) -> str:
+    """Return the arguments with which another command finds this run."""
+    return shlex.join([reference, *(word for pair in WHERE.items() for word in pair)])
 
 
 def printable(text: str) -> str:
@@ -42,7 +50,8 @@ def stdout_reserved(active: bool) -> Iterator[None]:
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     finally:
         sys.stdout.flush()
         os.dup2(saved, 1)
@@ -117,9 +126,11 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
         unit = name.removesuffix("_per_s")
         times.append(f"training {duration(seconds['train'])} at {rate:,.0f} {unit}/s")
     lines.append(f"Time: {', '.join(times)}.")
-    name = shlex.quote(reference)
+    name = naming(reference)
     commands = {
-        "finished": [("raytrain ui", "curves, settings and predictions")],
+        "finished": []
+        if frames.inside()
+        else [("raytrain ui", "curves, settings and predictions")],
         "stopped": [(f"raytrain resume {name}", "go on from the last checkpoint")],
         "failed": [(f"raytrain resume {name}", "go on from the last checkpoint")],
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])

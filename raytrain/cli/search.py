@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import closing
 from typing import Any
 
 import click
@@ -10,7 +9,7 @@ import click
 from raytrain.cli import options as shared
 from raytrain.cli.manage import correct_record
 from raytrain.cli.output import columns, echo, json_option, printable, stdout_reserved, written
-from raytrain.cli.train import report
+from raytrain.cli.train import outcome, report
 from raytrain.errors import UsageError
 
 COUNT = click.IntRange(1, 1_000_000)
@@ -18,6 +17,7 @@ FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex", ".json": "json", "
 PICTURES = ("png", "svg", "pdf")
 
 
+@shared.anywhere
 @click.command()
 @shared.settings_argument
 @click.option("--space", metavar="NAME|FILE", help="What to search.  [default: the task's space]")
@@ -28,7 +28,6 @@ PICTURES = ("png", "svg", "pdf")
 )
 @click.option(
     "--search",
-    "method",
     type=click.Choice(["optuna", "random", "grid"]),
     help="How points are chosen.  [default: optuna; under PBT, random]",
 )
@@ -46,17 +45,14 @@ PICTURES = ("png", "svg", "pdf")
 @click.option("--name", help="Name of the search.  [default: made up]")
 @shared.experiment_option
 @shared.tag_option
+@shared.detach_option
 @json_option
 @click.pass_obj
 def tune(
     started: float,
     /,
     settings: tuple[str, ...],
-    space: str | None,
     files: tuple[str, ...],
-    workers: int,
-    name: str | None,
-    experiment: str | None,
     tags: tuple[str, ...],
     as_json: bool,
     **options: Any,
@@ -71,25 +67,18 @@ def tune(
     raytrain tune task=vqa data.path=questions.csv --trials 30 --scheduler asha
     raytrain tune task=translation optim.lr=loguniform:1e-3,1e-2 model.dropout=choice:0.1,0.3
     """
+    from raytrain import api
     from raytrain.cli.leaderboard import Leaderboard
     from raytrain.resolve import parse_overrides
-    from raytrain.search.request import gather
 
+    given, tagged = parse_overrides(settings), shared.read_tags(tags)
     with stdout_reserved(as_json), Leaderboard(stderr=as_json) as board:
-        request = gather(shared.read_configs(files), space, parse_overrides(settings))
-        from raytrain.launch import driver, torchrun, tuning, vetting
-
-        if torchrun.detected():
-            raise UsageError("A search starts its own workers. Run it without torchrun.")
-        correct_record()
-        labels = driver.Labels(name, experiment, shared.read_tags(tags))
-        with closing(tuning.TuneRay(workers)) as crew:
-            run, verdict = tuning.tune(
-                request, vetting.Options(**options), labels, crew, board, started
-            )
-    return report(run, verdict, as_json)
+        watch = api._Watch(board, started)
+        ended = outcome(api.tune, None, given, config=files, tags=tagged, **options, _watch=watch)
+    return report(*ended, as_json)
 
 
+@shared.anywhere
 @click.command()
 @click.argument("names", nargs=-1, required=True, metavar="RUN...")
 @click.option("--metric", "asked", multiple=True, help="A score to show.  [default: the monitor]")

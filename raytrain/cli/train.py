@@ -4,48 +4,53 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from raytrain.cli.manage import correct_record, text_of
 from raytrain.cli.options import (
+    anywhere,
     config_option,
+    detach_option,
     experiment_option,
-    read_configs,
     read_tags,
     seconds_in,
     settings_argument,
     tag_option,
+    workers_in,
 )
 from raytrain.cli.output import echo, echo_json, json_option, stdout_reserved
 from raytrain.errors import UsageError
 
 if TYPE_CHECKING:
-    from raytrain.cli.display import Display
-    from raytrain.launch.crew import Crew
+    from raytrain import api
     from raytrain.launch.diagnosis import Verdict
     from raytrain.launch.driver import Blueprint
     from raytrain.runs.run import Run
 
+WORKERS = "Number of workers, or the least and the most, like 2:8."
 
+
+@anywhere
 @click.command()
 @settings_argument
 @config_option
-@click.option("--workers", type=click.IntRange(1), help="Number of workers.  [default: 1]")
+@click.option("--workers", type=workers_in, metavar="N", help=f"{WORKERS}  [default: 1]")
 @click.option("--name", help="Name of the run.  [default: made up]")
 @experiment_option
 @tag_option
 @click.option("--dry-run", is_flag=True, help="Check all, print the config and the plan, and end.")
+@detach_option
 @json_option
 @click.pass_obj
 def submit(
     started: float,
     settings: tuple[str, ...],
     files: tuple[str, ...],
-    workers: int | None,
+    workers: int | tuple[int, int] | None,
     name: str | None,
     experiment: str | None,
     tags: tuple[str, ...],
@@ -60,34 +65,41 @@ def submit(
     \b
     raytrain submit task=vqa --workers 8
     raytrain submit task=vqa data.path=questions.csv train.epochs=5 --name first
+    raytrain submit task=vqa --workers 2:8 --address http://head:8265 --storage s3://lab/me
     """
-    from raytrain import registry, resolve
+    from raytrain import api
+    from raytrain.cli.display import Display
+    from raytrain.configs import read_configs
+    from raytrain.resolve import parse_overrides
 
-    given, tagged = read_configs(files) | resolve.parse_overrides(settings), read_tags(tags)
-    with stdout_reserved(as_json), _stage(workers, 1, as_json) as (crew, display):
-        from raytrain.launch import driver
+    given, tagged = read_configs(files) | parse_overrides(settings), read_tags(tags)
+    with stdout_reserved(as_json), Display(stderr=as_json) as display:
+        if dry_run:
+            blueprint = api._plan(given, workers, (name, experiment, tagged), display)
+        else:
+            labels = {"name": name, "experiment": experiment}
+            watch = api._Watch(display, started)
+            ended = outcome(
+                api.submit, None, given, workers=workers, tags=tagged, **labels, _watch=watch
+            )
+    return _print_plan(blueprint, as_json) if dry_run else report(*ended, as_json)
 
-        correct_record()
-        labels = driver.Labels(name, experiment, tagged)
-        blueprint = driver.check_new(registry.configure(given), labels, crew, display)
-        if not dry_run:
-            run, verdict = driver.submit(blueprint, labels, crew, display, started)
-    return _print_plan(blueprint, as_json) if dry_run else report(run, verdict, as_json)
 
-
+@anywhere
 @click.command()
 @click.argument("run")
 @settings_argument
-@click.option("--workers", type=click.IntRange(1), help="Number of workers.  [default: as before]")
+@click.option("--workers", type=workers_in, metavar="N", help=f"{WORKERS}  [default: as before]")
 @click.option("--trials", type=click.IntRange(1), help="Of a search: more points, in all.")
 @click.option("--time", "seconds", type=seconds_in, metavar="TIME", help="Or more time, in all.")
+@detach_option
 @json_option
 @click.pass_obj
 def resume(
     started: float,
     run: str,
     settings: tuple[str, ...],
-    workers: int | None,
+    workers: int | tuple[int, int] | None,
     trials: int | None,
     seconds: float | None,
     as_json: bool,
@@ -98,6 +110,8 @@ def resume(
     raytrain resume vqa-7f3a
     raytrain resume vqa-7f3a train.epochs=40 --workers 2
     """
+    from raytrain import api
+    from raytrain.cli.display import Display
     from raytrain.resolve import parse_overrides
     from raytrain.runs import home
 
@@ -111,15 +125,23 @@ def resume(
         return report(found, _resume_search(found, trials, seconds, as_json, started), as_json)
     if trials or seconds:
         raise UsageError(f"--trials and --time are for a search, and {found.name} is a run.")
-    with (
-        stdout_reserved(as_json),
-        _stage(workers, found.state().workers, as_json) as (crew, display),
-    ):
-        from raytrain.launch.resume import resume
+    with stdout_reserved(as_json), Display(stderr=as_json) as display:
+        ended = outcome(api._resume, found, changes, workers, api._Watch(display, started))
+    return report(*ended, as_json)
 
-        correct_record(spare=found)
-        verdict = resume(found, changes, crew, display, started)
-    return report(found, verdict, as_json)
+
+def outcome(
+    call: Callable[..., api.Run], /, *arguments: Any, **options: Any
+) -> tuple[Run, Verdict]:
+    """Call the API. To a command, a run that fails is an outcome like any other."""
+    from raytrain.api import RunFailedError
+
+    try:
+        ended = call(*arguments, **options)
+    except RunFailedError as error:
+        ended = error.run
+    assert ended._verdict
+    return ended._stored, ended._verdict
 
 
 def _resume_search(
@@ -130,24 +152,8 @@ def _resume_search(
     from raytrain.search.record import Search
 
     with stdout_reserved(as_json), Leaderboard(stderr=as_json) as board:
-        correct_record(spare=run)
+        correct_record(spare=run, among=[run])
         return resume_search(Search(run), trials, seconds, board, started)
-
-
-@contextmanager
-def _stage(workers: int | None, default: int, as_json: bool) -> Iterator[tuple[Crew, Display]]:
-    """Yield the workers and the display. Under torchrun, only rank 0 comes back from here."""
-    from raytrain.cli.display import Display
-    from raytrain.launch.driver import choose_crew
-    from raytrain.launch.torchrun import Torchrun
-
-    crew = choose_crew(workers, default)
-    if isinstance(crew, Torchrun) and crew.rank:
-        raise click.exceptions.Exit(crew.follow())
-    with closing(crew), Display(stderr=as_json) as display:
-        if workers and workers != crew.workers:
-            raise UsageError(f"--workers is {workers}, and torchrun started {crew.workers}.")
-        yield crew, display
 
 
 def _print_plan(blueprint: Blueprint, as_json: bool) -> int:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raytrain.engine.stragglers import Stopwatch
 from raytrain.runs.attempt import Pulse
 
 T = TypeVar("T")
@@ -20,16 +21,24 @@ class Group:
     size: int
     device: torch.device
     pulse: Pulse
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def leader(self) -> bool:
         return self.rank == 0
 
+    def begin_wait(self) -> None:
+        """Mark a wait that the end of the next `waiting` block ends."""
+        if self.size > 1:
+            self.pulse.waiting = True
+            self.stopwatch.pause()
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Mark a wait for the others. An error leaves the mark, which shows whose fault it is."""
-        self.pulse.waiting = self.size > 1
+        self.begin_wait()
         yield
+        self.stopwatch.go_on()
         self.pulse.waiting = False
         self.pulse.moves += 1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 from raytrain import s3
 from raytrain.runs.attempt import Attempt
@@ -9,6 +10,8 @@ from raytrain.runs.bucket import folder_at
 
 STARTUP_S = 600.0
 """Workers get at least this long to start, however short `train.timeout` is."""
+PREPARING = timedelta(days=7)
+"""How long ranks wait for another to prepare the data."""
 
 
 @dataclass(frozen=True)

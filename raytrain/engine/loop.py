@@ -18,6 +18,7 @@ from raytrain.engine.progress import Validation
 from raytrain.engine.reports import write_reports
 from raytrain.engine.schedule import rate_factor
 from raytrain.engine.session import Session
+from raytrain.engine.stragglers import Spent, Stragglers
 from raytrain.engine.update import DivergedError
 from raytrain.runs.checkpoints import stored
 
@@ -32,6 +33,8 @@ class Message(NamedTuple):
     ask_notice: float
     waited_s: float
     memory_mb: float
+    data_s: float = 0.0
+    compute_s: float = 0.0
 
 
 class Loop:
@@ -49,6 +52,9 @@ class Loop:
         self.stopping = False
         self.save_wanted = False
         self.asked_at = time.monotonic()
+        self.data_s = 0.0
+        nodes = session.group.gather(self.pulse.node)
+        self.stragglers = Stragglers(nodes, self.config.train.micro_batches or len(nodes))
 
     def run(self) -> Literal["finished", "stopped"]:
         session, progress = self.session, self.progress
@@ -91,16 +97,19 @@ class Loop:
         self.pulse.phase = "training"
         before = time.perf_counter()
         work = next(batches)
-        meter.waited_s += time.perf_counter() - before
+        meter.waited_s += (waited := time.perf_counter() - before)
+        self.data_s += waited
 
         step = progress.step + 1
         rate = rate_factor(self.plan, step, progress.plateaus(self.config))
-        outcome = self.session.step.apply(step, work, rate, self._message())
+        with self.session.group.stopwatch.step(self.session.group.device):
+            outcome = self.session.step.apply(step, work, rate, self._message())
         progress.add(outcome)
         self.pulse.step = step
         self.pulse.first_step_at = self.pulse.first_step_at or time.time()
         meter.lap()
 
+        self._name_straggler([Message(*row) for row in outcome.messages])
         agreed = Message(*map(max, zip(*outcome.messages, strict=True)))
         self.stopping = bool(agreed.stop)
         self.save_wanted = bool(agreed.save) or self.plan.due(self.config.checkpoint.every, step)
@@ -115,6 +124,12 @@ class Loop:
             progress.begin_point()
             meter.restart()
 
+    def _name_straggler(self, messages: list[Message]) -> None:
+        if len(self.stragglers.nodes) > 1:
+            spent = [Spent(each.data_s, each.compute_s) for each in messages]
+            if warning := self.stragglers.observe(self.progress.step, spent, time.monotonic()):
+                self.session.note(warning, "warning")
+
     def _message(self) -> Message:
         session = self.session
         return Message(
@@ -123,6 +138,8 @@ class Loop:
             ask_notice=session.group.leader and time.monotonic() - self.asked_at > NOTICE_EVERY_S,
             waited_s=self.meter.waited_s,
             memory_mb=peak_memory_mb(session.group.device),
+            data_s=self.data_s,
+            compute_s=session.group.stopwatch.seconds,
         )
 
     def _validation_due(self) -> bool:

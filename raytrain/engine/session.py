@@ -16,7 +16,7 @@ from raytrain.engine.progress import Progress
 from raytrain.engine.step import GradientStep
 from raytrain.engine.update import DivergedError, Update
 from raytrain.errors import RaytrainError
-from raytrain.runs.attempt import Attempt
+from raytrain.runs.attempt import PREEMPTION, Attempt
 from raytrain.runs.checkpoints import Checkpoint, adopted
 from raytrain.runs.journal import Journal, Level, note
 from raytrain.runs.run import Run
@@ -110,17 +110,18 @@ class Session:
         with self.group.waiting():
             preempted = self._notice()
         if preempted and self.group.leader:
-            self.attempt.request_stop("a preemption notice")
+            self.attempt.request_stop(PREEMPTION)
         return preempted
 
     def hold(self, count: int) -> bool:
         """Wait until the attempt is released, which returns True, or asked to stop."""
         pulse, attempt = self.group.pulse, self.attempt
         if self.group.leader:
+            self.flush()
             pulse.held = count
             while not (attempt.released(count) or attempt.stop_reason()):
                 pulse.moves += 1
-                time.sleep(0.01)
+                time.sleep(attempt.run.pace / 10)
             pulse.held = 0
         return self.group.share(attempt.released(count))
 
@@ -128,6 +129,10 @@ class Session:
         if self.journal:
             step = self.progress.step
             self.journal.write(step, step / self.plan.per_epoch, metrics)
+
+    def flush(self) -> None:
+        if self.journal:
+            self.journal.flush()
 
     def note(self, text: str, level: Level = "info") -> None:
         if self.group.leader:

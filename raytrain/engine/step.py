@@ -51,7 +51,8 @@ class _Objective(nn.Module):
 def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     # DDP would average over ranks; the step divides by the count instead.
     work = dist.all_reduce(bucket.buffer(), async_op=True)
-    group.pulse.waiting = bucket.is_last()
+    if bucket.is_last():
+        group.begin_wait()
     summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
     return summed
 

@@ -16,13 +16,15 @@ from raytrain import memory
 from raytrain.config import TrainConfig
 from raytrain.engine.failures import explain, out_of_memory
 from raytrain.engine.group import Group
-from raytrain.engine.job import STARTUP_S, Job
+from raytrain.engine.job import PREPARING, STARTUP_S, Job
 from raytrain.engine.loop import Loop
+from raytrain.engine.preparing import on_this_node
 from raytrain.engine.session import Session
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import Attempt, Pulse
 from raytrain.runs.run import Run
+from raytrain.task import AnyTask
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Seat:
     """Where the ranks meet. Needed for more than one."""
     notice: Callable[[], bool] = lambda: False
     """Whether a machine is about to be taken away. All ranks call it together."""
+    node: str | None = None
+    """Its machine, where the host's name is not enough."""
 
 
 class _Reporter(threading.Thread):
@@ -58,7 +62,7 @@ class _Reporter(threading.Thread):
                 if self.pulse.beats % 5 == 0 or self.pulse.held:
                     self.publish()
             self.pulse.beats += 1
-            if self._over.wait(0.1):
+            if self._over.wait(self.attempt.run.pace):
                 return
 
     def publish(self) -> None:
@@ -74,6 +78,7 @@ class _Reporter(threading.Thread):
 def work(job: Job, seat: Seat) -> Pulse:
     """Train this rank's part of a job. Never raises: the returned pulse holds the outcome."""
     pulse = Pulse(seat.rank, os.getpid())
+    pulse.node = seat.node or pulse.node
     reporter = _Reporter(job.attempt, pulse)
     reporter.start()
     session = None
@@ -81,12 +86,14 @@ def work(job: Job, seat: Seat) -> Pulse:
         run = Run(job.attempt.run.path)
         task = run.task()
         group = Group(seat.rank, job.workers, seat.device, pulse)
+        data = Path(job.data) if job.data else _own_data(job, task, run, seat, group)
         _set_up(job, task.config.train, seat, group)
-        session = Session(task, run, job.attempt, Path(job.data), group, reporter.stop, seat.notice)
+        session = Session(task, run, job.attempt, data, group, reporter.stop, seat.notice)
         memory.tune_for_training()
         pulse.phase = "training"
         reporter.publish()  # at once: a stop kills workers that are only starting, without a save
         outcome = Loop(session, job.test, job.holds).run()
+        session.flush()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.share(None)
         pulse.outcome = outcome
@@ -98,6 +105,8 @@ def work(job: Job, seat: Seat) -> Pulse:
         pulse.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
         lost = pulse.waiting and _from_transport(error)
         if session:
+            with suppress(RaytrainError, OSError):
+                session.flush()
             with suppress(RaytrainError, RuntimeError):
                 if session.saver:
                     session.saver.wait()  # the checkpoint being written is from before the failure
@@ -106,6 +115,28 @@ def work(job: Job, seat: Seat) -> Pulse:
         pulse.outcome = "lost" if lost else "failed"
     reporter.close()
     return pulse
+
+
+def _own_data(job: Job, task: AnyTask, run: Run, seat: Seat, group: Group) -> Path:
+    """Prepare the data on this node, and wait for all nodes, however long that takes."""
+    done = threading.Event()
+
+    def keep_moving() -> None:
+        while not done.wait(1.0):
+            group.pulse.moves += 1
+
+    threading.Thread(target=keep_moving, daemon=True).start()
+    try:
+        folder = on_this_node(task, run, job.number, lambda *progress: None)
+    except RaytrainError as error:
+        raise type(error)(f"On {group.pulse.node}: {error}") from None
+    finally:
+        done.set()
+    if seat.store and job.workers > 1:
+        with group.waiting():
+            seat.store.set(f"prepared/{seat.rank}", "")
+            seat.store.wait([f"prepared/{rank}" for rank in range(job.workers)], PREPARING)
+    return folder
 
 
 def _from_transport(error: BaseException) -> bool:

@@ -4,12 +4,16 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from raytrain.config import TrainConfig
 from raytrain.engine.job import Job
 from raytrain.engine.worker import Seat, work
+from raytrain.launch import resources
 from raytrain.runs.attempt import Pulse
+from raytrain.task import AnyTask
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,41 @@ class Ending:
     deaths: dict[int, str] = field(default_factory=dict)
     """Ranks that died without a word, with what the launcher saw."""
     error: str | None = None
+    value: Any = None
+    """What rank 0 returned, of a job other than training."""
 
 
 class Crew(ABC):
     separate = False
     """Whether the workers are processes that can be ended and replaced."""
+    on_cluster = False
+    """Whether they are on other machines, which may come and go."""
 
     def __init__(self, workers: int, here: int) -> None:
         self.workers = workers
         self.here = here
+        self.elastic: tuple[int, ...] = ()
+        """The least and the most workers, if their number may change."""
+        self.extras: dict[str, Any] = {}
+        """What else a host is told."""
+
+    def resize(self, workers: int) -> None:
+        """Change the number of workers, before any has started."""
+        self.workers = self.here = workers
+
+    def check(self, task: AnyTask) -> None:  # noqa: B027 (this machine needs no such check)
+        """Refuse what would fail on another machine."""
+
+    def place(self, train: TrainConfig) -> resources.Placement:
+        return resources.place(train, self.workers, self.here, self.gpus())
+
+    def muster(self, job: Job) -> int | None:
+        """Return how many workers can start now, or None while there is no room for them."""
+        return job.workers
+
+    def spare(self) -> int:
+        """While a job trains: return how many more workers it could have."""
+        return 0
 
     @abstractmethod
     def start(self, job: Job) -> None: ...
@@ -48,6 +78,13 @@ class Crew(ABC):
 
     def gpus(self) -> int:
         return torch.cuda.device_count()
+
+    def cores(self) -> int:
+        return resources.cores()
+
+    def threads_each(self, workers: int) -> int:
+        """Return the most threads that so many workers can have side by side."""
+        return max(1, self.cores() // workers)
 
 
 class InProcess(Crew):

@@ -73,7 +73,7 @@ class Watchdog:
         ranks = frozen or busy or list(everyone)
         where = "starting"
         if first := pulses.get(ranks[0]):
-            where = f"{first.phase} after step {first.step:,} (process {first.pid})"
+            where = f"{first.phase} after step {first.step:,} (process {first.pid} on {first.node})"
         return Verdict(
             "failed",
             f"{_ranks(ranks)} hung while {where}: timed out after {limit:g} s without progress. "

@@ -3,8 +3,11 @@
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
 
 from raytrain import registry
 from raytrain.config import resumable
@@ -13,11 +16,12 @@ from raytrain.engine.optimiser import parameter_groups
 from raytrain.engine.plan import Plan
 from raytrain.engine.preparing import prepare
 from raytrain.errors import UsageError, quote, suggest
-from raytrain.launch import torchrun
+from raytrain.launch import frames, torchrun
+from raytrain.launch.cluster import Cluster
 from raytrain.launch.crew import Crew, InProcess
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LocalRay
-from raytrain.launch.resources import Placement, count, idle_workers, place
+from raytrain.launch.resources import Placement, cores, count, idle_workers
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import ORDINARY, Supervisor, Terms, View
 from raytrain.runs import home
@@ -61,6 +65,7 @@ class Blueprint:
     prepared: Prepared
     plan: Plan
     placement: Placement
+    elastic: Sequence[int] = ()
 
     def examples(self) -> dict[str, int]:
         sizes = {**self.prepared.examples, "skipped": self.prepared.skipped}
@@ -75,12 +80,13 @@ class Blueprint:
         train, own = self.task.config.train, self.prepared.own_steps
         size = f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size:,}"
         step = own.description if own else f"in batches of {size}"
+        limits = " (elastic, from {} to {})".format(*self.elastic) if self.elastic else ""
         return [
             *self.prepared.notes,
             f"Examples: {splits}.",
             f"Plan: {count(self.plan.steps, 'step')} {step} "
             f"({self.plan.per_epoch:,} an epoch), on "
-            f"{count(placement.workers, 'worker')} with {devices}"
+            f"{count(placement.workers, 'worker')}{limits} with {devices}"
             f"{' each' if placement.workers > 1 else ''}.",
         ]
 
@@ -90,14 +96,25 @@ class Blueprint:
         return [*self.prepared.warnings, *self.placement.warnings, *idle]
 
     def state(self, started: float) -> State:
-        return State(self.placement.workers, self.placement.threads, self.placement.device, started)
+        where = self.placement
+        return State(where.workers, where.threads, where.device, started, elastic=self.elastic)
 
 
-def choose_crew(workers: int | None, default: int = 1) -> Crew:
+Workers: TypeAlias = int | Sequence[int]
+"""A number of workers, or the least and the most."""
+
+
+def choose_crew(workers: Workers | None, default: Workers = 1) -> Crew:
     if torchrun.detected():
         return torchrun.Torchrun()
-    workers = workers or default
-    return InProcess() if workers == 1 else LocalRay(workers)
+    wanted = workers or default
+    least, most = (wanted, wanted) if isinstance(wanted, int) else wanted
+    if frames.inside():
+        return Cluster(least, most)
+    fitting = max(least, min(most, torch.cuda.device_count() or cores()))
+    crew = InProcess() if fitting == 1 else LocalRay(fitting)
+    crew.elastic = (least, most) if least < most else ()
+    return crew
 
 
 amend = registry.amend
@@ -106,7 +123,8 @@ amend = registry.amend
 def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     """Check the machine and the data, and fill in the settings that depend on them."""
     train = task.config.train
-    placement = place(train, crew.workers, crew.here, crew.gpus())
+    crew.check(task)
+    placement = crew.place(train)
     home.ensure_writable()
     prepared = prepare(task, view.progress)
     if not prepared.examples["train"]:
@@ -132,10 +150,10 @@ def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     filled = {
         "train.monitor": monitor,
         "train.mode": train.mode or metrics[monitor],
-        "train.micro_batches": train.micro_batches or crew.workers,
+        "train.micro_batches": train.micro_batches or max([crew.workers, *crew.elastic]),
     }
     task = amend(task, filled)
-    return Blueprint(task, prepared, _plan(task, prepared), placement)
+    return Blueprint(task, prepared, _plan(task, prepared), placement, crew.elastic)
 
 
 def _plan(task: AnyTask, prepared: Prepared) -> Plan:

@@ -2,28 +2,18 @@
 
 import json
 import socket
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
-from raytrain.launch.loopback import ray_environment
+from raytrain.launch.loopback import SETTINGS, ray_environment, scratch_folder
 from raytrain.processes import Helper
 from raytrain.runs.attempt import Pulse
 from raytrain.runs.home import home
-
-LOG = "logs/workers.log"
-SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
-    "RAY_TRAIN_V2_ENABLED": "1",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the workers
-    "PYTHONUNBUFFERED": "1",
-}
+from raytrain.runs.logs import LOG as LOG
+from raytrain.runs.logs import Log
 
 
 def order_for(job: Job) -> dict[str, Any]:
@@ -33,7 +23,9 @@ def order_for(job: Job) -> dict[str, Any]:
 
 def ending_from(stored: dict[str, Any]) -> Ending:
     deaths = {int(rank): text for rank, text in stored["deaths"].items()}
-    return Ending([Pulse(**each) for each in stored["pulses"]], deaths, stored["error"])
+    return Ending(
+        [Pulse(**each) for each in stored["pulses"]], deaths, stored["error"], stored.get("value")
+    )
 
 
 class LocalRay(Crew):
@@ -42,8 +34,7 @@ class LocalRay(Crew):
 
     def __init__(self, workers: int) -> None:
         super().__init__(workers, workers)
-        self.extras: dict[str, int] = {}
-        """What else the host is told."""
+        self._log: Log | None = None
         self._helper: Helper | None = None
         self._closed_port: socket.socket | None = None
 
@@ -54,9 +45,7 @@ class LocalRay(Crew):
         self._helper.send(json.dumps(order_for(job) | self.extras))
 
     def _boot(self, job: Job) -> Helper:
-        # Ray's socket paths add about 75 characters, and may have 103 in all.
-        base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp"
-        scratch = tempfile.mkdtemp(prefix="rt-", dir=base)
+        scratch = scratch_folder()
         self._closed_port = socket.socket()
         self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
         environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
@@ -64,8 +53,8 @@ class LocalRay(Crew):
             "OMP_NUM_THREADS": str(job.threads),
             "RAYTRAIN_HOME": str(home()),
         }
-        log = Path(job.run) / LOG
-        return Helper(self.host, [scratch], environment, log, Path(scratch), scratch)
+        self._log = Log(LOG, job.attempt.run)
+        return Helper(self.host, [scratch], environment, self._log.path, Path(scratch), scratch)
 
     def poll(self) -> Ending | None:
         assert self._helper
@@ -85,4 +74,6 @@ class LocalRay(Crew):
             self._helper.close()
         if self._closed_port:
             self._closed_port.close()
-        self._helper = self._closed_port = None
+        if self._log:
+            self._log.close()
+        self._helper = self._closed_port = self._log = None

@@ -1,16 +1,53 @@
-"""The environment that keeps a local run's traffic on loopback, and away from any other Ray."""
+"""The environment of a Ray that raytrain starts: on loopback, and away from any other Ray."""
 
 import os
 import site
 import sys
-from collections.abc import MutableMapping
+import tempfile
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+USER_HOME = "RAYTRAIN_USER_HOME"
+SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+    "RAY_TRAIN_V2_ENABLED": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the workers
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def scratch_folder() -> str:
+    """Make a folder for a Ray's files. Its socket paths add about 75 of the 103 characters."""
+    base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp"
+    return tempfile.mkdtemp(prefix="rt-", dir=base)
 
 
 def keep_on_loopback(environment: MutableMapping[str, str]) -> None:
     environment["GLOO_SOCKET_IFNAME"] = environment["NCCL_SOCKET_IFNAME"] = INTERFACE
+
+
+def use_interface_of(address: str, environment: MutableMapping[str, str]) -> None:
+    """Send gloo and NCCL by Ray's own way. They would follow the host's name, often to loopback."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            environment.setdefault("GLOO_SOCKET_IFNAME", name)
+            environment.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def act_as_user(order: Mapping[str, Any]) -> None:
+    """The private HOME is for Ray's own processes; a task expects the user's, and their folder."""
+    if home := os.environ.get(USER_HOME) if "cluster" in order else order["home"]:
+        os.environ["HOME"] = home
+    with suppress(OSError):  # a cluster's node may not have it
+        os.chdir(order["cwd"])
 
 
 def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:

@@ -26,7 +26,8 @@ class Nested(Crew):
         return self._gpus  # the actor itself is given none
 
     def start(self, job: Job) -> None:
-        Path(job.run, LOG).parent.mkdir(exist_ok=True)
+        if job.attempt.run.on_disk:
+            Path(job.run, LOG).parent.mkdir(exist_ok=True)
         self._going = job, self._pool.submit(fit, order_for(job), self._scratch)
 
     def poll(self) -> Ending | None:

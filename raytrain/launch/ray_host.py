@@ -13,25 +13,31 @@ from raytrain.processes import attach
 OBJECT_STORE_BYTES = 100 << 20  # nothing large goes through it
 
 
+def worker_resources(device: str, cpus: float) -> dict[str, float]:
+    return {**({"CPU": cpus} if cpus else {}), **({"GPU": 1} if device == "cuda" else {})}
+
+
 def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     """Run the workers once. The driver decides about retries: Ray would repeat any error."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
     from ray.train.torch import TorchTrainer
 
-    from raytrain.launch.ray_worker import OwnGroupConfig, RankFailedError, train_rank
+    from raytrain.launch.ray_worker import OwnGroupConfig, RankFailedError, measure_rank, train_rank
 
-    job = order["job"]
+    job, measuring = order["job"], "measure" in order
     name = uuid.uuid4().hex  # Ray would resume a name that it knows
     cuda = job["device"] == "cuda"
+    rendezvous = None if "cluster" in order else str(scratch / f"{name}.store")
     trainer = TorchTrainer(
-        train_rank,
-        train_loop_config=order | {"rendezvous": str(scratch / f"{name}.store")},
+        measure_rank if measuring else train_rank,
+        train_loop_config=order | {"rendezvous": rendezvous},
         torch_config=OwnGroupConfig("nccl" if cuda else "gloo"),
         scaling_config=ScalingConfig(
             num_workers=job["workers"],
             use_gpu=cuda,
-            # Threads are set apart from this, which only has to fit.
-            resources_per_worker={"CPU": 0.001, **({"GPU": 1} if cuda else {})},
+            # On this machine alone, threads are set apart from this, which only has to fit.
+            resources_per_worker=worker_resources(job["device"], order.get("cpus", 0.001)),
+            placement_strategy="SPREAD" if measuring else "PACK",
         ),
         run_config=RunConfig(
             name=name,
@@ -43,7 +49,8 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     )
     ending: dict[str, Any] = {"pulses": [], "deaths": {}, "error": None}
     try:
-        ending["pulses"].append(trainer.fit().return_value)
+        value = trainer.fit().return_value
+        ending |= {"value": value} if measuring else {"pulses": [value]}
     except WorkerGroupError as error:
         for rank, failure in error.worker_failures.items():
             if isinstance(failure, RankFailedError):

@@ -1,13 +1,22 @@
 """What Ray Train's actors import. Its controller loads this too, so torch is imported late."""
 
 import os
+import socket
 import traceback
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+
+from raytrain import s3
+from raytrain.launch.loopback import act_as_user, use_interface_of
+from raytrain.runs.logs import LOG
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from raytrain.engine.worker import Seat
 
 
 class _OwnGroup(Backend):
@@ -16,7 +25,7 @@ class _OwnGroup(Backend):
 
 @dataclass
 class OwnGroupConfig(BackendConfig):
-    """Leaves the process group to the worker function, which forms it over a file.
+    """Leaves the process group to the worker function. On one machine it forms over a file.
 
     TorchConfig's TCP store would listen on every interface, and ask DNS for its peers' names.
     """
@@ -44,26 +53,62 @@ def train_rank(order: dict[str, Any]) -> dict[str, Any]:
     return pulse
 
 
-def _work(order: dict[str, Any], rank: int) -> dict[str, Any]:
-    # The private HOME is for Ray's own processes; a task expects the user's, and their folder.
-    os.environ["HOME"] = order["home"]
-    os.chdir(order["cwd"])
-    # Ray forwards output with a delay, which would lose a dying worker's last words.
-    with (Path(order["job"]["run"]) / "logs" / "workers.log").open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-
+def _seat(order: dict[str, Any], rank: int) -> "Seat":
     import torch.distributed as dist
     from ray.train.torch import get_device
 
-    from raytrain.engine.job import Job
-    from raytrain.engine.worker import Seat, work
+    from raytrain.engine.worker import Seat
 
-    job = Job(**order["job"])
-    seat = Seat(
-        rank=rank,
-        device=get_device(),
-        store=dist.FileStore(order["rendezvous"], job.workers),
-        notice=lambda: ray.train.get_preemption_info() is not None,
+    workers, node = order["job"]["workers"], None
+    if order["rendezvous"]:
+        store: dist.Store = dist.FileStore(order["rendezvous"], workers)
+    else:
+        address = ray.util.get_node_ip_address()
+        use_interface_of(address, os.environ)
+        store, node = _meet(address, rank, workers), f"{socket.gethostname()} ({address})"
+    return Seat(
+        rank, get_device(), store, lambda: ray.train.get_preemption_info() is not None, node
     )
-    return asdict(work(job, seat))
+
+
+def _meet(address: str, rank: int, workers: int) -> "Store":
+    """Rank 0 listens on its node's own address. Left to itself, torch would listen on all."""
+    from ray.train.collective import broadcast_from_rank_zero
+    from torch.distributed import TCPStore
+
+    if rank:
+        return TCPStore(*broadcast_from_rank_zero(None), workers)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=workers)
+    where = address, listener.getsockname()[1]
+    store = TCPStore(
+        *where, workers, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    broadcast_from_rank_zero(where)
+    return store
+
+
+def _work(order: dict[str, Any], rank: int) -> dict[str, Any]:
+    act_as_user(order)
+    log = s3.parse(order["job"]["run"]) / LOG
+    if "cluster" not in order and not isinstance(log, s3.S3Path):
+        # Ray forwards output with a delay, which would lose a dying worker's last words.
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+
+    from raytrain.engine.job import Job
+    from raytrain.engine.worker import work
+
+    return asdict(work(Job(**order["job"]), _seat(order, rank)))
+
+
+def measure_rank(order: dict[str, Any]) -> dict[str, Any] | None:
+    from raytrain.engine.bandwidth import measure
+
+    rank = ray.train.get_context().get_world_rank()
+    try:
+        return measure(_seat(order, rank), order["job"]["workers"], order["measure"])
+    except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)
+        reason = f"Rank {rank}: {error}"
+    raise RankFailedError({"rank": rank, "pid": os.getpid(), "outcome": "failed", "reason": reason})

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.driver import Blueprint, amend, draw_up, oversee
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import View
-from raytrain.runs.attempt import State
+from raytrain.runs.attempt import HEARTBEAT_S, SILENCE_S, Attempt, State
 from raytrain.runs.journal import METRICS, Tail
 from raytrain.runs.run import Run
 from raytrain.task import AnyTask
@@ -106,8 +107,24 @@ def check_same_data(run: Run, blueprint: Blueprint, remedy: str | None = None) -
         )
 
 
+def await_end(run: Run, view: View) -> Attempt:
+    """Return the last attempt. An owner elsewhere that has fallen silent is given its time."""
+    told = False
+    while not (state := run.state()).ended and state.elsewhere:
+        if (silence := time.time() - state.heartbeat) < HEARTBEAT_S * 3:
+            time.sleep(HEARTBEAT_S * 3 - max(0, silence))
+            if run.state().heartbeat != state.heartbeat:
+                break
+        if not told:
+            left = SILENCE_S - (time.time() - state.heartbeat)
+            view.say(f"{run.name} has fallen silent. In {left:.0f} s it counts as ended.")
+        told = True
+        time.sleep(1.0)
+    return run.require_ended()
+
+
 def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started: float) -> Verdict:
-    last = run.require_ended()
+    last = await_end(run, view)
     before = run.task()
     task = _changed_task(run, before, changes)
     plan = _plan(run, task)

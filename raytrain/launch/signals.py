@@ -5,13 +5,15 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
+from raytrain.runs.attempt import PREEMPTION
+
 REASONS = {
     signal.SIGINT: "Ctrl-C",
     signal.SIGTERM: "SIGTERM",
     signal.SIGHUP: "a closed terminal",
     # What schedulers send ahead of a time limit or a preemption, such as Slurm's --signal.
-    signal.SIGUSR1: "a preemption notice",
-    signal.SIGUSR2: "a preemption notice",
+    signal.SIGUSR1: PREEMPTION,
+    signal.SIGUSR2: PREEMPTION,
 }
 
 

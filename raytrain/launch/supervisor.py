@@ -8,16 +8,20 @@ from typing import Protocol
 
 from raytrain.config import Config
 from raytrain.engine.job import Job
+from raytrain.errors import UsageError
 from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict, Watchdog, judge
 from raytrain.launch.local_ray import LOG
+from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
-from raytrain.runs.attempt import HEARTBEAT_S, Attempt, Pulse, State
-from raytrain.runs.journal import Level, note
+from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Pulse, State
+from raytrain.runs.journal import EVENTS, METRICS, Level, note
 from raytrain.runs.run import Run
 from raytrain.tracking.writer import Writer
 
 POLL_S = 0.1
+QUEUED_AFTER_S = 5.0
+GROWTH = "room for more workers"
 
 
 class View(Protocol):
@@ -60,6 +64,8 @@ class Supervisor:
     store: str | None
     _stop_reason: str | None = None
     terms: Terms = ORDINARY
+    _moving: bool = False
+    """Whether the workers are saving in order to go on elsewhere, or as more or fewer."""
 
     def supervise(self) -> Verdict:
         """Run to the end. The verdict is in the run folder, and in MLflow if that can be."""
@@ -85,6 +91,8 @@ class Supervisor:
         verdict = Verdict("failed", "The command ended unexpectedly.", 1)
         try:
             verdict = self._attempts(writer)
+        except UsageError as error:  # of a cluster's node that has come since the checks
+            verdict = Verdict("failed", str(error), error.exit_status)
         finally:
             self.crew.close()
             self._conclude(verdict)
@@ -92,15 +100,18 @@ class Supervisor:
 
     def _job(self) -> Job:
         state, terms = self.state, self.terms
-        where = str(self.run.folder.path), self.attempt.number, str(self.prepared)
+        data = "" if self.crew.on_cluster else str(self.prepared)
+        where = str(self.run.folder.path), self.attempt.number, data
         return Job(*where, state.workers, state.threads, state.device, terms.test, terms.holds)
 
     def _attempts(self, writer: Writer | None) -> Verdict:
         deaths, reached = 0, None
-        while True:
-            state = self.state
+        while self._muster(writer):
             self.crew.start(self._job())
             verdict = self._watch(writer)
+            if self._moving and verdict.status == "stopped" and not self._stop_reason:
+                self._next_attempt(verdict)
+                continue
             if not (verdict.retry and self.crew.separate):
                 return verdict
             if self._stop_reason:
@@ -116,10 +127,41 @@ class Supervisor:
                 )
                 return replace(verdict, reason=f"{verdict.reason} {advice}")
             self._note(f"{verdict.reason} Restarting the workers.", "warning")
-            # The next attempt is claimed first, so that the run never looks ended.
-            ended, self.state = self.attempt, replace(self.state, started=time.time())
-            self.attempt = self.run.take_over(ended, self.state)
-            ended.update(state, status="failed", reason=verdict.reason)
+            self._next_attempt(verdict)
+        return self._stopped()
+
+    def _next_attempt(self, verdict: Verdict) -> None:
+        # The next attempt is claimed first, so that the run never looks ended.
+        ended, state, now = self.attempt, self.state, time.time()
+        self.state, self._moving = replace(state, started=now, heartbeat=now), False
+        self.attempt = self.run.take_over(ended, self.state)
+        ended.update(state, status=verdict.status, reason=verdict.reason)
+
+    def _muster(self, writer: Writer | None) -> bool:
+        """Wait for room for the workers. Returns False if the run is asked to stop first."""
+        since = time.monotonic()
+        while (workers := self.crew.muster(self._job())) is None:
+            self._attend(writer, None)
+            if self._stop_reason:
+                return False
+            if self.state.status == "running" and time.monotonic() - since > QUEUED_AFTER_S:
+                self.state = self.attempt.update(self.state, status="queued")
+                least = count(min([self.crew.workers, *self.crew.elastic]), "worker")
+                self._note(f"Waiting until the cluster has room for {least}.")
+            time.sleep(self.run.folder.pace)
+        if workers != self.state.workers:
+            self._note(f"Going from {self.state.workers} to {count(workers, 'worker')}.")
+        if (workers, "running") != (self.state.workers, self.state.status):
+            self.state = self.attempt.update(self.state, workers=workers, status="running")
+        return True
+
+    def _attend(self, writer: Writer | None, leader: Pulse | None) -> None:
+        """What is due at every look, whatever the workers are doing."""
+        self.attempt.check_current()
+        self._beat(leader)
+        self._pass_on_stop()
+        self._relay(writer)
+        self.view.refresh(leader)
 
     def _watch(self, writer: Writer | None) -> Verdict:
         watchdog = Watchdog(self.state.workers, self.config.train.timeout)
@@ -127,11 +169,7 @@ class Supervisor:
         while True:
             ending = self.crew.poll()
             pulses = self.attempt.pulses()
-            self.attempt.check_current()
-            self._beat(pulses.get(0))
-            self._pass_on_stop()
-            self._relay(writer)
-            self.view.refresh(pulses.get(0))
+            self._attend(writer, pulses.get(0))
             before, last = last, time.monotonic()
             if verdict := judge(pulses, ending, self.state.workers):
                 return self._stopped() if verdict.status == "stopped" else verdict
@@ -142,10 +180,21 @@ class Supervisor:
                 return self._stopped()
             if verdict := watchdog.check(pulses, last - before):
                 return verdict
-            self.crew.wait(POLL_S)
+            self._grow(pulses.get(0))
+            self.crew.wait(self.run.folder.pace)
+
+    def _grow(self, leader: Pulse | None) -> None:
+        """Unlike Ray's own elastic training, this saves first, and so loses no step."""
+        training = leader and leader.first_step_at and leader.phase != "testing"
+        try:
+            if training and not (self._moving or self._stop_reason) and self.crew.spare():
+                self.attempt.request_stop(GROWTH)
+        except UsageError as error:
+            self._note(f"{error}\nThe run goes on with the workers that it has.", "warning")
 
     def _stopped(self, how: str = "") -> Verdict:
-        return Verdict("stopped", f"Stopped by {self._stop_reason or 'request'}{how}.")
+        reason = self._stop_reason or self.attempt.stop_reason() or "request"
+        return Verdict("stopped", f"Stopped by {reason}{how}.")
 
     def _beat(self, leader: Pulse | None) -> None:
         if leader and leader.first_step_at and self.state.first_step_s is None:
@@ -158,6 +207,12 @@ class Supervisor:
     def _pass_on_stop(self) -> None:
         if self._stop_reason or not (reason := self.attempt.stop_reason() or self.signals.reason):
             return
+        if self.crew.on_cluster and reason in (GROWTH, PREEMPTION):
+            if not self._moving and not self.signals.reason:
+                self._moving = True
+                self._note(f"There is {reason}: saving, to go on with other workers.")
+            if not (reason := self.signals.reason):
+                return
         self._stop_reason = reason
         with suppress(OSError):
             self.attempt.request_stop(reason)
@@ -177,5 +232,8 @@ class Supervisor:
 
     def _conclude(self, verdict: Verdict) -> None:
         self.view.refresh(None)
+        with suppress(OSError):
+            for name in (METRICS, EVENTS, LOG):
+                self.run.folder.bind(name)
         with suppress(OSError):  # on a full disk, the next command finds the owner dead
             self.attempt.update(self.state, status=verdict.status, reason=verdict.reason)

@@ -4,19 +4,15 @@ import json
 import os
 import signal
 from dataclasses import asdict
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from raytrain.engine.job import Job
+from raytrain.engine.job import PREPARING, Job
 from raytrain.engine.worker import Seat
 from raytrain.launch.crew import InProcess
 from raytrain.launch.loopback import keep_on_loopback
 from raytrain.launch.signals import Signals
-
-PREPARING = timedelta(days=7)
-"""How long the other ranks wait for rank 0 to prepare the data."""
 
 
 def detected() -> bool:

@@ -6,13 +6,14 @@ import queue
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ray.tune import Trainable
 
-from raytrain import memory
+from raytrain import memory, s3
+from raytrain.launch.loopback import act_as_user
 from raytrain.runs.journal import curve
 from raytrain.runs.run import Run
 from raytrain.search.agenda import Order
@@ -62,11 +63,9 @@ class TrialActor(Trainable):
     def _carry_out(self) -> None:
         config, order = self.config, self.config["order"]
         try:
-            # The private HOME is Ray's own; a task expects the user's, and their folder.
-            os.environ["HOME"] = config["home"]
-            with suppress(OSError):
-                os.chdir(config["cwd"])
-            search, trial = Search(Run(Path(config["search"]))), Trial(*order["trial"])
+            act_as_user(config)
+            os.environ.update(config.get("cluster", {}))
+            search, trial = Search(Run(s3.parse(config["search"]))), Trial(*order["trial"])
             holds = tuple(order["holds"])
             try:
                 self._train(search, Order(trial, order["test"], holds, order["deadline"]))
@@ -85,7 +84,8 @@ class TrialActor(Trainable):
             self.results.put({"done": True, "over": True})
 
     def _train(self, search: Search, order: Order) -> None:
-        from raytrain.launch.crew import InProcess
+        from raytrain.launch.cluster import Cluster
+        from raytrain.launch.crew import Crew, InProcess
         from raytrain.launch.nested import Nested
         from raytrain.launch.trial import TrialRun
 
@@ -96,5 +96,10 @@ class TrialActor(Trainable):
         memory.tune_for_training()  # before the first model exists, or that could never be freed
         self.trial_run = TrialRun(search, order, on_hold)
         workers, scratch = search.spec.workers, Path(self.config["scratch"])
-        crew = InProcess() if workers == 1 else Nested(workers, self.config["gpus"], scratch)
-        self.trial_run.carry_out(crew)
+        crew: Crew = InProcess()
+        if workers > 1 and "cluster" in self.config:
+            crew = Cluster(workers, workers, checked=True)
+        elif workers > 1:
+            crew = Nested(workers, self.config["gpus"], scratch)
+        with closing(crew):
+            self.trial_run.carry_out(crew)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from raytrain import s3
 from raytrain.launch import ray_host
 from raytrain.runs.journal import curve
 from raytrain.runs.run import Run
@@ -23,6 +24,7 @@ SETTINGS = {
     "TUNE_GLOBAL_CHECKPOINT_S": "1e9",
     "TUNE_WARN_THRESHOLD_S": "60",
 }
+JOB_VARIABLES = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 DIED = "Its process died again and again. The system may be killing it for lack of memory."
 
 
@@ -97,6 +99,15 @@ def _scheduler(agenda: Agenda) -> Any:
     return scheduler
 
 
+def _resources(order: dict[str, Any]) -> dict[str, float]:
+    """Return what a trial's actor holds. With several workers, those ask for their own."""
+    job = order["job"]
+    if job["workers"] > 1:
+        return {"memory": 1.0}
+    # On one machine the command has fitted `at_once`, so no trial is to wait for a CPU.
+    return ray_host.worker_resources(job["device"], order.get("cpus", 0.001))
+
+
 def _run(order: dict[str, Any], scratch: Path) -> None:
     import ray
     from ray import tune
@@ -104,17 +115,17 @@ def _run(order: dict[str, Any], scratch: Path) -> None:
     from raytrain.launch.tune_actor import TrialActor
 
     job = order["job"]
-    agenda = Agenda(Search(Run(Path(job["run"]))))
+    agenda = Agenda(Search(Run(s3.parse(job["run"]))))
     dispatcher, at_once = Dispatcher(agenda), order["at_once"]
     os.environ.update(SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(at_once))
-    # The command has fitted `at_once` to the machine, so no trial can wait for a CPU here.
-    resources = {"CPU": 0.001, "GPU": int(job["device"] == "cuda" and job["workers"] == 1)}
     shared = {
         **{"search": job["run"], "home": order["home"], "cwd": order["cwd"]},
         **{"scratch": str(scratch), "gpus": int(ray.cluster_resources().get("GPU", 0))},
     }
+    if "cluster" in order:  # with which a trial of several workers connects as this process did
+        shared["cluster"] = {name: os.environ[name] for name in JOB_VARIABLES}
     tune.Tuner(
-        tune.with_resources(TrialActor, resources),
+        tune.with_resources(TrialActor, _resources(order)),
         param_space=shared,
         tune_config=tune.TuneConfig(
             search_alg=_searcher(dispatcher),

@@ -3,19 +3,22 @@
 import re
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import psutil
 
 from raytrain import registry
 from raytrain.errors import UsageError, listing
-from raytrain.launch import driver
+from raytrain.launch import driver, frames
+from raytrain.launch.cluster import Cluster
+from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LOG, LocalRay
 from raytrain.launch.resources import WORKER_BYTES, cores, count
-from raytrain.launch.resume import check_same_data
+from raytrain.launch.resume import await_end, check_same_data
 from raytrain.launch.signals import Signals
-from raytrain.launch.supervisor import POLL_S, Supervisor, View
+from raytrain.launch.supervisor import Supervisor, View
 from raytrain.launch.vetting import Options, count_points, vet
 from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, State
@@ -23,7 +26,7 @@ from raytrain.runs.journal import note
 from raytrain.runs.run import Run, code_files
 from raytrain.search.chronicle import Chronicle
 from raytrain.search.ranking import Ranking
-from raytrain.search.record import SPEC, Search, Spec
+from raytrain.search.record import SPEC, Search, Spec, Trial
 from raytrain.search.request import Request
 from raytrain.tracking.provenance import provenance
 from raytrain.tracking.store import named_uri
@@ -42,14 +45,23 @@ class TuneRay(LocalRay):
     host = "raytrain.launch.tune_host"
 
 
-def at_once(spec: Spec, device: str, gpus: int) -> int:
-    """Return how many trials run side by side: as many as the machine has room for."""
+def search_crew(workers: int) -> Crew:
+    return Cluster(workers, workers) if frames.inside() else TuneRay(workers)
+
+
+def at_once(spec: Spec, device: str, gpus: int, cluster_cpus: int | None = None) -> int:
+    """Return how many trials run side by side: as many as the machine or cluster has room for."""
     if device == "cuda":
         fitting = gpus // spec.workers
         if (spec.parallel or 0) > fitting:
             raise UsageError(f"--parallel {spec.parallel}: {count(gpus, 'GPU')} fit {fitting}.")
     else:
-        fitting = cores() // (spec.workers * spec.fixed["train.threads"])
+        fitting = (cluster_cpus or cores()) // (spec.workers * spec.fixed["train.threads"])
+    if cluster_cpus is not None:
+        fitting = max(1, fitting)
+        if (spec.parallel or 0) > fitting:
+            raise UsageError(f"--parallel {spec.parallel}: the cluster has room for {fitting}.")
+        return min(spec.parallel or fitting, spec.points * len(spec.seeds))
     # A trial with several workers also has Ray Train's four helpers.
     processes = 1 if spec.workers == 1 else spec.workers + 4
     room = max(1, psutil.virtual_memory().total // (2 * processes * WORKER_BYTES))
@@ -76,7 +88,7 @@ class SearchSupervisor(Supervisor):
             self.view.refresh(None)
             if self._stop_reason and not search.points():
                 break
-            time.sleep(2 * POLL_S)
+            time.sleep(2 * self.run.folder.pace)
         self.crew.close()
         self._pass_on_stop()
         chronicle.conclude()
@@ -124,8 +136,9 @@ def _announce(search: Search, blueprint: driver.Blueprint, side_by_side: int) ->
     ]
 
 
-def _fit(crew: TuneRay, spec: Spec, blueprint: driver.Blueprint, started: float) -> State:
-    side_by_side = at_once(spec, blueprint.placement.device, crew.gpus())
+def _fit(crew: Crew, spec: Spec, blueprint: driver.Blueprint, started: float) -> State:
+    cpus = crew.cores() if crew.on_cluster else None
+    side_by_side = at_once(spec, blueprint.placement.device, crew.gpus(), cpus)
     crew.extras = {"at_once": side_by_side, "restarts": blueprint.task.config.train.restarts}
     return replace(blueprint.state(started), threads=spec.fixed["train.threads"])
 
@@ -135,7 +148,7 @@ def _oversee(
     attempt: Attempt,
     state: State,
     blueprint: driver.Blueprint,
-    crew: TuneRay,
+    crew: Crew,
     view: View,
     signals: Signals,
     store: str | None,
@@ -155,7 +168,7 @@ def tune(
     request: Request,
     options: Options,
     labels: driver.Labels,
-    crew: TuneRay,
+    crew: Crew,
     view: View,
     started: float,
 ) -> tuple[Run, Verdict]:
@@ -180,7 +193,7 @@ def resume_search(
 ) -> Verdict:
     """Go on with a search, or extend it. Failed trials are retried: a disk may have been full."""
     run, old = search.run, search.spec
-    last = run.require_ended()
+    last = await_end(run, view)
     if trials and old.scheduler == "pbt":
         raise UsageError("--trials cannot change: PBT's trials all start together.")
     if trials and trials < len(search.points()):
@@ -194,13 +207,26 @@ def resume_search(
     if spec != old and (left := search.seconds_left()) is not None and left <= 0:
         used = (spec.seconds or 0) - left
         raise UsageError(f"{run.name} has run for {used:,.0f} s. Give a --time above that.")
-    crew = TuneRay(spec.workers)
+    with closing(search_crew(spec.workers)) as crew:
+        return _go_on(search, last, spec != old, failed, crew, view, started)
+
+
+def _go_on(
+    search: Search,
+    last: Attempt,
+    extended: bool,
+    failed: list[Trial],
+    crew: Crew,
+    view: View,
+    started: float,
+) -> Verdict:
+    run, spec = search.run, search.spec
     blueprint = driver.draw_up(run.task(), crew, view)
     check_same_data(run, blueprint, "Restore it, or start a new search.")
     state = _fit(crew, spec, blueprint, started)
     with Signals() as signals:
         attempt = run.take_over(last, state)
-        if spec != old or failed:
+        if extended or failed:
             search.choose(None)
             run.folder.write(SPEC, spec.encoded())
         for trial in failed:

@@ -11,7 +11,7 @@ from raytrain.engine.initial import new_model
 from raytrain.errors import UsageError
 from raytrain.launch import driver
 from raytrain.launch.crew import Crew
-from raytrain.launch.resources import cores, count
+from raytrain.launch.resources import count
 from raytrain.launch.supervisor import View
 from raytrain.search.points import gridded, next_point, size
 from raytrain.search.record import MAX_TRIALS, Spec
@@ -214,7 +214,7 @@ def vet(
     asked = int(min(MAX_TRIALS // options.seeds, size(spec.space))) if endless else options.trials
     points = count_points(spec, asked, view)
     # Recorded, so that `submit --config` on the winner adds in the same order.
-    room = crew.gpus() // crew.workers if first.placement.device == "cuda" else cores()
+    room = crew.gpus() // crew.workers if first.placement.device == "cuda" else crew.cores()
     busy = crew.workers * min(points * options.seeds, options.parallel or room)
-    threads = {"train.threads": train.threads or max(1, cores() // busy)}
+    threads = {"train.threads": train.threads or crew.threads_each(busy)}
     return replace(spec, points=points, fixed=spec.fixed | threads), first

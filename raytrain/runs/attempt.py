@@ -8,6 +8,8 @@ its last attempt.
 import os
 import socket
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -20,6 +22,7 @@ from raytrain.runs.folder import Folder, to_json
 
 Status: TypeAlias = Literal["queued", "running", "finished", "stopped", "failed"]
 BY_COMMAND = "raytrain stop"
+PREEMPTION = "a preemption notice"
 HEARTBEAT_S = 2.0
 SILENCE_S = 60.0
 """An owner on another machine counts as dead after this long without a heartbeat."""
@@ -29,14 +32,14 @@ class SupersededError(RaytrainError):
     """A later attempt owns the run, so this one must write nothing more."""
 
 
-def _machine() -> str:
+def this_machine() -> str:
     """Name the space in which process ids mean something."""
     with suppress(OSError):
         return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
     return socket.gethostname()
 
 
-def _birth(pid: int) -> str | None:
+def birth_of(pid: int) -> str | None:
     """Tell a live process from a later one with the same id. None if there is none."""
     try:
         process = psutil.Process(pid)
@@ -64,17 +67,23 @@ class State:
     first_step_s: float | None = None
     heartbeat: float = field(default_factory=time.time)
     """The owner's last sign of life, which for an ended attempt is its end."""
-    machine: str = field(default_factory=_machine)
+    machine: str = field(default_factory=this_machine)
     pid: int = field(default_factory=os.getpid)
-    birth: str | None = field(default_factory=lambda: _birth(os.getpid()))
+    birth: str | None = field(default_factory=lambda: birth_of(os.getpid()))
+    elastic: Sequence[int] = ()
+    """The least and the most workers, if their number may change."""
 
     @property
     def ended(self) -> bool:
         return self.status not in ("queued", "running")
 
+    @property
+    def elsewhere(self) -> bool:
+        return self.machine != this_machine()
+
     def owner_alive(self) -> bool:
-        if self.machine == _machine():
-            return self.birth is not None and _birth(self.pid) == self.birth
+        if not self.elsewhere:
+            return self.birth is not None and birth_of(self.pid) == self.birth
         return time.time() - self.heartbeat < SILENCE_S
 
 
@@ -142,13 +151,14 @@ class Attempt:
 
     def pulses(self) -> dict[int, "Pulse"]:
         names = (name for name in self.folder.names() if name.startswith("rank-"))
-        stored = (self.folder.read_json(name) for name in names)
+        with ThreadPoolExecutor(16) as pool:
+            stored = list((map if self.run.on_disk else pool.map)(self.folder.read_json, names))
         return {pulse["rank"]: Pulse(**pulse) for pulse in stored if pulse}
 
 
 @dataclass
 class Pulse:
-    """Where one rank is. Each rank rewrites its own twice a second."""
+    """Where one rank is. Each rank rewrites its own twice a second, or less often in S3."""
 
     rank: int
     pid: int
@@ -171,3 +181,4 @@ class Pulse:
     exit_status: int = 1
     held: int = 0
     """The one of the job's holds at which rank 0 waits, or 0."""
+    node: str = field(default_factory=socket.gethostname)

@@ -30,17 +30,21 @@ def ensure_writable() -> None:
             raise UsageError(f"Cannot write to {place}: {error.strerror}. {remedy}") from None
 
 
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.+=-]*", name) or len(name.encode()) > 120:
+        raise UsageError(
+            f"--name {quote(name)}: use at most 120 letters, digits and . _ + = -, "
+            "starting with a letter or digit."
+        )
+
+
 def new_path(name: str | None, task: str) -> Path:
     """Return the folder for a new run, making up a free name if none is given."""
     runs = runs_folder()
     if name is None:
         made_up = (f"{task}-{secrets.token_hex(2 + tries // 8)}" for tries in itertools.count())
         return runs.path / next(each for each in made_up if not runs.exists(each))
-    if not re.fullmatch(r"\w[\w.+=-]*", name) or len(name.encode()) > 120:
-        raise UsageError(
-            f"--name {quote(name)}: use at most 120 letters, digits and . _ + = -, "
-            "starting with a letter or digit."
-        )
+    check_name(name)
     if runs.exists(name):
         raise name_in_use(name)
     return runs.path / name

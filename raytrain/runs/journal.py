@@ -13,10 +13,32 @@ METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 Record: TypeAlias = dict[str, Any]
 Level: TypeAlias = Literal["info", "warning", "error"]
+PREFIX = {"info": "", "warning": "Warning: ", "error": "Error: "}
 
 
 def metrics_of(record: Record) -> dict[str, float]:
     return {key: value for key, value in record.items() if "/" in key}
+
+
+def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | None:
+    """Return the line for an event or a point of the journal."""
+    if "text" in record:
+        return f"{PREFIX[record['level']]}{record['text']}"
+    metrics = metrics_of(record)
+    if "train/loss" in metrics:
+        parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
+        rate = [key for key in metrics if key.startswith("perf/") and key.endswith("_per_s")][-1]
+        parts.append(f"{metrics[rate]:,.0f} {rate.removeprefix('perf/').removesuffix('_per_s')}/s")
+    else:  # breakdowns, such as val/accuracy/colour, and the rest are for the summary and MLflow
+        splits = ("val/", "val_averaged/", "test/")
+        keys = [key for key in metrics if key.startswith(splits) and key.count("/") == 1]
+        always = ("loss", monitor.removeprefix("val/"))
+        shown = [key for n, key in enumerate(keys) if n < 3 or key.partition("/")[2] in always]
+        parts = [f"{key} {metrics[key]:.4f}" for key in shown]
+        if not parts:
+            return None
+        parts += ["(synthetic data)"] if synthetic else []
+    return "  ".join([f"step {record['step']:,}", *parts])
 
 
 class Tail:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from raytrain.runs.folder import Folder
 
+LOG = "logs/workers.log"
+
 
 class Log:
     """`path` is the file in the folder, or else a temporary one whose lines are sent there."""
@@ -46,7 +48,7 @@ class Log:
                     self._sent += len(data)
 
     def close(self) -> None:
-        if self._thread:
+        if self._thread and not self._over.is_set():
             self._over.set()
             self._thread.join()
             self._file.close()

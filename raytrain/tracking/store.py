@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import urllib.error
+import urllib.request
+from http.client import HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,6 +50,19 @@ def redact(text: str) -> str:
 
 def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(SQLITE).partition("?")[0]) if uri.startswith(SQLITE) else None
+
+
+def reachable(uri: str) -> str | None:
+    """Return why a tracking server does not answer. A database is not tried."""
+    if not uri.startswith(("http://", "https://")):
+        return None
+    try:
+        urllib.request.urlopen(f"{redact(uri).rstrip('/')}/health", timeout=5).close()
+    except urllib.error.HTTPError as error:
+        return None if error.code == 401 else f"it answers with status {error.code}."
+    except (OSError, ValueError, HTTPException) as error:
+        return f"it does not answer ({getattr(error, 'reason', error)})."
+    return None
 
 
 def connect(uri: str) -> MlflowClient:

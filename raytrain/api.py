@@ -1,0 +1,302 @@
+"""The Python API: what `import raytrain` offers. The commands are callers of it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from raytrain.config import flatten, values
+from raytrain.configs import read_configs
+from raytrain.errors import RaytrainError, UsageError, quote, suggest
+from raytrain.runs import home, run
+from raytrain.runs.journal import METRICS, Feed, Level, Tail, metrics_of, record_text
+from raytrain.search import ranking
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from raytrain.engine.inference import Trained
+    from raytrain.launch.crew import Crew
+    from raytrain.launch.diagnosis import Verdict
+    from raytrain.launch.driver import Blueprint, Workers
+    from raytrain.launch.supervisor import View
+
+File: TypeAlias = "str | os.PathLike[str]"
+
+
+class Model:
+    """A trained model, from `Run.load_model`. It needs neither the training data nor the cache."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._trained = trained
+
+    @property
+    def module(self) -> nn.Module:
+        """The torch module, in eval mode."""
+        return self._trained.module
+
+    def predict(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
+        """Answer dicts, bare values or a DataFrame's rows, in order, as `raytrain predict` does.
+
+        A bad input gets an `error` in its place.
+        """
+        return [dict(answer) for answer in self._trained.predict(inputs)]
+
+
+class Run:
+    """A run or a search. Each call reads its folder as it is now."""
+
+    def __init__(self, stored: run.Run, verdict: Verdict | None = None) -> None:
+        self._stored, self._verdict = stored, verdict
+
+    def __repr__(self) -> str:
+        return f"<raytrain.Run {self.name}: {self.status}>"
+
+    @property
+    def name(self) -> str:
+        return self._stored.name
+
+    @property
+    def status(self) -> str:
+        """One of queued, running, finished, stopped and failed."""
+        return self._stored.state().status
+
+    def settings(self) -> dict[str, Any]:
+        """Return every setting by its dotted key. A search gives its winner's."""
+        return values(ranking.standing_for(self._stored).task().config)
+
+    def summary(self) -> dict[str, Any]:
+        """Return what `raytrain show --json` prints, with the final scores under `metrics`."""
+        return ranking.describe(self._stored)
+
+    def metrics(self) -> dict[str, dict[int, float]]:
+        """Return each metric's values by step. `pandas.DataFrame` takes the result."""
+        curves: dict[str, dict[int, float]] = {}
+        for record in sorted(Tail(self._stored.folder, METRICS).read(), key=lambda r: r["step"]):
+            for key, value in metrics_of(record).items():
+                curves.setdefault(key, {})[record["step"]] = value
+        return curves
+
+    def load_model(self, settings: Mapping[str, Any] | None = None) -> Model:
+        """Return the best model, or a search's winner's, with settings such as `predict.beam`."""
+        from raytrain.engine.inference import Trained
+
+        return Model(Trained(ranking.standing_for(self._stored), _dotted(settings)))
+
+
+class RunFailedError(RaytrainError):
+    """A run began and then failed. It can be looked at as `run`, and resumed."""
+
+    def __init__(self, failed: Run, reason: str | None) -> None:
+        super().__init__(f"{failed.name} failed: {reason}")
+        self.run = failed
+
+
+class _Printer:
+    """A `View` for a notebook or a script: messages and scores, as lines on stderr."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet, self._synthetic = quiet, False
+        self._feed: Feed | None = None
+
+    def say(self, text: str, level: Level = "info") -> None:
+        self._show({"text": text, "level": level})
+
+    def _show(self, record: dict[str, Any]) -> None:
+        wanted = record.get("level", "info") != "info" or not self._quiet
+        if wanted and "train/loss" not in record and (text := record_text(record, self._synthetic)):
+            print(text, file=sys.stderr)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """There is no bar."""
+
+    def follow(self, run: run.Run) -> None:
+        self._feed, self._synthetic = Feed(run.folder), run.identity.synthetic
+        self._feed.read()
+
+    def refresh(self, pulse: object) -> None:
+        for record in self._feed.read() if self._feed else []:
+            self._show(record)
+
+
+@dataclass(frozen=True)
+class _Watch:
+    """Who watches, and since when. A command brings its own."""
+
+    view: View
+    started: float
+
+
+def _dotted(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    flat = flatten(settings or {})
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
+
+
+def _files(config: File | Sequence[File]) -> dict[str, Any]:
+    files = [config] if isinstance(config, str | os.PathLike) else config
+    return read_configs([os.fspath(file) for file in files])
+
+
+def _given(task: File | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    return _dotted({**(settings or {}), **({"task": task} if task else {})})
+
+
+def _whole(name: str, *numbers: object) -> None:
+    for number in numbers:
+        if number is not None and not (type(number) is int and number > 0):
+            raise UsageError(f"{name}={quote(number)}: expected a whole number above 0.")
+
+
+@contextmanager
+def _crew(workers: Workers | None, default: Workers = 1) -> Iterator[Crew]:
+    """Under torchrun, only rank 0 comes back from here. The caller's torch is left as it was."""
+    import torch
+
+    from raytrain.launch.driver import choose_crew
+    from raytrain.launch.torchrun import Torchrun
+
+    _whole("workers", *(workers if isinstance(workers, tuple | list) else [workers]))
+    if isinstance(workers, tuple | list) and (len(workers) != 2 or workers[0] > workers[1]):
+        raise UsageError(f"workers={quote(workers)}: expected the least and the most, like (2, 8).")
+    crew = choose_crew(workers, default)
+    if isinstance(crew, Torchrun) and crew.rank:
+        raise SystemExit(crew.follow())
+    before = torch.get_num_threads(), torch.get_deterministic_debug_mode()
+    with closing(crew):
+        if isinstance(crew, Torchrun) and workers and workers != crew.workers:
+            raise UsageError(f"--workers is {workers}, and torchrun started {crew.workers}.")
+        yield crew
+    torch.set_num_threads(before[0])
+    torch.set_deterministic_debug_mode(before[1])
+
+
+def _correct_record(view: View, spare: run.Run | None = None) -> None:
+    from raytrain.tracking.sync import correct_killed
+
+    for warning in correct_killed(spare, [spare] if spare else []):
+        view.say(warning, "warning")
+
+
+def _outcome(stored: run.Run, verdict: Verdict) -> Run:
+    if verdict.status == "failed":
+        raise RunFailedError(Run(stored, verdict), verdict.reason)
+    return Run(stored, verdict)
+
+
+def submit(
+    task: File | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    config: File | Sequence[File] = (),
+    workers: int | tuple[int, int] | None = None,
+    name: str | None = None,
+    experiment: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    quiet: bool = False,
+    _watch: _Watch | None = None,
+) -> Run:
+    """Train, then test the best checkpoint, as `raytrain submit` does.
+
+    `settings` has dotted or nested keys, and wins over the `config` files. An interrupt saves and
+    returns the run as stopped. A mistake raises UsageError, and a failed run RunFailedError.
+    """
+    watch = _watch or _Watch(_Printer(quiet), time.time())
+    given = _files(config) | _given(task, settings)
+    from raytrain import registry
+    from raytrain.launch import driver
+
+    labels = driver.Labels(name, experiment, {str(k): str(v) for k, v in (tags or {}).items()})
+    with _crew(workers) as crew:
+        _correct_record(watch.view)
+        blueprint = driver.check_new(registry.configure(given), labels, crew, watch.view)
+        ended = driver.submit(blueprint, labels, crew, watch.view, watch.started)
+    return _outcome(*ended)
+
+
+def tune(
+    task: File | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    space: File | None = None,
+    config: File | Sequence[File] = (),
+    trials: int | None = None,
+    seconds: float | None = None,
+    search: Literal["optuna", "random", "grid"] | None = None,
+    scheduler: Literal["none", "asha", "pbt"] = "none",
+    interval: int | None = None,
+    seeds: int = 1,
+    test_all: bool = False,
+    workers: int = 1,
+    parallel: int | None = None,
+    name: str | None = None,
+    experiment: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    quiet: bool = False,
+    _watch: _Watch | None = None,
+) -> Run:
+    """Search, then test the winner, as `raytrain tune` does.
+
+    A value of `settings` like "loguniform:1e-4,1e-2" is searched, and any other is fixed.
+    """
+    from raytrain.search.request import gather
+
+    watch = _watch or _Watch(_Printer(quiet), time.time())
+    counts = {"trials": trials, "interval": interval, "seeds": seeds, "parallel": parallel}
+    for key, number in {**counts, "workers": workers}.items():
+        _whole(key, number)
+    if seconds is not None and not seconds > 0:
+        raise UsageError(f"seconds={quote(seconds)}: expected more than 0.")
+    _one_of("search", search or "optuna", ["optuna", "random", "grid"])
+    _one_of("scheduler", scheduler, ["none", "asha", "pbt"])
+    request = gather(_files(config), space and os.fspath(space), _given(task, settings))
+    from raytrain.launch import driver, torchrun, tuning, vetting
+
+    if torchrun.detected():
+        raise UsageError("A search starts its own workers. Run it without torchrun.")
+    _correct_record(watch.view)
+    labels = driver.Labels(name, experiment, {str(k): str(v) for k, v in (tags or {}).items()})
+    options = vetting.Options(
+        search, scheduler, trials, seconds, seeds, interval, parallel, test_all
+    )
+    with closing(tuning.search_crew(workers)) as crew:
+        return _outcome(*tuning.tune(request, options, labels, crew, watch.view, watch.started))
+
+
+def _one_of(name: str, value: str, known: list[str]) -> None:
+    if value not in known:
+        hint = suggest(str(value), known)
+        raise UsageError(f"{name}={quote(value)}: expected one of {', '.join(known)}.{hint}")
+
+
+def open_run(reference: File) -> Run:
+    """Open a run or a search by its name, the start of its name, its path or its s3:// URL."""
+    return Run(home.find(os.fspath(reference)))
+
+
+def _plan(
+    given: Mapping[str, Any], workers: Workers | None, labels: tuple[Any, ...], view: View
+) -> Blueprint:
+    """Make all the checks of `submit`, and start nothing."""
+    from raytrain import registry
+    from raytrain.launch import driver
+
+    with _crew(workers) as crew:
+        _correct_record(view)
+        return driver.check_new(registry.configure(given), driver.Labels(*labels), crew, view)
+
+
+def _resume(
+    found: run.Run, changes: Mapping[str, Any], workers: Workers | None, watch: _Watch
+) -> Run:
+    from raytrain.launch.resume import resume
+
+    last = found.state()
+    with _crew(workers, last.elastic or last.workers) as crew:
+        _correct_record(watch.view, found)
+        verdict = resume(found, changes, crew, watch.view, watch.started)
+    return _outcome(found, verdict)

@@ -1,0 +1,155 @@
+"""Workers on the cluster that this command runs on, as a Ray job."""
+
+import time
+from functools import cached_property
+from typing import Any
+
+from raytrain import registry
+from raytrain.config import TrainConfig, locations
+from raytrain.engine.job import Job
+from raytrain.errors import UsageError
+from raytrain.launch import frames
+from raytrain.launch.crew import Crew, Ending
+from raytrain.launch.link import Link
+from raytrain.launch.local_ray import ending_from, order_for
+from raytrain.launch.preflight import Capacity, Node, autoscaling_limits, problems
+from raytrain.launch.ray_host import worker_resources
+from raytrain.launch.resources import Placement
+from raytrain.runs import home
+from raytrain.runs.root import storage
+from raytrain.task import AnyTask
+
+LOOK_EVERY_S = 2.0
+
+
+class Cluster(Crew):
+    separate = on_cluster = True
+
+    def __init__(self, least: int, most: int, *, checked: bool = False) -> None:
+        """A search's trial is `checked`: the search has looked at the nodes."""
+        super().__init__(most, 0)
+        self.least, self.elastic = least, (least, most) if least < most else ()
+        self._checked, self._link = checked, Link.open()
+        self._paths: dict[str, str] = {}
+        self._look: dict[str, Any] = {}
+        self._known: dict[str, Node] = {}
+        self._job: Job | None = None
+        """The job that the host is running."""
+        self._asking: dict[str, Any] | None = None
+        self._asked_at, self._spare, self._barred = 0.0, 0, False
+
+    def resize(self, workers: int) -> None:
+        self.workers = self.least = workers
+
+    @cached_property
+    def capacity(self) -> Capacity:
+        nodes = [Node(**each) for each in self._link.ask("nodes", self._look)]
+        self._known |= {node.id: node for node in nodes}
+        return Capacity(nodes, autoscaling_limits())
+
+    def survey(self, task: AnyTask | None) -> list[tuple[str, str]]:
+        """Have every node look at itself, and return the kind and the text of each problem."""
+        home.ensure_writable()
+        name = None
+        if task:
+            self._paths = {key: str(path) for key, path in locations(task.config).items()}
+            if first := task.config.train.init_from:
+                self._paths["train.init_from"] = first
+            name = None if registry.is_file(task.config.task) else task.config.task
+        self._look = {"storage": str(storage()), "paths": [*self._paths.values()], "task": name}
+        return list(problems(self.capacity.nodes, self._paths, str(storage())))
+
+    def check(self, task: AnyTask) -> None:
+        if self._checked:
+            return
+        if found := self.survey(task):
+            raise UsageError("\n".join(text for _, text in found))
+        self.place(task.config.train)
+        self._checked = True
+        frames.send("checked")
+
+    def place(self, train: TrainConfig) -> Placement:
+        return self.capacity.place(train, self.least, self.workers)
+
+    def gpus(self) -> int:
+        return self.capacity.most("gpus")
+
+    def cores(self) -> int:
+        return self.capacity.most("cpus")
+
+    def threads_each(self, workers: int) -> int:
+        return self.capacity.threads_each(workers)
+
+    def _cpus(self, job: Job) -> int:
+        """A resumed run keeps its threads, even where they no longer have a CPU each."""
+        if job.device == "cuda":
+            return min(job.threads, self.capacity.cpus_beside_gpu())
+        fitting = (
+            n for n in range(job.threads, 1, -1) if self.capacity.room("cpu", n)[1] >= self.least
+        )
+        return next(fitting, 1)
+
+    def _room(self, job: Job, least: int, more: int) -> int | None:
+        """Ask for room without waiting, and return the answer once it has come."""
+        if not self._asking:
+            bundle = worker_resources(job.device, self._cpus(job))
+            self._asking = {"least": least, "more": more, "bundle": bundle}
+            request = {"wanted": self._asking, "look": self._look, "known": [*self._known]}
+            self._link.send("room", request)
+        answer = self._link.take("room")
+        if answer is None or answer["wanted"] != self._asking:  # or one to an earlier question
+            return None
+        self._asking, self._asked_at = None, time.monotonic()
+        if (new := [Node(**each) for each in answer["new"]]) and self._look:
+            nodes = [self.capacity.nodes[0], *new]
+            if found := [text for _, text in problems(nodes, self._paths, str(storage()))]:
+                raise UsageError("\n".join(["A node that has joined cannot be used.", *found]))
+        self._known |= {node.id: node for node in new}
+        workers: int = answer["workers"]
+        return workers
+
+    def muster(self, job: Job) -> int | None:
+        if self._job:  # workers that have saved and are leaving
+            self.poll()
+            return None
+        if not self._link.alive:
+            if self._asking:
+                raise self._link.lost()
+            self._link.close()
+            self._link = Link()
+        self._link.log.send_to(job.attempt.run)
+        return self._room(job, self.least, self.workers - self.least) or None
+
+    def start(self, job: Job) -> None:
+        self._link.log.send_to(job.attempt.run)
+        order = order_for(job) | {"cluster": True, "cpus": self._cpus(job)} | self.extras
+        self._link.send("start", order)
+        self._job, self._spare = job, 0
+
+    def spare(self) -> int:
+        """Nodes often come several at a time, so this waits until two answers agree."""
+        job = self._job
+        if not job or job.workers == self.workers or self._barred:
+            return 0
+        if not self._asking and time.monotonic() - self._asked_at < LOOK_EVERY_S:
+            return 0
+        try:
+            room = self._room(job, 0, self.workers - job.workers)
+        except UsageError:
+            self._barred = True
+            self._link.send("release")
+            raise
+        if room is None:
+            return 0
+        before, self._spare = self._spare, room
+        return room if room == before else 0
+
+    def poll(self) -> Ending | None:
+        alive = self._link.alive
+        if (stored := self._link.take("ending")) is None and alive:
+            return None
+        self._job, self._asking = None, None
+        return ending_from(stored) if stored else Ending(error="The connection to Ray ended")
+
+    def close(self) -> None:
+        self._link.close()

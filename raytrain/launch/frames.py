@@ -1,0 +1,36 @@
+"""What a command on a cluster tells the user's terminal: marked lines in its Ray job's log."""
+
+import json
+import os
+import threading
+from typing import Any
+
+MARK = "@raytrain "
+_lock = threading.Lock()
+_descriptor: list[int] = []
+
+
+def open_channel() -> None:
+    """Make this process one that runs on a cluster, for a user elsewhere."""
+    _descriptor.append(os.dup(1))
+
+
+def inside() -> bool:
+    return bool(_descriptor)
+
+
+def send(kind: str, *values: Any) -> None:
+    """Does nothing in a command that runs at its user's own terminal."""
+    data = f"{MARK}{json.dumps([kind, *values])}\n".encode()
+    with _lock:
+        while _descriptor and data:
+            data = data[os.write(_descriptor[0], data) :]
+
+
+def parse(line: str) -> list[Any]:
+    """Return a frame's kind and values. Any other line is of the kind `stray`."""
+    try:
+        frame: list[Any] = json.loads(line[line.index(MARK) + len(MARK) :])
+    except ValueError:
+        return ["stray", line]
+    return frame if isinstance(frame, list) and frame else ["stray", line]
