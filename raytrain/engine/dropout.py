@@ -20,4 +20,5 @@ class Dropout(nn.Module):
             return functional.dropout(x, share)
         words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
         draws = words.view(torch.int16)[: x.numel()].view(x.shape)
-        return x * (draws >= self.dropped - 2**15).to(x.dtype).div_(1 - share)
+        kept = draws.ge_(self.dropped - 2**15)  # in place: torch is slow to make and convert bools
+        return x * kept.to(x.dtype).div_(1 - share)

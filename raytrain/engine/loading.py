@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 K = TypeVar("K")
 V = TypeVar("V")
 AHEAD = 2
+QUICK_S = 0.0015
+"""A thread cannot hide a load this short: passing the interpreter to and fro costs as much."""
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -26,8 +29,23 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def ahead(load: Callable[[K], V], keys: Iterable[K], device: torch.device) -> Generator[V]:
-    """Yield `load(key)` in order, computed in a thread and pinned for CUDA. Close it when done."""
+    """Yield `load(key)` in order. Close it when done.
 
+    Loads go to a thread, unless the device is the CPU and most so far have been quick.
+    """
+    keys, credit = iter(keys), AHEAD
+    if device.type == "cpu":
+        for key in keys:
+            start = perf_counter()
+            loaded = load(key)
+            credit += 1 if perf_counter() - start < QUICK_S else -1
+            yield loaded
+            if credit < 0:
+                break
+    yield from _in_thread(load, keys, device)
+
+
+def _in_thread(load: Callable[[K], V], keys: Iterable[K], device: torch.device) -> Generator[V]:
     def work(key: K) -> Any:
         if device.type != "cuda":
             return load(key)

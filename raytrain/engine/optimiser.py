@@ -3,10 +3,14 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from raytrain.config import OptimConfig
 from raytrain.errors import UsageError
+
+BUFFER, MOMENTS = "momentum_buffer", ("exp_avg", "exp_avg_sq")
 
 
 def parameter_groups(model: nn.Module, optim: OptimConfig) -> list[dict[str, Any]]:
@@ -39,9 +43,62 @@ def parameter_groups(model: nn.Module, optim: OptimConfig) -> list[dict[str, Any
     ]
 
 
+class _Fused(torch.optim.Optimizer):
+    """torch's fused steps, with the state that its own classes keep.
+
+    Those import its compiler, which takes a second, and guard each call against it, which is a
+    tenth of a small model's step. So this overrides every method that has the guard.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], optim: OptimConfig) -> None:
+        super().__init__(groups, {"lr": optim.lr})
+        self.optim = optim
+        self.parameters = [each for group in groups for each in group["params"]]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for each in self.parameters:
+            each.grad = None
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        with torch.no_grad():
+            for group in self.param_groups:
+                own = [each for each in group["params"] if each.grad is not None]
+                shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+                descend = self._sgd if self.optim.name == "sgd" else self._adam
+                descend(own, [each.grad for each in own], fused=True, maximize=False, **shared)
+
+    def _sgd(self, own: list[Tensor], gradients: list[Tensor], **shared: Any) -> None:
+        buffers, momentum = [self.state[each].get(BUFFER) for each in own], self.optim.momentum
+        sgd(own, gradients, buffers, momentum=momentum, dampening=0, nesterov=False, **shared)
+        if momentum:
+            self.state |= {each: {BUFFER: made} for each, made in zip(own, buffers, strict=True)}
+
+    def _adam(self, own: list[Tensor], gradients: list[Tensor], **shared: Any) -> None:
+        states = [self.state[each] for each in own]
+        for each, state in zip(own, states, strict=True):
+            if not state:
+                state["step"] = each.new_zeros((), dtype=torch.float32)
+                state |= {name: torch.zeros_like(each) for name in MOMENTS}
+        first, second, steps = ([state[name] for state in states] for name in (*MOMENTS, "step"))
+        shared |= dict(zip(("beta1", "beta2"), self.optim.betas, strict=True))
+        shared |= {"decoupled_weight_decay": self.optim.name == "adamw", "amsgrad": False}
+        adam(own, gradients, first, second, [], steps, eps=1e-8, **shared)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = (self.state[each] for each in self.parameters)
+        return {"state": {index: state for index, state in enumerate(states) if state}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state.clear()
+        for index, stored in state_dict["state"].items():
+            each = self.parameters[index]
+            for name, value in stored.items():
+                like = each.new_empty((), dtype=torch.float32) if name == "step" else each
+                self.state[each][name] = torch.empty_like(like).copy_(value)
+
+
 def build_optimiser(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
-    groups = parameter_groups(model, optim)
-    if optim.name == "sgd":
-        return torch.optim.SGD(groups, optim.lr, momentum=optim.momentum, fused=True)
-    kind = torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam
-    return kind(groups, optim.lr, optim.betas, fused=True)
+    return _Fused(parameter_groups(model, optim), optim)

@@ -2,6 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +19,19 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def _mix(keys: Seeds) -> Seeds:
-    """SplitMix64's finaliser (Steele, Lea and Flood, 2014): a hash of each key."""
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
+    """SplitMix64's finaliser (Steele, Lea and Flood, 2014): hash each key, in place."""
+    keys ^= keys >> 30
+    keys *= 0xBF58476D1CE4E5B9
+    keys ^= keys >> 27
+    keys *= 0x94D049BB133111EB
+    keys ^= keys >> 31
+    return keys
 
 
 def stream(seed: int, start: int, count: int) -> Seeds:
     """Return `count` hashes of a seed's sequence, from position `start`."""
     positions = np.arange(start, start + count, dtype=np.uint64)
-    return _mix(positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
+    return _mix(positions * 0x9E3779B97F4A7C15 + np.uint64(seed))
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,14 @@ class Slice:
     dropout_seed: int
 
 
+@lru_cache(maxsize=8)
+def _salts(count: int) -> Seeds:
+    return stream(0, 1, count)
+
+
 def spread(seeds: Seeds, count: int) -> Seeds:
     """Return `count` hashes of each seed, along a new last axis."""
-    return _mix(seeds[..., None] + stream(0, 1, count))
+    return _mix(seeds[..., None] + _salts(count))
 
 
 def shuffled(seed: int, count: int) -> Indices:
@@ -119,8 +129,9 @@ class Plan:
         """Cut a step's batch into at most `train.micro_batches` slices, none empty."""
         indices, seeds = self.batch(step)
         count = min(self.config.train.micro_batches or 1, len(indices))
-        parts = zip(np.array_split(indices, count), np.array_split(seeds, count), strict=True)
+        size, longer = divmod(len(indices), count)
+        edges = [number * size + min(number, longer) for number in range(count + 1)]
         return [
-            Slice(*part, derive_seed(self.config.seed, "dropout", step, number))
-            for number, part in enumerate(parts)
+            Slice(indices[a:b], seeds[a:b], derive_seed(self.config.seed, "dropout", step, number))
+            for number, (a, b) in enumerate(pairwise(edges))
         ]

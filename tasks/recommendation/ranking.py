@@ -1,11 +1,10 @@
 """The best items for some queries. Of equal scores, the item that the data has first wins."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.engine.largest import largest
 from raytrain.task import Indices
 
 from .lists import Lists, contains, spans
@@ -17,24 +16,9 @@ DENSE_FROM = 1 / 16
 """Share of the items from which it is faster to score all than to look each one up."""
 
 
-def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk` of wide rows, several times as fast: only the k best groups of columns can matter."""
-    width = scores.shape[1]
-    size = math.isqrt(width // k)
-    if size < 4:
-        return scores.topk(k)
-    groups = width // size
-    best = scores[:, : size * groups].unflatten(1, (size, groups)).amax(1).topk(k, sorted=False)
-    members = best.indices[:, :, None] + groups * torch.arange(size, device=scores.device)
-    rest = torch.arange(size * groups, width, device=scores.device).expand(len(scores), -1)
-    columns = torch.cat([members.flatten(1), rest], 1)
-    values, places = scores.gather(1, columns).topk(k)
-    return values, columns.gather(1, places)
-
-
 def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the best min(k, columns) scores of each row and their columns, with −1 for −∞."""
-    values, columns = _largest(scores, min(k + 1, scores.shape[1]))
+    values, columns = largest(scores, min(k + 1, scores.shape[1]))
     if scores.shape[1] > k:
         tied = (values[:, k - 1] == values[:, k]) & (values[:, k] > -torch.inf)
         if tied.any():  # the list ends among equals, and `topk` may have taken any of them
@@ -90,8 +74,8 @@ def pieces(costs: Indices) -> list[slice]:
     """Cut queries into runs whose length times their largest cost is within the budget."""
     slices, start = [], 0
     while start < len(costs):
-        largest = np.maximum.accumulate(costs[start : start + BUDGET // int(costs[start]) + 1])
-        size = max(1, int((largest * np.arange(1, len(largest) + 1) <= BUDGET).sum()))
+        most = np.maximum.accumulate(costs[start : start + BUDGET // int(costs[start]) + 1])
+        size = max(1, int((most * np.arange(1, len(most) + 1) <= BUDGET).sum()))
         slices.append(slice(start, start + size))
         start += size
     return slices

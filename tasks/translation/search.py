@@ -6,6 +6,8 @@ from itertools import count
 import torch
 from torch import Tensor, inf
 
+from raytrain.engine.largest import largest
+
 from .models.base import Decoder
 
 
@@ -49,7 +51,7 @@ def search(
         if (full := limits < length).any():
             options[full] = options[full].where(torch.arange(size, device=device) == end, -inf)
         # At most `beam` of these end, so that `beam` others are left to go on.
-        top, places = options.flatten(1).topk(min(2 * beam, scores.shape[1] * size))
+        top, places = largest(options.flatten(1), min(2 * beam, scores.shape[1] * size))
         firsts = torch.arange(len(top), device=device)[:, None] * scores.shape[1]
         parents, tokens = firsts + places // size, places % size
 

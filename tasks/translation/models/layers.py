@@ -11,14 +11,21 @@ class Cache:
     """Keys and values, as [2, rows, heads, positions, head width]."""
 
     pairs: Tensor | None = None
+    rows: Tensor | None = None
+    """Those that go on. They are picked when the cache grows, so that it is copied only once."""
 
     def extend(self, new: Tensor) -> Tensor:
-        self.pairs = new if self.pairs is None else torch.cat([self.pairs, new], 3)
+        old, rows, self.rows = self.pairs, self.rows, None
+        if old is None or rows is None:
+            self.pairs = new if old is None else torch.cat([old, new], 3)
+            return self.pairs
+        self.pairs = new.new_empty(*new.shape[:3], old.shape[3] + 1, new.shape[4])
+        torch.index_select(old, 1, rows, out=self.pairs[:, :, :, :-1])
+        self.pairs[:, :, :, -1:] = new
         return self.pairs
 
     def select(self, rows: Tensor) -> None:
-        if self.pairs is not None:
-            self.pairs = self.pairs.index_select(1, rows)
+        self.rows = rows if self.rows is None else self.rows[rows]
 
 
 class Attention(nn.Module):
