@@ -17,6 +17,9 @@ from .lists import Lists, contains, spans
 from .negatives import Negatives
 from .recommender import Batch, Query, Targets
 
+KEPT_NEGATIVES = 1 << 22
+"""With data this small, negatives are kept from one validation to the next."""
+
 
 class Ranges(NamedTuple):
     user: Indices
@@ -53,6 +56,7 @@ class Examples(Dataset):
         pairwise = self.kind.objective(config.model) in ("bpr", "pointwise")
         self.negatives = config.model.negatives if pairwise and not config.labelled else 0
         """For each target of the loss."""
+        self._fixed: dict[tuple[bytes, int, bool], Indices] = {}
 
     def __len__(self) -> int:
         return len(self.ranges.user)
@@ -79,7 +83,7 @@ class Examples(Dataset):
         return Batch(make_query(ranges.user, history), self.targets(code, rows, drawn))
 
     def targets(self, code: Indices, rows: Indices, negatives: Indices | None) -> Targets:
-        items, labels = self.catalogue.item[rows, None].astype(np.int64), self.catalogue.label
+        items, labels = self.catalogue.item[rows].astype(np.int64)[:, None], self.catalogue.label
         return Targets(
             torch.from_numpy(code),
             torch.from_numpy(items if negatives is None else np.hstack([items, negatives])),
@@ -107,7 +111,7 @@ class Examples(Dataset):
     def _unseen(self) -> Negatives:
         """Held-out items can be drawn: to leave them out would tell training what they are."""
         seen = Lists(self.catalogue.users, *self.catalogue.graph())
-        return self._sampler(seen, self.config.model.sampling == "popular")
+        return self._sampler(seen, self.config.model.sampling == "popular").tabulate()
 
     def relevant(self, ranges: Ranges) -> Lists:
         return self.catalogue.lists(ranges.first, ranges.end).as_sets()
@@ -124,6 +128,13 @@ class Examples(Dataset):
 
     def fixed_negatives(self, ranges: Ranges, count: int, popular: bool) -> Indices:
         """Draw for each target. The draws follow from `data.seed` and the target's row alone."""
+        if len(self.catalogue.item) * count > KEPT_NEGATIVES:
+            return self._draw_fixed(ranges, count, popular)
+        if (key := (np.stack(ranges).tobytes(), count, popular)) not in self._fixed:
+            self._fixed[key] = self._draw_fixed(ranges, count, popular)
+        return self._fixed[key]
+
+    def _draw_fixed(self, ranges: Ranges, count: int, popular: bool) -> Indices:
         catalogue, (owner, rows) = self.catalogue, spans(ranges.first, ranges.end)
         first = ranges.first
         if self.config.eval.exclude_seen:

@@ -50,9 +50,13 @@ class Factors(Recommender):
         return total + self.settings.l2 * norms
 
 
+def uses(rows: Tensor, used: Tensor) -> Tensor:
+    """Return how often each row is used, as a column. −1 is none."""
+    return torch.bincount(used + 1, minlength=len(rows) + 1)[1:, None].to(rows.dtype)
+
+
 def _half_squares(rows: Tensor, used: Tensor) -> Tensor:
-    """Sum half the squared norm of a row for each use, which adds up over examples. −1 is none."""
-    uses = torch.bincount(used + 1, minlength=len(rows) + 1)[1:, None].to(rows.dtype)
+    """Sum half the squared norm of a row for each use, which adds up over examples."""
     # One factor is constant, so this has the right gradient, and twice the right value.
-    twice = torch.dot((rows.detach() * uses).flatten(), rows.flatten())
+    twice = torch.dot((rows.detach() * uses(rows, used)).flatten(), rows.flatten())
     return twice - twice.detach() / 2

@@ -1,11 +1,17 @@
 """Drawing items that a user does not have, exactly and without rejection."""
 
+from typing import Self
+
 import numpy as np
+from numpy.typing import NDArray
 
 from raytrain.engine.plan import spread
 from raytrain.task import Indices, Seeds
 
-from .lists import Lists
+from .lists import Lists, spans
+
+TABLE = 1 << 21
+"""The most points that `tabulate` stores."""
 
 
 class Negatives:
@@ -28,14 +34,27 @@ class Negatives:
             lost = self.cut[self.starts + seen.sizes] - self.cut[self.starts]
         self.room = self.total - lost
         self.gaps = seen.owner * (self.total + 1) + left - before
+        self.table: tuple[Indices, NDArray[np.int32]] | None = None
+
+    def tabulate(self) -> Self:
+        """Store the item at every point, if there are few enough. That pays over many draws."""
+        if 0 < self.room.sum() <= TABLE:
+            items = self._at(*spans(np.zeros_like(self.room), self.room))
+            self.table = self.room.cumsum() - self.room, items.astype(np.int32)
+        return self
+
+    def _at(self, owner: Indices, point: Indices) -> Indices:
+        if self.table:
+            starts, items = self.table
+            return items.take(starts[owner] + point, mode="clip").astype(np.int64)
+        first = self.starts[owner]
+        passed = np.searchsorted(self.gaps, owner * (self.total + 1) + point, "right")
+        if self.ends is None or self.cut is None:
+            return point + passed - first
+        return np.searchsorted(self.ends, point + self.cut[passed] - self.cut[first], "right")
 
     def draw(self, owner: Indices, seeds: Seeds, count: int) -> Indices:
         """Return `count` items for each owner, with replacement, or −1 where none is left."""
-        room, first = self.room[owner, None], self.starts[owner, None]
-        point = (spread(seeds, count) % np.maximum(room, 1).astype(np.uint64)).astype(np.int64)
-        passed = np.searchsorted(self.gaps, owner[:, None] * (self.total + 1) + point, "right")
-        if self.ends is None or self.cut is None:
-            items = point + passed - first
-        else:
-            items = np.searchsorted(self.ends, point + self.cut[passed] - self.cut[first], "right")
-        return np.where(room > 0, items, -1)
+        room = self.room[owner][:, None]
+        point = (spread(seeds, count) % np.maximum(room, 1).view(np.uint64)).view(np.int64)
+        return np.where(room > 0, self._at(owner[:, None], point), -1)

@@ -15,8 +15,8 @@ from . import evaluation, models
 from .catalogue import FILES, Catalogue
 from .config import RecommendationConfig
 from .examples import Examples, Selection
-from .newdata import prepare_new
 from .models.bpr import Bpr
+from .newdata import prepare_new
 from .predictor import Recommendations
 from .prepare import prepare
 from .recommender import Batch, ClosedForm, Recommender

@@ -1,9 +1,10 @@
-"""The two updates: a gradient step whose number the model knows, and a closed-form fit."""
+"""The updates: a gradient step whose number the model knows, BPR's own, and a closed-form fit."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytrain.engine.group import Group
@@ -11,7 +12,9 @@ from raytrain.engine.plan import Plan
 from raytrain.engine.step import GradientStep, Work
 from raytrain.engine.update import DivergedError, Outcome, Update
 
-from .recommender import ClosedForm, Recommender
+from .dots import gradients, products
+from .factors import Factors, uses
+from .recommender import Batch, ClosedForm, Recommender
 
 
 class NumberedStep(GradientStep):
@@ -20,6 +23,48 @@ class NumberedStep(GradientStep):
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
         self.model.step = step
         return super().apply(step, work, rate, message)
+
+
+class PairwiseStep(NumberedStep):
+    """BPR's step with a hand-derived gradient, for one worker on a CPU.
+
+    The step is so small that autograd and the sums over ranks and slices would be half of it.
+    """
+
+    model: Factors
+
+    def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
+        if len(work.passes) > 1:
+            return super().apply(step, work, rate, message)
+        with np.errstate(all="ignore"):
+            total, both = self._mean_gradients(work.passes[0].batch)
+        norm = math.sqrt(sum(each.view(-1).dot(each.view(-1)).item() for each in both))
+        for what, value in (("loss", total), ("gradient", norm)):
+            if not math.isfinite(value):
+                raise DivergedError(what, step)
+        self.model.users.grad, self.model.items.grad = both
+        self._descend(rate, torch.tensor(norm, dtype=both[0].dtype))
+        self.group.pulse.moves += 1
+        return Outcome(work.examples, total, work.examples, [list(message)], {"grad_norm": norm})
+
+    def _mean_gradients(self, batch: Batch) -> tuple[float, tuple[torch.Tensor, torch.Tensor]]:
+        """Return the summed loss, and the gradients of its mean for users and for items."""
+        tables = self.model.users, self.model.items
+        user, items = batch.query.user, batch.targets.items
+        columns = items.clamp(min=0)
+        scores = products(*tables, user, columns).numpy().T
+        gaps = scores[1:] - scores[0]  # (negatives, examples)
+        shares = (items.numpy().T[1:] >= 0) / scores.dtype.type(len(gaps))
+        losses = np.maximum(gaps, 0) + np.log1p(np.exp(-abs(gaps)))
+        pulls = np.exp(gaps - losses) * shares / len(user)  # a softplus's slope is the sigmoid
+        slopes = torch.from_numpy(np.column_stack([-pulls.sum(0), pulls.T]))
+        total, both = float((losses * shares).sum()), gradients(*tables, user, columns, slopes)
+        if l2 := self.model.settings.l2:
+            for table, gradient, used in zip(tables, both, (user, items), strict=True):
+                pull = table.detach() * uses(table, used.flatten())
+                total += l2 / 2 * pull.view(-1).dot(table.detach().view(-1)).item()
+                gradient.add_(pull, alpha=l2 / len(user))
+        return total, both
 
 
 class Fit(Update[int]):

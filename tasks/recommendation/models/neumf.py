@@ -11,7 +11,8 @@ from raytrain.engine.dropout import Dropout
 
 from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import Objective, Query, Recommender, lookup, table
+from ..dots import dots
+from ..recommender import Batch, Objective, Query, Recommender, lookup, table
 
 PAIRS = 2048
 """That go through the MLP at once in `score_all`: their activations stay in the CPU's cache."""
@@ -43,34 +44,47 @@ class NeuMF(Recommender):
     def objective(cls, settings: RecommenderModel) -> Objective:
         return "pointwise"
 
-    def _side(self, rows: Tensor, first: nn.Linear) -> tuple[Tensor, Tensor]:
-        """The first layer is a sum over the two sides, so they can be computed apart."""
-        factors, own = rows.chunk(2, -1)
-        return factors, first(self.dropout(own))
-
-    def _mlp(self, hidden: Tensor) -> Tensor:
-        for layer in self.layers:
-            hidden = layer(self.dropout(hidden.relu_()))
-        return hidden.relu_() @ self.output.weight[0, self.settings.width :] + self.output.bias
-
-    def _users(self, codes: Tensor) -> tuple[Tensor, Tensor]:
-        factors, hidden = self._side(codes, self.first_user)
-        return factors * self.output.weight[0, : self.settings.width], hidden
-
     def encode(self, query: Query) -> Tensor:
         return lookup(self.users, query.user)
 
+    def loss(self, batch: Batch) -> Tensor:
+        """An example has one target, so the table of users can stand for the codes."""
+        return self.losses(self.users, batch.targets._replace(code=batch.query.user)).sum()
+
     def score(self, codes: Tensor, rows: Tensor, items: Tensor) -> Tensor:
-        users = self._users(lookup(codes, rows[:, None]))
-        factors, hidden = self._side(lookup(self.items, items), self.first_item)
-        return (users[0] * factors).sum(2) + self._mlp((users[1] + hidden).flatten(0, 1)).view_as(
-            items
-        )
+        """The first layer is a sum over the two sides, so a user's is computed once."""
+        width = self.settings.width
+        by_factor, by_unit = self.output.weight[0].split([width, self.settings.mlp[-1]])
+        # Seen as rows of half the width, a table gives either half without a copy of the other.
+        users, theirs = codes.reshape(-1, width), self.items.view(-1, width)
+        factored = dots(codes[:, :width] * by_factor, theirs, rows, 2 * items)
+        own = self.first_user(self.dropout(lookup(users, 2 * rows + 1)))
+        hidden = self.first_item(self.dropout(lookup(theirs, 2 * items + 1)))
+        hidden = (hidden + own[:, None]).relu_().flatten(0, 1)
+        for layer in self.layers:
+            hidden = layer(self.dropout(hidden)).relu_()
+        scores: Tensor = factored + (hidden @ by_unit).view_as(items) + self.output.bias
+        return scores
 
     def score_all(self, codes: Tensor) -> Tensor:
-        users, (factors, hidden) = self._users(codes), self._side(self.items, self.first_item)
-        scores, step = users[0] @ factors.T, max(1, PAIRS // len(hidden))
-        for block, own in zip(scores.split(step), users[1].split(step), strict=True):
-            for part, theirs in zip(block.split(PAIRS, 1), hidden.split(PAIRS), strict=True):
-                part += self._mlp((own[:, None] + theirs).flatten(0, 1)).view_as(part)
+        """relu(h + u) is max(h, −u) + u, so a user's part can pass through the layers on its own.
+
+        That leaves each pair one maximum and one product for each layer, and no sums or biases.
+        """
+        width = self.settings.width
+        by_factor, by_unit = self.output.weight[0].split([width, self.settings.mlp[-1]])
+        parts = [self.first_user(codes[:, width:])]
+        for layer in self.layers:
+            parts.append(layer(parts[-1]))
+        scores = (codes[:, :width] * by_factor) @ self.items[:, :width].T
+        scores += (parts[-1] @ by_unit + self.output.bias)[:, None]
+        matrices = [*(layer.weight.T.contiguous() for layer in self.layers), by_unit]
+        items, step = self.first_item(self.items[:, width:]), max(1, PAIRS // len(self.items))
+        floors = [part.neg()[:, None].split(step) for part in parts]
+        for block, *own in zip(scores.split(step), *floors, strict=True):
+            for start in range(0, len(items), PAIRS):
+                hidden = items[start : start + PAIRS]
+                for floor, matrix in zip(own, matrices, strict=True):
+                    hidden = hidden.maximum(floor) @ matrix
+                block[:, start : start + PAIRS] += hidden
         return scores
