@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint wheel-check
+.PHONY: install demo bench test lint wheel-check
 
 install: $(READY)
 
@@ -14,6 +14,9 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/raytrain submit task=vqa --workers 8
+
+bench: $(READY)
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -n 3 --dist worksteal

@@ -11,6 +11,14 @@ from pathlib import Path
 from typing import Any
 
 RAYTRAIN = str(Path(sys.executable).with_name("raytrain"))
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+"""Where the tests look for real data too."""
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+"""Where Debian's dataset-fashion-mnist puts it."""
+FEDAVG = (
+    "model.name=logreg federated.algorithm=fedavg federated.clients=100 federated.sampled=20 "
+    "federated.local_steps=8 optim.lr=0.05 optim.weight_decay=0"
+)
 
 
 @contextmanager
@@ -34,6 +42,7 @@ def raytrain(*arguments: str, **environment: str) -> Any:
     return json.loads(done.stdout)
 
 
-def curve(run: Path, key: str = "train/loss") -> list[tuple[int, float]]:
+def curve(run: Path, key: str = "train/loss", of: str = "") -> list[tuple[int, float]]:
+    """Return the steps that have `key`, with its value or with that of another key."""
     records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [(record["step"], record[key]) for record in records if key in record]
+    return [(record["step"], record[of or key]) for record in records if key in record]

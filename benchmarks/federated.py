@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import raytrain, scratch_home
-from federated_runs import FASHION_MNIST
+from common import FASHION_MNIST, FEDAVG, raytrain, scratch_home
 
 from raytrain import memory, registry
 from raytrain.engine.group import Group
@@ -27,8 +26,7 @@ from raytrain.runs.attempt import Pulse
 COMMON = "task=federated train.threads=1 federated.loss=cross_entropy"
 TEXT = "federated.sampled=4 model.width=32 train.steps=100 optim.schedule=cosine"
 JOBS = {
-    "fashion-mnist": "model.name=logreg federated.algorithm=fedavg federated.clients=100 "
-    "federated.sampled=20 federated.local_steps=8 optim.lr=0.05 optim.weight_decay=0",
+    "fashion-mnist": FEDAVG,
     "cifar10-jpeg": "federated.sampled=4 train.batch_size=16 train.steps=50 optim.lr=0.05 "
     "federated.clip=0.2 optim.schedule=cosine train.eval_batch_size=50",
     "snli": f"{TEXT} optim.lr=0.5",

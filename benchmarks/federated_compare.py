@@ -14,8 +14,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from common import curve, scratch_home
-from federated_runs import FASHION_MNIST, trained
+from common import FASHION_MNIST, curve, scratch_home
+from federated_runs import trained
 
 from raytrain.tasks.federated.algorithms import ALGORITHMS
 from raytrain.tasks.federated.server import RATES

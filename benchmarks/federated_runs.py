@@ -12,9 +12,6 @@ from raytrain.launch import driver, supervisor
 from raytrain.launch.crew import InProcess
 from raytrain.runs.summary import summarise
 
-FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
-"""Where Debian's dataset-fashion-mnist puts it."""
-
 
 class Silent:
     """A display that shows nothing, and a writer that tracks nothing."""

@@ -1,9 +1,9 @@
-"""Export RecBole 1.2.1's own split of MovieLens-100k, and score or time RecBole on it.
+"""Export RecBole 1.2.1's own split of MovieLens-100k, and score RecBole on it.
 
-    python benchmarks/peers/recbole_split.py WORK [--time BPR,LightGCN,NeuMF]
+    python benchmarks/peers/recbole_split.py WORK
 
-RecBole goes into an environment of its own under WORK. `--install-only` stops there, so that the
-rest can run without a network. WORK/ml-100k then holds the data set as RecBole ships it, and
+RecBole goes into an environment of its own. `--install-only` stops there, so that the rest
+can run without a network. WORK/ml-100k then holds the data set as RecBole ships it, and
 WORK/split its three parts.
 """
 
@@ -13,26 +13,12 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
-# RecBole's own pins no longer resolve, so its imports are listed here.
-NEEDS = [
-    *("torch==2.13.0", "numpy<2", "setuptools<80", "scipy<1.13", "pandas<2.3", "scikit-learn"),
-    *("tqdm", "colorlog", "colorama", "pyyaml", "tensorboard", "texttable", "psutil"),
-]
+from environments import python_of
+
 METRICS = ["Recall", "MRR", "NDCG", "Hit", "Precision", "MAP"]
-
-
-def install(folder: Path) -> Path:
-    python = folder / "bin" / "python"
-    if not any(folder.glob("lib/*/site-packages/recbole")):
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        pip: list[str | Path] = [python, "-m", "pip", "install", "-q", "--no-compile"]
-        subprocess.run([*pip, *NEEDS], check=True)
-        subprocess.run([*pip, "--no-deps", "recbole==1.2.1"], check=True)
-    return python
 
 
 def export(loaders: Any, folder: Path) -> None:
@@ -75,34 +61,21 @@ def score(work: Path) -> None:
     export(loaders, work / "split")
 
 
-def time_epochs(name: str, epochs: int = 3) -> None:
-    import torch
-
-    torch.set_num_threads(1)
-    trainer, (train, valid, _) = set_up(name)
-    trainer.epochs, start = epochs, time.process_time()
-    trainer.fit(train, valid, saved=False, verbose=False)
-    print(f"{name}: {(time.process_time() - start) / epochs:.2f} CPU s an epoch, with validation")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--install-only", action="store_true")
-    parser.add_argument("--time", metavar="MODELS", default="")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     work = args.work.resolve()
     if args.inside:
         del sys.argv[1:]  # RecBole would read them as its settings
-        for name in filter(None, args.time.split(",")):
-            time_epochs(name)
-        if not args.time:
-            score(work)
+        score(work)
         return
-    python = install(work / "recbole-env")
+    work.mkdir(parents=True, exist_ok=True)
+    python = python_of("recbole")
     if not args.install_only:
-        command = [python, Path(__file__).resolve(), work, "--inside", f"--time={args.time}"]
+        command = [python, Path(__file__).resolve(), work, "--inside"]
         quiet = os.environ | {"PYTHONWARNINGS": "ignore"}
         subprocess.run(command, cwd=work, env=quiet, check=True)
 

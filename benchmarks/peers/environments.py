@@ -1,0 +1,38 @@
+"""Each peer's own environment, installed from PyPI once and kept outside the repository."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+CACHE = Path(os.environ.get("BENCH_CACHE") or Path.home() / ".cache/raytrain-bench").resolve()
+# RecBole's and Joey NMT's own pins no longer resolve, so their imports are listed here.
+OLD = "numpy<2 setuptools<80 pyyaml tensorboard tqdm"
+RECBOLE = "scipy<1.13 pandas<2.3 scikit-learn colorlog colorama texttable psutil"
+JOEY = "sentencepiece==0.2.0 sacrebleu subword-nmt matplotlib packaging importlib_metadata plotly"
+PEERS = {
+    "recbole": ("recbole==1.2.1", f"{OLD} {RECBOLE}"),
+    "joey": ("joeynmt==2.3.0", f"{OLD} {JOEY} safetensors"),
+    "flower": (None, "flwr[simulation]==1.42.*"),
+}
+"""The package that goes in without its dependencies, and those that go in with theirs."""
+UNPICKLE = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+"""RecBole and Joey NMT need this to read their own checkpoints."""
+
+
+def python_of(peer: str) -> Path:
+    """Return the peer's interpreter, which has the version of torch that raytrain has."""
+    alone, others = PEERS[peer]
+    needs = [f"torch=={version('torch').partition('+')[0]}", *others.split()]
+    folder, wanted = CACHE / peer, repr([alone, needs])
+    python, stamp = folder / "bin" / "python", folder / "installed"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing {peer} into {folder}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip: list[str | Path] = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*pip, *needs], check=True)
+        if alone:
+            subprocess.run([*pip, "--no-deps", alone], check=True)
+        stamp.write_text(wanted)
+    return python

@@ -1,0 +1,1 @@
+"""The comparisons of `make bench`. Each runs the peer and then raytrain."""
