@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import gc
 import os
 import shutil
 import sys
@@ -16,6 +17,9 @@ PLUGINS = str(Path(__file__).parent / "plugins")
 sys.path.insert(0, PLUGINS)
 os.environ.update(QUIET, PYTHONPATH=PLUGINS, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile raytrain again
+# Tests share the cores, so an idle thread must sleep, and not spin.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 pytest.register_assert_rewrite("harness")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -23,6 +27,13 @@ settings.load_profile("seeded")
 
 if sys.platform == "linux":
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: orphans stay in our sight
+
+gc.set_threshold(200_000, 50, 50)  # collecting garbage is a third of the time of imports
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 10)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +59,8 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
-    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    base = tmp_path_factory.getbasetemp()
+    file = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "store/mlflow.db"
     connect(f"sqlite:///{file}")
     return file
 

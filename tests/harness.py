@@ -1,23 +1,23 @@
 """Running raytrain commands in real processes.
 
-`start` forks them from a server that has torch loaded, which saves five seconds each. With `ranks`
-it sets the variables that torchrun would. `start_installed` runs the installed command itself.
+`start` forks them from a server that has torch and MLflow loaded (plugins/preloaded.py), which
+saves five seconds each, and more for their helpers (plugins/forked.py). With `ranks` it sets the
+variables that torchrun would. `start_installed` runs the installed command itself.
 """
 
 import json
 import multiprocessing
 import os
 import shlex
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 from safetensors.torch import load_file
@@ -25,13 +25,7 @@ from safetensors.torch import load_file
 BIN = Path(sys.executable).parent
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("torch._dynamo", "raytrain.cli.main", "raytrain.cli.display", "raytrain.launch.resume"),
-        *(point.module for point in entry_points(group="raytrain.tasks")),
-        *("raytrain.engine.inference", "raytrain.launch.tuning", "pandas", "pytest"),
-    ]
-)
+FORKS.set_forkserver_preload(["preloaded"])
 
 
 def shared(name):
@@ -57,34 +51,6 @@ class Quiet:
     """A view for checks that are called without a command."""
 
     say = progress = staticmethod(lambda *anything: None)
-
-
-class _NoWriter:
-    """Stands in for the MLflow writer, which takes seconds to start, where a test ignores it."""
-
-    busy = False
-
-    def __init__(self, *args, **kwargs):
-        pass
-
-    warning = finish = close = __init__
-
-
-def _main(arguments, environment, cwd, output, tracked):
-    os.environ.clear()
-    os.environ.update(environment)
-    os.chdir(cwd)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
-    for descriptor, name in ((1, "out"), (2, "err")):
-        os.dup2(os.open(f"{output}/{name}", os.O_WRONLY | os.O_APPEND), descriptor)
-    from raytrain.cli.main import main
-    from raytrain.launch import supervisor
-    from raytrain.tracking import sync
-
-    if not tracked:
-        supervisor.Writer = sync.Writer = _NoWriter
-    sys.argv = ["raytrain", *arguments]
-    main()
 
 
 @dataclass
@@ -148,8 +114,17 @@ def start(line, *, ranks=1, tracked=False, **env):
         environment = {**os.environ, **env, **(torchrun if ranks > 1 else {})}
         environment = {key: str(value) for key, value in environment.items()}
         arguments = (shlex.split(line), environment, Path.cwd(), command.output, tracked)
-        command.processes.append(FORKS.Process(target=_main, args=arguments))
+        command.processes.append(FORKS.Process(target=forked.command, args=arguments))
         command.processes[-1].start()
+    return command
+
+
+def start_mlflow(line, **env):
+    """Fork MLflow's own command. A server's workers are still started by it."""
+    command = Command()
+    arguments = shlex.split(line), {**os.environ, **env}, Path.cwd(), command.output
+    command.processes.append(FORKS.Process(target=forked.mlflow, args=arguments))
+    command.processes[0].start()
     return command
 
 

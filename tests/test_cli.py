@@ -175,7 +175,7 @@ def test_clean_shows_first_and_never_touches_a_running_run(home):
 
 
 def test_a_terminal_gets_a_live_bar_and_a_pipe_plain_lines(store):
-    assert "\x1b" not in raytrain(JOB).out
+    assert "\x1b" not in raytrain(JOB, tracked=True).out
     leader, follower = pty.openpty()
     process = subprocess.Popen(
         [BIN / "raytrain", *JOB.split(), "train.steps=60"],

@@ -1,4 +1,4 @@
-"""Several workers in Ray, through the installed command. Each run starts its own private Ray."""
+"""Several workers in Ray. Each command starts its own private Ray."""
 
 import json
 import os
@@ -20,6 +20,7 @@ from harness import (
     raytrain,
     reach,
     saved_steps,
+    start,
     start_installed,
     strays,
     until,
@@ -29,8 +30,13 @@ pytestmark = pytest.mark.ray
 JOB = "submit task=toy model.batch_norm=true train.steps=90 checkpoint.every=10"
 
 
+def start_unwatched(line, **options):
+    """Without the actor that looks for Ray's preemption notices, which takes seconds to start."""
+    return start(line, tracked=True, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER=0, **options)
+
+
 def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
-    raytrain(f"{JOB} --name unbroken", ranks=3)
+    raytrain(f"{JOB} --name unbroken", ranks=3, tracked=True)
     command = start_installed(f"{JOB} --workers 3 --name run", TOY_SLEEP=0.05)
     reach(command, "run", 24)
     os.kill(pulse("run", 1)["pid"], signal.SIGKILL)
@@ -43,7 +49,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     assert "Going on from the checkpoint of step" in out
     until(lambda: not strays() and not scratch.exists(), 20)
 
-    summary = start_installed("resume run --json").wait().expect(0).json
+    summary = start_unwatched("resume run --json").wait().expect(0).json
     assert not strays()
     assert (summary["status"], summary["workers"], summary["steps"]) == ("finished", 3, 90)
     assert_same_bits("unbroken", "run")
@@ -53,7 +59,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
 
 
 def test_a_bug_is_shown_once_and_not_retried(store):
-    command = start_installed(f"{JOB} --workers 2 --name run --json", TOY_FAULT="bug:1:14")
+    command = start_unwatched(f"{JOB} --workers 2 --name run --json", TOY_FAULT="bug:1:14")
     result = command.wait().expect(1)
     assert result.err.count("the toy's own bug\"\n") == 1
     assert "Rank 1 failed after step 13" in result.err
@@ -66,7 +72,7 @@ def test_a_bug_is_shown_once_and_not_retried(store):
 
 def test_a_worker_that_keeps_dying_is_given_up(store):
     line = f"{JOB} train.restarts=1 --workers 2 --name run"
-    err = start_installed(line, TOY_FAULT="die:0:15").wait().expect(1).err
+    err = start_unwatched(line, TOY_FAULT="die:0:15").wait().expect(1).err
     assert "Rank 0 died" in err
     assert "train.restarts" in err
     assert len(list(folder("run").glob("attempts/*"))) == 2
@@ -74,12 +80,13 @@ def test_a_worker_that_keeps_dying_is_given_up(store):
 
 def test_a_frozen_worker_is_named_and_ended(store):
     line = f"{JOB} train.timeout=4 --workers 2 --name run"
-    assert "Rank 1 hung" in start_installed(line, TOY_FAULT="freeze:1:5").wait().expect(1).err
+    assert "Rank 1 hung" in start_unwatched(line, TOY_FAULT="freeze:1:5").wait().expect(1).err
     assert not strays()
 
 
 def test_ray_s_preemption_notice_saves_and_stops(store):
-    command = start_installed(f"{JOB} train.steps=9999 --workers 2 --name run", TOY_SLEEP=0.05)
+    line = f"{JOB} train.steps=9999 --workers 2 --name run"
+    command = start(line, tracked=True, TOY_SLEEP=0.05)
     reach(command, "run", 3)
     [raylet] = [each for each in strays() if each.name() == "raylet"]
     options = dict(word.partition("=")[::2] for word in raylet.cmdline())
@@ -97,7 +104,7 @@ def test_sigterm_to_every_process_of_the_job_still_saves(store):
     line = (
         f"{JOB} train.steps=9999 checkpoint.every=999 data.val=none --workers 2 --name run --json"
     )
-    command = start_installed(line, TOY_SLEEP=0.05)
+    command = start(line, tracked=True, TOY_SLEEP=0.05)
     reach(command, "run", 3)
     for process in strays():  # as Slurm and systemd send it
         process.terminate()

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import threading
 import urllib.request
 from contextlib import suppress
@@ -14,7 +13,6 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import (
-    BIN,
     checkpoint,
     curve,
     folder,
@@ -24,7 +22,7 @@ from harness import (
     records,
     start,
     start_installed,
-    until,
+    start_mlflow,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -66,25 +64,20 @@ def answers(port, path="health"):
 
 class Server:
     def __init__(self, database):
-        self.port, self.database, self.process = free_port(), database, None
+        self.port, self.database, self.command = free_port(), database, None
         self.uri = f"http://127.0.0.1:{self.port}"
 
     def start(self):
         options = f"--port {self.port} --workers 1 --backend-store-uri sqlite:///{self.database}"
-        self.process = subprocess.Popen(
-            [BIN / "mlflow", "server", *options.split()],
-            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        until(lambda: answers(self.port))
+        self.command = start_mlflow(f"server {options}", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+        self.command.wait_for(lambda: answers(self.port))
 
     def kill(self):
-        if self.process and self.process.poll() is None:
-            for each in psutil.Process(self.process.pid).children(recursive=True):
+        if self.command and self.command.statuses() == [None]:
+            parent = psutil.Process(self.command.pid)
+            for each in [parent, *parent.children(recursive=True)]:
                 each.kill()
-            self.process.kill()
-            self.process.wait()
+            self.command.wait()
 
 
 @pytest.fixture

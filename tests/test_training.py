@@ -187,7 +187,7 @@ def test_the_clock_asks_for_checkpoints_too():
 
 def test_torchrun_itself(store):
     line = f"{TOY} train.steps=12 train.micro_batches=2"
-    raytrain(f"{line} --name one")
+    raytrain(f"{line} --name one", tracked=True)  # or the next command would send it, slowly
     program = [BIN / "torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     program += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "raytrain"]
     summary = start_installed(f"{line} --name two --json", program=program).wait().expect(0).json

@@ -1,0 +1,27 @@
+"""All that the fork server does once, so that no forked command has to. Only it imports this."""
+
+import gc
+import subprocess
+from importlib import import_module
+from importlib.metadata import entry_points
+
+import forked
+
+MODULES = [
+    *("pytest", "pandas", "pyarrow.pandas_compat", "torch._dynamo"),
+    *("mlflow.store.tracking.sqlalchemy_store", "alembic.command", "sqlalchemy.dialects.sqlite"),
+    *("raytrain.cli.main", "raytrain.cli.display", "raytrain.engine.inference", "raytrain.simple"),
+    *("raytrain.launch.resume", "raytrain.launch.scoring", "raytrain.launch.tuning"),
+    "raytrain.testing.commands",
+    *(point.module for point in entry_points(group="raytrain.tasks")),
+]
+
+gc.disable()
+for module in MODULES:
+    import_module(module)
+# A collection in a fork would copy every page that it looks at. So what is here now stays frozen,
+# and all that a command makes stays collectable.
+gc.freeze()
+gc.freeze = gc.unfreeze = lambda: None
+gc.enable()
+subprocess.Popen = forked.Popen
