@@ -94,6 +94,8 @@ def kuberay(
     mlflow: str | None,
     min_nodes: int,
     max_nodes: int,
+    gpus: int,
+    cpus: int,
     **pods: object,
 ) -> Deployment:
     _check_range(min_nodes, max_nodes)
@@ -122,6 +124,9 @@ def kuberay(
         claim=claim,
         min_nodes=min_nodes,
         max_nodes=max_nodes,
+        gpus=gpus,
+        cpus=cpus,
+        full_size=f"gpus={gpus * max_nodes},cpus={cpus * max_nodes}",
         **pods,
     )
 

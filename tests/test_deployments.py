@@ -114,6 +114,7 @@ def test_kuberay_has_gpu_workers_a_token_and_no_way_in():
         None,
         4,
     ]
+    assert variables(head)["RAYTRAIN_AUTOSCALE_TO"] == "gpus=64,cpus=128"
     secret = {"secretKeyRef": {"name": "on-token", "key": "auth_token"}}
     for container in (head, worker, spec["autoscalerOptions"]):
         assert variables(container)["RAY_AUTH_MODE"] == "token"
