@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+SERVERS := $(VENV)/servers
 
 .PHONY: install demo bench test lint wheel-check
 
@@ -12,13 +13,17 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# An S3 server for the tests. Those that need it skip without it.
+$(SERVERS): | $(READY)
+	-micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge seaweedfs
+
 demo: $(READY)
 	$(BIN)/raytrain submit task=vqa --workers 8
 
 bench: $(READY)
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-test: $(READY)
+test: $(READY) $(SERVERS)
 	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(READY)

@@ -47,7 +47,7 @@ class Update(ABC, Generic[W]):
     def load(self, data: Any, plan: Plan, step: int) -> W:
         """Load this rank's part of a step from the training `Dataset`.
 
-        It runs in a thread, some steps ahead, so it must not read what `apply` changes.
+        It may run in a thread, some steps ahead, so it must not read what `apply` changes.
         """
 
     @abstractmethod

@@ -20,6 +20,9 @@ SETTINGS = {
     "RAY_TRAIN_V2_ENABLED": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the workers
+    # Ray would start an idle worker for each core, which a job with a runtime_env never uses.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "PYTHONUNBUFFERED": "1",
 }
 

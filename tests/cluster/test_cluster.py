@@ -1,0 +1,209 @@
+"""The installed command against one real cluster, whose machines are network namespaces."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from harness import curve, needs, raytrain
+from lab import ADDRESS, HEAD, PASSWORD, POSTGRES, SERVICES, TRACKING, Lab, possible
+from servers import KEYS, SEAWEED
+
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
+THERE = f"--address {ADDRESS}"
+TASK = """
+import time
+from pathlib import Path
+
+from pace import SECONDS
+from toy_task import Toy
+
+
+class Mine(Toy):
+    def prepare(self, root, progress):
+        with (Path.home() / "prepared").open("a") as file:
+            file.write("x")
+        return super().prepare(root, progress)
+
+    def loss(self, model, batch):
+        time.sleep(SECONDS)
+        return super().loss(model, batch)
+"""
+RECORD = """
+import json, mlflow
+client = mlflow.MlflowClient()
+[run] = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+points = client.get_metric_history(run.info.run_id, "train/loss")
+files = [each.path for each in client.list_artifacts(run.info.run_id, "best_checkpoint")]
+print(json.dumps([run.to_dictionary(), sorted((p.step, p.value) for p in points), files]))
+"""
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    needs(possible() and SEAWEED and POSTGRES, "root, iproute2, seaweedfs and PostgreSQL")
+    with pytest.MonkeyPatch.context() as patch:
+        lab = Lab(folder := tmp_path_factory.mktemp("lab"))
+        patch.setenv("TEST_OUTPUT", str(folder))
+        patch.chdir(folder)
+        try:
+            lab.head = lab.add("head")
+            starting = lab.head.start(f"cluster start --host {HEAD} --cpus 1")
+            lab.start_s3()
+            lab.start_mlflow()
+            assert f"raytrain cluster join {HEAD}:6379" in starting.wait().expect(0).out
+            yield lab
+        finally:
+            lab.close()
+
+
+@pytest.fixture
+def lab(built, spared):
+    built.spared = spared
+    for machine in built.machines:
+        spared.update(each.pid for each in (machine.process, *machine.servers))
+    return built
+
+
+def join(lab, name="node"):
+    node = lab.add(name)
+    lab.spared.add(node.process.pid)
+    node.raytrain(f"cluster join {HEAD}:6379 --cpus 1")
+    return node
+
+
+@pytest.fixture
+def node(lab):
+    alive = [each for each in lab.machines[2:] if each.processes("raylet")]
+    return alive[0] if alive else join(lab)
+
+
+def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab):
+    client, head = lab.client, lab.head
+    for other in lab.machines[2:]:
+        other.crash()
+    Path("mine.py").write_text(TASK)
+    Path("pace.py").write_text("SECONDS = 0.3")
+    Path("unrelated.py").write_text("")
+    Path("job.yaml").write_text("task: mine.py\ntrain: {precision: fp64, steps: 99999}")
+    services = {**SERVICES, "MLFLOW_TRACKING_URI": TRACKING}
+    line = (
+        f"submit --config job.yaml --workers 1:2 --name run --storage s3://lab/t {THERE} --detach"
+    )
+    out = client.raytrain(line, **services).out
+    assert f"raytrain logs -f run --storage s3://lab/t {THERE}" in out
+    for file in Path().iterdir():
+        file.unlink()
+    logs = client.start(f"logs -f run {THERE}", **services)
+
+    def steps_after(words):
+        """Wait until the run has told this, and has trained on."""
+        logs.wait_for(lambda: logs.text("out").partition(words)[2].count("  loss ") > 3)
+
+    steps_after("on 1 worker (elastic, from 1 to 2)")
+    [carried] = head.shell("ls -d /tmp/rt-*/session_latest/runtime_resources/*/*/code").split()[-1:]
+    assert sorted(each.name for each in Path(carried).iterdir()) == ["mine.py", "pace.py"]
+    node = join(lab)
+    steps_after("Going from 1 to 2 workers")
+    assert node.shell("cat ~/prepared") == "x"
+    secrets = [*KEYS.values(), PASSWORD, (lab.folder / "token").read_text()]
+    lines = [" ".join(each.cmdline()) for each in (*head.processes("ray"), *node.processes("ray"))]
+    assert not [line for line in lines for secret in secrets if secret in line]
+    node.crash()
+    steps_after("Going from 2 to 1 worker")
+
+    stopped = client.raytrain(f"stop run {THERE} --json", **services).json
+    assert (stopped["status"], stopped["reason"]) == ("stopped", "Stopped by raytrain stop.")
+    told = logs.wait().expect(0).out
+    assert f"step {stopped['steps']:,}  loss" in told, "the stop saved its last step"
+    assert f"step {stopped['steps'] + 1:,}  loss" not in told
+    before_growth = re.findall(r"step (\d+)  loss", told.partition("Going from 1 to 2")[0])[-1]
+    assert f"checkpoint of step {before_growth}." in told, "growing loses no step"
+
+    resumed = client.start(f"resume run {THERE}", **services)
+    resumed.wait_for(lambda: "  loss " in resumed.text("out"))
+    client.processes("raytrain resume")[0].send_signal(signal.SIGINT)
+    assert "run goes on, as the Ray job" in resumed.wait().expect(130).out
+    [listed] = client.raytrain(f"runs {THERE} --json", **services).json
+    assert (listed["run"], listed["status"]) == ("run", "running")
+    for process in head.processes("-m raytrain.cli.relay"):
+        process.kill()
+    killed = client.raytrain(f"show run {THERE} --json", **services).json
+    assert (killed["status"], killed["reason"]) == ("failed", "The command was killed.")
+
+    steps = killed["steps"] + 3
+    assert client.shell("ls -A ~/home/runs ~/home/cache 2>/dev/null || true") == ""
+    line = f"resume run train.steps={steps} --workers 1 --storage s3://lab/t --json"
+    ended = client.raytrain(line, **SERVICES).json
+    assert (ended["status"], ended["steps"]) == ("finished", steps)
+
+    local = f"submit task=toy train.precision=fp64 train.micro_batches=2 train.steps={steps}"
+    expected = raytrain(f"{local} --name local --json").json
+    assert ended["metrics"] == pytest.approx(expected["metrics"], rel=1e-9)
+    run, points, files = client.python(RECORD, MLFLOW_TRACKING_URI=TRACKING)
+    assert [step for step, _ in points] == list(range(1, steps + 1))
+    assert dict(points) == pytest.approx(curve("local"), rel=1e-9)
+    assert run["info"]["status"] == "FINISHED"
+    assert "best_checkpoint/model.safetensors" in files
+    jobs = client.python(
+        "import os, urllib.request as u; token = open(os.environ['RAY_AUTH_TOKEN_PATH']).read();"
+        f"asked = u.Request('{ADDRESS}/api/jobs/', headers={{'Authorization': 'Bearer ' + token}});"
+        "print(u.urlopen(asked).read().decode())"
+    )
+    raw = client.raytrain("logs run --raw --storage s3://lab/t", **SERVICES).out
+    assert "Connected to Ray cluster" in raw
+    assert not [secret for secret in secrets if secret in f"{run}{jobs}{told}{raw}"]
+
+
+def test_what_cannot_work_is_refused_with_its_cause(lab, node):
+    def refusal(line, **env):
+        err = lab.client.raytrain(f"submit task=toy {line}", status=2, **env).err
+        assert "Traceback" not in err
+        return err
+
+    assert f"No Ray cluster answers at http://{HEAD}:1: " in refusal(f"--address {HEAD}:1")
+    assert "is not Ray's dashboard" in refusal(f"--address {HEAD}:6379")
+    err = refusal(THERE, RAY_AUTH_TOKEN="wr0ng")
+    assert "does not take the token in RAY_AUTH_TOKEN" in err
+    assert "wr0ng" not in err
+    assert "needs a token, and none is in /absent" in refusal(THERE, RAY_AUTH_TOKEN_PATH="/absent")
+
+    lab.head.shell("echo 12345 >~/data.csv")
+    err = refusal(f"data.path={lab.private}/data.csv {THERE} --detach")
+    assert re.search(rf"storage, {lab.private}/home, is not shared.*\n  node \({node.ip}\)", err)
+    assert re.search(rf"head \({HEAD}\).*: a file of 6 bytes", err)
+    assert re.search(rf"node \({node.ip}\).*: nothing", err)
+    err = refusal(f"--workers 3 --storage {lab.shared} {THERE}")
+    assert "no room for 3 workers with 1 CPU each: it has 2 CPUs and 0 GPUs on 2 nodes" in err
+    assert not list(lab.shared.glob(".probe*"))
+
+
+def test_a_search_uses_both_nodes(lab, node):
+    Path("space.yaml").write_text("optim.lr: 'grid:0.001,0.003,0.01,0.03'")
+    line = f"tune task=toy train.steps=14 --space space.yaml --storage {lab.shared} {THERE} --json"
+    result = lab.client.raytrain(f"{line} --name search")
+    assert "2 trials at a time" in result.err
+    assert f"Space: {Path.cwd()}/space.yaml" in result.err
+    assert [trial["status"] for trial in result.json["trials"]] == ["finished"] * 4
+    best = result.json["best"]
+    assert raytrain(f"submit --config {best['config']} --json").json["metrics"] == best["metrics"]
+
+
+def test_doctor_reduces_across_the_nodes_and_stop_ends_only_its_own(lab, node):
+    found = lab.client.raytrain(f"doctor --storage {lab.shared} {THERE} --json").json
+    checks = {each["name"]: each for each in found["checks"]}
+    assert found["ok"]
+    assert list(checks) == ["cluster", "versions", "storage", "MLflow", "all-reduce"]
+    figures = checks["all-reduce"]["figures"]
+    assert (figures["workers"], figures["nodes"], figures["backend"]) == (2, 2, "gloo")
+    assert figures["bytes_per_s"] == figures["bytes"] / figures["seconds"]
+
+    nodes = lab.head.raytrain("cluster status --json").json["nodes"]
+    assert [(each["address"], each["head"]) for each in nodes] == [(HEAD, True), (node.ip, False)]
+    node.serve("stranger", "bash", "-c", "exec -a raylet-of-another sleep 600")
+    lab.spared.add(node.servers[-1].pid)
+    assert "Stopped the node" in node.raytrain("cluster stop").out
+    assert [each.cmdline()[0] for each in node.processes("ray") if each != node.init] == [
+        "raylet-of-another"
+    ]
+    node.crash()

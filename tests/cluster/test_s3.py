@@ -1,0 +1,211 @@
+"""Runs and data in a real S3 server, without Ray."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from harness import needs, raytrain, refused, results, start, weights
+from safetensors.torch import load_file
+from servers import KEYS, MAKE_BUCKET, SEAWEED, seaweed
+
+import raytrain as api
+from raytrain import s3
+from raytrain.errors import UsageError
+from raytrain.runs import segments
+from raytrain.runs.bucket import folder_at
+from raytrain.runs.checkpoints import checkpoints
+from raytrain.runs.folder import SCRAP
+from raytrain.runs.journal import Tail, curve
+from raytrain.runs.run import Run
+
+JOB = "submit task=toy model.batch_norm=true train.steps=30 checkpoint.every=10"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    needs(SEAWEED, "seaweedfs")
+    folder = tmp_path_factory.mktemp("s3")
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+        ports = [each.getsockname()[1] for each in sockets]
+    settings = {**KEYS, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}"}
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(seaweed(folder, "127.0.0.1", ports), stdout=log, stderr=log)
+    try:
+        subprocess.run([sys.executable, "-c", MAKE_BUCKET], env=os.environ | settings, check=True)
+        yield process, settings
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def url(server, monkeypatch, spared):
+    spared.add(server[0].pid)
+    for name, value in server[1].items():
+        monkeypatch.setenv(name, value)
+    return f"s3://lab/{uuid.uuid4().hex[:8]} é"
+
+
+@pytest.fixture(params=["disk", "S3"])
+def place(request, url, tmp_path):
+    found = folder_at(s3.parse(url) if request.param == "S3" else tmp_path / "place")
+    found.ensure()
+    return found
+
+
+def test_a_folder_behaves_the_same_in_both_places(place):
+    run = place / "run"
+    assert (run.exists(), run.names(), run.read("x"), run.read_json("x")) == (False, [], b"", None)
+    assert run.create({"a": b"0123", "empty": b"", "sub/b.gz": b"not gzip"})
+    assert not run.create({"a": b"other"})
+    assert (run.names(), run.files()) == (["a", "empty", "sub"], ["a", "empty", "sub/b.gz"])
+    assert (run.read("a", 1, 2), run.read("empty"), run.size()) == (b"12", b"", 12)
+    assert run.local("sub/b.gz").read_bytes() == b"not gzip"
+    (run / "sub").copy_to(run / "copy")
+    assert run.read("copy/b.gz") == b"not gzip"
+    with pytest.raises(FileExistsError), (run / "copy").staged() as directory:
+        (directory / "c").write_text("c")
+    (run / "sub").remove()
+    (run / "a").remove()
+    assert (run.names(), run.exists("sub"), run.scraps()) == (["copy", "empty"], False, [])
+    run.remove()
+    assert (place.names(), run.exists()) == ([], False)
+
+
+def test_of_many_who_create_a_folder_exactly_one_does(place):
+    gate = threading.Barrier(6)
+
+    def create(number):
+        gate.wait()
+        return (place / "one").create({"a": b"%d" % number, "run.json": b"%d" % number})
+
+    with ThreadPoolExecutor(6) as pool:
+        won = list(pool.map(create, range(6)))
+    assert won.count(True) == 1
+    assert place.read("one/a") == place.read("one/run.json") == b"%d" % won.index(True)
+
+
+def test_a_folder_that_a_crash_left_half_filled_is_hidden_and_can_be_removed(url, monkeypatch):
+    run, copy = folder_at(s3.parse(url)), s3.copy
+    target = run / "checkpoints/step-00000001"
+    with monkeypatch.context() as patch:
+        patch.setattr(s3, "copy", lambda a, b: 1 / 0 if a.name == "manifest.json" else copy(a, b))
+        with pytest.raises(ZeroDivisionError):
+            target.create({"manifest.json": b"{}", "model": b"weights"})
+    assert f"checkpoints/{target.path.name}/model" in run.files()
+    assert (checkpoints(run), target.exists()) == ([], False)
+    [scrap] = run.scraps()
+    assert (scrap.path.name, scrap.size()) == (SCRAP + target.path.name, 7)
+    scrap.remove()
+    assert run.files() == []
+
+
+def test_a_growing_file_keeps_its_order_over_writers_and_segments(url, monkeypatch):
+    monkeypatch.setattr(segments, "FULL", 60)
+    run = folder_at(s3.parse(url))
+    run.write("m.jsonl", b'{"time": 0}\n')  # as in a run that was copied from a disk
+    tail = Tail(run, "m.jsonl")
+    other = segments.Segments(run.path / "segments/m.jsonl", bytes)
+    seen = tail.read()
+    for number in range(1, 20):
+        line = b'{"time": %d}\n' % number
+        other.append(line) if number in (9, 10, 15) else run.append("m.jsonl", line)
+        seen += tail.read() if number % 2 else []
+    assert [each["time"] for each in seen] == list(range(20))
+    assert other.read(0, -1) == run.read("m.jsonl")
+    assert 4 < len((run / "segments/m.jsonl").names()) < 10
+
+
+def test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits(url, tmp_path, monkeypatch):
+    raytrain(f"{JOB} --name unbroken", ranks=2)
+    run = folder_at(s3.parse(url)) / "runs/run"
+    command = start(f"{JOB} --name run --storage '{url}'", ranks=2, TOY_SLEEP=0.1)
+    command.wait_for(lambda: max(curve(run, "train/loss"), default=0) > 12)
+    for process in command.processes:
+        os.kill(process.pid, signal.SIGKILL)
+    command.wait()
+    expected, last = results("unbroken"), weights("unbroken")
+
+    monkeypatch.setenv("RAYTRAIN_HOME", str(tmp_path / "another"))
+    [listed] = raytrain(f"runs --storage '{url}' --json").json
+    assert (listed["status"], listed["path"]) == ("failed", f"{url}/runs/run")
+    out = raytrain(f"resume run --storage '{url}'", ranks=2).out
+    assert "Going on from the checkpoint" in out
+    assert f"raytrain logs run --storage '{url}'" in out
+    opened = api.open_run(f"{url}/runs/run")
+    assert {key: opened.metrics()[key] for key in expected} == expected
+    stored = load_file(checkpoints(run)[0].weights)
+    assert all(stored[key].equal(value) for key, value in last.items())
+
+    # A download of the folder is a run like any other, and its weights can start one.
+    for name in run.files():
+        (tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
+        s3.copy(run.path / name, tmp_path / "copy" / name)
+    assert api.open_run(tmp_path / "copy").metrics() == opened.metrics()
+    line = f"submit task=toy model.batch_norm=true train.steps=1 'train.init_from={url}/runs/run'"
+    assert "Starting from 11 of 11 tensors of s3://" in raytrain(line).out
+    raytrain(f"clean run --yes --storage '{url}'")
+    assert folder_at(s3.parse(url)).files() == []
+
+
+def test_stop_saves_a_run_in_s3(url):
+    run = folder_at(s3.parse(url)) / "runs/run"
+    command = start(f"{JOB} train.steps=9999 --name run", TOY_SLEEP=0.1, RAYTRAIN_STORAGE=url)
+    command.wait_for(lambda: curve(run, "train/loss"))
+    stopping = start(f"stop run --storage '{url}'")
+    command.wait().expect(0)
+    stopping.wait().expect(0)
+    assert Run(run.path).state().status == "stopped"
+    assert checkpoints(run)[0].step == max(curve(run, "train/loss"))
+
+
+def test_data_in_s3_is_fetched_once_and_again_when_it_changes(url, home):
+    def write(users):
+        rows = [f"u{u},i{(u * 7 + k * k) % 23},{k}" for u in range(users) for k in range(12)]
+        text = "\n".join(["user,item,timestamp", *rows]).encode()
+        folder_at(s3.parse(url)).write("data/ratings.csv", text)
+        (home.parent / "work/ratings.csv").write_bytes(text)
+
+    def plan(path):
+        return raytrain(f"submit task=recommendation 'data.path={path}' --dry-run --json").json
+
+    write(30)
+    there, here = plan(f"{url}/data/ratings.csv"), plan("ratings.csv")
+    assert there["config"]["data"]["path"] == f"{url}/data/ratings.csv"
+    assert (there["fingerprint"], there["examples"]) == (here["fingerprint"], here["examples"])
+    [copy] = home.glob("cache/s3-*/ratings.csv")
+    fetched = copy.stat().st_mtime_ns
+    out = raytrain(f"submit task=recommendation 'data.path={url}/data/ratings.csv' --dry-run").out
+    assert copy.stat().st_mtime_ns == fetched
+    assert "cache/s3-" not in out
+    write(31)
+    assert plan(f"{url}/data/")["examples"]["train"] > there["examples"]["train"]
+
+
+def test_trouble_with_s3_is_named_and_no_key_is_shown(url):
+    refused(f"submit task=toy 'data.path={url}/none.csv'", f"no file or folder {url}/none.csv")
+    refused("submit task=toy --storage s3://absent/x", "Cannot write to s3://absent/x")
+    err = refused(f"runs --storage '{url}'", "access is denied", AWS_SECRET_ACCESS_KEY="wr0ng")
+    assert "wr0ng" not in err
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        refused(
+            f"runs --storage '{url}'", f"nothing answers at {nowhere}", AWS_ENDPOINT_URL=nowhere
+        )
+    for line in ("--storage s3://key:hush@lab/x", "data.path=s3://key:hush@lab/x"):
+        assert "hush" not in refused(f"submit task=toy {line}", "cannot hold keys")
+
+
+@pytest.mark.parametrize("text", ["gs://b/x", "s3://", "s3://lab/../x", "s3://lab/x?region=a"])
+def test_other_urls_are_refused(text):
+    with pytest.raises(UsageError, match="--storage: "):
+        s3.location(text, "--storage")
