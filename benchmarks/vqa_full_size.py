@@ -2,7 +2,7 @@
 
 python benchmarks/vqa_full_size.py MSVD_FOLDER [--weights FILE]
 
-It needs the transformers and torchvision extras, and about 8 GB each of memory and disk. Without
+It needs the transformers and torchvision extras, and 10 GB of memory and 6 GB of disk. Without
 --weights, Video Swin starts at random.
 """
 

@@ -72,6 +72,14 @@ def fetch_tokenizer(key: str, name: str) -> Any:
     return tokenizer
 
 
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Leave out how it was found, so that a node that is offline writes the same bytes."""
+    tokenizer.save_pretrained(folder)
+    stated = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+    kept = {key: stated[key] for key in sorted(stated.keys() - {"is_local", "local_files_only"})}
+    file.write_text(json.dumps(kept, indent=2))
+
+
 def files_in(folder: Path) -> Assets:
     return {file.name: file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()}
 

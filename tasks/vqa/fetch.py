@@ -128,7 +128,7 @@ def _normalisation(name: str) -> Facts:
 
 def _keep_tokenizer(key: str, name: str, files: Path) -> Facts:
     tokenizer = hub.fetch_tokenizer(key, name)
-    tokenizer.save_pretrained(files)
+    hub.save_tokenizer(tokenizer, files)
     return {
         "pad": tokenizer.pad_token_id or 0,
         "segmented": any(tokenizer("a", "b").get("token_type_ids", ())),

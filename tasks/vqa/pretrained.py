@@ -90,7 +90,7 @@ def gather(config: VqaConfig, root: Path, progress: OnProgress) -> Encoders:
     frozen = [part for part in found.entries if model.frozen(part) and config.data.cache_features]
     if _replaced({part: found.entries[part] for part in frozen}, config.train.init_from):
         found.settings["data.cache_features"] = False
-        found.notes.append("train.init_from changes a frozen encoder, so no features are cached.")
+        found.notes.append("train.init_from may change a frozen encoder: no features are cached.")
     else:
         found.cached = frozen
     return found
@@ -138,9 +138,11 @@ def _shape(found: Encoders, part: str, name: str, config: VqaConfig, root: Path)
 
 
 def _replaced(entries: Mapping[str, Path], init_from: str | None) -> bool:
-    """Whether a run's first weights differ from these encoders' own, as fine-tuned ones do."""
-    if not (entries and init_from and os.path.isfile(init_from)):
+    """Whether a run's first weights may differ from these encoders' own, as fine-tuned ones do."""
+    if not (entries and init_from):
         return False
+    if not os.path.isfile(init_from):
+        return "://" in init_from  # which is not read here. A file is gone only in a resume
     try:
         with safe_open(init_from, "pt") as theirs:
             names = set(theirs.keys())

@@ -111,6 +111,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
             k: v for k, v in weights.items() if old.head == new.head or not k.startswith("head.")
         }
         moves = {"text.words.weight": (old.words, new.words, UNKNOWN + 1)}
+        moves = {key: move for key, move in moves.items() if key in own}  # not a pretrained encoder
         if old.head == new.head == "open":
             moves |= dict.fromkeys(("head.weight", "head.bias"), (old.answers, new.answers, 0))
         for key, (before, after, first) in moves.items():

@@ -277,18 +277,24 @@ def test_msvd_qa():
     assert Image.open(folder("run") / "reports/examples.png").size == (1168, 1070)
 
 
+@pytest.fixture(scope="module")
+def decoded(tmp_path_factory):
+    """A cache that outlasts a test, so that VQA-RAD's images are decoded once."""
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.mark.parametrize(("hold_out", "shared_images"), [("auto", True), ("video", False)])
-def test_vqa_rad_is_held_out_by_question_as_its_test_is(hold_out, shared_images):
+def test_vqa_rad_is_held_out_by_question_as_its_test_is(hold_out, shared_images, decoded):
     settings = f"data.path={shared('vqa-rad')} data.hold_out={hold_out}"
-    train, val = (split(settings, name).table.to_pydict() for name in ("train", "val"))
+    train, val = (split(settings, name, decoded).table.to_pydict() for name in ("train", "val"))
     assert len(train["media"]) + len(val["media"]) == 3064
     assert bool(set(train["media"]) & set(val["media"])) == shared_images
     asked = [set(zip(each["media"], each["question"], strict=True)) for each in (train, val)]
     assert not asked[0] & asked[1]
 
 
-def test_vqa_rad():
-    data = split(f"data.path={shared('vqa-rad')}", "test")
+def test_vqa_rad(decoded):
+    data = split(f"data.path={shared('vqa-rad')}", "test", decoded)
     assert Counter(data.table["type"].to_pylist()) == {"closed": 272, "open": 179}
     assert data.table["answer"].to_pylist().count("no") / 451 == pytest.approx(0.295, abs=0.001)
 

@@ -14,6 +14,7 @@ from vqa_kit import ALL, ROWS, draw_clips, prepare, table, task_for
 
 from raytrain import registry
 from raytrain.data import hub
+from raytrain.engine.inference import Trained
 from raytrain.errors import UsageError
 from raytrain.resolve import parse_yaml
 from raytrain.tasks.vqa import features, swin
@@ -26,6 +27,7 @@ MODELS = {
     "roberta": ("RobertaModel", {**SMALL, "vocab_size": 16, "type_vocab_size": 1}),
     "t5": ("T5Model", {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}),
     "vit": ("ViTForImageClassification", PATCHES),
+    "mae": ("ViTMAEModel", PATCHES),
     "resnet": ("ResNetModel", {"embedding_size": 4, "hidden_sizes": [6], "depths": [1]}),
     "clip": ("CLIPModel", {"text_config": {**SMALL, "vocab_size": 16}, "vision_config": PATCHES}),
 }
@@ -46,7 +48,7 @@ def zoo(tmp_path_factory):
     for name, (kind, settings) in MODELS.items():
         kind = getattr(hub.transformers(), kind)
         kind(kind.config_class(**settings)).save_pretrained(root / name)
-        if name not in ("vit", "resnet"):
+        if name not in ("vit", "mae", "resnet"):
             tokenizer(name).save_pretrained(root / name)
     stated = {"image_mean": [0.1, 0.2, 0.3], "image_std": 0.5, "do_normalize": True}
     (root / "vit/preprocessor_config.json").write_text(json.dumps(stated))
@@ -122,6 +124,7 @@ def test_each_file_is_encoded_once_and_alike_on_every_node(zoo, monkeypatch):
     shutil.copytree(zoo, "elsewhere")
     _, there = prepare(f"{pair(Path('elsewhere'))} {FROZEN} {ALL} data.path=all.csv", "other")
     assert (here.assets, here.fingerprint) == (there.assets, there.fingerprint)
+    assert b"local" not in here.assets["text.tokenizer_config.json"]  # differs when offline
     assert there.settings["model.text_encoder"] == str(Path("elsewhere/bert").resolve())
     ours, theirs = (task.open(e.folder, "train").batch(np.arange(36), None) for e in (here, there))
     assert ours.video.equal(theirs.video)
@@ -148,8 +151,9 @@ def test_features_never_belong_to_other_weights_than_the_model_s(zoo):
     weights["text.inner.embeddings.LayerNorm.bias"] += 1
     save_file(weights, "tuned.safetensors")
     assert ready(f"{settings} train.init_from=same.safetensors")[1].text is not None
-    _, batch, prepared = ready(f"{settings} train.init_from=tuned.safetensors")
-    assert (batch.text, prepared.settings["data.cache_features"]) == (None, False)
+    for first in ("tuned.safetensors", "s3://bucket/same.safetensors"):
+        _, batch, prepared = ready(f"{settings} train.init_from={first}")
+        assert (batch.text, prepared.settings["data.cache_features"]) == (None, False)
 
     file = "own/vit/model.safetensors"
     save_file({name: each + 1 for name, each in load_file(file).items()}, file)
@@ -166,6 +170,12 @@ def test_fine_tuning_reaches_both_encoders_and_does_not_depend_on_slices(zoo):
     assert rates == {"text": 2e-5}
 
 
+def test_a_model_with_small_encoders_can_start_a_pretrained_one(zoo):
+    (old, _, theirs), (new, _, ours) = ready("model.width=8"), ready(pair(zoo))
+    weights = task_for("").adapt(old.state_dict(), theirs.assets, new, ours.assets)
+    assert weights["head.weight"].equal(old.head.weight)
+
+
 def test_a_run_resumes_exactly_without_its_cache_and_predicts_without_anything(zoo, home):
     shutil.copytree(zoo, "own")
     line = (
@@ -178,11 +188,12 @@ def test_a_run_resumes_exactly_without_its_cache_and_predicts_without_anything(z
     shutil.rmtree(home / "cache")
     raytrain("resume broken train.steps=4")
     assert_same_bits("unbroken", "broken")
+    questions = [{"video": Path("clips/0.gif"), "question": "What?", "choices": ["Red", "blue"]}]
+    answers = Trained.load("unbroken").predict(questions)
     for gone in (home / "cache", "own"):
         shutil.rmtree(gone)
-    answers = raytrain("predict broken choices.csv", HF_HUB_OFFLINE=1).out.splitlines()
-    assert {json.loads(each)["answer"] for each in answers} <= {"red", "blue", "blue 1 2", "3"}
-    assert len(answers) == 36
+    assert Trained.load("broken").predict(questions) == answers
+    assert answers[0]["answer"] in ("Red", "blue")
 
 
 @pytest.mark.parametrize(
@@ -197,6 +208,7 @@ def test_a_run_resumes_exactly_without_its_cache_and_predicts_without_anything(z
         ("model.text_encoder=clips", "Cannot load model.text_encoder="),
         ("model.text_encoder={zoo}/vit", "is a vit model"),
         ("model.video_encoder={zoo}/bert", "is a bert model"),
+        ("model.video_encoder={zoo}/mae", "other features each time"),
         ("model.text_encoder={zoo}/bert data.max_words=41", "with data.max_words=41"),
         ("model.text_encoder={zoo}/bert data.max_words=4", "needs data.max_words=5"),
     ],

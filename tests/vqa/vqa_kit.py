@@ -21,8 +21,8 @@ def prepare(settings, cache="cache"):
     return task, task.prepare(Path(cache).resolve(), lambda *progress: None)
 
 
-def split(settings, name="train"):
-    task, prepared = prepare(settings)
+def split(settings, name="train", cache="cache"):
+    task, prepared = prepare(settings, cache)
     return task.open(prepared.folder, name)
 
 
