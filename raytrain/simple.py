@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -49,19 +50,17 @@ def positions(
     return torch.tensor([places.get(each, IGNORED) for each in plain(values)], device=device).long()
 
 
-def _numeric(column: pa.ChunkedArray) -> bool:
-    kind = column.type
-    return bool(pa.types.is_primitive(kind) and not column.null_count)
+def _array(column: pa.ChunkedArray) -> Any:
+    """Numbers keep their type, also in lists of one length. All else becomes Python objects."""
+    values, kind = column.to_pylist(), getattr(column.type, "value_type", column.type)
+    if pa.types.is_primitive(kind) and not column.null_count:
+        with suppress(ValueError):
+            return np.array(values)
+    return np.fromiter(values, object, len(values))
 
 
 def _arrays(table: pa.Table) -> Columns:
-    """Numbers keep their type. All else becomes an array of Python objects."""
-    return {
-        name: np.array(column.to_pylist())
-        if _numeric(column)
-        else np.fromiter(column.to_pylist(), object, len(column))
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
+    return dict(zip(table.column_names, map(_array, table.columns), strict=True))
 
 
 def _batch(table: pa.Table, fields: Sequence[Field], precision: str) -> Columns:

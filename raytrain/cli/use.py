@@ -202,7 +202,8 @@ def predict(
     from raytrain.resolve import parse_overrides
 
     if source and is_setting(source):
-        source, settings = None, (source, *settings)
+        settings = (source, *settings)
+        source = None
     changes, form = parse_overrides(settings), _format(output, form)
     if output and source not in (None, "-") and _real(output) == _real(source or ""):
         raise UsageError(f"-o {output} would replace the input.")

@@ -3,12 +3,15 @@
 import json
 import os
 import pkgutil
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -18,7 +21,7 @@ from raytrain.config import flatten, locations, resumable, values
 from raytrain.engine.group import Group
 from raytrain.engine.initial import new_model
 from raytrain.errors import RaytrainError, UsageError, quote
-from raytrain.resolve import dump, parse_yaml, resolve
+from raytrain.resolve import parse_yaml, resolve
 from raytrain.runs import home
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
 from raytrain.runs.folder import Folder
@@ -71,6 +74,23 @@ def _configured(kind: str, settings: Mapping[str, Any], code: Code) -> AnyTask:
     return task(resolve(task, settings))
 
 
+def _cut(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_cut, value))
+    is_path = isinstance(value, str) and re.match(r"(s3:/)?/[^/]+/[^/]", value)
+    return f"./{Path(value).name}" if is_path else value
+
+
+def _portable(task: AnyTask) -> dict[str, Any]:
+    """Return the settings with each path cleared, or else cut to its last part."""
+    settings = {key: _cut(value) for key, value in values(task.config).items()}
+    for key in (*locations(task.config), "train.threads", "train.init_from"):
+        with suppress(UsageError):
+            registry.amend(task, {key: None})
+            settings[key] = None
+    return settings
+
+
 @dataclass(frozen=True)
 class Saved:
     task: AnyTask
@@ -115,11 +135,12 @@ class Saved:
             raise RaytrainError(f"{path / WEIGHTS} is damaged: {error}.") from None
 
     def write(self, path: Path) -> None:
+        """Write what `read` takes, with settings that tell nothing of this machine."""
         code = registry.code_of(self.task)
         about = {"format": FORMAT, "class": "" if code else self._kind(), "steps": self.steps}
         files = {
             ABOUT: json.dumps(about).encode(),
-            "config.yaml": dump(self.task.config).encode(),
+            "config.yaml": yaml.safe_dump(_portable(self.task), sort_keys=False).encode(),
             **{f"assets/{name}": data for name, data in self.assets.items()},
             **{f"task/{name}": source for name, source in code.items()},
         }
@@ -131,17 +152,6 @@ class Saved:
 
     def _kind(self) -> str:
         return f"{type(self.task).__module__}:{type(self.task).__qualname__}"
-
-    def portable(self) -> Self:
-        """Return the same model, with settings that tell nothing of this machine."""
-        task, code = self.task, registry.code_of(self.task)
-        settings = values(task.config) | {"train.threads": None, "train.init_from": None}
-        for key, value in settings.items():
-            if isinstance(value, str) and value.startswith(("/", "s3://")) and Path(value).name:
-                settings[key] = f"./{Path(value).name}" if value.count("/") > 1 else value
-        settings |= dict.fromkeys(locations(task.config))
-        settings["task"] = Path(task.config.task).name if code else task.config.task
-        return replace(self, task=type(task)(resolve(type(task), settings)))
 
     def send(self, group: Group) -> None:
         """Rank 0 sends, while the others `receive`. So they need no access to the run."""

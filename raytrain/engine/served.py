@@ -1,22 +1,25 @@
 """What MLflow loads from an export. It imports no MLflow: only the names here are MLflow's."""
 
 import base64
-import binascii
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.records import plain
+import numpy as np
+
 from raytrain.engine.inference import Answer, Trained
 from raytrain.engine.saved import Saved
 
 
 def _decoded(value: Any) -> Any:
-    """MLflow undoes base64 only for a plain column of a dataframe, and else hands on the text."""
-    if isinstance(value := plain(value), list):
+    """MLflow undoes base64 only in a dataframe's binary column, and else hands on the text.
+
+    That may come as bytes too. No media file is valid base64 by chance.
+    """
+    if isinstance(value, list | np.ndarray):
         return list(map(_decoded, value))
-    if isinstance(value, bytes):
-        with suppress(binascii.Error):
+    if isinstance(value, str | bytes):
+        with suppress(ValueError):
             return base64.b64decode(value, validate=True)
     return value
 

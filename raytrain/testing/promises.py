@@ -103,11 +103,16 @@ class Promises:
         return f"submit task={shlex.quote(case.task)} {COMMON} {case.settings}"
 
     @pytest.fixture
-    def commands(self, tmp_path: Path) -> Iterator[Commands]:
+    def folder(self) -> Path:
+        """Where the commands run."""
+        return Path(inspect.getfile(type(self))).parent
+
+    @pytest.fixture
+    def commands(self, tmp_path: Path, folder: Path) -> Iterator[Commands]:
         if self.preload:
             FORKS.set_forkserver_preload(list(self.preload))
         (home := tmp_path / "raytrain").mkdir()
-        with closing(Commands(home, Path(inspect.getfile(type(self))).parent)) as commands:
+        with closing(Commands(home, folder)) as commands:
             yield commands
 
     @pytest.fixture

@@ -5,7 +5,8 @@ import importlib
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -15,9 +16,9 @@ from raytrain.task import AnyTask
 
 MAPPED = ("tasks", "tune_spaces", "cluster")
 """Packages that lie apart from raytrain's own folder in an editable install."""
-SERVING = ("engine", "data", "runs", "simple", "registry", "resolve", "task", "config")
+SERVING = ("engine", "data", "runs", "simple", "registry", "resolve", "task", "config", "s3")
 """The parts of raytrain whose imports a served model needs, beside its task's."""
-SHIPPED = (".py", ".yaml", ".typed")
+SHIPPED = (".py", ".yaml", ".j2", ".typed")
 
 
 def _copy_package(name: str, target: Path, suffixes: Sequence[str] | None = None) -> None:
@@ -47,32 +48,48 @@ def stage(task: AnyTask, target: Path) -> list[Path]:
     return sorted(target.iterdir())
 
 
-def _imports(source: bytes) -> Iterator[str]:
-    for node in ast.walk(ast.parse(source)):
+@cache
+def _imports(source: bytes, *, anywhere: bool) -> set[str]:
+    tree, names = ast.parse(source), set[str]()
+    for node in ast.walk(tree) if anywhere else tree.body:
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            names.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names}
 
 
-def _sources(task: AnyTask) -> Iterator[bytes]:
-    yield from (code := registry.code_of(task)).values()
-    parts = type(task).__module__.split(".")
-    own = [] if code else [".".join(parts[: 3 if parts[0] == "raytrain" else 1])]
-    starts = tuple(f"{name}." for name in (*own, *(f"raytrain.{each}" for each in SERVING)))
+def _loaded(*packages: str) -> Iterator[bytes]:
+    starts = tuple(f"{name}." for name in packages)
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__file__", None) if f"{name}.".startswith(starts) else None
         if file and file.endswith(".py"):
             yield Path(file).read_bytes()
 
 
+def _needed(task: AnyTask) -> set[str]:
+    """Within its functions, raytrain's own code imports only extras, which `requires` names."""
+    code, parts = registry.code_of(task), type(task).__module__.split(".")
+    ours = [f"raytrain.{each}" for each in SERVING]
+    if parts[0] == "raytrain":
+        ours, theirs = [*ours, ".".join(parts[:3])], []
+    else:
+        theirs = list(code.values() or _loaded(parts[0]))
+    names = {name for source in _loaded(*ours) for name in _imports(source, anywhere=False)}
+    names |= {name for source in theirs for name in _imports(source, anywhere=True)}
+    carried = {"raytrain", parts[0], *(Path(name).parts[0].removesuffix(".py") for name in code)}
+    return (names & sys.modules.keys()) - carried - sys.stdlib_module_names
+
+
+@cache
+def _providers(*path: str) -> Mapping[str, list[str]]:
+    """Reads every installed package's list of files, so it is done once for each import path."""
+    return metadata.packages_distributions()
+
+
 def requirements(task: AnyTask, more: Sequence[str]) -> list[str]:
     """Pin what the task's code imports, as far as it has done so by now. Answer an input first."""
-    names = {name for source in _sources(task) for name in _imports(source)} & sys.modules.keys()
-    beside = {Path(name).parts[0].removesuffix(".py") for name in registry.code_of(task)}
-    names -= {"raytrain", type(task).__module__.partition(".")[0], *beside}
-    names -= sys.stdlib_module_names
-    providers = metadata.packages_distributions()
+    names, providers = _needed(task), _providers(*sys.path)
     packages = {"mlflow", "pandas", *more, *(p for name in names for p in providers.get(name, ()))}
     pins = set()
     for package in packages:

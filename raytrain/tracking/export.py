@@ -33,19 +33,33 @@ TYPES = {
 }
 
 
-def _schema(fields: Sequence[Field]) -> Any:
-    from mlflow.types.schema import Array, ColSpec, DataType, Schema
+def _enforceable(field: Field) -> bool:
+    """MLflow would refuse sound requests for the others: one that leaves an optional value out of
+    some records, or has whole numbers in a list of numbers. The model checks those itself."""
+    if field.many:
+        return field.required and field.kind not in ("number", "bytes")
+    return field.required or field.kind in ("text", "number")
+
+
+def _schema(fields: Sequence[Field], *, enforced: bool) -> Any:
+    from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
     def kind(field: Field) -> Any:
+        if enforced and not _enforceable(field):
+            return AnyType()
         one = DataType[TYPES[field.kind]]
         return Array(one) if field.many else one
 
     return Schema([ColSpec(kind(each), each.name, each.required) for each in fields])
 
 
-def _trial(saved: Saved) -> tuple[Trained, dict[str, Any], list[Field]]:
+def _trial(folder: Path) -> tuple[Trained, dict[str, Any], list[Field]]:
     """Answer the task's example. Returns the model, that request and the fields of an answer."""
-    trained = Trained(saved)
+    try:
+        trained = Trained(Saved.read(folder))
+    except Exception as error:
+        error.add_note("An export has only the assets, and none of the files that settings name.")
+        raise
     if not trained.predictor.takes:
         raise UsageError("The task cannot be exported: its predictor does not say what it `takes`.")
     example = dict(trained.predictor.example())
@@ -57,6 +71,16 @@ def _trial(saved: Saved) -> tuple[Trained, dict[str, Any], list[Field]]:
     return trained, example, [each._replace(required=False) for each in (*found, *fields.values())]
 
 
+def _move_in(new: Path, target: Path, scratch: Path) -> None:
+    """Entry by entry, which spares a user's own files, a mount point and the current folder."""
+    entries = [*new.glob("code/*"), *new.glob("data/*"), *filter(Path.is_file, new.iterdir())]
+    for number, entry in enumerate(sorted(entries, key=lambda each: each.name == "MLmodel")):
+        (place := target / entry.relative_to(new)).parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(place):
+            place.rename(scratch / f"old-{number}")
+        entry.rename(place)
+
+
 @contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose `export` then takes the target's place."""
@@ -65,19 +89,14 @@ def _replacing(target: Path) -> Iterator[Path]:
         raise UsageError(f"{target} exists, and is not an export. Choose another folder with -o.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target if empty else target.parent))
+        scratch = Path(
+            tempfile.mkdtemp(prefix=".export-", dir=target if target.exists() else target.parent)
+        )
     except OSError as error:
         raise UsageError(f"Cannot write {target}: {error.strerror}.") from None
     try:
         yield scratch
-        target.mkdir(exist_ok=True)
-        # Entry by entry, which spares a user's own files, a mount point and the current folder.
-        for entry in sorted(
-            (scratch / "export").iterdir(), key=lambda each: each.name == "MLmodel"
-        ):
-            if os.path.lexists(old := target / entry.name):
-                old.rename(scratch / f"old-{entry.name}")
-            entry.rename(old)
+        _move_in(scratch / "export", target, scratch)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -85,10 +104,10 @@ def _replacing(target: Path) -> Iterator[Path]:
 def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | int = "best") -> None:
     """Write the model into a new or empty folder, or over an earlier export."""
     run = standing_for(run)
-    saved = Saved.of(run, changes, checkpoint).portable()
+    saved = Saved.of(run, changes, checkpoint)
     with _replacing(target) as scratch:
         saved.write(folder := scratch / Path(IN_EXPORT).name)
-        trained, example, gives = _trial(Saved.read(folder))
+        trained, example, gives = _trial(folder)
         pins = bundle.requirements(trained.task, trained.predictor.requires)
         # Or MLflow would copy the pyproject.toml and uv.lock of the current folder.
         os.environ.update(QUIET, MLFLOW_UV_AUTO_DETECT="false")
@@ -102,7 +121,9 @@ def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | in
             loader_module=served.__name__,
             data_path=str(folder),
             code_paths=[str(each) for each in bundle.stage(saved.task, scratch / "code")],
-            signature=ModelSignature(_schema(trained.predictor.takes), _schema(gives)),
+            signature=ModelSignature(
+                _schema(trained.predictor.takes, enforced=True), _schema(gives, enforced=False)
+            ),
             input_example=pd.DataFrame([example]),
             pip_requirements=pins,
             metadata={
@@ -138,7 +159,8 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     from mlflow.exceptions import MlflowException
 
     experiment = client.get_run(run_id).info.experiment_id
-    model = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id).model_id
+    logged = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id)
+    model = logged.model_id
     try:
         client.log_model_artifacts(model, str(folder))
     except BaseException:
@@ -150,6 +172,6 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    return str(
-        client.create_model_version(name, f"models:/{model}", run_id, model_id=model).version
-    )
+    # A models:/ source would be looked up in MLflow's global store, and not in this client's.
+    version = client.create_model_version(name, logged.artifact_location, run_id, model_id=model)
+    return str(version.version)

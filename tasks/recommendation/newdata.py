@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from raytrain.data import cache
 from raytrain.data.splits import pick_split
 from raytrain.errors import UsageError
-from raytrain.task import Assets, Indices, NewData
+from raytrain.task import Assets, NewData
 
 from . import filters, models
 from .build import Account, labels_of
@@ -48,9 +49,9 @@ def _rows(
     return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable"))
 
 
-def _places(ids: pa.Array, known: list[str]) -> Indices:
+def _places(ids: pa.Array, known: list[str]) -> NDArray[np.int32]:
     found = pc.index_in(ids, pa.array(known, ids.type)).fill_null(-1)
-    return np.array(found.to_numpy(), np.int64)
+    return np.array(found.to_numpy(), np.int32)
 
 
 def _numbered(
@@ -94,7 +95,8 @@ def _merged(
             f"{', or no user has an earlier item' * sequences}. Ids are compared as text."
         )
     pairs = distinct(user * old.items + old.item[row])
-    if repeats := int(contains(pairs, np.sort(new.user * old.items + new.item)).sum()):
+    asked = new.user.astype(np.int64) * old.items + new.item
+    if repeats := int(contains(pairs, np.sort(asked)).sum()):
         account.warnings.append(
             f"{repeats:,} rows repeat a user and item that the run already has, which can flatter "
             "the scores."

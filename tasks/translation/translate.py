@@ -62,6 +62,7 @@ class Lines(Predictor[str]):
         self.model, self.config, self.way = model, config, _direction(config)
         own = config.predict.model_dump(include={"beam", "length_penalty"}, exclude_none=True)
         self.decode = config.decode.model_copy(update=own)
+        self.requires = ("transformers",) * config.model.pretrained
         self.chunk = SORTED_BATCHES * (config.train.eval_batch_size or config.train.batch_size)
 
     def read(self, path: Path) -> Iterable[str | BadInput]:
