@@ -61,7 +61,8 @@ class Features:
     def of_texts(self, examples: Indices, tokens: NDArray[np.integer]) -> Floats:
         """→ (n, choices, words, width). Padding, which the fusion masks, gets the first row."""
         rows = self.index[examples][..., None] + np.arange(tokens.shape[-1])
-        return self.rows[rows * (tokens != PAD)]
+        found: Floats = self.rows[rows * (tokens != PAD)]
+        return found
 
 
 @contextmanager

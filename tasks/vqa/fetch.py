@@ -24,7 +24,7 @@ from .config import SWINS, LrceModel
 
 VERSION = 1
 WEIGHTS, FACTS, FILES = "weights.safetensors", "facts.json", "files"
-IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "flipped": False}
+IMAGENET: Facts = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "flipped": False}
 EXAMPLES = {
     "video": f"facebook/dinov2-small, or one of {', '.join(SWINS)}",
     "text": "google-bert/bert-base-uncased",
