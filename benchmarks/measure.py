@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from common import RAYTRAIN
 
 PATIENCE_S = 3600
 SAMPLE_EVERY_S = 1.0
+SAMPLING_SHARE = 0.005
+"""Of a core. A sample walks every page, so with many processes it must be rare."""
 # Its own processes too: when the command ends, the kernel ends whatever a Ray has left behind.
 NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 SET_UP = 'ip link set lo up && mount --bind "$HOME/resolv.conf" /etc/resolv.conf && "$@"; exit $?'
@@ -67,15 +70,17 @@ def _megabytes(root: psutil.Process) -> float:
 
 def _wait(process: subprocess.Popen[bytes]) -> tuple[int, Any, float]:
     """Return the exit status, the resources used and the most memory sampled."""
-    root, peak, start = psutil.Process(process.pid), 0.0, time.monotonic()
-    sampled = start
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        time.sleep(0.02)
-        if time.monotonic() - sampled > SAMPLE_EVERY_S:
-            peak, sampled = max(peak, _megabytes(root)), time.monotonic()
-        if sampled - start > PATIENCE_S:
-            process.kill()
-    return os.waitstatus_to_exitcode(ended[1]), ended[2], peak
+    root, peak, pause = psutil.Process(process.pid), 0.0, SAMPLE_EVERY_S
+    deadline = time.monotonic() + PATIENCE_S
+    with os.fdopen(os.pidfd_open(process.pid)) as ended:
+        while not select.select([ended], [], [], pause)[0]:
+            before = time.process_time()
+            peak = max(peak, _megabytes(root))
+            pause = max(SAMPLE_EVERY_S, (time.process_time() - before) / SAMPLING_SHARE)
+            if time.monotonic() > deadline:
+                process.kill()
+    _, status, usage = os.wait4(process.pid, 0)
+    return os.waitstatus_to_exitcode(status), usage, peak
 
 
 def measure(work: Path, label: str, *command: object, **variables: str) -> Measured:

@@ -47,6 +47,7 @@ def main(run: str) -> None:
         own = plan.slices(step)[dist.get_rank()]
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * rate_factor(plan, step)
+        torch.default_generator.manual_seed(own.dropout_seed)
         optimiser.zero_grad()
         loss = shared(data.batch(own.indices, own.seeds))
         loss.backward()

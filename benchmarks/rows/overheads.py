@@ -16,7 +16,7 @@ LAP = 10
 """Steps between two points of a curve, which is raytrain's default."""
 
 
-def step(bench: Bench, task: str, steps: int) -> Comparison:
+def step(bench: Bench, task: str, steps: int, ray: bool) -> Comparison:
     """The mean step after the first two laps, on two workers."""
     steps, first = bench.size(steps, 2 * LAP), bench.size(2 * LAP, LAP)
     job = ["task=vqa"]
@@ -24,7 +24,12 @@ def step(bench: Bench, task: str, steps: int) -> Comparison:
         job = [*MULTI30K.split(), f"data.path={bench.data / 'multi30k'}", "decode.max_ratio=0.1"]
     once = f"train.steps={steps} train.eval_every={steps} checkpoint.every={steps}"
     small = "train.batch_size=4" if bench.smoke else ""
-    ours = submit(bench.work, f"{once} {small} data.test=none --workers {WORKERS}", *job)
+    job += f"{once} {small} data.test=none --json".split()
+    if ray:
+        command = [RAYTRAIN, "submit", *job, "--workers", str(WORKERS)]
+    else:
+        command = [*torchrun(WORKERS), "--no-python", RAYTRAIN, "submit", *job]
+    ours = measure(bench.work, "raytrain", *command)
     peer = measure(bench.work, "ddp", *torchrun(WORKERS), script("bare_ddp"), ours.result["path"])
     theirs, own = dict(enumerate(peer.result["times"], 1)), times_of(ours, "train/loss")
     seconds = [(times[steps] - times[first]) / (steps - first) for times in (theirs, own)]

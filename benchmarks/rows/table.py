@@ -27,9 +27,10 @@ def _epoch(name: str, epochs: int, faster: float, more: str = "") -> Row:
     return Row(f"{name}, an epoch with validation", "RecBole", compare, faster)
 
 
-def _step(name: str, steps: int) -> Row:
-    compare = partial(overheads.step, task=name.lower(), steps=steps)
-    return Row(f"A step of the {name} model", "bare DDP", compare, at_most=1.05)
+def _step(name: str, steps: int, ray: bool = True) -> Row:
+    compare = partial(overheads.step, task=name.lower(), steps=steps, ray=ray)
+    work = f"A step of the {name} model{'' if ray else ', without Ray'}"
+    return Row(work, "bare DDP", compare, at_most=1.05)
 
 
 def _start(workers: int, repeats: int, peer: str, at_most: float) -> Row:
@@ -48,6 +49,7 @@ ROWS = {
     "beam": Row("Beam 5, 1,000 sentences", "Joey NMT", translation.beam, 5),
     "clips": Row("Loading an epoch of MSVD", "decoding each", video.loading, 10),
     "vqa-step": _step("VQA", 80),
+    "vqa-step-torchrun": _step("VQA", 80, ray=False),
     "translation-step": _step("translation", 80),
     "start-1": _start(1, 3, "torchrun", 1.3),
     "start-2": _start(2, 1, "TorchTrainer", 0.7),
