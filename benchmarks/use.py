@@ -32,10 +32,10 @@ from PIL import Image
 from raytrain.tasks.translation.sample import pairs
 
 JOBS = {
-    "vqa": "task=vqa data.sample_videos=64 train.steps=20",
-    "translation": "task=translation data.sample_pairs=1000 data.held_out=20 train.steps=100",
+    "vqa": "task=vqa data.sample_videos=32 train.steps=8",
+    "translation": "task=translation data.sample_pairs=1000 data.held_out=20 train.steps=60",
     "recommendation": "task=recommendation model.name=sasrec data.sample_users=100 train.steps=10",
-    "federated": "task=federated train.steps=20",
+    "federated": "task=federated train.steps=8",
     "mine": "task=mine.py --workers 2",
 }
 Records = list[dict[str, Any]]
@@ -53,7 +53,7 @@ def inputs(task: str, run: Path) -> tuple[str, Records]:
             Image.linear_gradient("L").rotate(33 * number).save(f"images/{number:02}.png")
         return "images", [{"image": _encoded(file)} for file in sorted(Path("images").iterdir())]
     if task == "vqa":
-        clips = sorted((run.parents[1] / "cache").rglob("*.mp4"))[:11]
+        clips = sorted((run.parents[1] / "cache").rglob("*.gif"))[:11]
         rows = [{"video": str(clip), "question": "What colour is the shape?"} for clip in clips]
     elif task == "translation":
         rows = [{"text": source} for source, _ in pairs(11, 1)]

@@ -75,6 +75,12 @@ def _batch(table: pa.Table, fields: Sequence[Field], precision: str) -> Columns:
     return batch
 
 
+def _storable(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} is neither")
+    return value.tolist()
+
+
 class Rows(Dataset):
     def __init__(self, task: TableTask, file: Path) -> None:
         self.task = task
@@ -212,9 +218,9 @@ class TableTask(Task[Any, Rows, nn.Module]):
         folder, found = labelled.training(data, self.inputs, self.targets, drawn, cache)
         facts = self.learn(self._columns(self.open(folder, "train").table))
         try:
-            stored = json.dumps(facts, ensure_ascii=False, default=lambda value: value.tolist())
-        except AttributeError as error:
-            raise UsageError(f"`learn` must return JSON values or arrays, and a {error}.") from None
+            stored = json.dumps(facts, ensure_ascii=False, default=_storable)
+        except TypeError as error:
+            raise UsageError(f"`learn` must return JSON values or arrays: {error}.") from None
         return Prepared(
             folder=folder,
             fingerprint=found.fingerprint,
