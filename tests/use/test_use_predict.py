@@ -3,14 +3,17 @@
 import csv
 import io
 import json
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
-from harness import raytrain, refused
+from harness import raytrain, refused, start
 from use_kit import asked, read_lines, run, verdicts
 
 from raytrain.data import writing
@@ -70,6 +73,21 @@ def test_a_workers_failure_is_told_and_leaves_no_output():
     assert list(json.loads(raytrain("predict odd --x 1 --y=-1").out)) == ["label", "probability"]
 
 
+@pytest.mark.parametrize("victim", ["helper", "command"])
+def test_a_killed_helper_is_named_and_an_interrupt_leaves_nothing(victim):
+    Path("in.csv").write_text("x,y\n" + "1,2\n" * 20_000)
+    command = start(f"predict {run('mine')} in.csv -o out.jsonl --workers 2")
+    command.wait_for(lambda: any(file.stat().st_size for file in Path().glob(".out*")))
+    if victim == "helper":
+        [helper] = psutil.Process(command.pid).children()
+        helper.kill()
+        assert "Rank 1 died" in command.wait().expect(1).err
+    else:
+        os.kill(command.pid, signal.SIGINT)
+        assert "Traceback" not in command.wait().expect(130).err
+    assert [file.name for file in Path().iterdir()] == ["in.csv"]
+
+
 def test_a_files_name_chooses_its_format():
     Path("in").write_text('{"user": "u1"}\n{"user": []}\n{"user": "=1+1"}\n')
     expected = list(Trained.load(run("bpr"), {"predict.k": 2}).answers(Path("in")))
@@ -82,6 +100,16 @@ def test_a_files_name_chooses_its_format():
     assert (bad["error"], bad["items"]) == (expected[1]["error"], "")
     assert (stranger["user"], stranger["fallback"]) == ("'=1+1", "true")
     refused(f"predict {run('bpr')} in -o out.xlsx", "cannot write .xlsx")
+
+
+def test_translation_reads_a_table_only_by_its_name_and_header():
+    model = Trained.load(run("translation"))
+    expected = model.predict(["the dog, a cat", "text"])
+    Path("a.csv").write_text('id,EN\n1,"the dog, a cat"\n2,text\n3,too,many\n')
+    *answers, bad = model.answers(Path("a.csv"))
+    assert answers == expected and (model.predictor.line(bad), bad["error"][:6]) == ("", "line 4")
+    Path("a.txt").write_text("the dog, a cat\ntext\n")
+    assert list(model.answers(Path("a.txt"))) == expected
 
 
 def test_one_input_can_be_given_as_options():
