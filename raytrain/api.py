@@ -71,7 +71,7 @@ class Run:
         return values(ranking.standing_for(self._stored).task().config)
 
     def summary(self) -> dict[str, Any]:
-        """Return what `raytrain show --json` prints, with the final scores under `metrics`."""
+        """Return what `raytrain submit --json` prints, with the final scores under `metrics`."""
         return ranking.describe(self._stored)
 
     def metrics(self) -> dict[str, dict[int, float]]:
@@ -253,7 +253,9 @@ def tune(
         raise UsageError(f"seconds={quote(seconds)}: expected more than 0.")
     _one_of("search", search or "optuna", ["optuna", "random", "grid"])
     _one_of("scheduler", scheduler, ["none", "asha", "pbt"])
-    request = gather(_files(config), space and os.fspath(space), _given(task, settings))
+    request = gather(
+        _files(config), None if space is None else os.fspath(space), _given(task, settings)
+    )
     from raytrain.launch import driver, torchrun, tuning, vetting
 
     if torchrun.detected():

@@ -276,7 +276,7 @@ def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
 
 def locations(section: Section, prefix: str = "") -> dict[str, Path]:
     """Return the settings that name a file or folder, by dotted key."""
-    found = {}
+    found: dict[str, Path] = {}
     for name, value in section:
         if isinstance(value, Section):
             found |= locations(value, f"{prefix}{name}.")

@@ -91,7 +91,8 @@ def _carry_out(order: dict[str, Any], here: Path) -> int | None:
     if order["command"] in WITH_WORKERS:
         Link.warm_up()
     if order["command"] == "runs":
-        return _runs(order["storages"])
+        _runs(order["storages"])
+        return 0
     Display.live_elsewhere = order["live"]
     WHERE.update(order["where"])
     command = main.cli.commands[order["command"]]

@@ -1,5 +1,6 @@
 """A command with --address: it runs on the cluster's head as a Ray job, and is shown here."""
 
+import json
 import os
 import re
 import secrets
@@ -65,20 +66,20 @@ class _Remote:
         if address != os.environ.get("RAYTRAIN_ADDRESS"):
             WHERE["--address"] = self.jobs.address
         self.known = self.jobs.training()
+        self.services = services(warn=command in ("submit", "tune", "resume"))
 
     def job_of(self, reference: str) -> RemoteJob | None:
-        """Return the newest job of a run, or of the search that it is a trial of."""
+        """Return the newest job of a run, or of the search that it is a trial of.
+
+        The start of a name does not count: it may be the whole name of a run that has no job.
+        """
         search = re.sub(r"-\d{3,}(-s\d+)?$", "", reference)
         known = [job for job in self.known if self.storage in ("", job.storage)]
-        starting = [job for job in known if reference and job.run.startswith(reference)]
-        unique = starting if len({job.run for job in starting}) == 1 else []
-        named = [job for name in (reference, search) for job in known if job.run == name]
-        return next(iter(named or unique), None)
+        named = (job for name in (reference, search) for job in known if job.run == name)
+        return next(named, None)
 
     def submit(self, label: str, about: dict[str, str], *, live: bool) -> str:
-        environment = services(warn=bool(about)) | (
-            {root.STORAGE: self.storage} if self.storage else {}
-        )
+        environment = self.services | ({root.STORAGE: self.storage} if self.storage else {})
         storages = [] if self.storage else [job.storage for job in self.known if job.storage]
         files = self.parcel.packed(
             environment=environment,
@@ -116,7 +117,8 @@ class _Remote:
         """Detaching waits for the cluster's checks, but not for the data or the workers."""
         self.jobs.check_version()
         with Display(stderr=self.as_json) as display:
-            about = {"run": name, "task": task, "storage": self.storage}
+            s3 = {key: value for key, value in self.services.items() if key.startswith("AWS_")}
+            about = {"run": name, "task": task, "storage": self.storage, "services": json.dumps(s3)}
             job = self.submit(name, about, live=display.live and not detach)
             screen, status = _Screen(display), 0
             display.progress(f"Checking the cluster at {self.jobs.address}", 0, 0)
@@ -154,10 +156,8 @@ class _Remote:
             **{"address": self.jobs.address, "job": job.id},
         }
 
-    def unbegun(self, job: RemoteJob | None) -> dict[str, Any] | None:
+    def unbegun(self, job: RemoteJob) -> dict[str, Any] | None:
         """Outline a job that is still preparing its run, or that ended before there was one."""
-        if job is None or (job.over and not job.task):  # a resume has no task, and has its run
-            return None
         said = self.jobs.said(job.id)
         if ["begun"] in said:
             return None
@@ -165,10 +165,17 @@ class _Remote:
             return self.outline(job, "queued", "It is preparing its data.")
         errors = "".join(frame[1] for frame in said if frame[0] == "err")
         status = "stopped" if self.jobs.status(job.id) == "STOPPED" else "failed"
-        return self.outline(job, status, errors.removeprefix("Error: ").strip() or job.message)
+        reason = errors.removeprefix("Error: ").strip() or job.message
+        if job.task:
+            return self.outline(job, status, reason)
+        if status == "failed" and self.command != "resume":  # a resume, whose run is as it was
+            echo(f"Warning: the last resume of {job.run} was refused: {reason}", err=True)
+        return None
 
 
 def _runs(remote: _Remote) -> int:
+    for job in remote.known:
+        remote.services = {**job.services, **remote.services}
     status, found = remote.look()
     if status:
         return status
@@ -230,12 +237,11 @@ def forward(command: str, values: dict[str, Any], address: str, detach: bool) ->
         return _new_run(remote, detach)
     reference = values.get("run") or next(iter(values.get("names", ())), "")
     if job := remote.job_of(reference):
-        remote.storage = job.storage
-        own = command in ("show", "logs", "stop", "resume") and job.run.startswith(reference)
+        remote.storage, remote.services = job.storage, {**job.services, **remote.services}
+        own = command in ("show", "logs", "stop", "resume") and job.run == reference
         outline = remote.unbegun(job) if own else None
         if outline and (status := _before_it_begins(remote, job, outline)) is not None:
             return status
-    if command != "resume":
-        return remote.look()[0]
-    own_name = job.run if job and job.run.startswith(reference) else reference
-    return remote.train(own_name, "", detach=detach)
+    if command == "doctor":
+        remote.jobs.check_version()
+    return remote.train(reference, "", detach=detach) if command == "resume" else remote.look()[0]

@@ -36,7 +36,7 @@ class Cluster(Crew):
         self._job: Job | None = None
         """The job that the host is running."""
         self._asking: dict[str, Any] | None = None
-        self._asked_at, self._spare, self._barred = 0.0, 0, False
+        self._asked_at, self._spare, self._barred = 0.0, 0, list[str]()
 
     def resize(self, workers: int) -> None:
         self.workers = self.least = workers
@@ -89,22 +89,33 @@ class Cluster(Crew):
         )
         return next(fitting, 1)
 
+    def _usable(self) -> dict[str, str]:
+        """Return Ray's selector of the nodes that have not failed a check."""
+        return {"ray.io/node-id": f"!in({','.join(self._barred)})"} if self._barred else {}
+
+    def _admit(self, node: Node) -> bool:
+        """Judge a node that has come since the run's checks."""
+        nodes = [self.capacity.nodes[0], node] if self._look else []
+        if found := [text for _, text in problems(nodes, self._paths, str(storage()))]:
+            self._barred.append(node.id)
+            self.warnings.append("\n".join([f"The run will not use {node}.", *found]))
+        return not found
+
     def _room(self, job: Job, least: int, more: int) -> int | None:
         """Ask for room without waiting, and return the answer once it has come."""
         if not self._asking:
             bundle = worker_resources(job.device, self._cpus(job))
-            self._asking = {"least": least, "more": more, "bundle": bundle}
+            self._asking = {"least": least, "more": more, "bundle": bundle, "nodes": self._usable()}
             request = {"wanted": self._asking, "look": self._look, "known": [*self._known]}
             self._link.send("room", request)
         answer = self._link.take("room")
         if answer is None or answer["wanted"] != self._asking:  # or one to an earlier question
             return None
         self._asking, self._asked_at = None, time.monotonic()
-        if (new := [Node(**each) for each in answer["new"]]) and self._look:
-            nodes = [self.capacity.nodes[0], *new]
-            if found := [text for _, text in problems(nodes, self._paths, str(storage()))]:
-                raise UsageError("\n".join(["A node that has joined cannot be used.", *found]))
+        new = [Node(**each) for each in answer["new"]]
         self._known |= {node.id: node for node in new}
+        if [node for node in new if not self._admit(node)]:
+            return None
         workers: int = answer["workers"]
         return workers
 
@@ -122,24 +133,18 @@ class Cluster(Crew):
 
     def start(self, job: Job) -> None:
         self._link.log.send_to(job.attempt.run)
-        order = order_for(job) | {"cluster": True, "cpus": self._cpus(job)} | self.extras
-        self._link.send("start", order)
+        where = {"cluster": True, "cpus": self._cpus(job), "nodes": self._usable()}
+        self._link.send("start", order_for(job) | where | self.extras)
         self._job, self._spare = job, 0
 
     def spare(self) -> int:
         """Nodes often come several at a time, so this waits until two answers agree."""
         job = self._job
-        if not job or job.workers == self.workers or self._barred:
+        if not job or job.workers == self.workers:
             return 0
         if not self._asking and time.monotonic() - self._asked_at < LOOK_EVERY_S:
             return 0
-        try:
-            room = self._room(job, 0, self.workers - job.workers)
-        except UsageError:
-            self._barred = True
-            self._link.send("release")
-            raise
-        if room is None:
+        if (room := self._room(job, 0, self.workers - job.workers)) is None:
             return 0
         before, self._spare = self._spare, room
         return room if room == before else 0

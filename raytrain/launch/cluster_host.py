@@ -99,14 +99,19 @@ class Reservation:
         import ray
 
         least, more, bundle = wanted["least"], wanted["more"], wanted["bundle"]
+
+        def group(size: int) -> Any:
+            selector: Any = [wanted["nodes"]] * size if wanted["nodes"] else None
+            return ray.util.placement_group([bundle] * size, bundle_label_selector=selector)
+
         if wanted != self.wanted:
             self.release()
             self.wanted = wanted
-            self.groups = [ray.util.placement_group([bundle] * least)] if least else []
+            self.groups = [group(least)] if least else []
         if least and not self.groups[0].wait(0.5):
             return []
         if len(self.groups) < bool(least) + more:
-            self.groups += [ray.util.placement_group([bundle]) for _ in range(more)]
+            self.groups += [group(1) for _ in range(more)]
             deadline = time.monotonic() + SETTLE_S
             while len(self._held()) < least + more and time.monotonic() < deadline:
                 time.sleep(0.1)
@@ -146,11 +151,9 @@ def main() -> None:
             reply(
                 json.dumps([kind, {"wanted": request["wanted"], "workers": len(held), "new": new}])
             )
-        elif kind == "start":
-            reservation.release()
-            pool.submit(carry_out, request)
         else:
             reservation.release()
+            pool.submit(carry_out, request)
 
 
 if __name__ == "__main__":

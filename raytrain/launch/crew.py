@@ -27,6 +27,10 @@ class Ending:
     error: str | None = None
     value: Any = None
     """What rank 0 returned, of a job other than training."""
+    complete: bool = False
+    """Whether the launcher sees every rank, so that `deaths` would name any that died."""
+    no_room: bool = False
+    """Whether another job took the room before the workers could start."""
 
 
 class Crew(ABC):
@@ -42,6 +46,8 @@ class Crew(ABC):
         """The least and the most workers, if their number may change."""
         self.extras: dict[str, Any] = {}
         """What else a host is told."""
+        self.warnings: list[str] = []
+        """What has come up, for the supervisor to take and tell."""
 
     def resize(self, workers: int) -> None:
         """Change the number of workers, before any has started."""

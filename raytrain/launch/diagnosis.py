@@ -8,6 +8,11 @@ from raytrain.engine.job import STARTUP_S
 from raytrain.launch.crew import Ending
 from raytrain.runs.attempt import Pulse, Status
 
+NETWORK = (
+    "Look at the firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. `raytrain doctor` tries the "
+    "connection."
+)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -37,6 +42,11 @@ def judge(pulses: Mapping[int, Pulse], ending: Ending | None, workers: int) -> V
     if ending.error:
         return Verdict("failed", f"{ending.error} (near step {step:,}).", 1, retry=True)
     lost = {rank: pulse for rank, pulse in pulses.items() if pulse.outcome == "lost"}
+    unmet = all(pulse.phase == "starting" for pulse in pulses.values())
+    if lost and unmet and ending.complete and not ending.deaths:
+        rank, pulse = min(lost.items())
+        last = (pulse.reason or "").rpartition("\n")[2]
+        return Verdict("failed", f"Rank {rank} could not reach the others: {last}\n{NETWORK}", 1)
     dead = sorted(ending.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
     if any("OutOfMemoryError" in text for text in ending.deaths.values()):
         return Verdict("failed", f"{_ranks(dead)} ran out of memory. {MEMORY_REMEDY}", 1)

@@ -12,7 +12,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from http.client import HTTPException
 from pathlib import Path
@@ -27,6 +27,8 @@ PORT = 8265
 ANSWER_S = 10.0
 AWAY_S = 120.0
 """How long a terminal that follows a job waits for a cluster that has stopped answering."""
+QUIET_S = 20.0
+OVER = ("STOPPED", "SUCCEEDED", "FAILED")
 ENTRY = "raytrain.cli.relay"
 ENVIRONMENT = {
     **{name: value for name, value in SETTINGS.items() if name.startswith("RAY_TRAIN")},
@@ -85,6 +87,8 @@ class RemoteJob:
     started: float
     over: bool
     message: str
+    services: Mapping[str, str] = field(default_factory=dict)
+    """Where its S3 server is, for a machine that has not been told."""
 
 
 class Jobs:
@@ -151,10 +155,13 @@ class Jobs:
         found = [
             RemoteJob(
                 each["submission_id"],
-                *(each["metadata"][f"raytrain.{key}"] for key in ("run", "task", "storage")),
+                each["metadata"]["raytrain.run"],
+                each["metadata"]["raytrain.task"],
+                each["metadata"]["raytrain.storage"],
                 (each.get("start_time") or 0) / 1000,
-                each["status"] in ("STOPPED", "SUCCEEDED", "FAILED"),
+                each["status"] in OVER,
                 each.get("message") or "",
+                json.loads(each["metadata"].get("raytrain.services", "{}")),
             )
             for each in self.get("/api/jobs/")
             if each.get("submission_id") and "raytrain.run" in (each.get("metadata") or {})
@@ -216,23 +223,29 @@ class Jobs:
     def follow(self, job: str) -> Iterator[list[Any]]:
         """Yield a job's frames from its first until it ends, through breaks of the connection."""
         seen, heard = 0, time.monotonic()
+        lines: queue.Queue[str | Exception | None] | None = None
         while True:
-            lines: queue.Queue[str | Exception | None] = queue.Queue()
-            threading.Thread(target=self._tail, args=(job, lines), daemon=True).start()
-            number = 0
-            while isinstance(line := lines.get(), str):
-                number, heard = number + 1, 0.0
-                if number > seen:
-                    seen = number
-                    yield frames.parse(line)
-            heard = heard or time.monotonic()
-            with suppress(RaytrainError):
-                if any(each in self.status(job) for each in ("STOPPED", "SUCCEEDED", "FAILED")):
+            if lines is None:
+                lines, number = queue.Queue(), 0
+                threading.Thread(target=self._tail, args=(job, lines), daemon=True).start()
+            with suppress(queue.Empty):  # a head that loses its power closes no connection
+                while isinstance(line := lines.get(timeout=QUIET_S), str):
+                    number, heard = number + 1, time.monotonic()
+                    if number > seen:
+                        seen = number
+                        yield frames.parse(line)
+                lines = None
+            try:
+                if self.status(job) in OVER:
                     yield from self.said(job)[seen:]
                     return
                 heard = time.monotonic()
-            if time.monotonic() - heard > AWAY_S:
-                raise RaytrainError(f"The cluster at {self.address} has stopped answering.")
+            except RaytrainError:
+                lines = None
+                if time.monotonic() - heard > AWAY_S:
+                    raise RaytrainError(
+                        f"The cluster at {self.address} has fallen silent."
+                    ) from None
             time.sleep(1.0)
 
     def status(self, job: str) -> str:
@@ -246,7 +259,7 @@ class Jobs:
         """Stop a job, and wait until it has ended."""
         with self._asking() as client:
             client.stop_job(job)
-        while self.status(job) in ("PENDING", "RUNNING"):
+        while self.status(job) not in OVER:
             time.sleep(0.1)
 
     def forget(self, job: str) -> None:

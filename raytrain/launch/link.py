@@ -21,6 +21,10 @@ def forwarded() -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
+class LostError(RaytrainError):
+    """The connection to the cluster has ended."""
+
+
 class Link:
     def __init__(self) -> None:
         scratch = tempfile.mkdtemp(prefix="raytrain-")
@@ -67,8 +71,8 @@ class Link:
                 raise self.lost()
             time.sleep(0.02)
 
-    def lost(self) -> RaytrainError:
-        return RaytrainError(f"The connection to Ray has ended. Its last words:\n{self.log.end()}")
+    def lost(self) -> LostError:
+        return LostError(f"The connection to Ray has ended. Its last words:\n{self.log.end()}")
 
     def close(self) -> None:
         self._helper.close()

@@ -23,9 +23,8 @@ def order_for(job: Job) -> dict[str, Any]:
 
 def ending_from(stored: dict[str, Any]) -> Ending:
     deaths = {int(rank): text for rank, text in stored["deaths"].items()}
-    return Ending(
-        [Pulse(**each) for each in stored["pulses"]], deaths, stored["error"], stored.get("value")
-    )
+    pulses = [Pulse(**each) for each in stored["pulses"]]
+    return Ending(pulses, deaths, stored["error"], stored.get("value"), True, "no_room" in stored)
 
 
 class LocalRay(Crew):

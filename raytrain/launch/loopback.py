@@ -81,5 +81,7 @@ def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
         "no_proxy": direct,
         "NO_PROXY": direct,
     }
+    environment.setdefault("AWS_SHARED_CREDENTIALS_FILE", str(Path.home() / ".aws/credentials"))
+    environment.setdefault("AWS_CONFIG_FILE", str(Path.home() / ".aws/config"))
     keep_on_loopback(environment)
     return environment

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -65,16 +66,23 @@ class Kept:
     def last_words(self) -> str:
         return _records().read(self.log.name)[-1500:].decode(errors="replace").strip()
 
+    def _began(self, process: psutil.Process) -> bool:
+        with suppress(OSError, psutil.Error):
+            return os.getsid(process.pid) == self.pid and self.scratch in " ".join(
+                process.cmdline()
+            )
+        return False
+
     def stop(self) -> None:
         if self.alive:
             os.kill(self.pid, signal.SIGTERM)
         deadline = time.monotonic() + 2 * SAVE_S + 30
         while self.alive and time.monotonic() < deadline:
             time.sleep(0.1)
-        # No other process can get a keeper's id while any of its session lives.
-        same_boot = (self.birth or "").split()[:-1] == (birth_of(os.getpid()) or "").split()[:-1]
-        if self.alive or (same_boot and birth_of(self.pid) is None):
-            end_session(self.pid, self.scratch)
+        # A keeper that was killed has left its session, unless the id has passed to a stranger's.
+        if self.alive or any(map(self._began, psutil.process_iter())):
+            end_session(self.pid, None)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         for ending in (".json", ".log"):
             (_records() / f"{self.name}{ending}").remove()
 
@@ -183,6 +191,7 @@ def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]
         **({STORAGE: str(storage())} if os.environ.get(STORAGE) else {}),
         "RAY_AUTH_MODE": "token",
         "RAY_COLOR_PREFIX": "0",
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": f"{SAVE_S:.0f}",
         "RAYTRAIN_HOME": str(home()),
         USER_HOME: str(Path.home()),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
@@ -247,11 +256,16 @@ def _end_jobs() -> None:
     psutil.wait_procs(commands, SAVE_S)
 
 
+def _end_with_caller(ending: threading.Event) -> None:
+    sys.stdin.read()
+    ending.set()
+
+
 def _keep(scratch: str, attached: bool, options: list[str]) -> None:
     ending = threading.Event()
     signal.signal(signal.SIGTERM, lambda *signalled: ending.set())
     if attached:
-        threading.Thread(target=lambda: (sys.stdin.read(), ending.set()), daemon=True).start()
+        threading.Thread(target=_end_with_caller, args=(ending,), daemon=True).start()
     adopt_orphans(True)  # a job leads a session of its own, and is then found as a descendant
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *options]
     ray = subprocess.Popen(command, stdin=subprocess.DEVNULL)

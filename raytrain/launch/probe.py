@@ -45,7 +45,8 @@ def _sight(text: str) -> str:
             if size is None and not s3.entries(path):
                 raise FileNotFoundError
         elif path.is_dir():
-            size = os.scandir(path).close()
+            os.scandir(path).close()
+            size = None
         else:
             with path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)

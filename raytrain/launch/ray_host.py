@@ -37,6 +37,7 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
             use_gpu=cuda,
             # On this machine alone, threads are set apart from this, which only has to fit.
             resources_per_worker=worker_resources(job["device"], order.get("cpus", 0.001)),
+            label_selector=order.get("nodes") or None,
             placement_strategy="SPREAD" if measuring else "PACK",
         ),
         run_config=RunConfig(
@@ -58,6 +59,8 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
             else:
                 ending["deaths"][rank] = f"{type(failure).__name__}: {failure}"
     except Exception as error:  # noqa: BLE001 (the process boundary: the driver reports it)
+        if "cluster" in order and "worker group startup timed out" in str(error):
+            ending["no_room"] = True
         ending["error"] = f"Ray failed: {type(error).__name__}: {error}"
     return ending
 

@@ -77,7 +77,8 @@ def _meet(address: str, rank: int, workers: int) -> "Store":
     from torch.distributed import TCPStore
 
     if rank:
-        return TCPStore(*broadcast_from_rank_zero(None), workers)
+        told: Any = broadcast_from_rank_zero(None)
+        return TCPStore(told[0], told[1], workers)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=workers)
     where = address, listener.getsockname()[1]

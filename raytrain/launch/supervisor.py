@@ -8,9 +8,9 @@ from typing import Protocol
 
 from raytrain.config import Config
 from raytrain.engine.job import Job
-from raytrain.errors import UsageError
 from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict, Watchdog, judge
+from raytrain.launch.link import LostError
 from raytrain.launch.local_ray import LOG
 from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
@@ -91,8 +91,8 @@ class Supervisor:
         verdict = Verdict("failed", "The command ended unexpectedly.", 1)
         try:
             verdict = self._attempts(writer)
-        except UsageError as error:  # of a cluster's node that has come since the checks
-            verdict = Verdict("failed", str(error), error.exit_status)
+        except LostError as error:
+            verdict = Verdict("failed", str(error), 1)
         finally:
             self.crew.close()
             self._conclude(verdict)
@@ -161,6 +161,8 @@ class Supervisor:
         self._beat(leader)
         self._pass_on_stop()
         self._relay(writer)
+        while self.crew.warnings:
+            self._note(self.crew.warnings.pop(0), "warning")
         self.view.refresh(leader)
 
     def _watch(self, writer: Writer | None) -> Verdict:
@@ -171,6 +173,9 @@ class Supervisor:
             pulses = self.attempt.pulses()
             self._attend(writer, pulses.get(0))
             before, last = last, time.monotonic()
+            if ending and ending.no_room and not pulses:
+                self._moving = True
+                return Verdict("stopped", "Another job took the room first.")
             if verdict := judge(pulses, ending, self.state.workers):
                 return self._stopped() if verdict.status == "stopped" else verdict
             if self.signals.insisted:
@@ -186,11 +191,8 @@ class Supervisor:
     def _grow(self, leader: Pulse | None) -> None:
         """Unlike Ray's own elastic training, this saves first, and so loses no step."""
         training = leader and leader.first_step_at and leader.phase != "testing"
-        try:
-            if training and not (self._moving or self._stop_reason) and self.crew.spare():
-                self.attempt.request_stop(GROWTH)
-        except UsageError as error:
-            self._note(f"{error}\nThe run goes on with the workers that it has.", "warning")
+        if training and not (self._moving or self._stop_reason) and self.crew.spare():
+            self.attempt.request_stop(GROWTH)
 
     def _stopped(self, how: str = "") -> Verdict:
         reason = self._stop_reason or self.attempt.stop_reason() or "request"

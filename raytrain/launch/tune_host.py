@@ -60,7 +60,8 @@ class Dispatcher:
             self.agenda.done(trial, Ending("failed", DIED) if died else cut)
 
 
-def _searcher(dispatcher: Dispatcher) -> Any:
+def _searcher(dispatcher: Dispatcher, idling: bool) -> Any:
+    """On a cluster no actor idles: it would hold what a trial that lost its node needs."""
     from ray.tune.search import Searcher
 
     class FromAgenda(Searcher):
@@ -68,7 +69,7 @@ def _searcher(dispatcher: Dispatcher) -> Any:
             if dispatcher.ready() and dispatcher.exhausted:
                 return Searcher.FINISHED
             order = dispatcher.take(trial_id)
-            return {"order": order and asdict(order)}
+            return {"order": order and asdict(order)} if order or idling else None
 
         def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
             dispatcher.complete(trial_id, result, error)
@@ -128,7 +129,7 @@ def _run(order: dict[str, Any], scratch: Path) -> None:
         tune.with_resources(TrialActor, _resources(order)),
         param_space=shared,
         tune_config=tune.TuneConfig(
-            search_alg=_searcher(dispatcher),
+            search_alg=_searcher(dispatcher, "cluster" not in order),
             scheduler=_scheduler(agenda),
             num_samples=-1,
             max_concurrent_trials=at_once,

@@ -44,8 +44,9 @@ def full_uri(uri: str | None) -> str:
 
 def redact(text: str) -> str:
     """Remove user names and passwords from the URLs in a text."""
+    text = re.sub(r"\b(?!https?:)([\w+]+://)[^/\s@:]+:\S*@", r"\1", text)  # SQLAlchemy allows a /
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(?i)\b(password|token|secret)=[^&\s]*", r"\1=", text)
+    return re.sub(r"(?i)(password|pwd|token|secret)=[^&\s]*", r"\1=", text)
 
 
 def sqlite_file(uri: str) -> Path | None:

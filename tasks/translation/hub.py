@@ -44,7 +44,7 @@ def fetch(name: str, root: Path, progress: OnProgress) -> Path:
             model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id
         model.save_pretrained(folder / "weights")
         model.config.save_pretrained(folder / "assets")
-        tokenizer.save_pretrained(folder / "assets")
+        hub.save_tokenizer(tokenizer, folder / "assets")
 
     return cache.entry(root, "translation-pretrained", hub.cache_key(name), build)
 

@@ -94,7 +94,7 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     assert f"raytrain logs -f run --storage s3://lab/t {THERE}" in out
     for file in Path().iterdir():
         file.unlink()
-    logs = client.start(f"logs -f run {THERE}", **services)
+    logs = client.start(f"logs -f run {THERE}")
 
     def steps_after(words):
         """Wait until the run has told this, and has trained on."""
@@ -112,7 +112,7 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     node.crash()
     steps_after("Going from 2 to 1 worker")
 
-    stopped = client.raytrain(f"stop run {THERE} --json", **services).json
+    stopped = client.raytrain(f"stop run {THERE} --json").json
     assert (stopped["status"], stopped["reason"]) == ("stopped", "Stopped by raytrain stop.")
     told = logs.wait().expect(0).out
     assert f"step {stopped['steps']:,}  loss" in told, "the stop saved its last step"
@@ -124,11 +124,11 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     resumed.wait_for(lambda: "  loss " in resumed.text("out"))
     client.processes("raytrain resume")[0].send_signal(signal.SIGINT)
     assert "run goes on, as the Ray job" in resumed.wait().expect(130).out
-    [listed] = client.raytrain(f"runs {THERE} --json", **services).json
+    [listed] = client.raytrain(f"runs {THERE} --json").json
     assert (listed["run"], listed["status"]) == ("run", "running")
     for process in head.processes("-m raytrain.cli.relay"):
         process.kill()
-    killed = client.raytrain(f"show run {THERE} --json", **services).json
+    killed = client.raytrain(f"show run {THERE} --json").json
     assert (killed["status"], killed["reason"]) == ("failed", "The command was killed.")
 
     steps = killed["steps"] + 3

@@ -11,9 +11,13 @@ from raytrain.config import TrainConfig
 from raytrain.engine.stragglers import Spent, Stragglers
 from raytrain.errors import UsageError
 from raytrain.launch import frames, probe
+from raytrain.launch.diagnosis import judge
 from raytrain.launch.jobs import full_address
+from raytrain.launch.local_ray import ending_from
 from raytrain.launch.preflight import Capacity, Node, autoscaling_limits, problems
 from raytrain.launch.staging import staged
+from raytrain.runs.attempt import Pulse
+from raytrain.tracking.store import redact
 
 
 def node(cpus, gpus=0, free=None, **found):
@@ -133,6 +137,9 @@ def test_the_package_and_the_named_files_travel_and_no_secret(monkeypatch, capsy
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://me:hush@db/mlflow")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush")
+    for uri in ("postgresql://me:a/hu@sh@db/m?sslpassword=hush", "https://h:1/a?access_token=hush"):
+        assert "sh" not in redact(uri)
+    assert redact("sqlite:////home/me@lab/mlflow.db") == "sqlite:////home/me@lab/mlflow.db"
     assert services(warn=True)["MLFLOW_TRACKING_URI"] == "postgresql://db/mlflow"
     assert "hush" not in str(services(warn=False))
     assert "credentials in MLFLOW_TRACKING_URI stay" in capsys.readouterr().err
@@ -143,14 +150,23 @@ def test_a_frame_is_found_after_other_output_on_its_line():
     assert frames.parse(f"{frames.MARK}[half") == ["stray", f"{frames.MARK}[half"]
 
 
+def test_ranks_that_cannot_reach_each_other_are_not_restarted():
+    lost = Pulse(1, 11, outcome="lost", reason="Rank 1 failed:\nRuntimeError: Connection refused")
+    pulses, told = {0: Pulse(0, 10)}, {"pulses": [vars(lost)], "deaths": {}, "error": None}
+    verdict = judge(pulses, ending_from(told), 2)
+    assert not verdict.retry
+    assert "Rank 1 could not reach the others: RuntimeError: Connection refused" in verdict.reason
+    assert judge(pulses, ending_from(told | {"deaths": {"0": "ActorDiedError"}}), 2).retry
+
+
 def warnings(per_step, slices=3, seconds=1.0):
-    judge = Stragglers(["a", "b", "c"], slices)
+    watch = Stragglers(["a", "b", "c"], slices)
     totals, told = [Spent(0, 0)] * 3, []
     for step in range(1, 41):
         totals = [
             Spent(t[0] + s[0], t[1] + s[1]) for t, s in zip(totals, per_step(step), strict=True)
         ]
-        told.append(judge.observe(step, totals, step * seconds))
+        told.append(watch.observe(step, totals, step * seconds))
     return list(filter(None, told))
 
 
