@@ -17,16 +17,18 @@ from raytrain.errors import UsageError
 if TYPE_CHECKING:
     from raytrain.cluster.deployments import Deployment
 
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
 
 def _option(
     flag: str, check: Callable[[str], object], about: str, default: str | None = None, **more: Any
-) -> Any:
+) -> Decorator:
     """An option that is required unless it has a default, or says otherwise."""
     more = ({"default": default, "show_default": True} if default else {"required": True}) | more
     return click.option(*flag.split(), type=check, help=about, **{"metavar": "TEXT", **more})
 
 
-def _count(flag: str, least: int, default: int, about: str, most: int = 100_000) -> Any:
+def _count(flag: str, least: int, default: int, about: str, most: int = 100_000) -> Decorator:
     kind = click.IntRange(least, most)
     return click.option(flag, type=kind, default=default, show_default=True, help=about)
 
