@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SERVERS := $(VENV)/servers
 
-.PHONY: install demo bench test lint wheel-check
+.PHONY: install demo docs bench test lint wheel-check
 
 install: $(READY)
 
@@ -19,6 +19,9 @@ $(SERVERS): | $(READY)
 
 demo: $(READY)
 	$(BIN)/raytrain submit task=vqa --workers 8
+
+docs: $(READY)
+	$(BIN)/python -m raytrain.cli.reference >docs/settings.md
 
 bench: $(READY)
 	$(BIN)/python benchmarks/bench.py $(ARGS)

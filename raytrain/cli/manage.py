@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raytrain.cli.options import anywhere
+from raytrain.cli.completion import run_names
+from raytrain.cli.options import anywhere, run_argument
 from raytrain.cli.output import (
     columns,
     duration,
@@ -125,7 +126,7 @@ def list_runs(summaries: list[dict[str, Any]], as_json: bool) -> None:
 
 @anywhere
 @click.command()
-@click.argument("run")
+@run_argument
 @json_option
 def show(run: str, as_json: bool) -> None:
     """Summarise a run. RUN is its name, the start of its name, or its path.
@@ -159,7 +160,7 @@ def show(run: str, as_json: bool) -> None:
 
 @anywhere
 @click.command()
-@click.argument("run")
+@run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("--raw", is_flag=True, help="Print the output of Ray and its workers instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array, when complete.")
@@ -206,7 +207,7 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
 
 @anywhere
 @click.command()
-@click.argument("run")
+@run_argument
 @json_option
 def stop(run: str, as_json: bool) -> None:
     """Make a run save its last finished step and end. Waits until it has.
@@ -237,7 +238,7 @@ def stop(run: str, as_json: bool) -> None:
 
 @anywhere
 @click.command()
-@click.argument("run", required=False)
+@click.argument("run", required=False, shell_complete=run_names)
 @json_option
 def sync(run: str | None, as_json: bool) -> int:
     """Send MLflow what it missed, of one run or of all that have ended.
@@ -293,7 +294,7 @@ def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[R
 
 @anywhere
 @click.command()
-@click.argument("names", nargs=-1, metavar="[RUN]...")
+@click.argument("names", nargs=-1, metavar="[RUN]...", shell_complete=run_names)
 @click.option("--failed", is_flag=True, help="The runs that have failed.")
 @click.option("--checkpoints", is_flag=True, help="Of finished runs, all but the best and last.")
 @click.option("-y", "--yes", is_flag=True, help="Remove without asking.")

@@ -8,10 +8,14 @@ from typing import Any
 
 import click
 
+from raytrain.cli.completion import run_names, task_setting
 from raytrain.cli.output import WHERE
 from raytrain.errors import UsageError, quote
 
-settings_argument = click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+settings_argument = click.argument(
+    "settings", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=task_setting
+)
+run_argument = click.argument("run", shell_complete=run_names)
 config_option = click.option(
     "--config", "files", multiple=True, metavar="FILE", help="Settings in YAML, or a TASK/NAME."
 )

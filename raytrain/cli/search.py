@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from raytrain.cli import options as shared
+from raytrain.cli.completion import run_names
 from raytrain.cli.manage import correct_record
 from raytrain.cli.output import columns, echo, json_option, printable, stdout_reserved, written
 from raytrain.cli.train import outcome, report
@@ -80,7 +81,7 @@ def tune(
 
 @shared.anywhere
 @click.command()
-@click.argument("names", nargs=-1, required=True, metavar="RUN...")
+@click.argument("names", nargs=-1, required=True, metavar="RUN...", shell_complete=run_names)
 @click.option("--metric", "asked", multiple=True, help="A score to show.  [default: the monitor]")
 @click.option("--rows", metavar="KEY", help="One row for each value: its best on validation.")
 @click.option("--columns", "across", metavar="KEY", help="With --rows: a column for each value.")

@@ -2,24 +2,12 @@
 
 import inspect
 import textwrap
-from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from raytrain.cli.completion import task_names
 from raytrain.cli.manage import correct_record
 from raytrain.cli.output import columns, echo, echo_json, json_option
-
-
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(str, value))
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _about(task: type) -> str:
@@ -27,12 +15,16 @@ def _about(task: type) -> str:
 
 
 @click.command()
-@click.argument("name", required=False, metavar="[TASK]")
+@click.argument("name", required=False, metavar="[TASK]", shell_complete=task_names)
 @json_option
 def tasks(name: str | None, as_json: bool) -> None:
-    """List the tasks, or one task's settings with their defaults."""
+    """List the tasks, or one task's settings with their defaults.
+
+    \b
+    raytrain tasks vqa
+    """
     from raytrain import registry
-    from raytrain.config import fields, values
+    from raytrain.cli.reference import help_of, settings_of, shown
 
     correct_record()
     if name is None:
@@ -44,17 +36,7 @@ def tasks(name: str | None, as_json: bool) -> None:
             echo("\n`raytrain tasks TASK` lists a task's settings.")
         return
     task = registry.configure({"task": name})
-    defaults = values(task.config)
-    settings: list[dict[str, Any]] = [
-        {
-            "key": key,
-            "default": defaults.get(key),
-            "choices": _choices(field.annotation),
-            "help": field.description or "",
-        }
-        for key, field in fields(task.settings)
-        if key != "task"
-    ]
+    settings = settings_of(task)
     configs = {  # a config's first line is a comment that describes it
         key: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
         for key, path in registry.configs(name).items()
@@ -65,9 +47,8 @@ def tasks(name: str | None, as_json: bool) -> None:
         return
     rows = [("SETTING", "DEFAULT", "HELP")]
     for each in settings:
-        choices = f" One of: {', '.join(each['choices'])}." if each["choices"] else ""
-        first, *rest = textwrap.wrap(f"{each['help']}{choices}", 62) or [""]
-        rows += [(each["key"], _shown(each["default"]), first), *(("", "", line) for line in rest)]
+        first, *rest = textwrap.wrap(help_of(each), 62) or [""]
+        rows += [(each["key"], shown(each["default"]), first), *(("", "", line) for line in rest)]
     echo(f"{name}: {_about(type(task))}\n\n{columns(rows)}")
     if configs:
         echo(f"\nFor --config:\n{columns(list(configs.items()), '  ')}")
@@ -76,7 +57,11 @@ def tasks(name: str | None, as_json: bool) -> None:
 @click.command()
 @click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
 def ui(port: int) -> None:
-    """Serve MLflow's UI on this machine's loopback address."""
+    """Serve MLflow's UI on this machine's loopback address.
+
+    \b
+    raytrain ui --port 5001
+    """
     from raytrain.tracking.ui import serve
 
     correct_record()

@@ -17,6 +17,7 @@ from raytrain.cli.options import (
     detach_option,
     experiment_option,
     read_tags,
+    run_argument,
     seconds_in,
     settings_argument,
     tag_option,
@@ -87,7 +88,7 @@ def submit(
 
 @anywhere
 @click.command()
-@click.argument("run")
+@run_argument
 @settings_argument
 @click.option("--workers", type=workers_in, metavar="N", help=f"{WORKERS}  [default: as before]")
 @click.option("--trials", type=click.IntRange(1), help="Of a search: more points, in all.")

@@ -3,12 +3,16 @@
 import resource
 import sys
 import time
+from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 
 from raytrain.config import OptimConfig
 from raytrain.engine.progress import Progress
 from raytrain.engine.update import Outcome
+
+T = TypeVar("T")
 
 
 def peak_memory_mb(device: torch.device) -> float:
@@ -25,12 +29,21 @@ class Meter:
     def __init__(self, progress: Progress, unit: str | None = None) -> None:
         self.progress = progress
         self.unit = unit
+        self.data_s = 0.0
+        """All the time spent waiting for batches."""
         self._lap = time.perf_counter()
         self.restart()
 
     def restart(self) -> None:
         self.waited_s = 0.0
         self._since = (self.progress.train_s, self.progress.examples, self.progress.items)
+
+    def wait_for(self, batches: Iterator[T]) -> T:
+        before = time.perf_counter()
+        batch = next(batches)
+        self.waited_s += (waited := time.perf_counter() - before)
+        self.data_s += waited
+        return batch
 
     def lap(self, *, evaluating: bool = False) -> None:
         """Book the time since the last lap."""
