@@ -51,7 +51,8 @@ class Negatives:
         passed = np.searchsorted(self.gaps, owner * (self.total + 1) + point, "right")
         if self.ends is None or self.cut is None:
             return point + passed - first
-        return np.searchsorted(self.ends, point + self.cut[passed] - self.cut[first], "right")
+        along = point + self.cut[passed] - self.cut[first]
+        return np.asarray(np.searchsorted(self.ends, along, "right"))
 
     def draw(self, owner: Indices, seeds: Seeds, count: int) -> Indices:
         """Return `count` items for each owner, with replacement, or −1 where none is left."""

@@ -76,9 +76,9 @@ class NeuMF(Recommender):
         parts = [self.first_user(codes[:, width:])]
         for layer in self.layers:
             parts.append(layer(parts[-1]))
-        scores = (codes[:, :width] * by_factor) @ self.items[:, :width].T
+        scores: Tensor = (codes[:, :width] * by_factor) @ self.items[:, :width].T
         scores += (parts[-1] @ by_unit + self.output.bias)[:, None]
-        matrices = [*(layer.weight.T.contiguous() for layer in self.layers), by_unit]
+        matrices = [*(each.get_parameter("weight").T.contiguous() for each in self.layers), by_unit]
         items, step = self.first_item(self.items[:, width:]), max(1, PAIRS // len(self.items))
         floors = [part.neg()[:, None].split(step) for part in parts]
         for block, *own in zip(scores.split(step), *floors, strict=True):
