@@ -21,11 +21,15 @@ GPUS_A_NODE, WITHIN, BETWEEN = 8, 150e9, 12.5e9
 HOP_S = 10e-6
 COUNTS = (8, 16, 32, 64)
 BASE = {"model.width": 512, "model.layers": 6, "model.heads": 8, "model.feedforward": 2048}
-MODELS = {
+TUNED = {
+    **{"task": "vqa", "model.video_encoder": "facebook/dinov2-small", "data.sample_videos": 40},
+    **{"model.text_encoder": "sentence-transformers/all-MiniLM-L6-v2", "train.batch_size": 4},
+}
+MODELS = {  # with a factor on the measured batch
     "VQA, default": ({"task": "vqa"}, 1),
-    "Transformer, default": ({"task": "translation"}, 1),
+    "VQA, fine-tuning DINOv2-small and MiniLM": (TUNED, 256),
     "Transformer, 512 × 6": ({"task": "translation", **BASE}, 1),
-    "The same, batch × 256": ({"task": "translation", **BASE}, 256),
+    "The same, with a large batch": ({"task": "translation", **BASE}, 256),
 }
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -175,6 +175,15 @@ def _crew(workers: Workers | None, default: Workers = 1) -> Iterator[Crew]:
     torch.set_deterministic_debug_mode(before[1])
 
 
+def _head_start(workers: Workers | None) -> AbstractContextManager[None]:
+    from raytrain.launch import frames, private_ray
+    from raytrain.launch.resources import cores, under_torchrun
+
+    if type(workers) is not int or workers < 2 or frames.inside() or under_torchrun():
+        return nullcontext()
+    return private_ray.starting(max(1, cores() // workers))
+
+
 def _correct_record(view: View, spare: run.Run | None = None) -> None:
     from raytrain.tracking.sync import correct_killed
 
@@ -207,11 +216,11 @@ def submit(
     """
     watch = _watch or _Watch(_Printer(quiet), time.time())
     given = _files(config) | _given(task, settings)
-    from raytrain import registry
-    from raytrain.launch import driver
+    with _head_start(workers), _crew(workers) as crew:
+        from raytrain import registry
+        from raytrain.launch import driver
 
-    labels = driver.Labels(name, experiment, {str(k): str(v) for k, v in (tags or {}).items()})
-    with _crew(workers) as crew:
+        labels = driver.Labels(name, experiment, {str(k): str(v) for k, v in (tags or {}).items()})
         _correct_record(watch.view)
         blueprint = driver.check_new(registry.configure(given), labels, crew, watch.view)
         ended = driver.submit(blueprint, labels, crew, watch.view, watch.started)
@@ -295,10 +304,11 @@ def _plan(
 def _resume(
     found: run.Run, changes: Mapping[str, Any], workers: Workers | None, watch: _Watch
 ) -> Run:
-    from raytrain.launch.resume import resume
-
     last = found.state()
-    with _crew(workers, last.elastic or last.workers) as crew:
+    usual = last.elastic or last.workers
+    with _head_start(workers or usual), _crew(workers, usual) as crew:
+        from raytrain.launch.resume import resume
+
         _correct_record(watch.view, found)
         verdict = resume(found, changes, crew, watch.view, watch.started)
     return _outcome(found, verdict)

@@ -96,8 +96,8 @@ class Dataset(ABC):
         """Return these examples as tensors, alone or in dicts, lists and tuples.
 
         In training, `seeds` has one number per example, from its position in the run: draw all
-        augmentation from it. In evaluation it is None. This runs in a thread ahead of the step, so
-        it must not use torch's or NumPy's global generator.
+        augmentation from it. In evaluation it is None. This may run in a thread ahead of the step,
+        so it must not use torch's or NumPy's global generator.
         """
 
     def lengths(self) -> NDArray[np.integer] | None:

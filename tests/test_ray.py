@@ -30,11 +30,6 @@ pytestmark = pytest.mark.ray
 JOB = "submit task=toy model.batch_norm=true train.steps=90 checkpoint.every=10"
 
 
-def start_unwatched(line, **options):
-    """Without the actor that looks for Ray's preemption notices, which takes seconds to start."""
-    return start(line, tracked=True, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER=0, **options)
-
-
 def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     raytrain(f"{JOB} --name unbroken", ranks=3, tracked=True)
     command = start_installed(f"{JOB} --workers 3 --name run", TOY_SLEEP=0.05)
@@ -49,7 +44,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     assert "Going on from the checkpoint of step" in out
     until(lambda: not strays() and not scratch.exists(), 20)
 
-    summary = start_unwatched("resume run --json").wait().expect(0).json
+    summary = start("resume run --json", tracked=True).wait().expect(0).json
     assert not strays()
     assert (summary["status"], summary["workers"], summary["steps"]) == ("finished", 3, 90)
     assert_same_bits("unbroken", "run")
@@ -59,7 +54,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
 
 
 def test_a_bug_is_shown_once_and_not_retried(store):
-    command = start_unwatched(f"{JOB} --workers 2 --name run --json", TOY_FAULT="bug:1:14")
+    command = start(f"{JOB} --workers 2 --name run --json", tracked=True, TOY_FAULT="bug:1:14")
     result = command.wait().expect(1)
     assert result.err.count("the toy's own bug\"\n") == 1
     assert "Rank 1 failed after step 13" in result.err
@@ -72,7 +67,7 @@ def test_a_bug_is_shown_once_and_not_retried(store):
 
 def test_a_worker_that_keeps_dying_is_given_up(store):
     line = f"{JOB} train.restarts=1 --workers 2 --name run"
-    err = start_unwatched(line, TOY_FAULT="die:0:15").wait().expect(1).err
+    err = start(line, tracked=True, TOY_FAULT="die:0:15").wait().expect(1).err
     assert "Rank 0 died" in err
     assert "train.restarts" in err
     assert len(list(folder("run").glob("attempts/*"))) == 2
@@ -80,13 +75,13 @@ def test_a_worker_that_keeps_dying_is_given_up(store):
 
 def test_a_frozen_worker_is_named_and_ended(store):
     line = f"{JOB} train.timeout=4 --workers 2 --name run"
-    assert "Rank 1 hung" in start_unwatched(line, TOY_FAULT="freeze:1:5").wait().expect(1).err
+    assert "Rank 1 hung" in start(line, tracked=True, TOY_FAULT="freeze:1:5").wait().expect(1).err
     assert not strays()
 
 
 def test_ray_s_preemption_notice_saves_and_stops(store):
     line = f"{JOB} train.steps=9999 --workers 2 --name run"
-    command = start(line, tracked=True, TOY_SLEEP=0.05)
+    command = start(line, tracked=True, TOY_SLEEP=0.05, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER=1)
     reach(command, "run", 3)
     [raylet] = [each for each in strays() if each.name() == "raylet"]
     options = dict(word.partition("=")[::2] for word in raylet.cmdline())
@@ -164,6 +159,7 @@ def test_a_stop_while_ray_starts_is_prompt_and_resumable(store):
         address = f"127.0.0.1:{other_ray.getsockname()[1]}"
         command = start_installed(f"{JOB} --workers 2 --name run", RAY_ADDRESS=address)
         command.wait_for(lambda: any(each.name() == "raylet" for each in strays()))
+        command.wait_for(folder("run").exists)
         os.kill(command.pid, signal.SIGTERM)
         assert "raytrain resume run" in command.wait().expect(143).out
         other_ray.setblocking(False)

@@ -87,7 +87,11 @@ def init() -> None:
 )
 @_force
 def docker(force: bool, **chosen: Any) -> None:
-    """A Dockerfile for the nodes, with the versions installed here."""
+    """A Dockerfile for the nodes, with the versions installed here.
+
+    \b
+    raytrain cluster init docker --extra transformers
+    """
     from raytrain.cluster import deployments
 
     _write(deployments.docker(**chosen), force)
@@ -106,7 +110,11 @@ def docker(force: bool, **chosen: Any) -> None:
 @_name
 @_force
 def kuberay(force: bool, **chosen: Any) -> None:
-    """An autoscaling cluster on Kubernetes."""
+    """An autoscaling cluster on Kubernetes.
+
+    \b
+    raytrain cluster init kuberay --image example.com/raytrain:1 --storage s3://lab/runs
+    """
     from raytrain.cluster import deployments
 
     _write(deployments.kuberay(**chosen), force)
@@ -126,7 +134,11 @@ def kuberay(force: bool, **chosen: Any) -> None:
 @_name
 @_force
 def slurm(force: bool, **chosen: Any) -> None:
-    """A batch script that saves before its time limit, and requeues."""
+    """A batch script that saves before its time limit, and requeues.
+
+    \b
+    raytrain cluster init slurm --storage /shared/runs --nodes 2
+    """
     from raytrain.cluster import deployments
 
     _write(deployments.slurm(**chosen), force)
@@ -147,7 +159,11 @@ def slurm(force: bool, **chosen: Any) -> None:
 @_name
 @_force
 def aws(force: bool, **chosen: Any) -> None:
-    """A config for Ray's cloud launcher, with spot workers."""
+    """A config for Ray's cloud launcher, with spot workers.
+
+    \b
+    raytrain cluster init aws --image example.com/raytrain:1 --storage s3://lab/runs …
+    """
     from raytrain.cluster import deployments
 
     _write(deployments.aws(**chosen), force)
@@ -160,7 +176,11 @@ def aws(force: bool, **chosen: Any) -> None:
 @_name
 @_force
 def mlflow(force: bool, **chosen: Any) -> None:
-    """An MLflow server on PostgreSQL and S3, for Docker Compose."""
+    """An MLflow server on PostgreSQL and S3, for Docker Compose.
+
+    \b
+    raytrain cluster init mlflow --artifacts s3://lab/mlflow
+    """
     from raytrain.cluster import deployments
 
     _write(deployments.mlflow(**chosen), force)

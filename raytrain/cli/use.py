@@ -14,7 +14,7 @@ import click
 
 from raytrain.cli.asking import Spelled, WithFields, is_setting, record_of, regular_file
 from raytrain.cli.new import new
-from raytrain.cli.options import settings_argument, storage_option
+from raytrain.cli.options import run_argument, settings_argument, storage_option
 from raytrain.cli.output import (
     columns,
     duration,
@@ -71,7 +71,7 @@ def _scores_text(summary: Mapping[str, Any]) -> str:
 
 
 @click.command()
-@click.argument("run")
+@run_argument
 @settings_argument
 @click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test]")
 @click.option("--data", metavar="PATH", help="Score this labelled data, and not the run's own.")
@@ -172,7 +172,7 @@ def _write(answers: Iterable[dict[str, Any]], trained: Trained, form: str, file:
 
 
 @click.command(cls=WithFields, options_metavar="[OPTIONS] [--FIELD VALUE]...")
-@click.argument("run")
+@run_argument
 @click.argument("source", metavar="[INPUT]", required=False)
 @settings_argument
 @click.option("-o", "--output", metavar="FILE", help="Write here, as its name says, like x.csv.")
@@ -225,7 +225,7 @@ def _real(name: str) -> str:
 
 
 @click.command()
-@click.argument("run")
+@run_argument
 @settings_argument
 @click.option("-o", "--output", metavar="DIR", help="The model's folder.  [default: RUN-model]")
 @click.option("--register", "name", metavar="NAME", help="Also put it in MLflow's registry.")

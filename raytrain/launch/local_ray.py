@@ -1,19 +1,15 @@
 """Several workers on this machine: a private Ray, kept in a helper process."""
 
 import json
-import socket
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
-from raytrain.launch.loopback import SETTINGS, ray_environment, scratch_folder
-from raytrain.processes import Helper
+from raytrain.launch.private_ray import TRAINING, PrivateRay
 from raytrain.runs.attempt import Pulse
-from raytrain.runs.home import home
 from raytrain.runs.logs import LOG as LOG
-from raytrain.runs.logs import Log
 
 
 def order_for(job: Job) -> dict[str, Any]:
@@ -29,36 +25,23 @@ def ending_from(stored: dict[str, Any]) -> Ending:
 
 class LocalRay(Crew):
     separate = True
-    host = "raytrain.launch.ray_host"
+    host = TRAINING
 
     def __init__(self, workers: int) -> None:
         super().__init__(workers, workers)
-        self._log: Log | None = None
-        self._helper: Helper | None = None
-        self._closed_port: socket.socket | None = None
+        self._ray: PrivateRay | None = None
 
     def start(self, job: Job) -> None:
-        if not (self._helper and self._helper.alive):
+        if not (self._ray and self._ray.helper.alive):
             self.close()
-            self._helper = self._boot(job)
-        self._helper.send(json.dumps(order_for(job) | self.extras))
-
-    def _boot(self, job: Job) -> Helper:
-        scratch = scratch_folder()
-        self._closed_port = socket.socket()
-        self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
-        environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
-        environment |= SETTINGS | {
-            "OMP_NUM_THREADS": str(job.threads),
-            "RAYTRAIN_HOME": str(home()),
-        }
-        self._log = Log(LOG, job.attempt.run)
-        return Helper(self.host, [scratch], environment, self._log.path, Path(scratch), scratch)
+            self._ray = PrivateRay.open(self.host, job.threads)
+            self._ray.log.send_to(job.attempt.run)
+        self._ray.helper.send(json.dumps(order_for(job) | self.extras))
 
     def poll(self) -> Ending | None:
-        assert self._helper
-        alive = self._helper.alive
-        if (reply := self._helper.reply()) is None:
+        assert self._ray
+        alive = self._ray.helper.alive
+        if (reply := self._ray.helper.reply()) is None:
             if alive:
                 return None
             self.close()
@@ -69,10 +52,6 @@ class LocalRay(Crew):
         return ending_from(stored)
 
     def close(self) -> None:
-        if self._helper:
-            self._helper.close()
-        if self._closed_port:
-            self._closed_port.close()
-        if self._log:
-            self._log.close()
-        self._helper = self._closed_port = self._log = None
+        if self._ray:
+            self._ray.close()
+        self._ray = None

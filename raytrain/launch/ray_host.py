@@ -1,8 +1,10 @@
 """The helper process that holds a private Ray and runs one TorchTrainer for each attempt."""
 
+import importlib
 import json
 import queue
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -71,6 +73,8 @@ def main(carry_out: Callable[[dict[str, Any], Path], dict[str, Any]] = fit) -> N
     reply = attach(orders.put, str(scratch))
     import ray
 
+    if carry_out is fit:  # TorchTrainer needs it, and starting Ray is mostly waiting
+        threading.Thread(target=importlib.import_module, args=("torch",), daemon=True).start()
     ray.init(
         address="local",
         include_dashboard=False,

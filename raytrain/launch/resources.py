@@ -22,6 +22,10 @@ class Placement:
     warnings: tuple[str, ...] = ()
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
+
+
 def cores() -> int:
     """Count the physical cores that this process may use, within a container's quota."""
     count = psutil.cpu_count(logical=False) or os.cpu_count() or 1

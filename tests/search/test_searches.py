@@ -89,7 +89,7 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
 
 def test_asha_stops_a_weak_trial_of_two_workers_and_nothing_is_left():
     line = f"{TUNE} optim.lr=grid:2e-2,1e-6 --scheduler asha --workers 2 --test-all --parallel 1"
-    summary = raytrain(line, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER=0).json
+    summary = raytrain(line).json
     assert not strays()
     strong, weak = summary["trials"]
     assert (strong["status"], strong["steps"], summary["best"]["run"]) == ("finished", 70, "s-001")

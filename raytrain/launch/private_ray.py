@@ -1,0 +1,47 @@
+"""A Ray of the command's own, in a helper process. This needs no torch, so it can start first."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from raytrain.launch.loopback import SETTINGS, ray_environment, scratch_folder
+from raytrain.processes import Helper
+from raytrain.runs.logs import LOG, Log
+from raytrain.runs.root import home
+
+TRAINING = "raytrain.launch.ray_host"
+_ready: dict[str, "PrivateRay"] = {}
+
+
+class PrivateRay:
+    def __init__(self, host: str, threads: int) -> None:
+        scratch = scratch_folder()
+        self._closed_port = socket.socket()
+        self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
+        environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
+        environment |= SETTINGS | {"OMP_NUM_THREADS": str(threads), "RAYTRAIN_HOME": str(home())}
+        # No cloud or scheduler knows this Ray, and the watcher takes seconds to start.
+        environment.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+        self.log = Log(LOG)
+        self.helper = Helper(host, [scratch], environment, self.log.path, Path(scratch), scratch)
+
+    @classmethod
+    def open(cls, host: str, threads: int) -> "PrivateRay":
+        return _ready.pop(host, None) or cls(host, threads)
+
+    def close(self) -> None:
+        self.helper.close()
+        self._closed_port.close()
+        self.log.close()
+
+
+@contextmanager
+def starting(threads: int) -> Iterator[None]:
+    """Start a Ray for training, while the command imports torch and prepares the data."""
+    _ready[TRAINING] = PrivateRay(TRAINING, threads)
+    try:
+        yield
+    finally:
+        if unused := _ready.pop(TRAINING, None):
+            unused.close()
