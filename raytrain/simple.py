@@ -6,6 +6,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from raytrain.data import labelled
 from raytrain.data.records import checked, plain
 from raytrain.data.typed import Record, as_table, read_rows
+from raytrain.engine.failures import out_of_memory
 from raytrain.engine.loading import to_device
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.task import (
@@ -35,11 +37,16 @@ from raytrain.task import (
 from raytrain.task import Field as Field
 
 FACTS = "facts.json"
+COMMA = "decimal-comma"
+"""An asset that is there if the training table had decimal commas."""
 IGNORED = -100
 """The position of an unknown value. torch's cross-entropy gives it no loss."""
+UNKNOWN = "unknown_label"
 REPORTED = 100_000
 BLANK = {"text": "text", "number": 0.0, "integer": 0, "boolean": False, "bytes": b""}
 Columns = dict[str, Any]
+_FOUND: ContextVar[list[Tensor] | None] = ContextVar("positions", default=None)
+"""While an evaluation asks for losses: what `positions` has returned."""
 
 
 def positions(
@@ -47,7 +54,16 @@ def positions(
 ) -> Tensor:
     """Return where each value is among the known ones, or IGNORED."""
     places = {value: place for place, value in enumerate(known)}
-    return torch.tensor([places.get(each, IGNORED) for each in plain(values)], device=device).long()
+    found = torch.tensor(
+        [places.get(each, IGNORED) for each in plain(values)], device=device
+    ).long()
+    if (seen := _FOUND.get()) is not None:
+        seen.append(found)
+    return found
+
+
+def _usual_mark(assets: Assets) -> Literal["comma"] | None:
+    return "comma" if COMMA in assets else None
 
 
 def _array(column: pa.ChunkedArray) -> Any:
@@ -100,12 +116,18 @@ class Rows(Dataset):
 
 
 class Answering(Predictor[Record]):
-    def __init__(self, task: TableTask, model: nn.Module, device: torch.device) -> None:
+    def __init__(
+        self, task: TableTask, model: nn.Module, device: torch.device, assets: Assets
+    ) -> None:
+        self.usual = _usual_mark(assets)
         self.task, self.model, self.device, self.takes = task, model, device, task.inputs
         self.chunk = task.config.train.eval_batch_size or task.config.train.batch_size
 
     def read(self, path: Path) -> Iterator[Record | BadInput]:
-        return read_rows(path, self.takes, *labelled.reading(self.task.config.data))
+        reading = labelled.reading(self.task.config.data)
+        return read_rows(
+            path, self.takes, *reading, self.usual, [Path.cwd()]
+        )  # a pipe has no folder
 
     def parse(self, request: Mapping[str, Any]) -> Record:
         return checked(self.takes, request)
@@ -117,12 +139,14 @@ class Answering(Predictor[Record]):
         task, precision = self.task, self.task.config.train.precision
         try:
             batch = task.encode(_batch(as_table(inputs, self.takes), self.takes, precision), None)
-        except (UsageError, ValueError, OSError) as error:
+            batch = to_device(batch, self.device, precision)
+            columns = task.answers(task.forward(self.model, batch), batch)
+        except (UsageError, ValueError, OSError, RuntimeError, IndexError) as error:
+            if out_of_memory(error):
+                raise
             if len(inputs) == 1:
                 return [{"error": str(error) or type(error).__name__}]
             return [answer for each in inputs for answer in self.answer([each])]
-        batch = to_device(batch, self.device, precision)
-        columns = task.answers(task.forward(self.model, batch), batch)
         rows = zip(*(map(plain, plain(column)) for column in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
@@ -187,7 +211,7 @@ class TableTask(Task[Any, Rows, nn.Module]):
     def example(self) -> Mapping[str, Any]:
         """Return inputs for an export's example: the sample's first, or else blanks."""
         try:
-            row = next(iter(self.sample(np.random.default_rng(0))))
+            row = checked(self.inputs, next(iter(self.sample(np.random.default_rng(0)))))
         except UsageError:
             if any(each.kind == "bytes" and each.required for each in self.inputs):
                 raise UsageError(
@@ -226,7 +250,7 @@ class TableTask(Task[Any, Rows, nn.Module]):
             fingerprint=found.fingerprint,
             examples=found.examples,
             metrics={**self.metrics, "loss": "min"},
-            assets={FACTS: stored.encode()},
+            assets={FACTS: stored.encode(), **({COMMA: b","} if found.comma else {})},
             skipped=found.skipped,
             synthetic=data.path is None,
             notes=found.notes,
@@ -236,7 +260,7 @@ class TableTask(Task[Any, Rows, nn.Module]):
     def prepare_new(
         self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
     ) -> NewData:
-        return labelled.new(path, split, self.config.data, self.fields, cache)
+        return labelled.new(path, split, self.config.data, self.fields, cache, _usual_mark(assets))
 
     def open(self, folder: Path, split: str) -> Rows:
         return Rows(self, folder / f"{split}.arrow")
@@ -259,17 +283,30 @@ class TableTask(Task[Any, Rows, nn.Module]):
 
     def predict(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         outputs = self.forward(model, batch)
-        return {**self.answers(outputs, batch), "loss": self._each(outputs, batch)}
+        token = _FOUND.set(seen := [])
+        try:
+            losses = self._each(outputs, batch)
+        finally:
+            _FOUND.reset(token)
+        unknown = torch.zeros_like(losses, dtype=torch.bool)
+        for found in (each for each in seen if each.shape == losses.shape):
+            unknown |= (found.to(losses.device) == IGNORED) & (losses == 0)
+        return {**self.answers(outputs, batch), "loss": losses, UNKNOWN: unknown}
 
     def score(self, data: Rows, predictions: pa.Table) -> Mapping[str, float]:
         answers = _arrays(predictions)
         scores = self.measure(answers, self._columns(data.table.slice(0, len(predictions))))
         if missing := [name for name in self.metrics if name not in (*scores, "loss")]:
             raise RaytrainError(f"`metrics` names {missing[0]!r}, which `measure` did not return.")
-        return {**scores, "loss": answers["loss"].mean()}
+        if (unknown := answers[UNKNOWN]).all():
+            raise UsageError(
+                "None of the labels that are to be scored occurs in the training data."
+            )
+        share = {UNKNOWN: unknown.mean()} if unknown.any() else {}
+        return {**scores, "loss": answers["loss"][~unknown].mean(), **share}
 
     def report(self, data: Rows, predictions: pa.Table) -> Mapping[str, pa.Table]:
-        predictions = predictions.slice(0, REPORTED)
+        predictions = predictions.slice(0, REPORTED).drop_columns(UNKNOWN)
         table = {
             f"true_{each.name}" if each.name in predictions.column_names else each.name: column
             for each in self.fields
@@ -281,4 +318,4 @@ class TableTask(Task[Any, Rows, nn.Module]):
 
     def predictor(self, model: nn.Module, assets: Assets) -> Answering:
         tensors = [*model.parameters(), *model.buffers(), torch.zeros(0)]
-        return Answering(self, model, tensors[0].device)
+        return Answering(self, model, tensors[0].device, assets)

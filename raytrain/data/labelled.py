@@ -14,11 +14,11 @@ from raytrain.config import Config, DataConfig, Encoding, setting
 from raytrain.data import cache, numbers
 from raytrain.data.records import checked, with_files
 from raytrain.data.splits import complete_splits, pick_split
-from raytrain.data.typed import Record, find_tables, media_files, read_rows, write_arrow
+from raytrain.data.typed import Record, find_tables, mark_of, media_files, read_rows, write_arrow
 from raytrain.errors import UsageError, listing
 from raytrain.task import BadInput, Field, NewData
 
-VERSION = 1
+VERSION = 2
 SUMMARY = "summary.json"
 MAX_SAMPLE = 10_000_000
 Splits = Mapping[str, Sequence[Record]]
@@ -52,10 +52,15 @@ class Summary:
     skipped: int
     notes: list[str]
     warnings: list[str]
+    comma: bool = False
+    """Whether the training table has decimal commas."""
 
 
 def _from_files(
-    files: Mapping[str, Path], fields: Sequence[Field], data: TableData
+    files: Mapping[str, Path],
+    fields: Sequence[Field],
+    data: TableData,
+    usual: numbers.Mark | None = None,
 ) -> tuple[Read, object]:
     """Return the reading, and a key that changes with the tables and the media that they name."""
 
@@ -64,7 +69,7 @@ def _from_files(
         splits: dict[str, list[Record]] = {}
         problems: list[str] = []
         for split, file in files.items():
-            rows = list(read_rows(file, fields, *reading(data)))
+            rows = list(read_rows(file, fields, *reading(data), usual))
             splits[split] = [row for row in rows if not isinstance(row, BadInput)]
             problems += [f"{file}, {row.reason}" for row in rows if isinstance(row, BadInput)]
             if not splits[split]:
@@ -78,7 +83,7 @@ def _from_files(
 
     media = any(each.kind == "bytes" for each in fields)
     named = media_files(row for rows in read()[0].values() for row in rows) if media else []
-    return read, (list(files), cache.stamps([*files.values(), *named]))
+    return read, (list(files), usual, cache.stamps([*files.values(), *named]))
 
 
 def _content(row: Record, fields: Sequence[Field]) -> str:
@@ -103,7 +108,12 @@ def _from_sample(
 
 
 def _store(
-    splits: Splits, fields: Sequence[Field], problems: list[str], notes: list[str], folder: Path
+    splits: Splits,
+    fields: Sequence[Field],
+    problems: list[str],
+    notes: list[str],
+    folder: Path,
+    comma: bool = False,
 ) -> None:
     for split, rows in splits.items():
         if rows:
@@ -111,7 +121,7 @@ def _store(
     contents = {split: [_content(row, fields) for row in rows] for split, rows in splits.items()}
     sizes = {split: len(rows) for split, rows in splits.items()}
     warnings = [f"Skipped {len(problems):,} rows:{listing(problems, 5)}"] if problems else []
-    summary = Summary(cache.digest(contents), sizes, len(problems), notes, warnings)
+    summary = Summary(cache.digest(contents), sizes, len(problems), notes, warnings, comma)
     (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
 
 
@@ -148,13 +158,24 @@ def training(
         named = {split: [(_content(r, inputs), r) for r in rows] for split, rows in given.items()}
         splits, held = complete_splits(named, lambda pair: pair[0], data, "distinct inputs")
         rows = {split: [row for _, row in pairs] for split, pairs in splits.items()}
-        _store(rows, fields, problems, [f"Data: {origin}.", *held], folder)
+        found = (
+            data.path and data.decimal == "auto" and mark_of(files["train"], fields, data.encoding)
+        )
+        _store(rows, fields, problems, [f"Data: {origin}.", *held], folder, found == "comma")
 
     return _entry(root, (key, inputs, targets), data, build)
 
 
-def new(path: Path, split: str, data: TableData, fields: Sequence[Field], root: Path) -> NewData:
-    read, key = _from_files({"test": pick_split(find_tables(path), split, path)}, fields, data)
+def new(
+    path: Path,
+    split: str,
+    data: TableData,
+    fields: Sequence[Field],
+    root: Path,
+    usual: numbers.Mark | None = None,
+) -> NewData:
+    file = pick_split(find_tables(path), split, path)
+    read, key = _from_files({"test": file}, fields, data, usual)
 
     def build(folder: Path) -> None:
         splits, problems = read()

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,16 +59,18 @@ def _integer(value: Any, mark: numbers.Mark) -> int | None:
 
 
 def _one(field: Field, value: Any, mark: numbers.Mark) -> Any:
-    value, typed = plain(value), None
+    value = plain(value)
+    typed: Any = None
     if field.kind == "bytes":
         typed = bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
     elif value is not None and not isinstance(value, list | tuple | dict):
-        typed = {
+        readers: dict[str, Callable[[], Any]] = {
             "text": lambda: as_text(value),
             "number": lambda: _number(value, mark),
             "integer": lambda: _integer(value, mark),
             "boolean": lambda: _TRUTH.get(as_text(value).lower()),
-        }[field.kind]()
+        }
+        typed = readers[field.kind]()
     if typed is None:
         raise UsageError(f"{field.name} is {quote(value)}, not {_EXPECTED[field.kind]}.")
     limit, unit = (MAX_MEDIA, "bytes") if field.kind == "bytes" else (MAX_LINE, "characters")

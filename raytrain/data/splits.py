@@ -40,14 +40,21 @@ def files_by_split(paths: Iterable[Path]) -> dict[str, Path]:
     return files
 
 
+def _is_train(path: Path) -> bool:
+    return split_of(path) == "train"
+
+
 def pick_split(found: Mapping[str, T], split: str, path: Path) -> T:
     """Return the part of some new data that is to be scored: its only one, or else this split."""
+    if [*found] == ["train"] != [split] and path.is_dir() and any(map(_is_train, path.iterdir())):
+        raise UsageError(
+            f"Only training data is recognised in {path}. Name the file that is to be scored, or "
+            "give --split train."
+        )
     if len(found) == 1:
         return next(iter(found.values()))
     if split not in found:
-        raise UsageError(
-            f"{path} has no {split} split. Choose {' or '.join(found)} with --split."
-        )
+        raise UsageError(f"{path} has no {split} split. Choose {' or '.join(found)} with --split.")
     return found[split]
 
 

@@ -260,6 +260,9 @@ def _delimited(lines: list[str], path: Path, expected: Collection[str], lenient:
             and column_name(cells[0]) == names[0]
             and ([column_name(cell) for cell in cells] == names)
         )
+        if lenient:  # a row that is dropped would shift all later answers, so these need more
+            comment = comment and bool(re.match(r"#+(\s|$)", cells[0]))
+            repeated_header = repeated_header and len(names) > 1
         if not filled or comment or repeated_header:
             continue
         row = Row(f"line {number}", {n: cell for n, cell in zip(names, cells, strict=False) if n})

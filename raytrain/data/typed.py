@@ -11,7 +11,7 @@ import pyarrow as pa
 from raytrain.data import numbers
 from raytrain.data.records import absent, arrow_schema, checked, members, with_files
 from raytrain.data.splits import SPLITS, files_by_split
-from raytrain.data.tables import Row, as_text, column_name, is_table, read_table
+from raytrain.data.tables import Row, Table, as_text, column_name, is_table, read_table
 from raytrain.errors import UsageError, listing
 from raytrain.task import BadInput, Field
 
@@ -41,7 +41,14 @@ def find_tables(path: Path) -> dict[str, Path]:
     return {split: named[split] for split in SPLITS if split in named}
 
 
-def _record(row: Row, fields: Sequence[Field], folder: Path, mark: numbers.Mark) -> Record:
+def _locate(name: str, folders: Sequence[Path]) -> Path:
+    places = [folder / name for folder in folders]
+    return next(filter(os.path.isfile, places), places[0])
+
+
+def _record(
+    row: Row, fields: Sequence[Field], folders: Sequence[Path], mark: numbers.Mark
+) -> Record:
     if row.fault:
         raise UsageError(row.fault)
     cells = {each.name: row.cells.get(column_name(each.name)) for each in fields}
@@ -50,25 +57,45 @@ def _record(row: Row, fields: Sequence[Field], folder: Path, mark: numbers.Mark)
         if not absent(cell := cells[field.name]):
             found = members(field, cell) if field.many else [cell]
             if all(isinstance(each, str) for each in found):
-                paths = [folder / as_text(each).replace("\\", "/") for each in found]
+                paths = [_locate(as_text(each).replace("\\", "/"), folders) for each in found]
                 if gone := [each for each in paths if not os.path.isfile(each)]:
                     raise UsageError(f"there is no file {gone[0]}.")
                 files[field.name] = paths if field.many else paths[0]
     return checked([each for each in fields if each.name not in files], cells, mark) | files
 
 
+def _table(path: Path, fields: Sequence[Field], encoding: str | None) -> Table:
+    return read_table(path, [column_name(each.name) for each in fields], encoding, lenient=True)
+
+
+def _mark(table: Table, fields: Sequence[Field], usual: numbers.Mark | None) -> numbers.Mark:
+    numeric = [each for each in fields if each.kind in ("number", "integer") and not each.many]
+    return numbers.mark_in(table, [column_name(each.name) for each in numeric], usual) or "point"
+
+
+def mark_of(path: Path, fields: Sequence[Field], encoding: str | None) -> numbers.Mark:
+    return _mark(_table(path, fields, encoding), fields, None)
+
+
 def read_rows(
-    path: Path, fields: Sequence[Field], encoding: str | None, mark: numbers.Mark | None
+    path: Path,
+    fields: Sequence[Field],
+    encoding: str | None,
+    mark: numbers.Mark | None,
+    usual: numbers.Mark | None = None,
+    also: Sequence[Path] = (),
 ) -> Iterator[Record | BadInput]:
-    """Yield a table's rows. Media are named by paths from its folder, or are bytes in Parquet."""
-    table = read_table(path, [column_name(each.name) for each in fields], encoding, lenient=True)
+    """Yield a table's rows. Media are named by paths from its folder, or are bytes in Parquet.
+
+    `usual` is the mark of a table that does not show its own, and `also` more folders for media.
+    """
+    table = _table(path, fields, encoding)
     for field in (each for each in fields if each.required):
         table.require(column_name(field.name))
-    numeric = [each for each in fields if each.kind in ("number", "integer") and not each.many]
-    mark = mark or numbers.mark_in(table, [column_name(each.name) for each in numeric]) or "point"
+    mark = mark or _mark(table, fields, usual)
     for row in table.rows:
         try:
-            yield _record(row, fields, path.parent, mark)
+            yield _record(row, fields, [path.parent, *also], mark)
         except UsageError as error:
             yield BadInput(f"{row.place}: {error}")
 

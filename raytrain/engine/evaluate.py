@@ -14,7 +14,7 @@ from raytrain.engine.group import Group
 from raytrain.engine.loading import ahead, autocast, to_device
 from raytrain.engine.plan import derive_seed
 from raytrain.engine.saved import Saved
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, UsageError
 from raytrain.task import AnyTask, Dataset, OnProgress
 
 
@@ -71,6 +71,8 @@ def predict_portion(
     saved: Saved, portion: Portion, group: Group, progress: OnProgress = lambda *_: None
 ) -> tuple[Dataset, pa.Table | None]:
     """Like `predict_split`, outside training. Also returns the split."""
+    if not portion.folder.exists():
+        raise UsageError(f"Rank {group.rank} lacks {portion.folder}. All need one RAYTRAIN_HOME.")
     data = saved.task.open(portion.folder, portion.split)
 
     def tell() -> bool:

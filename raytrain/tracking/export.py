@@ -1,5 +1,6 @@
 """Writing a run's model as a self-contained MLflow model, and registering it."""
 
+import json
 import logging
 import os
 import re
@@ -24,6 +25,8 @@ from raytrain.tracking import bundle, sync
 from raytrain.tracking.store import QUIET, connect, full_uri, redact
 from raytrain.tracking.writer import brief
 
+ENTRIES = "entries.json"
+"""Lists what the export wrote, since its folder may hold a user's own files too."""
 TYPES = {
     "text": "string",
     "number": "double",
@@ -65,7 +68,10 @@ def _trial(folder: Path) -> tuple[Trained, dict[str, Any], list[Field]]:
     example = dict(trained.predictor.example())
     [answer] = trained.answer([trained.request(example)])
     if "error" in answer:
-        raise RaytrainError(f"The model does not answer its task's example: {answer['error']}")
+        raise RaytrainError(
+            f"The model does not answer its task's example: {answer['error']}\n"
+            "Give the task an `example` that returns one real input."
+        )
     fields = {each.name: each for each in (*trained.predictor.gives, *NOTES)}
     found = [each for each in fields_of([answer]) if each.name not in fields]
     return trained, example, [each._replace(required=False) for each in (*found, *fields.values())]
@@ -74,6 +80,8 @@ def _trial(folder: Path) -> tuple[Trained, dict[str, Any], list[Field]]:
 def _move_in(new: Path, target: Path, scratch: Path) -> None:
     """Entry by entry, which spares a user's own files, a mount point and the current folder."""
     entries = [*new.glob("code/*"), *new.glob("data/*"), *filter(Path.is_file, new.iterdir())]
+    names = [entry.relative_to(new).as_posix() for entry in entries]
+    (new / IN_EXPORT / ENTRIES).write_text(json.dumps(sorted(names)))
     for number, entry in enumerate(sorted(entries, key=lambda each: each.name == "MLmodel")):
         (place := target / entry.relative_to(new)).parent.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(place):
@@ -155,6 +163,18 @@ def register(run: Run, folder: Path, name: str) -> str:
         ) from error
 
 
+@contextmanager
+def _own_entries(folder: Path) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as copy:
+        for name in json.loads((folder / IN_EXPORT / ENTRIES).read_bytes()):
+            (target := Path(copy, name)).parent.mkdir(exist_ok=True)
+            if (folder / name).is_dir():
+                shutil.copytree(folder / name, target, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(folder / name, target)
+        yield copy
+
+
 def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> str:
     from mlflow.exceptions import MlflowException
 
@@ -162,7 +182,8 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     logged = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id)
     model = logged.model_id
     try:
-        client.log_model_artifacts(model, str(folder))
+        with _own_entries(folder) as copy:
+            client.log_model_artifacts(model, copy)
     except BaseException:
         client.finalize_logged_model(model, "FAILED")
         raise

@@ -14,6 +14,9 @@ from .vocabulary import Marks, Vocabulary
 T5_PREFIX = "translate {source} to {target}:"
 
 
+VERSION = 2
+
+
 def resolve_name(name: str) -> str:
     """Return a folder's full path, or a hub name as it is, unless it is a slip for one of ours."""
     name = hub.locate("model.name", name)
@@ -46,7 +49,7 @@ def fetch(name: str, root: Path, progress: OnProgress) -> Path:
         model.config.save_pretrained(folder / "assets")
         hub.save_tokenizer(tokenizer, folder / "assets")
 
-    return cache.entry(root, "translation-pretrained", hub.cache_key(name), build)
+    return cache.entry(root, "translation-pretrained", (VERSION, hub.cache_key(name)), build)
 
 
 def assets_of(entry: Path) -> Assets:
