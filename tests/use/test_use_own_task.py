@@ -15,6 +15,7 @@ from raytrain.engine.inference import Trained
 from raytrain.engine.preparing import prepare
 from raytrain.errors import UsageError
 from raytrain.runs import home
+from raytrain.simple import COMMA
 from raytrain.testing import Case, Promises
 from raytrain.testing.commands import Commands
 from raytrain.tracking.export import export
@@ -133,7 +134,8 @@ def test_a_table_is_the_same_however_it_was_saved():
     write_example('"{rent}"; {district} ;{area}\r\n')
     text = Path("flats.csv").read_text().replace(".", ",").replace("area", "Area")
     Path("flats.csv").write_text(f"Our flats\n{text};;\n", "utf-16")
-    assert (prepared().fingerprint, prepared().assets) == (clean.fingerprint, clean.assets)
+    assert prepared().fingerprint == clean.fingerprint
+    assert prepared().assets == {**clean.assets, COMMA: b","}
 
     Path("flats.csv").write_text(f"{text}1;harbour;large\n;suburb;3\n")
     with pytest.raises(UsageError, match=r"(?s)line 202: area is 'large'.*203: rent is missing"):
