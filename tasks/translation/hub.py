@@ -12,8 +12,6 @@ from .languages import english_name
 from .vocabulary import Marks, Vocabulary
 
 T5_PREFIX = "translate {source} to {target}:"
-
-
 VERSION = 2
 
 

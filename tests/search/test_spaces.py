@@ -211,7 +211,7 @@ def test_optuna_closes_in_on_each_cell_s_own_best_and_avoids_failures():
 
 
 def test_concurrency_follows_the_resources(monkeypatch):
-    for module in ("tuning", "vetting"):
+    for module in ("tuning", "resources"):
         monkeypatch.setattr(f"raytrain.launch.{module}.cores", lambda: 4)
     assert [at_once(vet("", workers=n), "cpu", 0) for n in (1, 2, 3, 8)] == [4, 2, 1, 1]
     assert at_once(vet("train.threads=2"), "cpu", 0) == 2
