@@ -16,7 +16,14 @@ LAP = 10
 """Steps between two points of a curve, which is raytrain's default."""
 
 
-def step(bench: Bench, task: str, steps: int, ray: bool) -> Comparison:
+def step(bench: Bench, task: str, steps: int, ray: bool, repeats: int = 1) -> Comparison:
+    """The sides take turns, since the machine's own speed drifts. Each has its median."""
+    turns = [_step(bench, task, steps, ray) for _ in range(bench.size(repeats, 1))]
+    peers = [each.peer for each in turns if each.peer]
+    return Comparison(_median(peers), _median([each.raytrain for each in turns]), turns[0].quality)
+
+
+def _step(bench: Bench, task: str, steps: int, ray: bool) -> Comparison:
     """The mean step after the first two laps, on two workers."""
     steps, first = bench.size(steps, 2 * LAP), bench.size(2 * LAP, LAP)
     job = ["task=vqa"]

@@ -27,8 +27,8 @@ def _epoch(name: str, epochs: int, faster: float, more: str = "") -> Row:
     return Row(f"{name}, an epoch with validation", "RecBole", compare, faster)
 
 
-def _step(name: str, steps: int, ray: bool = True) -> Row:
-    compare = partial(overheads.step, task=name.lower(), steps=steps, ray=ray)
+def _step(name: str, steps: int, ray: bool = True, repeats: int = 1) -> Row:
+    compare = partial(overheads.step, task=name.lower(), steps=steps, ray=ray, repeats=repeats)
     work = f"A step of the {name} model{'' if ray else ', without Ray'}"
     return Row(work, "bare DDP", compare, at_most=1.05)
 
@@ -48,11 +48,11 @@ ROWS = {
     "transformer": Row("Transformer", "Joey NMT", translation.training, 4, unit="tokens/s"),
     "beam": Row("Beam 5, 1,000 sentences", "Joey NMT", translation.beam, 5),
     "clips": Row("Loading an epoch of MSVD", "decoding each", video.loading, 10),
-    "vqa-step": _step("VQA", 80),
-    "vqa-step-torchrun": _step("VQA", 80, ray=False),
+    "vqa-step": _step("VQA", 80, repeats=3),
+    "vqa-step-torchrun": _step("VQA", 80, ray=False, repeats=3),
     "translation-step": _step("translation", 80),
     "start-1": _start(1, 3, "torchrun", 1.3),
-    "start-2": _start(2, 1, "TorchTrainer", 0.7),
+    "start-2": _start(2, 3, "TorchTrainer", 0.7),
     "help": Row("`raytrain --help`", "", overheads.help_text, at_most=0.3),
 }
 

@@ -1,7 +1,9 @@
 """What Ray Train's actors import. Its controller loads this too, so torch is imported late."""
 
+import importlib
 import os
 import socket
+import threading
 import traceback
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,8 +21,21 @@ if TYPE_CHECKING:
     from raytrain.engine.worker import Seat
 
 
+_importing = threading.Thread(
+    target=importlib.import_module, args=("raytrain.engine.worker",), daemon=True
+)
+
+
+def _import_ahead() -> None:
+    """Load torch while Ray Train starts the rest of its actors."""
+    _importing.start()
+
+
 class _OwnGroup(Backend):
     share_cuda_visible_devices = True  # NCCL needs to see the other GPUs of the machine
+
+    def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
+        worker_group.execute(_import_ahead)
 
 
 @dataclass
@@ -43,6 +58,7 @@ class RankFailedError(Exception):
 
 def train_rank(order: dict[str, Any]) -> dict[str, Any]:
     rank = ray.train.get_context().get_world_rank()
+    _importing.join()
     try:
         pulse = _work(order, rank)
     except Exception:  # noqa: BLE001 (untold, it would pass for a death, and be retried)
@@ -105,6 +121,7 @@ def _work(order: dict[str, Any], rank: int) -> dict[str, Any]:
 
 
 def measure_rank(order: dict[str, Any]) -> dict[str, Any] | None:
+    _importing.join()
     from raytrain.engine.bandwidth import measure
 
     rank = ray.train.get_context().get_world_rank()
