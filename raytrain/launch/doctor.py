@@ -56,7 +56,7 @@ def _nodes(crew: Cluster, task: AnyTask | None) -> Iterator[Check]:
     nodes, failed = crew.capacity.nodes, {kind for kind, _ in found}
     if "nodes" in failed:
         return
-    every = f"on {'all ' * (len(nodes) > 1)}{count(len(nodes), 'node')}"
+    every = "on every node"
     passed = {
         "versions": f"{_versions(nodes[0].found['versions'])} {every}",
         "storage": f"{root.storage()} can be written {every}",
