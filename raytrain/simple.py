@@ -283,7 +283,7 @@ class TableTask(Task[Any, Rows, nn.Module]):
 
     def predict(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         outputs = self.forward(model, batch)
-        token = _FOUND.set(seen := [])
+        token = _FOUND.set(seen := list[Tensor]())
         try:
             losses = self._each(outputs, batch)
         finally:
