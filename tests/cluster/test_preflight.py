@@ -2,17 +2,19 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from harness import raytrain, refused
 
 from raytrain.cli.parcel import Parcel, services
+from raytrain.cli.remote import _Remote
 from raytrain.config import TrainConfig
 from raytrain.engine.stragglers import Spent, Stragglers
 from raytrain.errors import UsageError
 from raytrain.launch import frames, probe
 from raytrain.launch.diagnosis import judge
-from raytrain.launch.jobs import full_address
+from raytrain.launch.jobs import RemoteJob, full_address
 from raytrain.launch.local_ray import ending_from
 from raytrain.launch.preflight import Capacity, Node, autoscaling_limits, problems
 from raytrain.launch.staging import staged
@@ -143,6 +145,13 @@ def test_the_package_and_the_named_files_travel_and_no_secret(monkeypatch, capsy
     assert services(warn=True)["MLFLOW_TRACKING_URI"] == "postgresql://db/mlflow"
     assert "hush" not in str(services(warn=False))
     assert "credentials in MLFLOW_TRACKING_URI stay" in capsys.readouterr().err
+
+
+def test_the_start_of_a_name_selects_no_job():
+    known = [RemoteJob(name, name, "toy", "/other", 0, False, "") for name in ("first-b", "sweep")]
+    asking = SimpleNamespace(known=known, storage="")
+    found = [_Remote.job_of(asking, name) for name in ("first", "first-b", "sweep-002")]
+    assert found == [None, *known]
 
 
 def test_a_frame_is_found_after_other_output_on_its_line():

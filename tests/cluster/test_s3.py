@@ -18,6 +18,7 @@ from servers import KEYS, MAKE_BUCKET, SEAWEED, seaweed
 import raytrain as api
 from raytrain import s3
 from raytrain.errors import UsageError
+from raytrain.launch.loopback import ray_environment
 from raytrain.runs import segments
 from raytrain.runs.bucket import folder_at
 from raytrain.runs.checkpoints import checkpoints
@@ -188,6 +189,20 @@ def test_data_in_s3_is_fetched_once_and_again_when_it_changes(url, home):
     assert "cache/s3-" not in out
     write(31)
     assert plan(f"{url}/data/")["examples"]["train"] > there["examples"]["train"]
+
+
+def test_a_private_ray_reaches_s3_with_the_user_s_profile(url, tmp_path, monkeypatch):
+    folder_at(s3.parse(url)).write("file", b"there")
+    (tmp_path / ".aws").mkdir()
+    lines = [f"{name.lower()} = {value}" for name, value in KEYS.items()]
+    (tmp_path / ".aws/credentials").write_text("\n".join(["[default]", *lines]))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in KEYS:
+        monkeypatch.delenv(name)
+    code = "import sys; from raytrain import s3; print(len(s3.entries(s3.parse(sys.argv[1]))))"
+    environment = ray_environment(tmp_path / "work", 1)
+    done = subprocess.run([sys.executable, "-c", code, url], env=environment, capture_output=True)
+    assert done.stdout == b"1\n", done.stderr
 
 
 def test_trouble_with_s3_is_named_and_no_key_is_shown(url):
