@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from raytrain.engine.inference import Trained
     from raytrain.launch.crew import Crew
     from raytrain.launch.diagnosis import Verdict
-    from raytrain.launch.driver import Blueprint, Workers
+    from raytrain.launch.driver import Blueprint, Labels, Workers
     from raytrain.launch.supervisor import View
 
 File: TypeAlias = "str | os.PathLike[str]"
@@ -86,7 +86,7 @@ class Run:
         """Return the best model, or a search's winner's, with settings such as `predict.beam`."""
         from raytrain.engine.inference import Trained
 
-        return Model(Trained(ranking.standing_for(self._stored), _dotted(settings)))
+        return Model(Trained(self._stored, _dotted(settings)))
 
 
 class RunFailedError(RaytrainError):
@@ -144,6 +144,12 @@ def _files(config: File | Sequence[File]) -> dict[str, Any]:
 
 def _given(task: File | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:
     return _dotted({**(settings or {}), **({"task": task} if task else {})})
+
+
+def _labels(name: str | None, experiment: str | None, tags: Mapping[str, str] | None) -> Labels:
+    from raytrain.launch.driver import Labels
+
+    return Labels(name, experiment, {str(key): str(value) for key, value in (tags or {}).items()})
 
 
 def _whole(name: str, *numbers: object) -> None:
@@ -220,7 +226,7 @@ def submit(
         from raytrain import registry
         from raytrain.launch import driver
 
-        labels = driver.Labels(name, experiment, {str(k): str(v) for k, v in (tags or {}).items()})
+        labels = _labels(name, experiment, tags)
         _correct_record(watch.view)
         blueprint = driver.check_new(registry.configure(given), labels, crew, watch.view)
         ended = driver.submit(blueprint, labels, crew, watch.view, watch.started)
@@ -265,12 +271,12 @@ def tune(
     request = gather(
         _files(config), None if space is None else os.fspath(space), _given(task, settings)
     )
-    from raytrain.launch import driver, torchrun, tuning, vetting
+    from raytrain.launch import torchrun, tuning, vetting
 
     if torchrun.detected():
         raise UsageError("A search starts its own workers. Run it without torchrun.")
     _correct_record(watch.view)
-    labels = driver.Labels(name, experiment, {str(k): str(v) for k, v in (tags or {}).items()})
+    labels = _labels(name, experiment, tags)
     options = vetting.Options(
         search, scheduler, trials, seconds, seeds, interval, parallel, test_all
     )
@@ -298,7 +304,7 @@ def _plan(
 
     with _crew(workers) as crew:
         _correct_record(view)
-        return driver.check_new(registry.configure(given), driver.Labels(*labels), crew, view)
+        return driver.check_new(registry.configure(given), _labels(*labels), crew, view)
 
 
 def _resume(

@@ -10,6 +10,7 @@ from raytrain import registry, s3
 from raytrain.cli.output import echo
 from raytrain.cli.relay import CODE, FILES, ORDER
 from raytrain.data.text import read_text
+from raytrain.launch.preflight import AUTOSCALE
 from raytrain.resolve import MAX_BYTES, parse_overrides, parse_yaml
 from raytrain.search.request import FIRST
 from raytrain.search.space import separate
@@ -17,7 +18,7 @@ from raytrain.tracking.store import named_uri, redact
 
 SERVICES = (
     *("MLFLOW_TRACKING_URI", "MLFLOW_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
-    *("AWS_REGION", "AWS_DEFAULT_REGION", "RAYTRAIN_AUTOSCALE_TO"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", AUTOSCALE),
 )
 """Ray shows a job's environment on its dashboard and in command lines, so keys stay behind."""
 

@@ -24,6 +24,7 @@ from raytrain import memory
 from raytrain.engine.evaluate import Portion, predict_portion
 from raytrain.engine.group import Group
 from raytrain.engine.inference import Trained
+from raytrain.engine.job import PREPARING
 from raytrain.engine.saved import Saved
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch import torchrun
@@ -32,8 +33,6 @@ from raytrain.launch.resources import Placement, place
 from raytrain.processes import Helper, attach
 from raytrain.runs.attempt import Pulse
 
-PATIENT = timedelta(days=7)
-"""Rank 0 may be preparing data, or waiting for whoever reads its output."""
 READY = "ready"
 
 
@@ -77,7 +76,7 @@ class Team:
         self._scratch: Path | None = None
         self._group = Group(0, 1, torch.device("cpu"), Pulse(0, os.getpid()))
         if self._torchrun and self.size > 1:
-            self._group = _join(self._torchrun.store, self.rank, self.size, PATIENT)
+            self._group = _join(self._torchrun.store, self.rank, self.size, PREPARING)
 
     def follow(self) -> int:
         """Work for rank 0, in silence. Returns the exit status."""
@@ -100,7 +99,7 @@ class Team:
         self.warnings = tuple(each.replace("training", "result") for each in placement.warnings)
         if self.size > 1:
             if not self._torchrun:
-                self._recruit(timedelta(seconds=train.timeout) or PATIENT)
+                self._recruit(timedelta(seconds=train.timeout) or PREPARING)
             self._group.share((placement, portion))
             saved.send(self._group)
         return _settle(self._group, placement, 0)
@@ -165,7 +164,7 @@ def main() -> None:
     scratch, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     reply = attach(lambda line: None, scratch)
     reply(READY)
-    group = _join(dist.FileStore(f"{scratch}/store", size), rank, size, PATIENT)
+    group = _join(dist.FileStore(f"{scratch}/store", size), rank, size, PREPARING)
     try:
         _follow(group, rank)
     except Exception as error:  # noqa: BLE001 (the process boundary: rank 0 reports it)
