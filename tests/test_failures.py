@@ -33,8 +33,15 @@ JOB = "submit task=toy train.steps=40 checkpoint.every=5 train.eval_every=10"
 
 
 def crash(name, step=28, line=JOB):
+    """Kill a run once its last save is wholly over, the pruning of older ones included."""
     command = start(f"{line} --name {name}", TOY_FAULT=f"hang:0:{step}")
-    command.wait_for(lambda: saved_steps(name)[-1:] == [step // 5 * 5] and step - 1 in curve(name))
+
+    def settled():
+        saved = saved_steps(name)
+        pruned = len(saved) == 3 and not list(folder(name).glob("checkpoints/.partial-*"))
+        return saved[-1:] == [step // 5 * 5] and pruned and step - 1 in curve(name)
+
+    command.wait_for(settled)
     os.kill(command.pid, signal.SIGKILL)
     command.wait()
 
@@ -79,7 +86,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(damage, file):
 @pytest.mark.parametrize("removed", [False, True])
 def test_no_whole_checkpoint_is_an_error_and_never_a_fresh_start(removed):
     crash("run")
-    for each in folder("run").glob("checkpoints/*"):
+    for each in folder("run").glob("checkpoints/step-*"):
         shutil.rmtree(each) if removed else truncate(each / "model.safetensors")
     before = records("run")
     err = raytrain("resume run", status=1).err
