@@ -13,7 +13,7 @@ from raytrain.cli import reference
 from raytrain.cli.main import cli
 from raytrain.config import fields
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
