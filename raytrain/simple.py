@@ -124,10 +124,9 @@ class Answering(Predictor[Record]):
         self.chunk = task.config.train.eval_batch_size or task.config.train.batch_size
 
     def read(self, path: Path) -> Iterator[Record | BadInput]:
-        reading = labelled.reading(self.task.config.data)
-        return read_rows(
-            path, self.takes, *reading, self.usual, [Path.cwd()]
-        )  # a pipe has no folder
+        encoding, mark = labelled.reading(self.task.config.data)
+        # A table from a pipe has no folder of its own for its media.
+        return read_rows(path, self.takes, encoding, mark, self.usual, also=[Path.cwd()])
 
     def parse(self, request: Mapping[str, Any]) -> Record:
         return checked(self.takes, request)

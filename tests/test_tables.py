@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from raytrain.config import DataConfig
 from raytrain.data.splits import complete_splits, files_by_split
 from raytrain.data.tables import as_text, read_table
+from raytrain.data.typed import find_tables
 from raytrain.errors import UsageError
 
 COLUMNS = ["video", "question", "answer"]
@@ -75,6 +76,13 @@ def test_parquet():
     assert read(Path("source.parquet").read_bytes(), "table.parquet") == ROWS
 
 
+def test_parquet_with_text_that_is_not_utf8_is_named():
+    text = pa.array([b"caf\xe9"]).view(pa.string())
+    pq.write_table(pa.table({"question": text}), "table.parquet")
+    with pytest.raises(UsageError, match="damaged Parquet"):
+        read_table(Path("table.parquet"), COLUMNS)
+
+
 CELLS = st.text('ab é字,;|"\t\n\u2028', min_size=1).map(lambda text: f"x{text}x")
 
 
@@ -133,6 +141,13 @@ def test_files_are_matched_to_splits_by_name():
     assert [found[split].name for split in ("train", "val", "test")] == names[:3]
     with pytest.raises(UsageError, match=r"train\.csv and train\.json"):
         files_by_split(map(Path, ["train.csv", "train.json"]))
+
+
+def test_a_folders_notes_are_no_tables():
+    Path("data").mkdir()
+    for name in ("README_first.txt", "LICENSE-CC.txt", "licence.json", "license_plates.csv"):
+        Path("data", name).touch()
+    assert find_tables(Path("data")) == {"train": Path("data/license_plates.csv")}
 
 
 @given(st.lists(st.integers(0, 40), min_size=20).filter(lambda groups: len(set(groups)) > 4))

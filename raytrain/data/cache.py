@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,6 +23,10 @@ def digest(*parts: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def asset_digests(assets: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(assets[name]).hexdigest() for name in sorted(assets)}
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
@@ -57,6 +61,11 @@ def entry(cache: Path, kind: str, key: object, build: Callable[[Path], object]) 
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     return folder
+
+
+def finished(cache: Path, kind: str) -> list[Path]:
+    """List the whole entries of a kind. They are not held, so any may be removed meanwhile."""
+    return [folder for folder in cache.glob(f"{kind}-*") if folder.suffix != ".partial"]
 
 
 def release(folder: Path) -> None:

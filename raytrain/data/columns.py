@@ -1,4 +1,7 @@
-"""Reading a table of millions of rows as Arrow columns, whether or not it has a header."""
+"""Reading a table of millions of rows as Arrow columns, whether or not it has a header.
+
+It makes no Python object for a cell, as `tables` does, and also takes `::` and blanks between them.
+"""
 
 import csv
 import json
@@ -14,8 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain.data.tables import HEADER_WITHIN, as_text, column_name, read_table
-from raytrain.data.text import MAX_LINE, open_bytes, read_text, too_long
+from raytrain.data.formats import UNCLOSED_QUOTE, is_json, is_parquet, reading_parquet
+from raytrain.data.tables import HEADER_WITHIN, as_text, column_name, read_table, split_cells
+from raytrain.data.text import MAX_LINE, read_text, too_long
 from raytrain.errors import UsageError
 
 MAX_BYTES = 2 << 30
@@ -78,11 +82,9 @@ def read_sheet(
     Unless `header` says, a header is a line that has `expected` names, or that has no digit above
     a column in which every cell has one.
     """
-    with open_bytes(path) as file:
-        parquet = file.read(4) == b"PAR1"
-    if parquet:
+    if is_parquet(path):
         sheet = _parquet(path)
-    elif re.match(r'\s*(\{\s*"|\[\s*[{\]])', text := read_text(path, MAX_BYTES, encoding)):
+    elif is_json(text := read_text(path, MAX_BYTES, encoding), path):
         sheet = _json(path, encoding)
     else:
         sheet = _delimited(text, path, expected, header)
@@ -94,10 +96,8 @@ def read_sheet(
 def _parquet(path: Path) -> Sheet:
     import pyarrow.parquet as pq
 
-    try:
+    with reading_parquet(path):
         table = pq.ParquetFile(path).read()
-    except (pa.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
     table = table.select([n for n, name in enumerate(table.column_names) if name[:2] != "__"])
     return Sheet(path, table.column_names, table.columns, np.arange(1, len(table) + 1), "row")
 
@@ -135,8 +135,7 @@ def _cells(line: str, separator: str) -> list[str]:
     if separator == "::":
         cells = line.split(separator)
     else:
-        line = line.replace("\t", " ") if separator == " " else line
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        cells = split_cells(line.replace("\t", " ") if separator == " " else line, separator)
     cells = [cell.strip(BLANKS) for cell in cells[: MAX_COLUMNS + 1]]
     while cells and not cells[-1]:
         cells.pop()
@@ -228,8 +227,8 @@ def _quoted_blocks(text: str, start: int, line: int, separator: str, path: Path)
                 number = line + reader.line_num
         except csv.Error:
             raise UsageError(
-                f"{path}, line {number}: a quote opens here and is not closed properly, or a cell "
-                f"is over the limit of {MAX_LINE:,} characters."
+                f"{path}, line {number}: {UNCLOSED_QUOTE}, or a cell is over the limit of "
+                f"{MAX_LINE:,} characters."
             ) from None
 
     rest = records()

@@ -6,13 +6,13 @@ No code that comes with a model is run, and a pickle is read for its tensors alo
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from raytrain.data import cache
-from raytrain.errors import RaytrainError, UsageError, quote
+from raytrain.errors import RaytrainError, UsageError, quote, suggest
 from raytrain.task import Assets
 
 CONFIG = "config.json"
@@ -37,13 +37,20 @@ def transformers() -> Any:
     return library
 
 
-def locate(key: str, name: str) -> str:
-    """Return a folder's full path, or a hub name as it is. `key` is the setting that gave it."""
+def locate(key: str, name: str, built_in: Collection[str] = ()) -> str:
+    """Return a folder's full path, or else the name, unless it is a slip for a `built_in` one.
+
+    `key` is the setting that gave it.
+    """
+    if name in built_in:
+        return name
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return str(path.resolve())
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.exists(path):
         raise UsageError(f"{key}={quote(name)} is not a folder.")
+    if "/" not in name and (hint := suggest(name, built_in)):
+        raise UsageError(f"Unknown {key}={quote(name)}.{hint}")
     return name
 
 

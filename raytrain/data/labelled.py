@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import create_model
 
 from raytrain.config import Config, DataConfig, Encoding, setting
-from raytrain.data import cache, numbers
+from raytrain.data import cache, numbers, unusable
 from raytrain.data.records import checked, with_files
 from raytrain.data.splits import complete_splits, pick_split
 from raytrain.data.typed import Record, find_tables, mark_of, media_files, read_rows, write_arrow
@@ -75,10 +75,7 @@ def _from_files(
             if not splits[split]:
                 raise UsageError(f"No row of {file} can be used:{listing(problems)}")
         if problems and data.on_bad == "error":
-            raise UsageError(
-                f"{len(problems):,} of the rows cannot be used:{listing(problems, 20)}\n"
-                "Mend these, or skip them with data.on_bad=skip."
-            )
+            raise unusable.refusal(problems, "rows")
         return splits, problems
 
     media = any(each.kind == "bytes" for each in fields)
@@ -120,7 +117,7 @@ def _store(
             write_arrow(rows, fields, folder / f"{split}.arrow")
     contents = {split: [_content(row, fields) for row in rows] for split, rows in splits.items()}
     sizes = {split: len(rows) for split, rows in splits.items()}
-    warnings = [f"Skipped {len(problems):,} rows:{listing(problems, 5)}"] if problems else []
+    warnings = unusable.skipped(problems, "rows")
     summary = Summary(cache.digest(contents), sizes, len(problems), notes, warnings, comma)
     (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
 

@@ -27,10 +27,13 @@ def split_of(path: Path) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def files_by_split(paths: Iterable[Path]) -> dict[str, Path]:
+def files_by_split(
+    paths: Iterable[Path], tell: Callable[[Path], str | None] = split_of
+) -> dict[str, Path]:
+    """Return the one file of each split. Those for which `tell` gives none are left out."""
     files: dict[str, Path] = {}
     for path in sorted(paths):
-        if split := split_of(path):
+        if split := tell(path):
             if split in files:
                 raise UsageError(
                     f"Both {files[split].name} and {path.name} in {path.parent} look like the "

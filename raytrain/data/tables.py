@@ -1,4 +1,8 @@
-"""Reading a table from CSV, TSV, JSON, JSON lines or Parquet, as people really save them."""
+"""Reading a table from CSV, TSV, JSON, JSON lines or Parquet, as people really save them.
+
+The table is held whole, as rows of Python values, which may be lists, and text has a header.
+`columns` reads tables that are too long for that.
+"""
 
 import csv
 import json
@@ -7,10 +11,12 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.text import MAX_LINE, open_bytes, read_text, split_lines
+from raytrain.data.formats import UNCLOSED_QUOTE, is_json, is_parquet, json_fault, reading_parquet
+from raytrain.data.text import MAX_LINE, read_text, split_lines
 from raytrain.errors import UsageError, quote
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
@@ -18,7 +24,9 @@ MAX_BYTES = 1 << 30
 HEADER_WITHIN = 50
 """Lines that may come above the header."""
 SEPARATORS = "\t,;|"
-UNCLOSED = ["a quote opens here and is not closed properly."]
+UNCLOSED = [f"{UNCLOSED_QUOTE}."]
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "?")
+"""What programs and people write for an absent value, in lower case."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,11 @@ class Table:
 
     def require(self, *names: str) -> str:
         if (found := self.find(*names)) is None:
-            have = ", ".join(name[:40] for name in self.columns[:30])
-            raise UsageError(f"{self.path} has no {names[0]!r} column. Its columns are: {have}.")
+            raise UsageError(f"{self.path} has no {names[0]!r} column. {self.column_list()}")
         return found
+
+    def column_list(self) -> str:
+        return f"Its columns are: {', '.join(name[:40] for name in self.columns[:30])}."
 
     def error(self, row: Row, problem: str) -> UsageError:
         return UsageError(f"{self.path}, {row.place}: {problem}")
@@ -60,6 +70,11 @@ def column_name(text: object) -> str:
     """`Video ID`, `videoId` and `video-id` are all `video_id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", str(text)))
     return re.sub(r"[\W_]+", "_", spaced).strip("_").lower()
+
+
+def names_in(line: str) -> set[str]:
+    """Return the column names that a line would give as a header, whatever its separator."""
+    return set(map(column_name, re.split(rf"[{SEPARATORS}\r]", line)))
 
 
 def as_text(value: Any) -> str:
@@ -83,17 +98,12 @@ def read_table(
     In delimited text, the header is the line that has the most of the `expected` column names.
     A `lenient` reading keeps what needs an answer in its place: malformed rows, and empty records.
     """
-    with open_bytes(path) as file:
-        parquet = file.read(4) == b"PAR1"
-    if parquet:
+    if is_parquet(path):
         table = _from_records(path, _parquet(path), lenient)
+    elif is_json(text := read_text(path, MAX_BYTES, encoding), path):
+        table = _from_records(path, (_json_or_lines if lenient else _json)(text, path), lenient)
     else:
-        text = read_text(path, MAX_BYTES, encoding)
-        named_json = ".json" in path.name.lower() or ".ndjson" in path.name.lower()
-        if re.match(r'\s*(\{\s*"|\[\s*[{\]])', text) or (named_json and text.lstrip()[0] in "[{/"):
-            table = _from_records(path, (_json_or_lines if lenient else _json)(text, path), lenient)
-        else:
-            table = _delimited(split_lines(text, path), path, expected, lenient)
+        table = _delimited(split_lines(text, path), path, expected, lenient)
     if not table.rows:
         raise UsageError(f"{path} has no rows.")
     if faulty := next((row for row in table.rows if row.fault and not lenient), None):
@@ -102,13 +112,10 @@ def read_table(
 
 
 def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
+    with reading_parquet(path):
         records = pq.ParquetFile(path).read().to_pylist()
-    except (pa.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
     return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 
@@ -123,9 +130,9 @@ def _json(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, column {error.colno}"
-            raise UsageError(f"{path}, {where}: not valid JSON: {error.msg}.") from None
-        except (RecursionError, ValueError):
-            raise UsageError(f"{path}, line {line}: nested too deeply, or a huge number.") from None
+            raise UsageError(f"{path}, {where}: {json_fault(error)}") from None
+        except (RecursionError, ValueError) as error:
+            raise UsageError(f"{path}, line {line}: {json_fault(error)}") from None
         values.append((line, value))
         line += text.count("\n", start, position)
     if len(values) == 1:
@@ -143,10 +150,8 @@ def _json(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 def _json_line(line: str) -> Any:
     try:
         return json.loads(line.strip("\ufeff, \t"), strict=False)
-    except json.JSONDecodeError as error:
-        return ValueError(f"not valid JSON: {error.msg}.")
-    except (RecursionError, ValueError):
-        return ValueError("nested too deeply, or a huge number.")
+    except (RecursionError, ValueError) as error:
+        return ValueError(json_fault(error))
 
 
 def _json_or_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
@@ -183,7 +188,7 @@ def _from_records(path: Path, records: Iterator[tuple[str, Any]], lenient: bool)
     return Table(path, list(dict.fromkeys(names.values())), rows)
 
 
-def _split(line: str, separator: str) -> list[str]:
+def split_cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
@@ -191,11 +196,12 @@ def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]
     """Return the header's line and separator: most known names, then most names, then first."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int]:
-        names = {column_name(cell) for cell in _split(lines[candidate[0]], candidate[1])} - {""}
+        number, sign = candidate
+        names = set(map(column_name, split_cells(lines[number], sign))) - {""}
         return len(names & set(expected)), len(names)
 
     filled = (number for number, line in enumerate(lines) if line.strip(SEPARATORS + ' "'))
-    numbers = [number for number, _ in zip(filled, range(HEADER_WITHIN), strict=False)] or [0]
+    numbers = list(islice(filled, HEADER_WITHIN)) or [0]
     return max(((number, sign) for number in numbers for sign in SEPARATORS), key=merit)
 
 

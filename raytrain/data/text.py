@@ -89,8 +89,19 @@ def _western(data: bytes) -> str | None:
         return None
 
 
-def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
-    """Read a file of at most `limit` bytes, with `\\n` for every kind of line end."""
+def read_start(path: Path, size: int, encoding: str | None = None) -> str:
+    """Return a file's first bytes, decoded well enough to recognise it. Empty if it is not text."""
+    with open_bytes(path) as file:
+        start = file.read(size)
+    try:
+        text = start.decode(encoding or guess_encoding(start[:4096], path), "replace")
+    except UsageError:
+        return ""
+    return text.lstrip("\ufeff")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Read a file of at most `limit` bytes, counted after it is unpacked."""
     with open_bytes(path) as file:
         plain_size = 0 if isinstance(file, gzip.GzipFile) else path.stat().st_size
         buffer = io.BytesIO()
@@ -98,7 +109,12 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
             buffer.write(chunk)
     if max(plain_size, buffer.tell()) > limit:
         raise UsageError(f"{path} is larger than the limit of {limit >> 20:,} MB.")
-    text = decode(buffer.getvalue(), path, encoding).removesuffix("\x1a")
+    return buffer.getvalue()
+
+
+def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
+    """Read a file of at most `limit` bytes, with `\\n` for every kind of line end."""
+    text = decode(read_bytes(path, limit), path, encoding).removesuffix("\x1a")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\0", "")  # the padding of fixed-width exports
     if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):  # pasted from Markdown

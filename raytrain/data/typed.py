@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from raytrain.data import numbers
+from raytrain.data.folders import entries, require_data, tables_among
 from raytrain.data.records import absent, arrow_schema, checked, members, with_files
 from raytrain.data.splits import SPLITS, files_by_split
-from raytrain.data.tables import Row, Table, as_text, column_name, is_table, read_table
+from raytrain.data.tables import Row, Table, as_text, column_name, read_table
 from raytrain.errors import UsageError, listing
 from raytrain.task import BadInput, Field
 
@@ -22,16 +23,10 @@ ROWS = 1024
 
 def find_tables(path: Path) -> dict[str, Path]:
     """Return a folder's tables by split. A table on its own is for training."""
-    if not os.path.exists(path):
-        raise UsageError(f"data.path: there is no file or folder {path}.")
+    require_data(path)
     if not path.is_dir():
         return {"train": path}
-    notes = ("readme", "license", "licence")
-    tables = [
-        file
-        for file in sorted(path.iterdir())
-        if file.is_file() and is_table(file) and not file.name.lower().startswith(notes)
-    ]
+    tables = tables_among(entries(path)[0])
     named = {"train": tables[0]} if len(tables) == 1 else files_by_split(tables)
     if not named:
         raise UsageError(
