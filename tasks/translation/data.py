@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,10 @@ from .vocabulary import Marks
 FACTS = "facts.json"
 
 
+def facts_in(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / FACTS).read_text()))
+
+
 class Pairs(Dataset):
     """With both directions, example 2n is pair n and example 2n + 1 is the same pair turned round.
 
@@ -25,7 +30,7 @@ class Pairs(Dataset):
 
     def __init__(self, folder: Path, split: str, both_directions: bool) -> None:
         self.folder, self.split, self.ways = folder, split, 1 + both_directions
-        self.facts = json.loads((folder / FACTS).read_text())
+        self.facts = facts_in(folder)
         self.marks = Marks(**self.facts["marks"])
         whole = pa.memory_map(str(folder / f"{split}.arrow")).read_buffer()
         self.table = pa.ipc.open_file(whole).read_all()

@@ -3,8 +3,10 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,6 +57,15 @@ class Writer:
                     self.pieces += len(pieces)
                     self.unknown += int((pieces == self.vocabulary.unknown).sum())
                 self.sizes[split] += len(batch)
+
+    def facts(self) -> dict[str, Any]:
+        """Return what is known of all that has been written, as JSON values."""
+        return {
+            "marks": asdict(self.vocabulary.marks),
+            "unknown": self.unknown / max(1, self.pieces),
+            "sizes": self.sizes,
+            "tally": asdict(self.tally),
+        }
 
     def _batches(self, split: str, members: Mapping[str, Mask]) -> Iterator[list[object]]:
         for origin, wanted in members.items():

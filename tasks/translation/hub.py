@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.data import cache, hub
-from raytrain.errors import UsageError, quote, suggest
+from raytrain.errors import UsageError, quote
 from raytrain.task import Assets, OnProgress
 
 from .config import PRESETS, TranslationConfig
@@ -13,14 +13,6 @@ from .vocabulary import Marks, Vocabulary
 
 T5_PREFIX = "translate {source} to {target}:"
 VERSION = 2
-
-
-def resolve_name(name: str) -> str:
-    """Return a folder's full path, or a hub name as it is, unless it is a slip for one of ours."""
-    name = hub.locate("model.name", name)
-    if "/" not in name and (hint := suggest(name, PRESETS)):
-        raise UsageError(f"Unknown model.name={quote(name)}.{hint}")
-    return name
 
 
 def fetch(name: str, root: Path, progress: OnProgress) -> Path:

@@ -1,6 +1,5 @@
 """Finding a corpus's files: which belong together, and to which split."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -10,10 +9,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from raytrain.data.folders import is_notes, require_data, visible
+from raytrain.data.formats import is_json, is_parquet
 from raytrain.data.lines import stream_lines
 from raytrain.data.splits import SPLITS, split_of
 from raytrain.data.tables import is_table
-from raytrain.data.text import open_bytes
+from raytrain.data.text import read_start
 from raytrain.errors import UsageError, listing, quote
 
 from .config import ParallelData
@@ -25,7 +26,8 @@ from .formats.tmx import tmx
 from .languages import SIDES, code, matching
 
 MAX_FILES = 10_000
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|_about|citation|dataset_\w+|state)(\.|$)", re.I)
+_NOT_DATA = re.compile(r"(_about|citation)(\..*)?|(dataset_(dict|infos?)|state)\.json", re.I)
+"""What Tatoeba and Hugging Face put beside their data."""
 Sets = Mapping[str, list[Callable[[], Part]]]
 """The parts of each set of sentences, by its name. A part is opened only if it is used."""
 
@@ -40,14 +42,12 @@ class Corpus:
 
 def open_table(path: Path, data: ParallelData) -> Part:
     """Tell a file's format from its contents."""
-    with open_bytes(path) as file:
-        if file.read(4) == b"PAR1":
-            return parquet(path, data)
-    with open_bytes(path) as file:
-        start = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    if re.match(rb"<(\?xml|!DOCTYPE|tmx|!--)", start):
+    if is_parquet(path):
+        return parquet(path, data)
+    start = read_start(path, 4096, data.encoding)
+    if re.match(r"\s*<(\?xml|!DOCTYPE|tmx|!--)", start):
         return tmx(path, data)
-    if re.match(rb'(```\w*\s*)?(\{\s*"|\[\s*\{)', start) or ".json" in path.name.lower():
+    if is_json(start, path):
         return json_records(path, data)
     with closing(stream_lines(path, data.encoding)) as lines:
         if not any(line.strip() for line in islice(lines, 1000)):
@@ -58,15 +58,11 @@ def open_table(path: Path, data: ParallelData) -> Part:
 def _files(folder: Path) -> list[Path]:
     """List the folder, and those of its folders that are named for a split."""
     files = []
-    for entry in sorted(folder.iterdir()):
-        inner = entry.is_dir() and _split(entry.name)
-        files += sorted(entry.iterdir()) if inner else [entry]
+    for entry in visible(folder):
+        files += visible(entry) if entry.is_dir() and _split(entry.name) else [entry]
         if len(files) > MAX_FILES:
             raise UsageError(f"{folder} has more than the limit of {MAX_FILES:,} files.")
-    hidden = (".", "~$")
-    return [
-        f for f in files if not (f.is_dir() or f.name.startswith(hidden) or _NOT_DATA.match(f.name))
-    ]
+    return [f for f in files if not (f.is_dir() or is_notes(f) or _NOT_DATA.fullmatch(f.name))]
 
 
 def _split(name: str) -> str | None:
@@ -131,15 +127,18 @@ def _table_sets(folder: Path, files: list[Path], data: ParallelData) -> Sets:
     return sets
 
 
+def _called(part: str, names: list[str]) -> list[str]:
+    """Return the set of exactly this name, or else all that have it in theirs."""
+    return [part] if part in names else [name for name in names if part in name]
+
+
 def _assign(names: list[str], data: ParallelData, folder: Path) -> dict[str, list[str]]:
     """Return each split's sets. A set that is named like a test is never trained on."""
     chosen: dict[str, list[str]] = {}
     wanted = {"val": data.val_set, "test": data.test_set}
     for split, part in wanted.items():
         if part:
-            chosen[split] = [name for name in names if name == part] or [
-                name for name in names if part in name
-            ]
+            chosen[split] = _called(part, names)
             if len(chosen[split]) != 1:
                 raise UsageError(
                     f"data.{split}_set={quote(part)} must match one set in {folder}, and matches "
@@ -184,10 +183,7 @@ def locate_scored(path: Path, split: str, data: ParallelData) -> Corpus:
     names = list(sets)
     if len(names) > 1:
         wanted = {"val": data.val_set, "test": data.test_set}.get(split)
-        named = [name for name in names if wanted and wanted in name]
-        names = (
-            [n for n in named if n == wanted] or named or [n for n in names if _split(n) == split]
-        )
+        names = (wanted and _called(wanted, names)) or [n for n in names if _split(n) == split]
     if len(names) != 1:
         raise UsageError(
             f"Cannot tell which set of {path} to score:{listing(list(sets), 30)}\n"
@@ -198,8 +194,7 @@ def locate_scored(path: Path, split: str, data: ParallelData) -> Corpus:
 
 
 def locate(path: Path, data: ParallelData) -> Corpus:
-    if not os.path.exists(path):
-        raise UsageError(f"data.path: {path} does not exist.")
+    require_data(path)
     if not path.is_dir():
         part = open_table(path, data)
         return Corpus(part.languages, {"train": [part]}, [])

@@ -1,8 +1,6 @@
 """Caching other pairs for `raytrain evaluate`, in a run's own vocabulary."""
 
-import hashlib
 import json
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from raytrain.task import Assets, NewData, OnProgress
 
 from . import metrics
 from .config import TranslationConfig
-from .data import FACTS
+from .data import FACTS, facts_in
 from .encode import Writer
 from .languages import script
 from .locate import locate_scored
@@ -33,26 +31,17 @@ def prepare_new(
     text = Text(corpus, data, root, progress)
 
     def build(folder: Path) -> None:
-        vocabulary, everything = load_vocabulary(assets, config), np.ones(text.sizes["test"], bool)
-        writer = Writer(text, vocabulary, data.max_length, progress)
+        everything = np.ones(text.sizes["test"], bool)
+        writer = Writer(text, load_vocabulary(assets, config), data.max_length, progress)
         writer.write("test", {"test": everything}, folder)
-        facts = {
-            "marks": asdict(vocabulary.marks),
-            "unknown": writer.unknown / max(1, writer.pieces),
-            "sizes": writer.sizes,
-            "scripts": [
-                script(islice(side, 1000)) for side in next(text.batches("test", everything))
-            ],
-            **{"tally": asdict(writer.tally), "warnings": []},
-        }
+        scripts = [script(islice(side, 1000)) for side in next(text.batches("test", everything))]
+        facts = writer.facts() | {"scripts": scripts, "warnings": []}
         (folder / FACTS).write_text(json.dumps(facts))
 
-    files = {name: hashlib.sha256(content).hexdigest() for name, content in assets.items()}
     marks = config.model.prefix, config.model.codes, data.source, data.target
-    folder = cache.entry(
-        root, "translation-new", (VERSION, text.digest, files, marks, data.max_length), build
-    )
-    facts = json.loads((folder / FACTS).read_text())
+    key = VERSION, text.digest, cache.asset_digests(assets), marks, data.max_length
+    folder = cache.entry(root, "translation-new", key, build)
+    facts = facts_in(folder)
     ways = metrics.directions(config, facts["scripts"])
     return NewData(
         folder,

@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raytrain.data import cache
+from raytrain.data.hub import locate as locate_model
 from raytrain.data.splits import SPLITS
 from raytrain.data.text import open_bytes
 from raytrain.errors import UsageError, listing, quote
 from raytrain.task import Assets, OnProgress, Prepared
 
 from . import hub, metrics, sample
-from .config import ParallelData, TranslationConfig
-from .data import FACTS
+from .config import PRESETS, ParallelData, TranslationConfig
+from .data import FACTS, facts_in
 from .encode import Writer
 from .holdout import Division, divide
 from .languages import script
@@ -36,7 +36,7 @@ def load_vocabulary(assets: Assets, config: TranslationConfig) -> Vocabulary:
 
 def stored_assets(folder: Path) -> Assets:
     """Return the vocabulary's files, from a prepared folder."""
-    if name := json.loads((folder / FACTS).read_text())["pretrained"]:
+    if name := facts_in(folder)["pretrained"]:
         return hub.assets_of(folder.with_name(name))
     return {FILE: (folder / FILE).read_bytes()}
 
@@ -77,6 +77,36 @@ def _trained(text: Text, division: Division, data: ParallelData) -> bytes:
     return train_pieces(batches(), batches(), data.vocabulary_size)
 
 
+def _write(
+    text: Text,
+    division: Division,
+    vocabulary: Vocabulary,
+    limit: int,
+    progress: OnProgress,
+    folder: Path,
+) -> dict[str, Any]:
+    """Write the splits, and return the facts about them."""
+    writer = Writer(text, vocabulary, limit, progress)
+    for split in SPLITS:
+        if split in division.members:
+            writer.write(split, division.members[split], folder)
+    if not writer.sizes["train"]:
+        raise UsageError(
+            f"No training pair is left: {writer.tally.told('train')}. "
+            f"data.max_length is {limit} pieces."
+        )
+    writer.tally.add("train", "with a held-out target", division.left_out)
+    some = list(_spread(text, division, 1000))
+    return writer.facts() | {
+        "digest": writer.content.hexdigest(),
+        "pieces": vocabulary.size,
+        "scripts": [script(t for sides in some for t in sides[side]) for side in (0, 1)],
+        "example": [side[len(side) // 2] for side in some[len(some) // 2]],
+        "notes": division.notes,
+        "warnings": division.warnings,
+    }
+
+
 def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProgress) -> Path:
     data, model = config.data, config.model
     fetched = hub.fetch(model.name, root, progress) if model.pretrained else None
@@ -91,30 +121,8 @@ def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProg
             assets = {FILE: supplied or _trained(text, division, data)}
             (folder / FILE).write_bytes(assets[FILE])
         vocabulary = load_vocabulary(assets, config)
-        writer = Writer(text, vocabulary, data.max_length, progress)
-        for split in SPLITS:
-            if split in division.members:
-                writer.write(split, division.members[split], folder)
-        if not writer.sizes["train"]:
-            raise UsageError(
-                f"No training pair is left: {writer.tally.told('train')}. "
-                f"data.max_length is {data.max_length} pieces."
-            )
-        writer.tally.add("train", "with a held-out target", division.left_out)
-        some = list(_spread(text, division, 1000))
-        facts = {
-            "pretrained": fetched and fetched.name,
-            "digest": writer.content.hexdigest(),
-            "marks": asdict(vocabulary.marks),
-            "pieces": vocabulary.size,
-            "unknown": writer.unknown / writer.pieces,
-            "sizes": writer.sizes,
-            "scripts": [script(t for sides in some for t in sides[side]) for side in (0, 1)],
-            "example": [side[len(side) // 2] for side in some[len(some) // 2]],
-            **{"tally": asdict(writer.tally), "notes": division.notes},
-            "warnings": division.warnings,
-        }
-        (folder / FACTS).write_text(json.dumps(facts))
+        facts = _write(text, division, vocabulary, data.max_length, progress, folder)
+        (folder / FACTS).write_text(json.dumps(facts | {"pretrained": fetched and fetched.name}))
 
     vocabulary: object = data.vocabulary_size, data.vocabulary_sample
     if fetched:
@@ -172,7 +180,7 @@ def data_warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelDat
 def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prepared:
     data, model = config.data, config.model
     if model.pretrained:
-        model = model.model_copy(update={"name": hub.resolve_name(model.name)})
+        model = model.model_copy(update={"name": locate_model("model.name", model.name, PRESETS)})
         if data.vocabulary:
             raise UsageError(f"data.vocabulary cannot be used: {model.name} has its own.")
     if data.path is None and {data.source, data.target} not in ({None}, set(sample.LANGUAGES)):
@@ -191,7 +199,7 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
 
     text = Text(corpus, data, root, progress)
     folder = _encoded(text, config, root, progress)
-    facts = json.loads((folder / FACTS).read_text())
+    facts = facts_in(folder)
     tallies = [text.tally, Tally(**facts["tally"])]
     ways = metrics.directions(config, facts["scripts"])
     return Prepared(

@@ -1,13 +1,20 @@
 """Reading what `raytrain predict` is to translate: lines, or a column of a table."""
 
-import re
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 from raytrain.data.lines import stream_lines
-from raytrain.data.tables import HEADER_WITHIN, Row, as_text, column_name, is_table, read_table
+from raytrain.data.tables import (
+    HEADER_WITHIN,
+    Row,
+    as_text,
+    column_name,
+    is_table,
+    names_in,
+    read_table,
+)
 from raytrain.errors import quote
 from raytrain.task import BadInput
 
@@ -30,7 +37,7 @@ def _is_headed(path: Path, names: list[str], encoding: str | None) -> bool:
         return True
     with closing(stream_lines(path, encoding)) as lines:
         top = islice(filter(str.strip, lines), HEADER_WITHIN)
-        return any(column_name(c) in names for line in top for c in re.split(r"[\t,;|\r]", line))
+        return any(names_in(line).intersection(names) for line in top)
 
 
 def read_sources(path: Path, language: str, encoding: str | None) -> Iterable[str | BadInput]:

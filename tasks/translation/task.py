@@ -1,6 +1,5 @@
 """The task as the engine sees it."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,12 +8,13 @@ import pyarrow as pa
 import torch
 from torch.nn import functional
 
+from raytrain.data.rows import move_rows
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import hub, metrics
 from .batches import Batch
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
-from .data import FACTS, Pairs
+from .data import Pairs, facts_in
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
 from .models.pretrained import Pretrained
@@ -72,7 +72,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     def load_pretrained(self, model: Translator, folder: Path) -> None:
         if isinstance(model, Pretrained):
-            entry = folder.with_name(json.loads((folder / FACTS).read_text())["pretrained"])
+            entry = folder.with_name(facts_in(folder)["pretrained"])
             model.inner.load_state_dict(hub.weights_of(entry))
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
@@ -135,14 +135,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     def adapt(self, weights: Weights, theirs: Assets, model: Translator, ours: Assets) -> Weights:
         """Move each piece's embedding to where this vocabulary has it."""
-        key = "embedding.weight"
-        if not isinstance(model, TiedTranslator) or FILE not in theirs or key not in weights:
+        if not isinstance(model, TiedTranslator) or FILE not in theirs:
             return weights
-        old, new = Pieces(theirs[FILE]), Pieces(ours[FILE]).rows()
-        moved = model.embedding.weight.detach().cpu().clone()
-        if weights[key].shape != (old.size, moved.shape[1]):
-            return weights
-        both = [(row, new[piece]) for piece, row in old.rows().items() if piece in new]
-        before, after = map(list, zip(*both, strict=True))
-        moved[after] = weights[key][before].to(moved.dtype)
-        return weights | {key: moved}
+        pieces = Pieces(theirs[FILE]).names(), Pieces(ours[FILE]).names()
+        return move_rows(weights, model, {"embedding.weight": pieces})

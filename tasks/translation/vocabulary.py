@@ -76,12 +76,11 @@ class Pieces(Vocabulary):
     def decode(self, sentences: list[list[int]]) -> list[str]:
         return [self.processor.decode(each) if each else "" for each in sentences]
 
-    def rows(self) -> dict[str | int, int]:
-        """Return each token's id under a key that means the same in any vocabulary."""
+    def names(self) -> list[str | int]:
+        """Return what each token is called in any vocabulary: its piece, or a mark's role."""
         own, marks = self.processor, self.marks
         special = [marks.pad, marks.end, marks.lead[0][0], marks.lead[1][0], own.unk_id()]
-        rows: dict[str | int, int] = dict(enumerate(special))
-        return rows | {own.id_to_piece(n): n for n in range(len(own)) if n not in special}
+        return [special.index(n) if n in special else own.id_to_piece(n) for n in range(self.size)]
 
 
 def train_pieces(texts: Iterable[list[str]], again: Iterable[list[str]], most: int) -> bytes:

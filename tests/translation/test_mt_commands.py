@@ -81,7 +81,8 @@ def test_init_from_moves_each_piece_to_its_place_in_the_new_vocabulary():
     raytrain(f"{corpus('old.tsv', pairs)} {options} --name old")
     job = corpus("new.tsv", [(en.upper(), de) for en, de in pairs])
     raytrain(f"{job} {options} seed=1 train.init_from=old --name new")
-    old, new = (Pieces((folder(n) / "assets" / FILE).read_bytes()).rows() for n in ("old", "new"))
+    names = (Pieces((folder(n) / "assets" / FILE).read_bytes()).names() for n in ("old", "new"))
+    old, new = ({name: row for row, name in enumerate(each)} for each in names)
     shared = sorted(old.keys() & new.keys(), key=str)
     assert any(old[piece] != new[piece] for piece in shared)
     before = weights("old")["embedding.weight"][[old[piece] for piece in shared]]

@@ -204,6 +204,16 @@ def test_shards_of_a_split_are_joined():
     assert read("data", **EN_DE) == {"train": PAIRS[:10], "val": PAIRS[10:]}
 
 
+def test_a_table_may_be_called_dataset_beside_hugging_faces_own_notes():
+    write("data/dataset_train.tsv", RAW)
+    write("data/dataset_test.tsv", RAW)
+    for name in ("dataset_info.json", "dataset_dict.json", "state.json"):
+        write(f"data/{name}", "{}")
+    assert read("data") == {"train": PAIRS, "test": PAIRS}
+    Path("data/dataset_train.tsv").rename("data/corpus.tsv")
+    assert read("data") == {"train": PAIRS, "test": PAIRS}
+
+
 def test_only_newlines_end_a_line():
     write("data/train.en", "a\u2028b\r\nc\x85d\ne\rf\ng\x0ch\tend")
     write("data/train.de", "1\n2\n3\n4\n\n")

@@ -1,4 +1,8 @@
-"""CSV, TSV and their kin, with or without a header."""
+"""CSV, TSV and their kin, with or without a header.
+
+Unlike the core's readers of tables, this one streams, so a corpus may be larger than memory, and it
+keeps the quotes of sentences in tab-separated text.
+"""
 
 import csv
 import re
@@ -6,9 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from raytrain.data.formats import UNCLOSED_QUOTE
 from raytrain.data.lines import stream_lines
 from raytrain.data.tables import HEADER_WITHIN, as_text
 from raytrain.data.text import MAX_LINE, open_bytes
@@ -48,22 +54,17 @@ class Dialect:
                 yield taken[-1]
 
         csv.field_size_limit(MAX_LINE)
+        reader = partial(csv.reader, delimiter=self.separator, skipinitialspace=True)
         number = 1
         try:
-            for cells in csv.reader(feed(), delimiter=self.separator, skipinitialspace=True):
+            for cells in reader(feed()):
                 if len(taken) > 1:  # a cell with line breaks, or a stray quote that swallows rows
-                    list(
-                        csv.reader(
-                            taken, delimiter=self.separator, skipinitialspace=True, strict=True
-                        )
-                    )
+                    list(reader(taken, strict=True))
                 yield number, cells
                 number += len(taken)
                 taken.clear()
         except csv.Error:
-            raise UsageError(
-                f"{path}, line {number}: a quote opens here and is not closed properly."
-            ) from None
+            raise UsageError(f"{path}, line {number}: {UNCLOSED_QUOTE}.") from None
 
 
 def _unquoted(cell: str) -> str:
@@ -167,6 +168,7 @@ class Layout:
 
     def pairs(self, lines: Iterable[str], path: Path) -> Iterator[Pair]:
         source, target = self.columns
+        names = self.header and (self.header[source], self.header[target])
         for number, cells in self.dialect.records(lines, path):
             if number < self.first_line:
                 continue
@@ -177,10 +179,7 @@ class Layout:
                 filled = _filled(cells)
                 if not filled or (filled == 1 and cells[0].startswith(("#", "```"))):
                     continue
-            if self.header and (one.strip(), other.strip()) == (
-                self.header[source],
-                self.header[target],
-            ):
+            if names and (one.strip(), other.strip()) == names:
                 continue  # joined files repeat it
             extra = len(cells) > self.width and _filled(cells[self.width :])
             flaw = f"{len(cells)} cells, where rows have {self.width}" if extra else ""

@@ -7,8 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
+from raytrain.data.formats import json_fault, reading_parquet
 from raytrain.data.lines import stream_lines
 from raytrain.data.tables import as_text, read_table
 from raytrain.errors import UsageError, quote
@@ -36,8 +35,7 @@ def _json_lines(path: Path, encoding: str | None) -> Records:
         try:
             record = decoder.decode(line)
         except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "nested too deeply, or a huge number")
-            raise UsageError(f"{path}, line {number}: not valid JSON: {reason}.") from None
+            raise UsageError(f"{path}, line {number}: {json_fault(error)}") from None
         if not isinstance(record, dict):
             raise UsageError(f"{path}, line {number}: expected an object, not {quote(record)}.")
         yield number, record
@@ -47,13 +45,10 @@ def _parquet(path: Path) -> Records:
     import pyarrow.parquet as pq
 
     number = 0
-    try:
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(4096):
-                yield from enumerate(batch.to_pylist(), number + 1)
-                number += len(batch)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
+    with reading_parquet(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        for batch in file.iter_batches(4096):
+            yield from enumerate(batch.to_pylist(), number + 1)
+            number += len(batch)
 
 
 def _text(value: Any) -> str:
