@@ -1,6 +1,9 @@
 """From `data.path` to a catalogue: read, filter, split and number."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -8,14 +11,17 @@ from numpy.typing import NDArray
 
 from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError
+from raytrain.task import Assets
 
 from . import filters, splits
 from .catalogue import CONTEXT, TRAIN, Catalogue
 from .config import InteractionData
 from .interactions import Interactions, Needs, read, read_listed
-from .lists import contains, distinct, stable_order
+from .lists import contains, distinct
 from .sample import sample
 from .sources import Source
+
+ACCOUNT = "account.json"
 
 
 @dataclass
@@ -26,6 +32,16 @@ class Account:
     warnings: list[str] = field(default_factory=list)
     protocol: dict[str, str] = field(default_factory=dict)
     skipped: int = 0
+
+    def store(self, files: Assets, folder: Path) -> None:
+        """Write a catalogue's files, with this account of them."""
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        (folder / ACCOUNT).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / ACCOUNT).read_text()))
 
 
 def _renumber(codes: NDArray[np.int32], ids: pa.Array) -> tuple[NDArray[np.int32], list[str]]:
@@ -46,12 +62,8 @@ def labels_of(rows: Interactions, threshold: float | None) -> NDArray[np.float32
 def _pack(rows: Interactions, data: InteractionData, labelled: bool) -> dict[str, bytes]:
     user, user_ids = _renumber(rows.user, rows.user_ids)
     item, item_ids = _renumber(rows.item, rows.item_ids)
-    group = user * 4 + (rows.part - CONTEXT)
-    order = stable_order(group)
-    starts = np.append(0, np.bincount(group, minlength=4 * len(user_ids)).cumsum())
-    edges = np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]])
-    labels = {"label": labels_of(rows, data.threshold)[order]} if labelled else {}
-    return Catalogue.pack(user_ids, item_ids, edges=edges, item=item[order], **labels)
+    labels = {"label": labels_of(rows, data.threshold)} if labelled else {}
+    return Catalogue.pack(user_ids, item_ids, user, rows.part, item=item, **labels)
 
 
 def _filter(
@@ -69,7 +81,7 @@ def _filter(
     account.skipped = int((~whole).sum())
     account.warnings += filters.placeholders(rows, whole)
     if account.skipped:
-        steps = {"rows without a user or an item": filters.complete, **steps}
+        steps = filters.INCOMPLETE | steps
     rows, notes = filters.apply(rows, steps)
     account.notes += notes
     return rows

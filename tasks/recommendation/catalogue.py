@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from raytrain.task import Assets, Indices
 
-from .lists import Lists, spans
+from .lists import Lists, spans, stable_order
 
 CONTEXT, TRAIN, VAL, TEST = -1, 0, 1, 2
 """The parts. A context row of a sequence is read by the model, and is never a target."""
@@ -32,7 +32,19 @@ class Catalogue:
     label: NDArray[np.float32] | None
 
     @staticmethod
-    def pack(user_ids: list[str], item_ids: list[str], **arrays: NDArray[Any]) -> dict[str, bytes]:
+    def pack(
+        user_ids: list[str],
+        item_ids: list[str],
+        user: NDArray[Any],
+        part: NDArray[Any],
+        **columns: NDArray[Any],
+    ) -> dict[str, bytes]:
+        """Return the files for some rows. `columns` are their `item`, and perhaps their `label`."""
+        group = user * 4 + (part - CONTEXT)
+        order = stable_order(group)
+        starts = np.append(0, np.bincount(group, minlength=4 * len(user_ids)).cumsum())
+        arrays = {name: column[order] for name, column in columns.items()}
+        arrays["edges"] = np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]])
         return {
             ARRAYS: safetensors.numpy.save({**arrays, "items": np.array([len(item_ids)])}),
             USERS: json.dumps(user_ids, ensure_ascii=False).encode(),

@@ -1,6 +1,7 @@
 """The settings of recommendation."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self, TypeAlias, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -21,6 +22,7 @@ from raytrain.config import (
 from raytrain.errors import suggest
 
 from . import models
+from .recommender import Recommender
 
 Metric: TypeAlias = Literal[
     "ndcg", "recall", "mrr", "hit", "precision", "map", "coverage", "gini", "popularity", "tail"
@@ -33,6 +35,12 @@ Cutoff: TypeAlias = Annotated[Int, Field(ge=1, le=100_000)]
 Column: TypeAlias = Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))]
 MAX_NEGATIVES = 10_000
 FEWEST_STEPS, MOST_STEPS = 10, 100
+
+
+def changed(section: Section, names: Iterable[str]) -> list[str]:
+    """Return those of these settings that are not at their defaults."""
+    usual = type(section)()
+    return [name for name in names if getattr(section, name) != getattr(usual, name)]
 
 
 def _known_model(name: str) -> str:
@@ -169,6 +177,14 @@ class RecommendationConfig(Config):
     train: Training = Training()
     eval: Evaluation = Evaluation()
     predict: Prediction = Prediction()
+
+    @property
+    def kind(self) -> type[Recommender]:
+        return models.load(self.model.name)
+
+    @property
+    def sequences(self) -> bool:
+        return self.kind.reads == "sequence"
 
     @property
     def labelled(self) -> bool:

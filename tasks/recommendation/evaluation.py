@@ -125,9 +125,8 @@ def report(data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
     ranges, ids = data.ranges.take(slice(len(predictions))), catalogue.item_ids
 
     def names(items: Any) -> str:
-        return ", ".join(ids[item] for item in items[:SHOWN] if item >= 0) + ", …" * (
-            len(items) > SHOWN
-        )
+        shown = ", ".join(ids[item] for item in items[:SHOWN] if item >= 0)
+        return f"{shown}, …" if len(items) > SHOWN else shown
 
     table: dict[str, Any] = {
         "user": [catalogue.user_ids[user] for user in ranges.user],

@@ -10,7 +10,6 @@ import torch
 from raytrain.engine.plan import derive_seed, spread
 from raytrain.task import Dataset, Indices, Seeds
 
-from . import models
 from .catalogue import CONTEXT, TRAIN, Catalogue
 from .config import RecommendationConfig
 from .lists import Lists, contains, spans
@@ -35,7 +34,7 @@ def make_query(user: Indices, history: Lists) -> Query:
 
 
 def _ranges(catalogue: Catalogue, part: int, config: RecommendationConfig) -> Ranges:
-    reads = models.load(config.model.name).reads
+    reads = config.kind.reads
     first, end = catalogue.start(part), catalogue.end(part)
     if reads == "sequence" and part == TRAIN:  # windows, cut from the latest row backwards
         stride = config.model.stride or config.model.history
@@ -51,7 +50,7 @@ def _ranges(catalogue: Catalogue, part: int, config: RecommendationConfig) -> Ra
 class Examples(Dataset):
     def __init__(self, catalogue: Catalogue, part: int, config: RecommendationConfig) -> None:
         self.catalogue, self.part, self.config = catalogue, part, config
-        self.kind = models.load(config.model.name)
+        self.kind = config.kind
         self.ranges = _ranges(catalogue, part, config)
         pairwise = self.kind.objective(config.model) in ("bpr", "pointwise")
         self.negatives = config.model.negatives if pairwise and not config.labelled else 0

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from raytrain.errors import UsageError, quote
 
-from .config import InteractionData
+from .config import InteractionData, changed
 from .interactions import Interactions
 from .values import ABSENT
 
@@ -33,6 +33,9 @@ def complete(rows: Interactions) -> Flags:
         for marks in ([""], ["-", "--", "---"])
     )
     return ~(blank[0] | blank[1] | (dashes[0] & dashes[1]))
+
+
+INCOMPLETE: dict[str, Step] = {"rows without a user or an item": complete}
 
 
 def placeholders(rows: Interactions, counted: Flags) -> list[str]:
@@ -90,9 +93,7 @@ def _core(rows: Interactions, data: InteractionData) -> Flags:
 
 def _settings(data: InteractionData, *names: str) -> str:
     """Spell out those of the settings that remove anything."""
-    unset = InteractionData()
-    changed = [name for name in names if getattr(data, name) != getattr(unset, name)]
-    return ", ".join(f"data.{name}={getattr(data, name):g}" for name in changed)
+    return ", ".join(f"data.{name}={getattr(data, name):g}" for name in changed(data, names))
 
 
 def chosen_steps(data: InteractionData, listed: Mapping[str, pa.Array]) -> dict[str, Step]:

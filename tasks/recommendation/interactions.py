@@ -15,7 +15,7 @@ from raytrain.errors import UsageError, quote
 
 from . import values
 from .catalogue import CONTEXT
-from .config import InteractionData
+from .config import InteractionData, RecommendationConfig
 from .histories import first_list, read_visits
 from .roles import EXPECTED, HISTORY, NAMES, describe, find_roles
 from .sources import Source
@@ -55,6 +55,11 @@ class Needs:
     """Every row must have a rating."""
     times: bool
     """Where there are times, every row must have one."""
+
+    @classmethod
+    def of(cls, config: RecommendationConfig, times: bool) -> Self:
+        ranged = (config.data.min_rating, config.data.max_rating) != (None, None)
+        return cls(config.sequences, config.labelled, config.labelled or ranged, times)
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,7 @@
 They take the place of the run's own split, so a user's history is what the run has before that.
 """
 
-import hashlib
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +16,14 @@ from raytrain.data.splits import pick_split
 from raytrain.errors import UsageError
 from raytrain.task import Assets, NewData
 
-from . import filters, models
+from . import filters
 from .build import Account, labels_of
 from .catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
 from .config import RecommendationConfig
 from .examples import Examples
 from .interactions import Interactions, Needs, read
-from .lists import contains, distinct, spans, stable_order
-from .prepare import ACCOUNT, FORMAT, protocol
+from .lists import contains, distinct, spans
+from .prepare import FORMAT, protocol
 from .sources import Source, locate
 from .splits import openings
 
@@ -36,12 +34,10 @@ def _rows(
     """Filter as training would, but for the k-core, which is a property of a whole data set."""
     unfiltered = {"min_per_user": 1, "min_per_item": 1, "max_per_user": None, "max_per_item": None}
     data = config.data.model_copy(update=unfiltered)
-    sequences = models.load(config.model.name).reads == "sequence"
-    rated = config.labelled or (data.min_rating, data.max_rating) != (None, None)
-    needs = Needs(sequences, labels=config.labelled, ratings=rated, times=sequences)
+    needs = Needs.of(config, times=config.sequences)
     rows, account.notes = read(Source({"test": file}, {}), data, needs)
     account.skipped = int((~filters.complete(rows)).sum())
-    steps = {"rows without a user or an item": filters.complete} if account.skipped else {}
+    steps = dict(filters.INCOMPLETE) if account.skipped else {}
     if not (presplit or (rows.part == CONTEXT).any()):
         steps |= filters.chosen_steps(data, {})
     rows, notes = filters.apply(rows, steps)
@@ -83,7 +79,7 @@ def _numbered(
 def _merged(
     old: Catalogue, rows: Interactions, split: str, config: RecommendationConfig, account: Account
 ) -> dict[str, bytes]:
-    sequences = models.load(config.model.name).reads == "sequence"
+    sequences = config.sequences
     new, names = _numbered(rows, old, sequences, account)
     user, row = spans(old.start(CONTEXT), old.end(VAL if split == "test" else TRAIN))
     part = sum((row >= old.start(each)[user] for each in (TRAIN, VAL)), np.int64(CONTEXT))
@@ -101,16 +97,11 @@ def _merged(
             f"{repeats:,} rows repeat a user and item that the run already has, which can flatter "
             "the scores."
         )
-    group = np.append(user * 4 + part, new.user * 4 + new.part) - CONTEXT
-    order = stable_order(group)
-    starts = np.append(0, np.bincount(group, minlength=4 * len(names)).cumsum())
-    arrays = {
-        "edges": np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]]),
-        "item": np.append(old.item[row], new.item).astype(np.int32)[order],
-    }
+    columns = {"item": np.append(old.item[row], new.item).astype(np.int32)}
     if old.label is not None:
-        arrays["label"] = np.append(old.label[row], labels_of(new, config.data.threshold))[order]
-    return Catalogue.pack(names, old.item_ids, **arrays)
+        columns["label"] = np.append(old.label[row], labels_of(new, config.data.threshold))
+    users, parts = np.append(user, new.user), np.append(part, new.part)
+    return Catalogue.pack(names, old.item_ids, users, parts, **columns)
 
 
 def prepare_new(
@@ -126,18 +117,13 @@ def prepare_new(
     def fill(folder: Path) -> None:
         account = Account(protocol={"split": f"new rows in place of the run's {split} split"})
         rows = _rows(file, source.presplit, config, account)
-        for name, content in _merged(old, rows, split, config, account).items():
-            (folder / name).write_bytes(content)
-        (folder / ACCOUNT).write_text(json.dumps(asdict(account)))
+        account.store(_merged(old, rows, split, config, account), folder)
 
-    files = [hashlib.sha256(content).hexdigest() for _, content in sorted(assets.items())]
+    files = list(cache.asset_digests(assets).values())
     settings = config.data.model_dump(mode="json"), config.model.name
     key = FORMAT, files, split, settings, source.presplit, cache.stamps([file])
     folder = cache.entry(root, "recommendation-new", key, fill)
-    account, merged = (
-        Account(**json.loads((folder / ACCOUNT).read_text())),
-        Catalogue.from_folder(folder),
-    )
+    account, merged = Account.from_folder(folder), Catalogue.from_folder(folder)
     return NewData(
         folder,
         len(Examples(merged, TEST, config)),

@@ -1,6 +1,6 @@
 """Checking the settings against the model and the data, and caching the catalogue."""
 
-import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -15,26 +15,19 @@ from raytrain.task import OwnSteps, Prepared
 from . import metrics, models
 from .build import Account, build
 from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue
-from .config import (
-    FEWEST_STEPS,
-    MOST_STEPS,
-    InteractionData,
-    RecommendationConfig,
-    RecommenderModel,
-)
+from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, RecommenderModel, changed
 from .examples import Examples
 from .interactions import Needs
 from .recommender import ClosedForm
 from .sources import locate
 
 FORMAT = 2
-ACCOUNT = "account.json"
 WINDOW_SETTINGS = ("window", "train_days", "test_days", "offset_days", "shift_days")
 
 
 def _check(config: RecommendationConfig) -> None:
-    name, kind = config.model.name, models.load(config.model.name)
-    if kind.reads == "sequence" and config.data.split == "random":
+    name, kind = config.model.name, config.kind
+    if config.sequences and config.data.split == "random":
         raise UsageError(
             f"{name} reads items in their order, which data.split=random would shuffle. Choose "
             "leave_one_out, temporal or window."
@@ -49,35 +42,27 @@ def _check(config: RecommendationConfig) -> None:
         )
 
 
-def _unused(config: RecommendationConfig) -> list[str]:
-    kind, given = models.load(config.model.name), config.model.model_dump(exclude={"name"})
-    usual = RecommenderModel().model_dump()
-    unused = [
-        f"model.{k}" for k, value in given.items() if k not in kind.uses and value != usual[k]
-    ]
-    return [f"{config.model.name} does not use {', '.join(unused)}."] if unused else []
-
-
-def _unused_by_split(data: InteractionData) -> list[str]:
+def _unused(config: RecommendationConfig) -> Iterator[str]:
+    """Warn of settings that the model, or the way of splitting, does not read."""
+    model, data = config.model, config.data
+    names = [n for n in RecommenderModel.model_fields if n not in ("name", *config.kind.uses)]
+    if unused := [f"model.{name}" for name in changed(model, names)]:
+        yield f"{model.name} does not use {', '.join(unused)}."
     names = [] if data.split == "window" else list(WINDOW_SETTINGS)
     if data.split not in ("random", "temporal"):
         names.append("per_user")
-    usual = InteractionData()
-    unused = [f"data.{name}" for name in names if getattr(data, name) != getattr(usual, name)]
-    return [f"data.split={data.split} does not use {', '.join(unused)}."] if unused else []
+    if unused := [f"data.{name}" for name in changed(data, names)]:
+        yield f"data.split={data.split} does not use {', '.join(unused)}."
 
 
 def _cached(config: RecommendationConfig, home: Path) -> Path:
-    data, sequences = config.data, models.load(config.model.name).reads == "sequence"
+    data = config.data
     source = locate(data.path, data.listed_only) if data.path else None
-    rated = config.labelled or (data.min_rating, data.max_rating) != (None, None)
-    needs = Needs(sequences, labels=config.labelled, ratings=rated, times=data.split != "random")
+    needs = Needs.of(config, times=data.split != "random")
 
     def fill(folder: Path) -> None:
         files, account = build(source, data, needs)
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        (folder / ACCOUNT).write_text(json.dumps(asdict(account)))
+        account.store(files, folder)
 
     paths = [*source.files.values(), *source.lists.values()] if source else []
     key = FORMAT, data.model_dump(mode="json"), asdict(needs), cache.stamps(paths)
@@ -92,11 +77,11 @@ def _metrics(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
         names = ["log_loss"] * catalogue.binary + ["rmse", "mae"]
         if catalogue.binary and len(np.unique(labels)) > 1 and not config.train.overfit:
             names.insert(0, "auc")
-    return [*names, "loss"] if models.load(config.model.name).objective(config.model) else names
+    return [*names, "loss"] if config.kind.objective(config.model) else names
 
 
 def protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, str]:
-    evaluation, sequences = config.eval, models.load(config.model.name).reads == "sequence"
+    evaluation, sequences = config.eval, config.sequences
     if config.labelled:
         threshold, labels = config.data.threshold, "0 or 1" if catalogue.binary else "the ratings"
         labels = labels if threshold is None else f"1 from a rating of {threshold:g}"
@@ -119,17 +104,15 @@ def protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, st
 
 
 def _doubts(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
-    doubts, rows = (
-        [],
-        {part: catalogue.end(part) - catalogue.start(part) for part in (TRAIN, VAL, TEST)},
-    )
+    rows = {part: catalogue.end(part) - catalogue.start(part) for part in (TRAIN, VAL, TEST)}
+    doubts = []
     for name, part, share in (("val", VAL, config.data.val), ("test", TEST, config.data.test)):
         if share != "none" and not rows[part].any():
             doubts.append(f"The {name} split is empty: too few interactions fall to it.")
     if config.train.patience and not rows[VAL].any() and not config.train.overfit:
         doubts.append("Without validation nothing stops early, so choose train.epochs yourself.")
     cold = int(((rows[TRAIN] == 0) & (rows[VAL] + rows[TEST] > 0)).sum())
-    if cold and models.load(config.model.name).reads != "sequence":
+    if cold and not config.sequences:
         doubts.append(
             f"{cold:,} held-out users have no training rows. They are scored all the same."
         )
@@ -141,7 +124,7 @@ def _doubts(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
 
 
 def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, Any]:
-    train, kind = config.train, models.load(config.model.name)
+    train, kind = config.train, config.kind
     settings: dict[str, Any] = {}
     if issubclass(kind, ClosedForm):
         settings["train.steps"] = 1
@@ -158,9 +141,9 @@ def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, 
 def prepare(config: RecommendationConfig, home: Path) -> Prepared:
     _check(config)
     folder = _cached(config, home)
-    catalogue, kind = Catalogue.from_folder(folder), models.load(config.model.name)
+    catalogue, kind = Catalogue.from_folder(folder), config.kind
     kind.check(catalogue)
-    account = Account(**json.loads((folder / ACCOUNT).read_text()))
+    account = Account.from_folder(folder)
     sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
     rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))
     modes: dict[str, Literal["min", "max"]] = {
@@ -179,12 +162,7 @@ def prepare(config: RecommendationConfig, home: Path) -> Prepared:
             *account.notes,
             f"Interactions, split {account.protocol['split']}: {', '.join(rows)}.",
         ],
-        warnings=[
-            *account.warnings,
-            *_doubts(config, catalogue),
-            *_unused(config),
-            *_unused_by_split(config.data),
-        ],
+        warnings=[*account.warnings, *_doubts(config, catalogue), *_unused(config)],
         settings=_settings(config, sizes),
         protocol=account.protocol | protocol(config, catalogue),
         own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,

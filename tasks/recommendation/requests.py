@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain.data.columns import BLANKS, plain_name
-from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, Row, as_text, column_name, read_table
-from raytrain.data.text import open_bytes, read_text, split_lines
+from raytrain.data.formats import is_parquet, starts_with_records
+from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, Row, as_text, names_in, read_table
+from raytrain.data.text import read_text, split_lines
 from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput
 
@@ -69,10 +70,7 @@ def read_requests(
     encoding, own = config.predict.encoding, [plain_name(config.data.user or "user")]
     names = [*own, *(name for tier in NAMES["user"] for name in sorted(tier)), "users_id", "id"]
     names = [name + kind for name in names if not name.isdigit() for kind in ("", "_token")]
-    with open_bytes(path) as file:
-        parquet = file.read(4) == b"PAR1"
-    text = "" if parquet else read_text(path, MAX_BYTES, encoding)
-    if parquet or re.match(r'\s*(\{\s*"|\[\s*\{)', text):
+    if is_parquet(path) or starts_with_records(text := read_text(path, MAX_BYTES, encoding)):
         return list(_from_table(path, names, encoding, items))
     if re.match(r'\s*\[\s*("|\d+\s*[,\]])', text) and text.split("\n", 1)[0] not in users:
         try:
@@ -83,7 +81,7 @@ def read_requests(
     for line in islice(filter(str.strip, lines), HEADER_WITHIN):
         if _lone_id(line, users) in users:
             break
-        if {column_name(cell) for cell in re.split(r"[\t,;|]", line)} & {*names, *HISTORIES}:
+        if names_in(line) & {*names, *HISTORIES}:
             return list(_from_table(path, names, encoding, items))
     for number, line in enumerate(lines, 1):
         if re.match(r'\s*\{\s*"', line) and line.strip() not in users:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .catalogue import Catalogue
 from .config import RecommenderModel
-from .recommender import Batch, Objective, Query, Recommender, lookup
+from .recommender import Batch, Objective, Query, Recommender, lookup, table
 
 BLOCK = 10
 """Positions that attend at once in `additive_attention`."""
@@ -63,6 +64,24 @@ class Sequential(Recommender):
         codes = lookup(states, real[batch.targets.code])
         own = torch.arange(len(codes), device=codes.device)
         return self.losses(codes, batch.targets._replace(code=own)).sum()
+
+
+class Recurrent(Sequential):
+    """Its states come from a GRU."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Sequential.defaults,
+        "train.batch_tokens": 2048,
+        "optim.lr": 5e-3,
+        "model.layers": 1,
+    }
+    uses = (*Sequential.uses, "hidden", "layers")
+
+    def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        width, hidden = settings.width, settings.hidden
+        self.items = table(catalogue.items, width, nn.init.xavier_normal_)
+        self.gru = nn.GRU(width, hidden, settings.layers, bias=False, batch_first=True)
 
 
 def additive_attention(queries: Tensor, keys: Tensor, values: Tensor, vector: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytrain.data.folders import is_notes, require_data, visible
 from raytrain.data.splits import SPLITS, files_by_split
 from raytrain.data.tables import is_table
 from raytrain.errors import UsageError, listing
@@ -30,18 +31,10 @@ def _name(path: Path) -> str:
 
 
 def _in_folder(folder: Path, depth: int = 0) -> dict[str, Path]:
-    try:
-        entries = sorted(path for path in folder.iterdir() if path.name[0] not in "._~")
-    except OSError as error:
-        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
-    files = list(filter(os.path.isfile, entries))
+    entries = [path for path in visible(folder) if path.name[0] not in "_~"]
+    files = [path for path in entries if os.path.isfile(path) and not is_notes(path)]
     atomic = [path for path in files if _name(path).endswith(".inter")]
-    tables = atomic or [
-        path
-        for path in files
-        if (is_table(path) or _name(path).endswith((".dat", ".data")))
-        and not _name(path).startswith(("readme", "license"))
-    ]
+    tables = atomic or [p for p in files if is_table(p) or _name(p).endswith((".dat", ".data"))]
     splits = files_by_split(tables)
     if "train" in splits and len(splits) > 1:
         return {split: splits[split] for split in SPLITS if split in splits}
@@ -62,8 +55,7 @@ def _in_folder(folder: Path, depth: int = 0) -> dict[str, Path]:
 
 
 def locate(path: Path, listed_only: bool) -> Source:
-    if not os.path.exists(path):
-        raise UsageError(f"data.path={path} does not exist.")
+    require_data(path)
     if os.path.isdir(path):
         files = _in_folder(path)
     elif not os.path.isfile(path):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from raytrain.data.rows import move_rows
 from raytrain.data.splits import SPLITS
 from raytrain.engine.group import Group
 from raytrain.engine.update import Update
@@ -76,7 +77,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         return Examples(catalogue, SPLITS.index(split), self.config)
 
     def build_model(self, assets: Assets) -> Recommender:
-        return models.load(self.config.model.name)(self.config.model, self._shared(assets))
+        return self.config.kind(self.config.model, self._shared(assets))
 
     def loss(self, model: Recommender, batch: Batch) -> Loss:
         return Loss(model.loss(batch), len(batch.targets.items))
@@ -106,16 +107,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
 
     def adapt(self, weights: Weights, theirs: Assets, model: Recommender, ours: Assets) -> Weights:
         """Move the rows of users and items to where this catalogue has them."""
-        old, new, own = Catalogue.from_assets(theirs), model.catalogue, model.state_dict()
+        old, new = Catalogue.from_assets(theirs), model.catalogue
         ids = {"user": (old.user_ids, new.user_ids), "item": (old.item_ids, new.item_ids)}
-        weights = dict(weights)
-        for role, (before, after) in ids.items():
-            rows = {name: row for row, name in enumerate(before)}
-            kept = [row for row, name in enumerate(after) if name in rows]
-            sources = [rows[after[row]] for row in kept]
-            for key in (key for key in own if key.startswith(role) and key in weights):
-                if weights[key].shape == (len(before), *own[key].shape[1:]):
-                    moved = own[key].cpu().clone()
-                    moved[kept] = weights[key][sources].to(moved.dtype)
-                    weights[key] = moved
-        return weights
+        names = {key: ids[role] for key in weights for role in ids if key.startswith(role)}
+        return move_rows(weights, model, names)

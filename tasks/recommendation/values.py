@@ -1,4 +1,7 @@
-"""Reading a column of ratings or times, however its numbers and dates are written."""
+"""Reading a column of ratings or times, however its numbers and dates are written.
+
+Arrow does it for a whole column at once, where `raytrain.data.numbers` takes one cell at a time.
+"""
 
 import warnings
 from contextlib import suppress
@@ -10,10 +13,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raytrain.data.columns import Sheet, as_texts
+from raytrain.data.numbers import LARGEST
+from raytrain.data.tables import MISSING
 from raytrain.errors import UsageError, quote
 
 Floats = NDArray[np.float64]
-ABSENT = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "?")
+ABSENT = (*MISSING, "nat")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 GROUPED = r"^[+-]?\d{1,3}((,\d{3}){2,}|(,\d{3})+\.\d*|([ '’\x{a0}\x{202f}]\d{3})+([.,]\d*)?)$"
 DOT_GROUPED = r"^[+-]?\d{1,3}((\.\d{3}){2,}|(\.\d{3})+,\d*)$"
@@ -83,7 +88,7 @@ def numbers(sheet: Sheet, column: int, role: str) -> Floats:
             problem = "may have a decimal comma or a comma between thousands"
             raise _refusal(sheet, column, unclear, role, problem) from None
         values = _floats(text)
-    if len(huge := np.flatnonzero(np.abs(values) > 1e30)):
+    if len(huge := np.flatnonzero(np.abs(values) > LARGEST)):
         raise _refusal(sheet, column, int(huge[0]), role, "is too large")
     return values
 

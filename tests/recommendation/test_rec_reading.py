@@ -146,11 +146,21 @@ def test_bad_tables_name_the_cause(content, settings, fragments):
 
 
 def test_bad_paths_name_the_cause():
-    refuses("data.path=absent", "does not exist")
+    refuses("data.path=absent", "no file or folder", "absent")
     write("two/a.csv", CLEAN), write("two/b.csv", CLEAN)
     refuses("data.path=two", "several tables", "a.csv")
     os.truncate("two/a.csv", columns.MAX_BYTES + 1)
     refuses("data.path=two/a.csv", "larger than the limit")
+
+
+def test_a_broken_json_file_is_not_read_as_delimited_text():
+    refuses(f"data.path={write('t.json', '{user: 1, item: 2}')}", "line 1", "not valid JSON")
+
+
+def test_a_licence_is_no_table():
+    write("d/LICENCE.txt", "Free, to all")
+    write("d/mine.csv", CLEAN)
+    assert load("d") == ROWS
 
 
 def test_a_changed_file_is_read_again():

@@ -10,28 +10,18 @@ from raytrain.engine.dropout import Dropout
 
 from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import table
-from ..sequential import Sequential, additive_attention
+from ..sequential import Recurrent, additive_attention
 
 
-class Narm(Sequential):
+class Narm(Recurrent):
     """`model.dropout` falls on the joined states, and half of it on the embeddings."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
-        **Sequential.defaults,
-        "train.batch_tokens": 2048,
-        "optim.lr": 5e-3,
-        "model.layers": 1,
-        "model.dropout": 0.5,
-    }
-    uses = (*Sequential.uses, "hidden", "layers")
+    defaults: ClassVar[Mapping[str, Any]] = {**Recurrent.defaults, "model.dropout": 0.5}
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         width, hidden = settings.width, settings.hidden
-        self.items = table(catalogue.items, width, nn.init.xavier_normal_)
         self.before, self.after = Dropout(settings.dropout / 2), Dropout(settings.dropout)
-        self.gru = nn.GRU(width, hidden, settings.layers, bias=False, batch_first=True)
         self.query = nn.Linear(hidden, hidden, bias=False)
         self.key = nn.Linear(hidden, hidden, bias=False)
         self.weigh = nn.Linear(hidden, 1, bias=False)
