@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from raytrain.data import cache
+from raytrain.data import cache, unusable
 from raytrain.data.splits import pick_split
 from raytrain.errors import UsageError, listing, quote
 from raytrain.task import Assets, NewData, OnProgress
@@ -29,22 +29,15 @@ def _read(found: Found, data: LabelledData, schema: Schema, progress: OnProgress
     return source
 
 
-def _form(kind: str, shape: list[int]) -> str:
-    return f"{' × '.join(map(str, shape))} {'texts' if kind == 'text' else 'values'}"
-
-
 def _fitted(part: Part, source: Source, schema: Schema, path: Path) -> Part:
     """Return the examples in the model's form, and with its spelling of the labels."""
     inputs = part.inputs
     if not isinstance(inputs, list) and inputs.ndim == 4 and schema.kind == "images":
         inputs = to_grey(inputs) if schema.shape[2] == 1 else inputs.repeat(3 // inputs.shape[3], 3)
-    theirs = (
-        _form("text", [len(inputs[0])])
-        if isinstance(inputs, list)
-        else _form("numbers", list(inputs.shape[1:]))
-    )
-    if theirs != (ours := _form(schema.kind, schema.shape)):
-        raise UsageError(f"An example of {path} has {theirs}, and the model takes {ours}.")
+    part = replace(part, inputs=inputs)
+    ours = f"{' × '.join(map(str, schema.shape))} {'texts' if schema.kind == 'text' else 'values'}"
+    if part.form() != ours:
+        raise UsageError(f"An example of {path} has {part.form()}, and the model takes {ours}.")
     if schema.kind == "numbers" and source.columns != schema.columns:
         raise UsageError(
             f"Only one of {path} and the training data names its columns, so the numbers cannot "
@@ -52,7 +45,7 @@ def _fitted(part: Part, source: Source, schema: Schema, path: Path) -> Part:
         )
     spelled = {gist(name): name for name in schema.classes} | {c: c for c in schema.classes}
     labels = [spelled.get(label) or spelled.get(gist(label), label) for label in part.labels]
-    return replace(part, inputs=inputs, labels=labels)
+    return replace(part, labels=labels)
 
 
 def _warnings(part: Part, source: Source, schema: Schema, path: Path) -> list[str]:
@@ -68,9 +61,7 @@ def _warnings(part: Part, source: Source, schema: Schema, path: Path) -> list[st
             f"{len(unseen):,} examples have a label that the model does not know, such as "
             f"{quote(unseen[0])}. They count as wrong, and have no loss."
         )
-    if source.problems:
-        warnings.append(f"Skipped {len(source.problems):,} examples:{listing(source.problems, 5)}")
-    return warnings
+    return warnings + unusable.skipped(source.problems, "examples")
 
 
 def prepare_new(
@@ -81,11 +72,10 @@ def prepare_new(
     def build(folder: Path) -> None:
         source = _read(found, data, schema, progress)
         part = pick_split(source.parts, split, path)
-        if not len(part) or (source.problems and data.on_bad == "error"):
-            raise UsageError(
-                f"{len(source.problems):,} of the examples cannot be used:"
-                f"{listing(source.problems, 20)}\nMend these, or skip them with data.on_bad=skip."
-            )
+        if not len(part):
+            raise UsageError(f"No example of {path} can be used.{listing(source.problems, 20)}")
+        if source.problems and data.on_bad == "error":
+            raise unusable.refusal(source.problems, "examples")
         part = _fitted(part, source, schema, path)
         told = {
             "examples": len(part),

@@ -1,6 +1,5 @@
 """Classifying new inputs with a trained model."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from raytrain.data.images import png
 from raytrain.engine.loading import to_device
 from raytrain.errors import UsageError
 from raytrain.task import Field, Predictor
@@ -60,8 +60,7 @@ class Classifier(Predictor[Input]):
     def example(self) -> dict[str, Any]:
         schema = self.schema
         if schema.kind == "images":
-            Image.linear_gradient("L").resize((16, 16)).save(file := io.BytesIO(), "PNG")
-            return {"image": file.getvalue()}
+            return {"image": png(Image.linear_gradient("L").resize((16, 16)))}
         if schema.kind == "text":
             return {each.name: "a text to classify" for each in self.takes}
         return {each.name: [0.0] * schema.shape[0] if each.many else 0.0 for each in self.takes}

@@ -1,12 +1,13 @@
 """A run as a person would look at it: its test predictions, and each client's labels."""
 
 import colorsys
-import io
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont
+
+from raytrain.data.images import png
 
 from .data import Examples
 from .partition import Clients
@@ -77,5 +78,4 @@ def label_picture(clients: Clients, classes: Sequence[str], synthetic: bool) -> 
         canvas.text((left + 24, top - 2), " ".join(name.split())[:20], INK, font)
     if len(classes) > NAMED:
         canvas.text((left, TOP + NAMED * LINE), f"and {len(classes) - NAMED:,} more", INK, font)
-    picture.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
+    return png(picture)

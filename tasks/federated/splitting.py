@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from raytrain.data import unusable
 from raytrain.data.splits import complete_splits
 from raytrain.errors import UsageError, listing
 
@@ -18,12 +19,8 @@ def _usable(source: Source, data: LabelledData, warnings: list[str]) -> dict[str
             f"No example of the test split can be used.{listing(source.problems)}\n{NO_TEST}"
         )
     if source.problems and data.on_bad == "error":
-        raise UsageError(
-            f"{len(source.problems):,} of the examples cannot be used:"
-            f"{listing(source.problems, 20)}\nMend these, or skip them with data.on_bad=skip."
-        )
-    if source.problems:
-        warnings.append(f"Skipped {len(source.problems):,} examples:{listing(source.problems, 5)}")
+        raise unusable.refusal(source.problems, "examples")
+    warnings += unusable.skipped(source.problems, "examples")
     parts = dict(source.parts)
     if "train" not in parts:
         spare = "val" if "val" in parts else "test"

@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from raytrain.data.rows import move_rows
 from raytrain.engine.group import Group
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
@@ -114,19 +115,12 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
 
     def adapt(self, weights: Weights, theirs: Assets, model: nn.Module, ours: Assets) -> Weights:
         """Move the rows of words and classes to where this run has them."""
-        old, new, own = Schema.from_assets(theirs), Schema.from_assets(ours), model.state_dict()
-        moves = dict.fromkeys(("head.weight", "head.bias"), (old.classes, new.classes, 0))
-        moves["words.weight"] = (old.words, new.words, FIRST)
+        old, new = Schema.from_assets(theirs), Schema.from_assets(ours)
         weights = dict(weights)
         if new.frozen_width:
             weights.pop("words.weight", None)
         elif old.frozen_width and "words.weight" in weights:
             weights["words.weight"] = weights["words.weight"] / GAIN
-        for key, (before, after, first) in moves.items():
-            if key in weights and key in own and weights[key].shape[1:] == own[key].shape[1:]:
-                rows = {item: row for row, item in enumerate(before, first)}
-                sources = torch.tensor([*range(first), *(rows.get(item, -1) for item in after)])
-                moved = own[key].cpu().clone()
-                moved[sources >= 0] = weights[key][sources[sources >= 0]].to(moved.dtype)
-                weights[key] = moved
-        return weights
+        classes = dict.fromkeys(("head.weight", "head.bias"), (old.classes, new.classes))
+        words = [*range(FIRST), *old.words], [*range(FIRST), *new.words]
+        return move_rows(weights, model, {**classes, "words.weight": words})

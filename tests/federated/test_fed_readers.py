@@ -17,7 +17,7 @@ from PIL import Image
 
 from raytrain.errors import UsageError
 from raytrain.tasks.federated import words
-from raytrain.tasks.federated.readers import listing
+from raytrain.tasks.federated.readers import idx as idx_reader
 from raytrain.tasks.federated.readers.glove import read_vectors
 from raytrain.tasks.federated.readers.locate import locate
 
@@ -137,6 +137,12 @@ def test_class_folders():
     assert prepare("data.path=set data.on_bad=skip")[1].skipped == 1
 
 
+def test_grey_floats_keep_their_levels():
+    Path("set/grey").mkdir(parents=True)
+    Image.fromarray(np.array([[-5, 100.5, 300]], np.float32)).save("set/grey/1.tif")
+    assert read("set").parts["train"].inputs.ravel().tolist() == [0, 100, 255]
+
+
 def test_the_three_forms_of_snli_agree():
     rows = [
         ("neutral", '"Hi," he says.', "A man talks."),
@@ -231,6 +237,11 @@ def test_a_table_is_the_same_however_it_was_saved(name):
     assert ["'Cat.' as 'cat'" in each for each in source.warnings] == [True] * (name == "index.csv")
 
 
+def test_the_index_that_pandas_stores_in_parquet_is_no_input():
+    pd.read_csv(write("clean.csv", CLEAN)).iloc[[2, 0, 1]].to_parquet("t.parquet", index=True)
+    assert read("t.parquet").columns == ["mass", "size"]
+
+
 def test_text_stays_text():
     texts = ["NA", "007", "null", "=1+1", "<s>", "#1 fan", "1e5"]
     source = read(write("t.csv", "text,label\n" + "".join(f"{t},{t}\n" for t in texts)))
@@ -263,7 +274,7 @@ def test_what_is_not_data_is_refused(monkeypatch):
     refused(write("cifar.tar.gz", "x"), "Unpack it")
     refused(write("set/readme.md", "x").parent, "Found no data")
     write_idx("large/train", lambda data: gzip.compress(data + bytes(1 << 21)))
-    monkeypatch.setattr(listing, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(idx_reader, "MAX_BYTES", 1 << 20)
     refused("large", "limit of 1 MB")
 
 
@@ -327,6 +338,8 @@ def test_frozen_vectors_stay_and_classify_new_text():
     assert "none of its words" in answers(training, lines)[3]["warning"]
     assert answers(training, lines)[0]["margin"] > 0
     assert labels(training, write("input", "id;Text\n1;bad film\n2;good film\n")) == ["Bad", "Good"]
+    pd.DataFrame({"text": ["bad film"]}).to_parquet("piped")
+    assert labels(training, "piped") == ["Bad"]
     assert labels(training, write("tweets.csv", TWEET.format(2, "ann", "good film"))) == ["Good"]
 
 

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.text import read_text
+from raytrain.data.text import read_bytes, read_text
 from raytrain.errors import UsageError, quote
 
-from .listing import read_bytes
-from .source import Found, Part, Source, join, numbered
+from .source import MAX_BYTES, Found, Part, Source, join, numbered
 
 PIXELS = 3 * 32 * 32
 LAYOUTS = {
@@ -53,7 +52,7 @@ def _text(value: object) -> str:
 
 
 def _unpickle(path: Path) -> dict[str, Any]:
-    file = io.BytesIO(read_bytes(path))
+    file = io.BytesIO(read_bytes(path, MAX_BYTES))
     try:
         loaded = _Unpickler(file, encoding="latin-1").load()
         return {_text(key): value for key, value in loaded.items()}
@@ -63,7 +62,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
 def _records(path: Path, count: int) -> tuple[NDArray[np.uint8], list[int]]:
     if path.suffix == ".bin":
-        data, size = read_bytes(path), PIXELS + (1 if count == 10 else 2)
+        data, size = read_bytes(path, MAX_BYTES), PIXELS + (1 if count == 10 else 2)
         if not data or len(data) % size:
             raise UsageError(
                 f"{path} is damaged: its {len(data):,} bytes are not whole records of {size:,}. "

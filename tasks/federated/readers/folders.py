@@ -7,42 +7,42 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from raytrain.data.folders import entries
+from raytrain.data.images import DAMAGE, MAX_PIXELS, as_shown
 from raytrain.data.lines import mended
 from raytrain.data.splits import split_of
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .listing import entries, named_splits
+from .listing import named_splits
 from .source import MAX_BYTES, NO_TEST, Found, Part, Source, wanted
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
 USUAL_SIDE = 64
-MAX_PIXELS = 1 << 26
 SURVEYED = 200
 """Training images whose sizes decide the size of all."""
-_FAILURES = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_FAILURES = (*DAMAGE, Image.DecompressionBombError)
+
+
+def _high_byte(grey: NDArray[Any]) -> NDArray[Any]:
+    """Whole numbers are taken for 16 bits, and floats for 0 to 255."""
+    return grey.clip(0, 255) if grey.dtype.kind == "f" else grey >> 8
 
 
 def _open(path: Path | IO[bytes]) -> Image.Image:
     with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-        upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith("I"):  # 16 bits, which a conversion would clip
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    if upright.has_transparency_data:
-        white = Image.new("RGBA", upright.size, "white")
-        upright = Image.alpha_composite(white, upright.convert("RGBA"))
-    return upright.convert("RGB")
+        return as_shown(image, _high_byte)
 
 
 def decode(image: Path | bytes, size: tuple[int, int]) -> NDArray[np.uint8] | str:

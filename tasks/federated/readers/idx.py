@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.splits import split_of
-from raytrain.data.text import open_bytes
+from raytrain.data.folders import entries
+from raytrain.data.splits import files_by_split, split_of
+from raytrain.data.text import open_bytes, read_bytes
 from raytrain.errors import UsageError
 
-from .listing import entries, read_bytes
-from .source import Found, Part, Source, numbered
+from .source import MAX_BYTES, Found, Part, Source, numbered
 
 IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
 
@@ -26,7 +26,7 @@ def is_images(path: Path) -> bool:
 
 
 def array(path: Path, axes: int) -> NDArray[np.uint8]:
-    data, start = read_bytes(path), 4 + 4 * axes
+    data, start = read_bytes(path, MAX_BYTES), 4 + 4 * axes
     if len(data) < start or data[:4] != bytes([0, 0, 8, axes]):
         raise UsageError(f"{path} is not an idx file: it should start with {2048 + axes}.")
     shape = struct.unpack(f">{axes}I", data[4:start])
@@ -47,7 +47,16 @@ def _part(images: Path, labels: Path) -> Part:
     return Part(pixels[..., None], list(map(str, numbers.tolist())), numbered(images, len(pixels)))
 
 
-def _labels_of(images: Path, prefix: str) -> Path:
+def _prefix(images: Path) -> str:
+    return IMAGES.sub(r"\1", images.name)
+
+
+def _split(images: Path) -> str:
+    return "test" if "t10k" in _prefix(images) else split_of(images) or "train"
+
+
+def _labels_of(images: Path) -> Path:
+    prefix = _prefix(images)
     pattern = re.escape(prefix) + r"labels[-.]idx1-ubyte(\.gz)?"
     for file in entries(images.parent)[0]:
         if re.fullmatch(pattern, file.name):
@@ -57,16 +66,9 @@ def _labels_of(images: Path, prefix: str) -> Path:
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     # A file and its packed twin have one prefix.
-    sets = {match[1]: file for file in files if (match := IMAGES.fullmatch(file.name))}
-    pairs: dict[str, tuple[Path, Path]] = {}
-    for prefix, images in sets.items():
-        split = "test" if "t10k" in prefix else split_of(images) or "train"
-        if split in pairs:
-            raise UsageError(
-                f"Both {pairs[split][0].name} and {images.name} in {path} look like the {split} "
-                "split. Move or rename one."
-            )
-        pairs[split] = images, _labels_of(images, prefix)
+    sets = {_prefix(file): file for file in files if IMAGES.fullmatch(file.name)}
+    named = files_by_split(sets.values(), _split)
+    pairs = {split: (images, _labels_of(images)) for split, images in named.items()}
     if not pairs:
         return None
     return Found(

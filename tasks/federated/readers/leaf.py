@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.data.folders import entries
+from raytrain.data.formats import json_fault
 from raytrain.data.tables import as_text
-from raytrain.data.text import read_text
+from raytrain.data.text import read_start, read_text
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .listing import by_split, entries, head, named_splits
+from .listing import by_split, named_splits
 from .source import MAX_BYTES, Found, Part, Source, join, numbered, text_part, wanted
 
 POLARITY = {"0": "negative", "1": "positive", "4": "positive"}
@@ -28,7 +30,7 @@ def _users(path: Path, encoding: str | None) -> dict[str, Any]:
         users = json.loads(read_text(path, MAX_BYTES, encoding), strict=False)["user_data"]
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise UsageError(f"{path}, {where}: not valid JSON: {error.msg}.") from None
+        raise UsageError(f"{path}, {where}: {json_fault(error)}") from None
     except (KeyError, TypeError, ValueError, RecursionError):
         users = None
     if not isinstance(users, dict):
@@ -92,7 +94,7 @@ def _ours(files: list[Path]) -> list[Path]:
     start = re.compile(
         r'\s*(```\w*\s*)?\{\s*"(users|user_data|num_samples|hierarchies)"\s*:\s*[\[{]'
     )
-    return [f for f in files if ".json" in f.name.lower() and start.match(head(f, 4096))]
+    return [f for f in files if ".json" in f.name.lower() and start.match(read_start(f, 4096))]
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:

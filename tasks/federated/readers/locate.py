@@ -1,13 +1,12 @@
 """Recognising the kind of data at a path."""
 
-import os
 from pathlib import Path
 
+from raytrain.data.folders import entries, require_data, tables_among
 from raytrain.data.splits import split_of
 from raytrain.errors import UsageError, listing
 
 from . import cifar, folders, idx, leaf, sentiment140, snli, table
-from .listing import entries, tables_among
 from .source import Found
 
 FINDERS = (idx.find, cifar.find, snli.find, sentiment140.find, leaf.find, folders.find, table.find)
@@ -30,8 +29,7 @@ def _refuse_a_lone_test(found: Found, files: list[Path], inner: list[Path]) -> N
 
 def locate(path: Path) -> Found:
     """Look at a file or a folder, or into the only folder in it, as archives unpack to."""
-    if not os.path.exists(path):
-        raise UsageError(f"data.path: there is no file or folder {path}.")
+    require_data(path)
     if path.name.lower().endswith(ARCHIVES) and path.is_file():
         raise UsageError(f"{path} is an archive. Unpack it, and name its folder as data.path.")
     place = path

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from raytrain.data.splits import split_of
-from raytrain.data.text import read_text, split_lines
+from raytrain.data.text import read_start, read_text, split_lines
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .listing import by_split, head
+from .listing import by_split
 from .source import MAX_BYTES, Found, Source, Texts, text_part, wanted
 
 CLASSES = {"0": "negative", "4": "positive"}
@@ -44,7 +44,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def is_ours(path: Path) -> bool:
-    return ROW.search(head(path, 4096)) is not None
+    return ROW.search(read_start(path, 4096)) is not None
 
 
 def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | str]]:

@@ -43,11 +43,10 @@ class Part:
         inputs = pick(self.inputs) if isinstance(self.inputs, list) else self.inputs[list(rows)]
         return Part(inputs, pick(self.labels), pick(self.origins), pick(self.users))
 
-
-def _form(part: Part) -> str:
-    if isinstance(part.inputs, list):
-        return f"{len(part.inputs[0])} texts"
-    return f"{' × '.join(map(str, part.inputs.shape[1:]))} values"
+    def form(self) -> str:
+        if isinstance(self.inputs, list):
+            return f"{len(self.inputs[0])} texts"
+        return f"{' × '.join(map(str, self.inputs.shape[1:]))} values"
 
 
 def join(named: Mapping[str, Part]) -> Part:
@@ -56,8 +55,8 @@ def join(named: Mapping[str, Part]) -> Part:
     parts = list(named.values())
     if not parts:
         return Part([], [], [])
-    if len({_form(part) for part in parts}) > 1:
-        forms = ", ".join(f"{_form(part)} in {name}" for name, part in named.items())
+    if len({part.form() for part in parts}) > 1:
+        forms = ", ".join(f"{part.form()} in {name}" for name, part in named.items())
         raise UsageError(f"All examples must have one form, and these have {forms}.")
     inputs: list[Any] = [part.inputs for part in parts]
     text = isinstance(inputs[0], list)

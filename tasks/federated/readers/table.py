@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from raytrain.data import numbers
-from raytrain.data.tables import Row, Table, as_text, column_name, read_table
+from raytrain.data.folders import tables_among
+from raytrain.data.tables import MISSING, Row, Table, as_text, column_name, read_table
 from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from .listing import by_split, tables_among
+from .listing import by_split
 from .source import NO_TEST, Found, Part, Source, text_part, wanted
 
 LABELS = ("label", "gold_label", "class", "target", "category", "sentiment", "y")
@@ -29,8 +30,8 @@ TEXTS = (
     ("text",),
     ("sentence",),
 )
-ROW_NAMES = ("id", "index", "idx", "unnamed_0")
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "?")
+ROW_NAMES = ("id", "index", "idx", "unnamed_0", "index_level_0")
+"""The last two are how pandas stores its index, in CSV and in Parquet."""
 SURVEYED = 200
 """Rows whose cells decide whether a column holds numbers."""
 FEW_CLASSES = 10
@@ -95,7 +96,7 @@ def _guess_label(table: Table, data: LabelledData, user: str | None) -> str:
     names = [name for name in names if name not in inputs] or names
     if len(names) > 1 and "x" in table.columns:  # y is a coordinate
         names = [name for name in names if name != "y"]
-    columns = f"Its columns are: {', '.join(name[:40] for name in table.columns[:30])}."
+    columns = table.column_list()
     if not names:
         raise UsageError(
             f"{table.path} has no column named label. Name the one with the classes, like "

@@ -1,7 +1,6 @@
 """New inputs for a trained model: images, a table, or lines of text."""
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain.data.folders import entries
+from raytrain.data.formats import is_parquet, starts_with_records
 from raytrain.data.lines import mended
-from raytrain.data.tables import column_name, is_table, read_table
-from raytrain.data.text import read_text, split_lines
+from raytrain.data.tables import is_table, names_in, read_table
+from raytrain.data.text import read_start, read_text, split_lines
 from raytrain.errors import UsageError
 
 from ..config import LabelledData
 from ..schema import Schema
 from . import folders, idx, sentiment140, table
-from .listing import entries, head
 from .source import MAX_BYTES
 
 
@@ -87,13 +87,15 @@ def _lines(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
         yield Input(f"line {number}", texts if len(texts) == schema.shape[0] else fault)
 
 
-def _has_header(path: Path, schema: Schema) -> bool:
+def _has_header(path: Path, schema: Schema, encoding: str | None) -> bool:
     """Tell a table from plain lines, where its name does not: `.txt`, or standard input."""
     if is_table(path) and ".txt" not in path.name.lower():
         return True
-    start = head(path).lstrip()
-    names = set(map(column_name, re.split(r"[\t,;|]", start.partition("\n")[0])))
-    return bool(re.match(r'(\[\s*)?\{\s*"', start)) or names >= set(schema.columns or ["text"])
+    start = read_start(path, 1 << 16, encoding).lstrip()
+    names = names_in(start.partition("\n")[0])
+    return (
+        is_parquet(path) or starts_with_records(start) or names >= set(schema.columns or ["text"])
+    )
 
 
 def read(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
@@ -106,6 +108,6 @@ def read(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
             Input(f"line {number}", cells if isinstance(cells, str) else (cells[5],))
             for number, cells in sentiment140.rows(path, data.encoding)
         )
-    if schema.kind == "numbers" or _has_header(path, schema):
+    if schema.kind == "numbers" or _has_header(path, schema, data.encoding):
         return _rows(path, schema, data)
     return _lines(path, schema, data)
