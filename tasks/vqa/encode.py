@@ -25,7 +25,7 @@ MAX_TYPES = 12
 
 
 def build_vocabulary(
-    train: Sequence[Question], head: Head, still: bool, data: VideoData, own_words: bool = True
+    train: Sequence[Question], head: Head, still: bool, data: VideoData, own_words: bool
 ) -> Vocabulary:
     """A pretrained text encoder has its own tokens, and needs no words."""
     texts = (text for each in train if own_words for text in (each.text, *each.choices))
@@ -66,6 +66,12 @@ def _type(question: Question) -> str:
     return re.sub(r"\W", "", name)[:40] or "other"
 
 
+def _label(question: Question, head: Head, outputs: Mapping[str, int]) -> int:
+    if head == "choice":
+        return question.choices.index(question.answer)
+    return int(question.answer) if head == "count" else outputs.get(question.answer, IGNORED)
+
+
 def write_splits(
     splits: Mapping[str, Sequence[Question]],
     assets: Assets,
@@ -82,15 +88,6 @@ def write_splits(
         baselines = {"commonest_answer": guesser.commonest, "question_only": guesser.from_question}
     outputs = {answer: number for number, answer in enumerate(vocabulary.answers)}
 
-    def label(question: Question) -> int:
-        if vocabulary.head == "choice":
-            return question.choices.index(question.answer)
-        return (
-            int(question.answer)
-            if vocabulary.head == "count"
-            else outputs.get(question.answer, IGNORED)
-        )
-
     for name, split in splits.items():
         if not split:
             continue
@@ -104,7 +101,7 @@ def write_splits(
                 "question": [each.text for each in split],
                 "choices": pa.array([each.choices for each in split], pa.list_(pa.string())),
                 "answer": [each.answer for each in split],
-                "label": [label(each) for each in split],
+                "label": [_label(each, vocabulary.head, outputs) for each in split],
                 "type": [kind if (kind := _type(each)) in types else "other" for each in split],
                 **{key: [guess(each) for each in split] for key, guess in baselines.items()},
             }

@@ -115,11 +115,10 @@ def encode_clips(
 def _earlier(root: Path, kind: str) -> dict[str, Floats]:
     """Find files that were encoded for other lists, so that a new file costs only itself."""
     found: dict[str, Floats] = {}
-    for folder in root.glob(f"{kind}-*"):
-        with suppress(OSError):  # it may be cleaned away meanwhile
-            if folder.suffix != ".partial":
-                features = Features(folder)
-                found |= zip(features.keys, features.rows, strict=True)
+    for folder in cache.finished(root, kind):
+        with suppress(OSError):
+            features = Features(folder)
+            found |= zip(features.keys, features.rows, strict=True)
     return found
 
 

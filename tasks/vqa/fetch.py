@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from raytrain.data import cache, hub
-from raytrain.errors import UsageError, listing, quote, suggest
+from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress
 
 from . import swin
@@ -34,12 +34,9 @@ EXAMPLES = {
 def located(model: LrceModel) -> dict[str, str]:
     """Return the settings that name encoders and weights, with full paths."""
     found = {}
-    for key in ("video_encoder", "text_encoder"):
+    for key, built_in in (("video_encoder", SWINS), ("text_encoder", ())):
         if name := getattr(model, key):
-            ours = SWINS if key == "video_encoder" else ()
-            found[key] = name if name in ours else hub.locate(f"model.{key}", name)
-            if name not in ours and "/" not in found[key] and (hint := suggest(name, ours)):
-                raise UsageError(f"Unknown model.{key}={quote(name)}.{hint}")
+            found[key] = hub.locate(f"model.{key}", name, built_in)
     if model.video_weights and model.video_weights != swin.RANDOM:
         if not os.path.isfile(path := os.path.expanduser(model.video_weights)):
             raise UsageError(f"model.video_weights={quote(model.video_weights)} is not a file.")

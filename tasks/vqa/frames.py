@@ -86,12 +86,11 @@ def cached_frames(
 def _earlier(root: Path, kind: str) -> dict[str, tuple[Frames, int]]:
     """Find files that were decoded for other lists, so that a new file costs only itself."""
     found: dict[str, tuple[Frames, int]] = {}
-    for folder in root.glob(f"{kind}-*"):
+    for folder in cache.finished(root, kind):
         with suppress(OSError):
-            if folder.suffix != ".partial":
-                frames = Frames(folder)
-                whole = (n for n, digest in enumerate(frames.digests) if digest)
-                found |= {frames.keys[number]: (frames, number) for number in whole}
+            frames = Frames(folder)
+            whole = (n for n, digest in enumerate(frames.digests) if digest)
+            found |= {frames.keys[number]: (frames, number) for number in whole}
     return found
 
 

@@ -2,25 +2,24 @@
 
 import errno
 import math
-import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageSequence, UnidentifiedImageError
+
+from raytrain.data.images import DAMAGE, MAX_PIXELS, as_shown
 
 Pixels: TypeAlias = NDArray[np.uint8]
 Sampler: TypeAlias = Callable[[int], list[list[int]]]
-MAX_PIXELS = 8192 * 8192
 MAX_FRAMES = 1_000_000
 IMAGES = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")
-PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 # Only containers that hold their own frames: a playlist could name other files, or URLs.
 CONTAINERS = "gif,mov,mp4,avi,matroska,webm,mpeg,mpegts,ogg,flv,asf"
 
@@ -55,7 +54,7 @@ def decode(file: IO[bytes], size: int, sampler: Sampler, budget: float = math.in
         raise _too_large("") from None
     except av.FFmpegError as error:
         raise BadMediaError(f"cannot be decoded ({error.strerror})") from None
-    except PILLOW_ERRORS as error:
+    except DAMAGE as error:
         if getattr(error, "errno", None) not in (None, errno.EINVAL):  # the disk's, not the file's
             raise
         raise BadMediaError(f"cannot be decoded ({error})") from None
@@ -84,6 +83,12 @@ def _wanted(length: int, sampler: Sampler) -> set[int]:
     return {number for clip in sampler(length) for number in clip}
 
 
+def _stretched(grey: NDArray[Any]) -> NDArray[Any]:
+    """A scan uses a small part of its range."""
+    grey = np.nan_to_num(grey.astype(np.float64))
+    return np.asarray(((grey - grey.min()) * 255 / (np.ptp(grey) or 1)).round())
+
+
 def _image(
     image: Image.Image, size: int, sampler: Sampler, budget: float
 ) -> tuple[int, dict[int, Pixels]]:
@@ -94,18 +99,8 @@ def _image(
     frames = {}
     for number in sorted(_wanted(length, sampler)):
         image.seek(number)
-        frame = ImageOps.exif_transpose(image)
-        if frame.mode[0] in "IF":  # deep grey, as scans have: convert() would clip it to white
-            grey = np.nan_to_num(np.asarray(frame, dtype=np.float64))
-            grey = (grey - grey.min()) * 255 / (np.ptp(grey) or 1)
-            frame = Image.fromarray(grey.round().astype(np.uint8))
-        if frame.has_transparency_data:
-            frame = Image.alpha_composite(
-                Image.new("RGBA", frame.size, "white"), frame.convert("RGBA")
-            )
-        frames[number] = np.asarray(
-            frame.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
-        )
+        frame = as_shown(image, _stretched).resize((size, size), Image.Resampling.BILINEAR)
+        frames[number] = np.asarray(frame)
     return length, frames
 
 

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from raytrain.data.images import png
 from raytrain.data.tables import as_text
 from raytrain.errors import UsageError
 from raytrain.task import Assets, BadInput, Field, Predictor
@@ -92,10 +93,9 @@ class Answerer(Predictor[Asked]):
         return Asked(bytes(request["video"]), question, choices)
 
     def example(self) -> dict[str, Any]:
-        Image.new("RGB", (16, 16), "red").save(picture := io.BytesIO(), "PNG")
         choices = {"choices": ["red", "blue"]} if self.model.kind == "choice" else {}
         question = " ".join(self.vocabulary.words[:4]) or "What is this?"
-        return {"video": picture.getvalue(), "question": question, **choices}
+        return {"video": png(Image.new("RGB", (16, 16), "red")), "question": question, **choices}
 
     def answer(self, inputs: Sequence[Asked]) -> list[dict[str, Any]]:
         by_media: dict[Path | bytes, list[int]] = {}

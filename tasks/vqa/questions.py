@@ -2,8 +2,8 @@
 
 import ast
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ CHOICES = ("choices", "options", "candidates")
 TYPE = ("answer_type", "question_type", "type")
 COLUMNS = (*MEDIA, *QUESTION, *ANSWER, *CHOICES, *TYPE)
 MAX_CHOICES = 100
+CHOICE_COLUMNS = "'choices' column, or columns a1, a2, and so on"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Question:
     """The choices before they were made plain."""
 
 
+Splits = Mapping[str, Sequence[Question]]
+
+
+def no_choices(path: Path) -> UsageError:
+    return UsageError(f"This model picks among choices, and {path} has no {CHOICE_COLUMNS}.")
+
+
 def has_choices(table: Table) -> bool:
     return bool(table.find(*CHOICES) or _choice_columns(table))
 
@@ -52,13 +60,10 @@ def _choice_columns(table: Table) -> list[str]:
         if match := re.fullmatch(r"a_?(\d+)|(?:choice|option)_?(\d+|[a-z])", name):
             mark = match[1] or match[2]
             numbered[name] = int(mark) if mark.isdigit() else ord(mark)
-    if len(numbered) < 2:
-        return (
-            [name for name in "abcdefgh" if name in table.columns]
-            if {"a", "b"} <= set(table.columns)
-            else []
-        )
-    return sorted(numbered, key=numbered.__getitem__)
+    if len(numbered) >= 2:
+        return sorted(numbered, key=numbered.__getitem__)
+    letters = [name for name in "abcdefgh" if name in table.columns]
+    return letters if letters[:2] == ["a", "b"] else []
 
 
 def _listed(cell: Any) -> list[str]:
@@ -74,19 +79,25 @@ def _listed(cell: Any) -> list[str]:
     return [as_text(item) for item in cell]
 
 
+def _choices(row: Row, list_column: str | None, columns: list[str]) -> tuple[str, ...]:
+    """Return a row's choices as they are written, without the empty ones at the end."""
+    if list_column:
+        written = _listed(row.cells.get(list_column))
+    else:
+        written = [as_text(row.cells.get(name)) for name in columns]
+    while written and not plain(written[-1]):
+        written.pop()
+    return tuple(written)
+
+
 def read_questions(
     table: Table, find: Callable[[str], tuple[str, Path | None]], answered: bool = True
 ) -> list[Question]:
     """`find` turns a media cell into a name to show and the file, if there is one."""
-    text_column, answer_column = (
-        table.require(*QUESTION),
-        table.require(*ANSWER) if answered else "",
-    )
+    text_column = table.require(*QUESTION)
+    answer_column = table.require(*ANSWER) if answered else ""
     if table.find(*MEDIA) is None:
-        raise UsageError(
-            f"{table.path} has no 'video' or 'image' column. "
-            f"Its columns are: {', '.join(table.columns[:30])}."
-        )
+        raise UsageError(f"{table.path} has no 'video' or 'image' column. {table.column_list()}")
     media_columns = [name for name in MEDIA if name in table.columns]
     list_column, choice_columns = table.find(*CHOICES), _choice_columns(table)
     type_column = table.find(*TYPE) or ""
@@ -95,12 +106,7 @@ def read_questions(
         cells = row.cells
         cell = next(filter(None, (as_text(cells.get(name)) for name in media_columns)), "")
         text, answer = as_text(cells.get(text_column)), as_text(cells.get(answer_column))
-        if list_column:
-            written = _listed(cells.get(list_column))
-        else:
-            written = [as_text(cells.get(name)) for name in choice_columns]
-        while written and not plain(written[-1]):
-            written.pop()
+        written = _choices(row, list_column, choice_columns)
         choices = tuple(map(plain, written))
         required = {media_columns[0]: cell, text_column: text, answer_column: answer}
         flaw = next(
@@ -112,63 +118,7 @@ def read_questions(
             flaw = f"{len(choices):,} choices are over the limit of {MAX_CHOICES}"
         media, file = find(cell) if cell else ("", None)
         kind = as_text(cells.get(type_column))
-        place = f"{table.path.name}, {row.place}"
-        return Question(
-            place,
-            media,
-            file,
-            text,
-            plain(answer),
-            choices,
-            kind,
-            row.fault or flaw,
-            tuple(written),
-        )
+        place, flaw = f"{table.path.name}, {row.place}", row.fault or flaw
+        return Question(place, media, file, text, plain(answer), choices, kind, flaw, written)
 
     return [read(row) for row in table.rows]
-
-
-def settle_choices(
-    questions: Sequence[Question], train: Sequence[Question], first: int | None
-) -> tuple[list[Question], str]:
-    """Turn each answer into the text of its choice, and say how the answers were read.
-
-    They may be that text, a letter or a number. The training rows decide for all.
-    """
-    usable = [each for each in train if not each.flaw]
-
-    def by_number(start: int) -> Callable[[Question], int]:
-        return lambda q: int(q.answer) - start if re.fullmatch(r"[0-9]{1,9}", q.answer) else -1
-
-    readings: dict[str, Callable[[Question], int]] = {
-        "the text of a choice": lambda q: (
-            q.choices.index(q.answer) if q.answer in q.choices else -1
-        ),
-        "letters": lambda q: ord(q.answer) - ord("a") if len(q.answer) == 1 else -1,
-        "numbers from 0": by_number(0),
-        "numbers from 1": by_number(1),
-    }
-    fits = {
-        name: sum(0 <= read(each) < len(each.choices) for each in usable)
-        for name, read in readings.items()
-    }
-    best = max(fits, key=fits.__getitem__) if first is None else f"numbers from {first}"
-    if first is None and best == "numbers from 0" and fits[best] == fits["numbers from 1"]:
-        raise UsageError(
-            "The answers are numbers of choices, and could count from 0 or from 1. "
-            "Set data.first_choice=0 or data.first_choice=1."
-        )
-
-    def settle(question: Question) -> Question:
-        if question.flaw:
-            return question
-        if len(question.choices) < 2:
-            return replace(question, flaw="there are fewer than two choices")
-        if not 0 <= (number := readings[best](question)) < len(question.choices):
-            flaw = (
-                f"the answer {quote(question.answer)} is none of the choices (answers are {best})"
-            )
-            return replace(question, flaw=flaw)
-        return replace(question, answer=question.choices[number])
-
-    return [settle(each) for each in questions], best

@@ -1,6 +1,5 @@
 """The test predictions as a person would look at them: a table and a picture."""
 
-import io
 import textwrap
 from itertools import cycle
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont
+
+from raytrain.data.images import png
 
 from .data import Questions
 from .metrics import answers
@@ -68,5 +69,4 @@ def example_picture(data: Questions, table: pa.Table) -> bytes:
             [*texts, (verdict, RIGHT if row["correct"] else WRONG)]
         ):
             canvas.text((left + GAP, y + 24 * place), text, ink, font)
-    picture.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
+    return png(picture)

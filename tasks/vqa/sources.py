@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from raytrain.data.folders import entries, require_data, tables_among
 from raytrain.data.splits import files_by_split, pick_split, split_of
-from raytrain.data.tables import Table, as_text, is_table, read_table
+from raytrain.data.tables import Table, as_text, read_table
 from raytrain.data.text import read_text
 from raytrain.errors import UsageError
 
 from .config import VideoData
 from .locate import EXTENSIONS, Locator
-from .questions import COLUMNS, Question, has_choices, read_questions
+from .questions import COLUMNS, Question, has_choices, no_choices, read_questions
 from .words import plain
 
 MAPPING = "youtube_mapping.txt"
@@ -34,7 +35,7 @@ class Source:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    files = [path for path in sorted(folder.iterdir()) if is_table(path) and path.is_file()]
+    files = tables_among(entries(folder)[0])
     # A .txt file is far more often a read-me or a list of names than the table.
     return [path for path in files if path.suffix.lower() != ".txt"] or [
         path for path in files if split_of(path)
@@ -64,8 +65,7 @@ def _folder_tables(path: Path, subset: str | None) -> list[Path]:
 
 
 def find_tables(path: Path, subset: str | None) -> dict[str, Path]:
-    if not os.path.exists(path):
-        raise UsageError(f"data.path: {path} does not exist.")
+    require_data(path)
     files = _folder_tables(path, subset) if path.is_dir() else [path]
     if subset and not any(subset in each.name.lower() for each in files):
         raise UsageError(f"data.subset={subset} is for TGIF-QA, and {path} has no such files.")
@@ -141,10 +141,7 @@ def read_unanswered(path: Path, encoding: str | None, with_choices: bool) -> lis
         raise UsageError(f'{path} is not a table. To ask about it, add --question "...".')
     table = read_table(path, COLUMNS, encoding, lenient=True)
     if with_choices and not has_choices(table):
-        raise UsageError(
-            f"This model picks among choices, and {path} has no 'choices' column, or columns a1, "
-            "a2, and so on."
-        )
+        raise no_choices(path)
     return _questions(table, answered=False)[1]
 
 
@@ -157,8 +154,6 @@ def read_source(path: Path, data: VideoData) -> Source:
 
 def read_new(path: Path, split: str, data: VideoData) -> Source:
     """Read a table, or a folder's `split`, as the test split."""
-    if not os.path.exists(path):
-        raise UsageError(f"{path} does not exist.")
     if path.is_dir():
         files = _folder_tables(path, data.subset)
         if not (found := {split: files[0]} if len(files) == 1 else files_by_split(files)):

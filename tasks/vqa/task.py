@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from raytrain.data.rows import Names, move_rows
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import metrics, report
@@ -102,26 +103,13 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
 
     def adapt(self, weights: Weights, theirs: Assets, model: Lrce, ours: Assets) -> Weights:
         """Move the rows of words and answers to where this vocabulary has them."""
-        old, new, own = (
-            Vocabulary.from_assets(theirs),
-            Vocabulary.from_assets(ours),
-            model.state_dict(),
-        )
-        weights = {
-            k: v for k, v in weights.items() if old.head == new.head or not k.startswith("head.")
+        old, new = Vocabulary.from_assets(theirs), Vocabulary.from_assets(ours)
+        marks = range(UNKNOWN + 1)
+        names: dict[str, tuple[Names, Names]] = {
+            "text.words.weight": ([*marks, *old.words], [*marks, *new.words])
         }
-        moves = {"text.words.weight": (old.words, new.words, UNKNOWN + 1)}
-        moves = {key: move for key, move in moves.items() if key in own}  # not a pretrained encoder
-        if old.head == new.head == "open":
-            moves |= dict.fromkeys(("head.weight", "head.bias"), (old.answers, new.answers, 0))
-        for key, (before, after, first) in moves.items():
-            if key in weights and weights[key].shape == (first + len(before), *own[key].shape[1:]):
-                rows = {item: row for row, item in enumerate(before, first)}
-                pairs = [(row, rows[item]) for row, item in enumerate(after, first) if item in rows]
-                pairs += [(row, row) for row in range(first)]
-                moved = own[key].cpu().clone()
-                moved[[to for to, _ in pairs]] = weights[key][[of for _, of in pairs]].to(
-                    moved.dtype
-                )
-                weights[key] = moved
-        return weights
+        if old.head != new.head:
+            weights = {key: each for key, each in weights.items() if not key.startswith("head.")}
+        elif new.head == "open":
+            names |= dict.fromkeys(("head.weight", "head.bias"), (old.answers, new.answers))
+        return move_rows(weights, model, names)

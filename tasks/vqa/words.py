@@ -26,7 +26,7 @@ def words(text: str) -> list[str]:
     return _WORD.findall(plain(text))
 
 
-def commonest(items: Iterable[str], limit: int | None = None) -> list[str]:
+def commonest(items: Iterable[str], limit: int) -> list[str]:
     """Return the distinct items, commonest first. Ties go by first appearance."""
     return [item for item, _ in Counter(items).most_common(limit)]
 

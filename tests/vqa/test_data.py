@@ -194,7 +194,7 @@ def test_bad_media_and_rows_are_listed_or_skipped_and_counted():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("data.path=absent", "absent does not exist"),
+        ("data.path=absent", "no file or folder .*absent"),
         ("data.path=clips", "no training table"),
         ("data.path=nameless.csv", "no 'video' or 'image' column"),
         ("data.path=gone.csv data.on_bad=skip", "No question of the train split"),
