@@ -11,6 +11,12 @@ from raytrain.runs.logs import LOG, Log
 from raytrain.runs.root import home
 
 TRAINING = "raytrain.launch.ray_host"
+UNWATCHED = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+"""No dashboard reads this Ray's reports, and making them takes CPU time from the workers."""
 _ready: dict[str, "PrivateRay"] = {}
 
 
@@ -21,6 +27,9 @@ class PrivateRay:
         self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
         environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
         environment |= SETTINGS | {"OMP_NUM_THREADS": str(threads), "RAYTRAIN_HOME": str(home())}
+        environment |= UNWATCHED
+        if host == TRAINING:  # the command sees a run end by itself; this only finds the dead
+            environment["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "1"
         # No cloud or scheduler knows this Ray, and the watcher takes seconds to start.
         environment.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
         self.log = Log(LOG)

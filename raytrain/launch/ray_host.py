@@ -6,13 +6,15 @@ import queue
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from raytrain.launch import fork_server
 from raytrain.processes import attach
 
 OBJECT_STORE_BYTES = 100 << 20  # nothing large goes through it
+ACTORS_IMPORT = ("ray.train.torch", "raytrain.launch.ray_worker", "raytrain.engine.worker")
 
 
 def worker_resources(device: str, cpus: float) -> dict[str, float]:
@@ -21,10 +23,10 @@ def worker_resources(device: str, cpus: float) -> dict[str, float]:
 
 def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     """Run the workers once. The driver decides about retries: Ray would repeat any error."""
-    from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from raytrain.launch.ray_worker import OwnGroupConfig, RankFailedError, measure_rank, train_rank
+    from raytrain.launch.ray_worker import OwnGroupConfig, measure_rank, train_rank
 
     job, measuring = order["job"], "measure" in order
     name = uuid.uuid4().hex  # Ray would resume a name that it knows
@@ -50,10 +52,18 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
             ),
         ),
     )
+    return _ending(trainer, order)
+
+
+def _ending(trainer: Any, order: dict[str, Any]) -> dict[str, Any]:
+    from ray.train import WorkerGroupError
+
+    from raytrain.launch.ray_worker import RankFailedError
+
     ending: dict[str, Any] = {"pulses": [], "deaths": {}, "error": None}
     try:
         value = trainer.fit().return_value
-        ending |= {"value": value} if measuring else {"pulses": [value]}
+        ending |= {"value": value} if "measure" in order else {"pulses": [value]}
     except WorkerGroupError as error:
         for rank, failure in error.worker_failures.items():
             if isinstance(failure, RankFailedError):
@@ -67,10 +77,14 @@ def fit(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
     return ending
 
 
-def main(carry_out: Callable[[dict[str, Any], Path], dict[str, Any]] = fit) -> None:
+def main(
+    carry_out: Callable[[dict[str, Any], Path], dict[str, Any]] = fit,
+    more_imports: Sequence[str] = (),
+) -> None:
     scratch = Path(sys.argv[1])
     orders: queue.Queue[str] = queue.Queue()
     reply = attach(orders.put, str(scratch))
+    python = fork_server.start(scratch, [*ACTORS_IMPORT, *more_imports])
     import ray
 
     if carry_out is fit:  # TorchTrainer needs it, and starting Ray is mostly waiting
@@ -79,7 +93,7 @@ def main(carry_out: Callable[[dict[str, Any], Path], dict[str, Any]] = fit) -> N
         address="local",
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,
-        runtime_env={"worker_process_setup_hook": "raytrain.memory.tune_for_imports"},
+        runtime_env={"py_executable": python},
     )
     while True:
         reply(json.dumps(carry_out(json.loads(orders.get()), scratch)))

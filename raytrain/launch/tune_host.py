@@ -159,4 +159,4 @@ def search(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    ray_host.main(search)
+    ray_host.main(search, ["raytrain.launch.tune_actor", "raytrain.launch.trial"])

@@ -10,6 +10,7 @@ import traceback
 
 FORKED_HELPERS = (
     "raytrain.tracking.writer",
+    "raytrain.launch.fork_server",
     "raytrain.launch.ray_host",
     "raytrain.launch.tune_host",
 )
