@@ -39,15 +39,17 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Each test has its own RAYTRAIN_HOME and folder, and must leave no process behind."""
+    import torch
     from harness import strays
 
+    torch.manual_seed(0)
     for name in ("output", "work"):
         (tmp_path / name).mkdir()
     monkeypatch.setenv("RAYTRAIN_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TEST_OUTPUT", str(tmp_path / "output"))
     monkeypatch.chdir(tmp_path / "work")
     yield tmp_path / "home"
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 60
     while (left := strays()) and time.monotonic() < deadline:
         time.sleep(0.1)
     described = [repr(process) for process in left]

@@ -5,6 +5,7 @@ saves five seconds each, and more for their helpers (plugins/forked.py). With `r
 variables that torchrun would. `start_installed` runs the installed command itself.
 """
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +28,8 @@ BIN = Path(sys.executable).parent
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["preloaded"])
+_FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 500))
 
 
 def shared(name):
@@ -34,8 +38,10 @@ def shared(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the system hands out, and apart for each of pytest's workers."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def until(condition, seconds=300):
@@ -213,6 +219,19 @@ def pulse(name, rank=0):
 
 def reach(command, name, step):
     command.wait_for(lambda: max(curve(name), default=0) >= step)
+
+
+def suspended(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+def each_living(processes, act):
+    """Any process may end between being listed and being touched."""
+    outcomes = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            outcomes.append(act(process))
+    return outcomes
 
 
 def strays():

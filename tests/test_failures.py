@@ -1,5 +1,6 @@
 """Damage, full disks, errors and hangs. The `home` fixture checks that no process is left."""
 
+import glob
 import json
 import os
 import pickle
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -22,10 +24,12 @@ from harness import (
     records,
     saved_steps,
     start,
+    suspended,
 )
 
 from raytrain.engine import saver
 from raytrain.engine.progress import Progress
+from raytrain.runs.attempt import State
 from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.run import Run
 
@@ -130,17 +134,20 @@ def test_half_written_lines_are_dropped_and_written_again(store):
     assert all(map(json.loads, (folder("run") / "events.jsonl").read_text().splitlines()))
 
 
+def half_written(name):
+    """Path.glob would raise when the saver renames a folder that it has listed."""
+    return set(glob.glob("checkpoints/.partial-*/*", root_dir=folder(name)))  # noqa: PTH207
+
+
 def test_kills_in_the_middle_of_saves_leave_only_whole_checkpoints():
     line = "submit task=toy model.width=100000 train.steps=30 checkpoint.every=1 optim.lr=1e-5"
     raytrain(f"{line} --name unbroken")
     for arguments in (f"{line} --name run", "resume run", "resume run"):
-        before = set(folder("run").glob("checkpoints/.partial-*/*"))
+        before = half_written("run")
         step = max(curve("run"), default=0) + 2
-        command = start(arguments)
+        command = start(arguments, TOY_SLEEP=0.15)
         reach(command, "run", step)
-        command.wait_for(
-            lambda old=before: set(folder("run").glob("checkpoints/.partial-*/*")) - old
-        )
+        command.wait_for(lambda old=before: half_written("run") - old)
         os.kill(command.pid, signal.SIGKILL)
         command.wait()
         assert not any(each.damage() for each in checkpoints(Run(folder("run")).folder))
@@ -168,9 +175,8 @@ def small_disk(home):
 def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(small_disk, room, ranks, settings):
     line = f"{JOB} train.steps=100 optim.lr=1e-4 {settings}"
     raytrain(f"{line} --name unbroken", ranks=ranks)
-    command = start(f"{line} --name run", ranks=ranks, TOY_SLEEP=0.03)
-    reach(command, "run", 12)
-    os.kill(command.pid, signal.SIGSTOP)
+    command = start(f"{line} --name run", ranks=ranks, TOY_FAULT="freeze:0:13")
+    command.wait_for(lambda: suspended(command.pid))
     (small_disk / ".filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
     os.kill(command.pid, signal.SIGCONT)
     err = command.wait().expect(1).err
@@ -200,6 +206,15 @@ def test_a_save_returns_before_its_write_and_keeps_a_copy(monkeypatch):
     assert restored == state
 
 
+def test_a_run_does_not_look_ended_while_one_attempt_gives_way_to_the_next(monkeypatch):
+    raytrain(f"{JOB} train.steps=1 --name run")
+    run = Run(folder("run"))
+    listed = run.attempts()
+    run.take_over(listed[-1], State(1, 1, "cpu", time.time()))
+    monkeypatch.setattr(Run, "attempts", lambda self: listed)  # from just before that
+    assert run.state().status == "running"
+
+
 def test_out_of_memory_comes_with_its_remedy():
     err = raytrain(f"{JOB} --name run", ranks=2, status=1, TOY_FAULT="memory:1:3").err
     assert "Rank 1 failed after step 2: out of memory" in err
@@ -209,7 +224,7 @@ def test_out_of_memory_comes_with_its_remedy():
 
 @pytest.mark.parametrize(("fault", "ranks", "rank"), [("hang", 1, 0), ("hang_backward", 3, 2)])
 def test_a_hung_rank_ends_in_a_timeout_that_names_it(fault, ranks, rank):
-    command = start(f"{JOB} train.timeout=2 --name run", ranks=ranks, TOY_FAULT=f"{fault}:{rank}:8")
+    command = start(f"{JOB} train.timeout=7 --name run", ranks=ranks, TOY_FAULT=f"{fault}:{rank}:8")
     command.processes[0].join(120)
     for process in command.processes[1:]:  # as torchrun does
         process.kill()

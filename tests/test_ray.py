@@ -14,6 +14,7 @@ from harness import (
     BIN,
     assert_same_bits,
     curve,
+    each_living,
     folder,
     needs,
     pulse,
@@ -30,19 +31,28 @@ pytestmark = pytest.mark.ray
 JOB = "submit task=toy model.batch_norm=true train.steps=90 checkpoint.every=10"
 
 
+def raylets():
+    named = each_living(strays(), lambda each: (each.name(), each))
+    return [each for name, each in named if name == "raylet"]
+
+
 def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     raytrain(f"{JOB} --name unbroken", ranks=3, tracked=True)
-    command = start_installed(f"{JOB} --workers 3 --name run", TOY_SLEEP=0.05)
+    command = start_installed(
+        f"{JOB} --workers 3 --name run", TOY_FAULT="hang:0:70", TOY_SLEEP=0.05
+    )
     reach(command, "run", 24)
     os.kill(pulse("run", 1)["pid"], signal.SIGKILL)
+    command.wait_for(lambda: "Going on from" in command.text("out"))
     reach(command, "run", 55)
     assert psutil.Process(pulse("run")["pid"]).nice() == psutil.Process().nice()
+    assert psutil.Process(pulse("run")["pid"]).parent().cmdline()[3].endswith("fork_server")
     scratch = Path(psutil.Process(pulse("run")["pid"]).environ()["RAY_TMPDIR"])
     os.kill(command.pid, signal.SIGKILL)
     out = command.wait().expect(-signal.SIGKILL).out
     assert "Rank 1 died near step" in out
     assert "Going on from the checkpoint of step" in out
-    until(lambda: not strays() and not scratch.exists(), 20)
+    until(lambda: not strays() and not scratch.exists())
 
     summary = start("resume run --json", tracked=True).wait().expect(0).json
     assert not strays()
@@ -67,14 +77,14 @@ def test_a_bug_is_shown_once_and_not_retried(store):
 
 def test_a_worker_that_keeps_dying_is_given_up(store):
     line = f"{JOB} train.restarts=1 --workers 2 --name run"
-    err = start(line, tracked=True, TOY_FAULT="die:0:15").wait().expect(1).err
+    err = start(line, tracked=True, TOY_FAULT="die:0:5").wait().expect(1).err
     assert "Rank 0 died" in err
     assert "train.restarts" in err
     assert len(list(folder("run").glob("attempts/*"))) == 2
 
 
 def test_a_frozen_worker_is_named_and_ended(store):
-    line = f"{JOB} train.timeout=4 --workers 2 --name run"
+    line = f"{JOB} train.timeout=7 --workers 2 --name run"
     assert "Rank 1 hung" in start(line, tracked=True, TOY_FAULT="freeze:1:5").wait().expect(1).err
     assert not strays()
 
@@ -83,7 +93,7 @@ def test_ray_s_preemption_notice_saves_and_stops(store):
     line = f"{JOB} train.steps=9999 --workers 2 --name run"
     command = start(line, tracked=True, TOY_SLEEP=0.05, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER=1)
     reach(command, "run", 3)
-    [raylet] = [each for each in strays() if each.name() == "raylet"]
+    [raylet] = raylets()
     options = dict(word.partition("=")[::2] for word in raylet.cmdline())
     drain = [BIN / "ray", "drain-node", "--address", options["--gcs-address"]]
     drain += ["--node-id", options["--node_id"], "--reason", "DRAIN_NODE_REASON_PREEMPTION"]
@@ -101,8 +111,7 @@ def test_sigterm_to_every_process_of_the_job_still_saves(store):
     )
     command = start(line, tracked=True, TOY_SLEEP=0.05)
     reach(command, "run", 3)
-    for process in strays():  # as Slurm and systemd send it
-        process.terminate()
+    each_living(strays(), psutil.Process.terminate)  # as Slurm and systemd send it
     summary = command.wait().expect(143).json
     assert summary["reason"] == "Stopped by SIGTERM."
     assert summary["steps"] == saved_steps("run")[-1] == max(curve("run"))
@@ -158,7 +167,7 @@ def test_a_stop_while_ray_starts_is_prompt_and_resumable(store):
     with socket.create_server(("127.0.0.1", 0)) as other_ray:
         address = f"127.0.0.1:{other_ray.getsockname()[1]}"
         command = start_installed(f"{JOB} --workers 2 --name run", RAY_ADDRESS=address)
-        command.wait_for(lambda: any(each.name() == "raylet" for each in strays()))
+        command.wait_for(raylets)
         command.wait_for(folder("run").exists)
         os.kill(command.pid, signal.SIGTERM)
         assert "raytrain resume run" in command.wait().expect(143).out

@@ -28,7 +28,7 @@ def test_stopped_on_2_resumed_on_3_and_finished_on_1(tmp_path):
     raytrain(f"{line} --name unbroken", TOY_SEEN=tmp_path / "unbroken")
     seen = {"TOY_SEEN": tmp_path / "moved"}
     for arguments, ranks, step in ((f"{line} --name moved", 2, 9), ("resume moved", 3, 30)):
-        command = start(arguments, ranks=ranks, **SLOW, **seen)
+        command = start(arguments, ranks=ranks, TOY_FAULT=f"await_stop:0:{step + 1}", **seen)
         reach(command, "moved", step)
         assert raytrain("stop moved --json").json["status"] == "stopped"
         assert "raytrain resume moved" in command.wait().expect(0).out
@@ -57,7 +57,7 @@ def test_stopped_on_2_resumed_on_3_and_finished_on_1(tmp_path):
 def test_a_signal_saves_the_last_finished_step(number, status, reason):
     line = f"{JOB} train.precision=fp16 train.log_every=4"
     raytrain(f"{line} --name unbroken")
-    command = start(f"{line} --name run --json", **SLOW)
+    command = start(f"{line} --name run --json", TOY_FAULT="await_stop:0:9")
     reach(command, "run", 8)
     os.kill(command.pid, number)
     result = command.wait().expect(status)
@@ -68,9 +68,9 @@ def test_a_signal_saves_the_last_finished_step(number, status, reason):
     assert_same_bits("unbroken", "run")
 
 
-@pytest.mark.parametrize("phase", ["validating", "testing"])
-def test_a_stop_does_not_wait_for_an_evaluation_and_loses_none(phase):
-    line = f"{JOB} train.steps=20 train.eval_every=10 data.sizes=50,40,40 train.eval_batch_size=1"
+@pytest.mark.parametrize(("phase", "sizes"), [("validating", "50,300,2"), ("testing", "50,2,300")])
+def test_a_stop_does_not_wait_for_an_evaluation_and_loses_none(phase, sizes):
+    line = f"{JOB} train.steps=20 train.eval_every=10 data.sizes={sizes} train.eval_batch_size=1"
     raytrain(f"{line} --name unbroken", ranks=2)
     command = start(f"{line} --name run", ranks=2, TOY_EVAL_SLEEP=0.08)
     command.wait_for(lambda: pulse("run").get("phase") == phase)
@@ -84,6 +84,7 @@ def test_a_stop_does_not_wait_for_an_evaluation_and_loses_none(phase):
 def test_a_second_ctrl_c_leaves_at_once():
     command = start(f"{JOB} checkpoint.every=2 --name run", TOY_FAULT="hang:0:6")
     reach(command, "run", 5)
+    command.wait_for(lambda: 4 in saved_steps("run"))
     os.kill(command.pid, signal.SIGINT)
     command.wait_for(lambda: "Ctrl-C again" in command.text("out"))
     os.kill(command.pid, signal.SIGINT)

@@ -15,6 +15,7 @@ import pytest
 from harness import (
     checkpoint,
     curve,
+    each_living,
     folder,
     free_port,
     raytrain,
@@ -26,6 +27,8 @@ from harness import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from raytrain.runs.run import Run
+from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import connect, full_uri
 
 JOB = "submit task=toy train.steps=30"
@@ -75,8 +78,7 @@ class Server:
     def kill(self):
         if self.command and self.command.statuses() == [None]:
             parent = psutil.Process(self.command.pid)
-            for each in [parent, *parent.children(recursive=True)]:
-                each.kill()
+            each_living([parent, *parent.children(recursive=True)], psutil.Process.kill)
             self.command.wait()
 
 
@@ -137,6 +139,23 @@ def test_sending_again_adds_no_run_and_no_point(store):
     raytrain("sync run")
     assert_mirrored(store, "run", "FINISHED")
     assert raytrain("sync --json").json == []
+
+
+def test_a_push_ends_although_the_run_outpaces_the_store(store, monkeypatch):
+    command = start(f"{JOB} train.steps=99999 --name run", TOY_SLEEP=0.01)
+    reach(command, "run", 2)
+    mirror = Mirror(Run(folder("run")), None)
+    send, sent = mirror.client.log_batch, []
+
+    def slowly(*arguments, **options):
+        sent.append(reach(command, "run", max(curve("run")) + 1))
+        assert len(sent) < 10
+        send(*arguments, **options)
+
+    monkeypatch.setattr(mirror.client, "log_batch", slowly)
+    assert mirror.push().offset
+    raytrain("stop run")
+    command.wait().expect(0)
 
 
 def test_a_server_that_stops_and_returns_gets_every_point(server):

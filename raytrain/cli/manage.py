@@ -224,8 +224,8 @@ def stop(run: str, as_json: bool) -> None:
         echo(f"{found.name} is not running: it has {state.status}.", err=as_json)
     else:
         echo(f"Asking {found.name} to save and stop.", err=as_json)
-    while not (attempt := found.attempts()[-1]).state().ended:
-        attempt.request_stop(BY_COMMAND)
+    while not (latest := found.latest())[1].ended:
+        latest[0].request_stop(BY_COMMAND)
         time.sleep(found.folder.pace)
     alone = not found.identity.parent  # a trial's end is sent by its search, in its own time
     while alone and unattempted(found) and found.state().owner_alive():  # MLflow is getting it
@@ -237,7 +237,7 @@ def stop(run: str, as_json: bool) -> None:
 
 
 @anywhere
-@click.command()
+@click.command(short_help="Send MLflow what it missed.")
 @click.argument("run", required=False, shell_complete=run_names)
 @json_option
 def sync(run: str | None, as_json: bool) -> int:

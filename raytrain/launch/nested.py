@@ -40,7 +40,9 @@ class Nested(Crew):
             return
         (job, future), self._going = self._going, None
         killed = set()
-        while wait([future], 1.0).not_done:
+        # Once one rank has ended well, all are past their last collective and only tidy up.
+        outcomes = {pulse.outcome for pulse in job.attempt.pulses().values()}
+        while wait([future], 30.0 if outcomes & {"finished", "stopped"} else 1.0).not_done:
             for pulse in job.attempt.pulses().values():
                 if pulse.outcome is None and pulse.pid not in killed:
                     killed.add(pulse.pid)

@@ -158,7 +158,7 @@ class Supervisor:
     def _attend(self, writer: Writer | None, leader: Pulse | None) -> None:
         """What is due at every look, whatever the workers are doing."""
         self.attempt.check_current()
-        self._beat(leader)
+        self._beat()
         self._pass_on_stop()
         self._relay(writer)
         while self.crew.warnings:
@@ -171,6 +171,7 @@ class Supervisor:
         while True:
             ending = self.crew.poll()
             pulses = self.attempt.pulses()
+            self._note_first_step([*pulses.values(), *(ending.pulses if ending else [])])
             self._attend(writer, pulses.get(0))
             before, last = last, time.monotonic()
             if ending and ending.no_room and not pulses:
@@ -198,10 +199,13 @@ class Supervisor:
         reason = self._stop_reason or self.attempt.stop_reason() or "request"
         return Verdict("stopped", f"Stopped by {reason}{how}.")
 
-    def _beat(self, leader: Pulse | None) -> None:
-        if leader and leader.first_step_at and self.state.first_step_s is None:
-            seconds = round(leader.first_step_at - self._started, 3)
-            self.state = replace(self.state, first_step_s=seconds)
+    def _note_first_step(self, pulses: list[Pulse]) -> None:
+        """Any rank may tell: in a short run, the verdict can come before rank 0's next pulse."""
+        told = [pulse.first_step_at for pulse in pulses if pulse.first_step_at]
+        if told and self.state.first_step_s is None:
+            self.state = replace(self.state, first_step_s=round(told[0] - self._started, 3))
+
+    def _beat(self) -> None:
         if time.time() - self.state.heartbeat > HEARTBEAT_S:
             with suppress(OSError):  # a full disk is for the workers to report
                 self.state = self.attempt.update(self.state)

@@ -145,13 +145,20 @@ class Run:
         numbers = sorted(int(name) for name in (self.folder / "attempts").names() if name.isdigit())
         return [Attempt(self.folder, number) for number in numbers or [1]]
 
+    def latest(self) -> tuple[Attempt, State]:
+        """Return the last attempt and its state, even if one gives way to the next meanwhile."""
+        attempt = self.attempts()[-1]
+        while (state := attempt.state()).ended and attempt.next().folder.exists():
+            attempt = attempt.next()
+        return attempt, state
+
     def state(self) -> State:
-        return self.attempts()[-1].state()
+        return self.latest()[1]
 
     def require_ended(self) -> Attempt:
         """Return the last attempt, or refuse if a command is still writing the run."""
-        last = self.attempts()[-1]
-        if not (state := last.state()).ended:
+        last, state = self.latest()
+        if not state.ended:
             raise UsageError(
                 f"{self.name} is running (process {state.pid} on {state.machine.split()[0]}). "
                 f"Stop it first: raytrain stop {self.name}"

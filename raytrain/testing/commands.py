@@ -104,6 +104,14 @@ class Commands:
     def __init__(self, home: Path, cwd: Path) -> None:
         self.home, self.cwd = home, cwd
         self._started: list[Command] = []
+        self._held = ExitStack()
+
+    def _port(self) -> int:
+        """Hold a port without listening, so that only rank 0's server can take it."""
+        held = self._held.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        return int(held.getsockname()[1])
 
     def start(
         self, line: str, ranks: int = 1, *, tracked: bool = False, halt_at: int | None = None
@@ -113,8 +121,7 @@ class Commands:
         self._started.append(command)
         for name in ("out", "err"):
             (command.output / name).touch()
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
+        port = self._port()
         shared = {key: value for key, value in os.environ.items() if key not in ELSEWHERE}
         shared["RAYTRAIN_HOME"] = str(self.home)
         for rank in range(ranks):
@@ -142,3 +149,4 @@ class Commands:
     def close(self) -> None:
         for command in self._started:
             command.kill()
+        self._held.close()

@@ -64,8 +64,7 @@ class Mirror:
         """Send all that is new, or `again` everything."""
         with self._lock():
             # The status is read first, so an ended run has no more points to come.
-            attempt = self.run.attempts()[-1]
-            state = attempt.state()
+            attempt, state = self.run.latest()
             cursor = Cursor.for_store(self.run, self.uri)
             run_id = self._run_id = self._run_id or self._find_or_create()
             if again or cursor.run_id != run_id:
@@ -74,7 +73,7 @@ class Mirror:
             if self._described != (attempt.number, state.status):
                 self._describe(run_id, state)
                 self._described = attempt.number, state.status
-            self._send_points(run_id, cursor)
+            self._send_points(run_id, cursor, state.ended)
             self._push_trials(run_id, again)
             if state.ended and cursor.settled != attempt.number:
                 self._conclude(run_id, state)
@@ -177,7 +176,7 @@ class Mirror:
         if not state.ended:
             self.client.update_run(run_id, status="RUNNING")
 
-    def _send_points(self, run_id: str, cursor: Cursor) -> None:
+    def _send_points(self, run_id: str, cursor: Cursor, ended: bool) -> None:
         from mlflow.entities import Metric
 
         tail = Tail(self.run.folder, METRICS, cursor.offset)
@@ -188,8 +187,10 @@ class Mirror:
                 for key, value in metrics_of(record).items()
             ]
             self.client.log_batch(run_id, metrics=points)
-            cursor.offset = tail.offset
+            sent, cursor.offset = tail.offset - cursor.offset, tail.offset
             cursor.write(self.run)
+            if not ended and sent < BATCH_BYTES // 2:
+                return  # a store that is slower than a step would always find one more line
 
     def _conclude(self, run_id: str, state: State) -> None:
         folder = self.run.folder

@@ -23,7 +23,8 @@ from raytrain.tracking.store import QUIET, full_uri, named_uri, redact, sqlite_f
 
 PERIOD_S = 2.0
 REMOTE_GRACE_S = 8.0
-"""How long an ended run waits for a server, and a second more for each UPLOAD_BYTES of files."""
+"""How long an ended run waits for a server. A file adds UPLOAD_S, and 1 s per UPLOAD_BYTES."""
+UPLOAD_S = 3.0
 UPLOAD_BYTES = 2_000_000
 LOCAL_GRACE_S = 300.0
 
@@ -99,7 +100,7 @@ class _Process:
         self.last_error = error
 
     def allow_upload(self, size: int) -> None:
-        self.grace_s += size / UPLOAD_BYTES
+        self.grace_s += size / UPLOAD_BYTES + (UPLOAD_S if self.finishing.is_set() else 0)
 
     def mirror(self) -> None:
         mirror = None

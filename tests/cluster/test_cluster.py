@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import curve, needs, raytrain
+from harness import curve, each_living, needs, raytrain
 from lab import ADDRESS, HEAD, PASSWORD, POSTGRES, SERVICES, TRACKING, Lab, possible
 from servers import KEYS, SEAWEED
 
@@ -107,7 +107,9 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     steps_after("Going from 1 to 2 workers")
     assert node.shell("cat ~/prepared") == "x"
     secrets = [*KEYS.values(), PASSWORD, (lab.folder / "token").read_text()]
-    lines = [" ".join(each.cmdline()) for each in (*head.processes("ray"), *node.processes("ray"))]
+    running = [*head.processes("ray"), *node.processes("ray")]
+    lines = each_living(running, lambda each: " ".join(each.cmdline()))
+    assert sum("raylet" in line for line in lines) >= 2
     assert not [line for line in lines for secret in secrets if secret in line]
     node.crash()
     steps_after("Going from 2 to 1 worker")
@@ -126,8 +128,7 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     assert "run goes on, as the Ray job" in resumed.wait().expect(130).out
     [listed] = client.raytrain(f"runs {THERE} --json").json
     assert (listed["run"], listed["status"]) == ("run", "running")
-    for process in head.processes("-m raytrain.cli.relay"):
-        process.kill()
+    each_living(head.processes("-m raytrain.cli.relay"), lambda each: each.kill())
     killed = client.raytrain(f"show run {THERE} --json").json
     assert (killed["status"], killed["reason"]) == ("failed", "The command was killed.")
 

@@ -1,17 +1,15 @@
 """Runs and data in a real S3 server, without Ray."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
-from harness import needs, raytrain, refused, results, start, weights
+from harness import free_port, needs, raytrain, refused, results, start, weights
 from safetensors.torch import load_file
 from servers import KEYS, MAKE_BUCKET, SEAWEED, seaweed
 
@@ -33,9 +31,7 @@ JOB = "submit task=toy model.batch_norm=true train.steps=30 checkpoint.every=10"
 def server(tmp_path_factory):
     needs(SEAWEED, "seaweedfs")
     folder = tmp_path_factory.mktemp("s3")
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-        ports = [each.getsockname()[1] for each in sockets]
+    ports = [free_port() for _ in range(8)]
     settings = {**KEYS, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}"}
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(seaweed(folder, "127.0.0.1", ports), stdout=log, stderr=log)
@@ -128,10 +124,12 @@ def test_a_growing_file_keeps_its_order_over_writers_and_segments(url, monkeypat
 def test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits(url, tmp_path, monkeypatch):
     raytrain(f"{JOB} --name unbroken", ranks=2)
     run = folder_at(s3.parse(url)) / "runs/run"
-    command = start(f"{JOB} --name run --storage '{url}'", ranks=2, TOY_SLEEP=0.1)
+    command = start(
+        f"{JOB} --name run --storage '{url}'", ranks=2, TOY_SLEEP=0.1, TOY_FAULT="hang:0:26"
+    )
     command.wait_for(lambda: max(curve(run, "train/loss"), default=0) > 12)
     for process in command.processes:
-        os.kill(process.pid, signal.SIGKILL)
+        process.kill()
     command.wait()
     expected, last = results("unbroken"), weights("unbroken")
 

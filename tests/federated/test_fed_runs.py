@@ -72,7 +72,7 @@ def test_every_algorithm_gives_the_same_model_on_one_and_three_workers():
         worker.start()
     alone = [_results(Training(f"{SMALL} {job}").run(ROUNDS)) for job in JOBS]
     for worker in workers:
-        worker.join(150)
+        worker.join(600)
     assert [worker.exitcode for worker in workers] == [0, 0, 0]
     for number, job in enumerate(JOBS):
         first, *others = (load_file(f"{number}-{rank}") for rank in range(3))

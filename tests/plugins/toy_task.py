@@ -5,12 +5,15 @@ and state of its own. The environment can make it slow or faulty:
 
     TOY_SLEEP   seconds that a pass takes (TOY_EVAL_SLEEP: a batch of an evaluation)
     TOY_FAULT   KIND:RANK:STEP
+    TOY_FREEZE  a folder, in which a file "RATE-STEP" suspends such a run after that step, once
     TOY_SEEN    a file that gets a line "STEP INDEX..." for each pass
 """
 
 import os
 import signal
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -116,6 +119,10 @@ class Toy(Task):
         if seen := os.environ.get("TOY_SEEN"):
             with Path(seen).open("a") as file:
                 file.write(f"{self.updates + 1} {' '.join(map(str, batch['index'].tolist()))}\n")
+        if marks := os.environ.get("TOY_FREEZE"):
+            with suppress(FileNotFoundError):
+                Path(marks, f"{self.config.optim.lr}-{self.updates}").unlink()
+                os.kill(os.getpid(), signal.SIGSTOP)
         weights = 1 + batch["index"] % 3
         total = ((model(batch["x"]) - batch["y"]).square() * weights).sum()
         return Loss(self._fault(total), weights.sum())
@@ -135,6 +142,8 @@ class Toy(Task):
             time.sleep(3600)
         if kind in ("die", "freeze"):
             os.kill(os.getpid(), signal.SIGKILL if kind == "die" else signal.SIGSTOP)
+        if kind == "await_stop":
+            next(each for each in threading.enumerate() if each.name == "pulse").stop.wait()
         if kind == "chatter":
             print("the toy is chatty", flush=True)
         if kind == "hang_backward":

@@ -8,7 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import curve, folder, pulse, raytrain, refused, results, start, strays, until, weights
+from harness import (
+    curve,
+    folder,
+    pulse,
+    raytrain,
+    refused,
+    results,
+    start,
+    strays,
+    suspended,
+    until,
+    weights,
+)
 from safetensors.torch import load_file
 
 from raytrain.runs.run import Run
@@ -29,6 +41,14 @@ def freeze_at(command, name, step):
     return pid
 
 
+def frozen_at(command, name, step):
+    """Wait until a trial's actor has suspended itself there."""
+    command.wait_for(lambda: max(curve(name), default=0) >= step)
+    pid = Run(folder(name)).state().pid
+    command.wait_for(lambda: suspended(pid))
+    return pid
+
+
 def finished():
     states = folder("").glob("s-*/attempts/*/status.json")
     return {
@@ -38,14 +58,16 @@ def finished():
     }
 
 
-def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store):
+def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store, tmp_path):
     line = f"{TUNE} optim.lr=grid:1e-4,1e30,1e-3,3e-2,2e-4,1e-2 train.epochs=6 --parallel 1"
-    command = start(line, tracked=True, TOY_SLEEP=0.04)
-    os.kill(freeze_at(command, "s-003", 9), signal.SIGKILL)
-    freeze_at(command, "s-004", 16)
+    for mark in ("0.001-9", "0.03-16"):
+        (tmp_path / mark).touch()
+    command = start(line, tracked=True, TOY_FREEZE=tmp_path)
+    os.kill(frozen_at(command, "s-003", 9), signal.SIGKILL)
+    frozen_at(command, "s-004", 16)
     os.kill(command.pid, signal.SIGKILL)
     command.wait().expect(-signal.SIGKILL)
-    until(lambda: not strays(), 30)
+    until(lambda: not strays())
     assert finished() == {"s-001", "s-003"}
     refused("resume s optim.lr=1", "only --trials and --time", tracked=True)
 
