@@ -4,6 +4,7 @@ Every scalar stays text until the type of its setting is known. YAML's own guess
 as false and `1e-3` as text.
 """
 
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -110,7 +111,7 @@ def resolve(task: type[AnyTask], given: Mapping[str, Any]) -> Config:
     for key, value in {**task.defaults_for(given), **given}.items():
         if key in sections and value is None:  # a heading with all its lines commented out
             continue
-        *parents, name = _path(key, known, sections)
+        *parents, name = _path(key, known, sections, given.get("task") or "TASK")
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -121,7 +122,7 @@ def resolve(task: type[AnyTask], given: Mapping[str, Any]) -> Config:
         raise UsageError("\n".join(map(_explain, error.errors()))) from None
 
 
-def _path(key: str, known: Mapping[str, Any], sections: set[str]) -> list[str]:
+def _path(key: str, known: Mapping[str, Any], sections: set[str], task: str) -> list[str]:
     for name, field in known.items():
         if not isinstance(field.default, dict):
             if key == name:
@@ -138,7 +139,8 @@ def _path(key: str, known: Mapping[str, Any], sections: set[str]) -> list[str]:
     hint = f" Did you mean {' or '.join(moved)}?" if moved else suggest(key, known)
     if leaf == "workers":
         hint = " The number of workers is an option: --workers N."
-    raise UsageError(f"Unknown setting {quote(key)}.{hint} `raytrain tasks TASK` lists them all.")
+    lister = shlex.join(["raytrain", "tasks", str(task)])
+    raise UsageError(f"Unknown setting {quote(key)}.{hint} `{lister}` lists them all.")
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import subprocess
@@ -22,9 +23,11 @@ from harness import (
     saved_steps,
     start,
     start_installed,
+    suspended,
 )
 
 from raytrain import registry
+from raytrain.cli.main import run
 from raytrain.cli.output import printable
 from raytrain.errors import UsageError
 from raytrain.launch.resources import cores, place
@@ -39,6 +42,33 @@ def test_help_imports_nothing_heavy():
         "assert not {'torch', 'ray', 'mlflow', 'numpy', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("train task=toy", "`raytrain submit`"),
+        ("submit task=toy --lr 0.1", "optim.lr=VALUE"),
+        ("tune --task toy", ": task=VALUE"),
+        ("submit task=toy --train.epochs=3", "train.epochs=VALUE"),
+        ("submit task=toy --worker 2", "--workers"),
+        ("submit toy", "task=toy?"),
+        ("submit task=toy job.yaml", "--config job.yaml?"),
+        ("submit task=toy 'my own data.csv'", "data.path='my own data.csv'?"),
+        ("submit data.path=my own data.csv seed=1", "data.path='my own data.csv'"),
+        ("evaluate run 'my own data.csv'", "--data 'my own data.csv'?"),
+        ("submit task=toy train.epoch=1", "`raytrain tasks toy`"),
+    ],
+)
+def test_another_tool_s_habit_is_told_what_to_type(line, remedy, capsys):
+    Path("my own data.csv").touch()
+    assert run(shlex.split(line)) == 2
+    assert remedy in capsys.readouterr().err
+
+
+def test_no_summary_in_the_help_is_cut_short(capsys):
+    assert run(["--help"]) == 0
+    assert "..." not in capsys.readouterr().out.partition("Commands:")[2]
 
 
 def test_json_is_all_of_stdout_and_has_the_contract_s_keys():
@@ -135,10 +165,13 @@ def test_a_run_is_named_by_name_prefix_or_path(tmp_path):
 
 
 def test_logs_follow_a_run_to_its_end():
-    command = start(f"{JOB} train.steps=40 --name run", TOY_SLEEP=0.03)
-    reach(command, "run", 2)
+    command = start(f"{JOB} train.steps=40 --name run", TOY_FAULT="freeze:0:3")
+    command.wait_for(lambda: suspended(command.pid))
     assert raytrain("show run --json").json["status"] == "running"
-    out = raytrain("logs run -f").out
+    following = start("logs run -f")
+    following.wait_for(lambda: "step 2  loss" in following.text("out"))
+    os.kill(command.pid, signal.SIGCONT)
+    out = following.wait().expect(0).out
     command.wait().expect(0)
     assert out == raytrain("logs run").out
     assert out.count("  loss ") == 40

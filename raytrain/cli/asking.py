@@ -50,18 +50,22 @@ def is_setting(word: str) -> bool:
     return bool(re.match(r"[a-z_]+(\.\w+)*=", word)) and not os.path.exists(word)
 
 
+def takes_text(takes: Sequence["Field"]) -> str:
+    options = ", ".join(f"--{each.name.replace('_', '-')}" for each in takes[:30])
+    return f"This model takes: {options or 'only a file'}."
+
+
 def record_of(spelled: Spelled, takes: Sequence["Field"], source: Path | None) -> dict[str, Any]:
     """A list's option may be repeated. Media are files, of which INPUT may be the first."""
     fields = {each.name.replace("_", "-"): each for each in takes}
-    shown = ", ".join(f"--{name}" for name in islice(fields, 30)) or "only a file"
     if not spelled:
-        raise UsageError(f"Name a file of inputs, or give one input. This model takes: {shown}.")
+        raise UsageError(f"Name a file of inputs, or give one input. {takes_text(takes)}")
     record: dict[str, Any] = {}
     for typed, text in spelled:
         if (field := fields.get(typed.replace("_", "-"))) is None:
             names = (*fields, "workers", "checkpoint", "output", "format", "storage")
             hint = suggest(f"--{typed}", [f"--{name}" for name in names])
-            raise UsageError(f"There is no option --{typed}.{hint} This model takes: {shown}.")
+            raise UsageError(f"There is no option --{typed}.{hint} {takes_text(takes)}")
         value = Path(os.path.expanduser(text)) if field.kind == "bytes" else text
         if field.name in record and not field.many:
             raise UsageError(f"--{typed} is given twice. Several inputs go in a file.")

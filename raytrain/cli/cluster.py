@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 PORT = click.IntRange(1, 65535)
 
 
-@click.group()
+@click.group(short_help="Run a cluster of your own, or write a deployment.")
 def cluster() -> None:
     """Run a cluster on machines of your own, or write the files for another kind.
 

@@ -140,7 +140,9 @@ class Display:
 
     def progress(self, label: str, done: int, total: int) -> None:
         if label != self._label:
-            self._label, self._pace, self._shown_at = label, _Pace(), 0.0
+            # In a pipe, work that is soon over leaves no line that would look cut short.
+            self._shown_at = 0.0 if self._live else time.monotonic()
+            self._label, self._pace = label, _Pace()
         detail = f"{done:,}/{total:,}  {self._pace.left(done, total)}".rstrip() if total else ""
         if self._live:
             self._draw(label, done, total, detail)

@@ -13,12 +13,15 @@ from types import FrameType
 import click
 
 from raytrain import __version__, memory
-from raytrain.cli import cluster, manage, search, tools, train, use
+from raytrain.cli import cluster, hints, manage, search, tools, train, use
 from raytrain.cli.output import printable
 from raytrain.errors import RaytrainError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=hints.Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="raytrain")
 def cli() -> None:
     """Distributed training that neither the worker count nor a crash can change.
@@ -27,6 +30,10 @@ def cli() -> None:
     raytrain submit task=vqa --workers 8
     raytrain tune
     raytrain ui
+
+    \b
+    For Tab completion, in ~/.bashrc:
+    eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
 
 
@@ -47,6 +54,9 @@ def run(arguments: list[str] | None = None) -> int:
 def _status(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
+    except click.NoSuchOption as error:
+        hints.for_option(error).show()
+        return error.exit_code
     except click.ClickException as error:
         error.show()
         return error.exit_code

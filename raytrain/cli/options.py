@@ -9,11 +9,16 @@ from typing import Any
 import click
 
 from raytrain.cli.completion import run_names, task_setting
+from raytrain.cli.hints import check_settings
 from raytrain.cli.output import WHERE
 from raytrain.errors import UsageError, quote
 
 settings_argument = click.argument(
-    "settings", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=task_setting
+    "settings",
+    nargs=-1,
+    metavar="[KEY=VALUE]...",
+    shell_complete=task_setting,
+    callback=check_settings,
 )
 run_argument = click.argument("run", shell_complete=run_names)
 config_option = click.option(

@@ -127,10 +127,12 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
         times.append(f"training {duration(seconds['train'])} at {rate:,.0f} {unit}/s")
     lines.append(f"Time: {', '.join(times)}.")
     name = naming(reference)
+    uses = [
+        ("raytrain ui", "curves, settings and predictions"),
+        (f"raytrain predict {name} INPUT", "answer new inputs"),
+    ]
     commands = {
-        "finished": []
-        if frames.inside()
-        else [("raytrain ui", "curves, settings and predictions")],
+        "finished": [] if frames.inside() else uses,
         "stopped": [(f"raytrain resume {name}", "go on from the last checkpoint")],
         "failed": [(f"raytrain resume {name}", "go on from the last checkpoint")],
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])

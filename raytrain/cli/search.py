@@ -13,13 +13,13 @@ from raytrain.cli.output import columns, echo, json_option, printable, stdout_re
 from raytrain.cli.train import outcome, report
 from raytrain.errors import UsageError
 
-COUNT = click.IntRange(1, 1_000_000)
+COUNT = click.IntRange(1, 10_000)
 FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex", ".json": "json", ".txt": "table"}
 PICTURES = ("png", "svg", "pdf")
 
 
 @shared.anywhere
-@click.command()
+@click.command(short_help="Search for the best settings, and test the winner.")
 @shared.settings_argument
 @click.option("--space", metavar="NAME|FILE", help="What to search.  [default: the task's space]")
 @shared.config_option
@@ -80,7 +80,7 @@ def tune(
 
 
 @shared.anywhere
-@click.command()
+@click.command(short_help="Tabulate runs or searches, side by side.")
 @click.argument("names", nargs=-1, required=True, metavar="RUN...", shell_complete=run_names)
 @click.option("--metric", "asked", multiple=True, help="A score to show.  [default: the monitor]")
 @click.option("--rows", metavar="KEY", help="One row for each value: its best on validation.")

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from raytrain.cli.asking import Spelled, WithFields, is_setting, record_of, regular_file
+from raytrain.cli.asking import Spelled, WithFields, is_setting, record_of, regular_file, takes_text
 from raytrain.cli.new import new
 from raytrain.cli.options import run_argument, settings_argument, storage_option
 from raytrain.cli.output import (
@@ -143,7 +143,7 @@ def _told(answers: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     if problems > ERRORS_SHOWN:
         echo(f"Warning: {problems - ERRORS_SHOWN:,} more inputs had problems.", err=True)
     if errors:
-        echo(f"Warning: {errors:,} of {number:,} inputs have an error for an answer.", err=True)
+        echo(f"Warning: {errors:,} of {number:,} inputs could not be answered.", err=True)
 
 
 def _answers(
@@ -151,6 +151,8 @@ def _answers(
 ) -> Iterable[dict[str, Any]]:
     """A bad row of a file is answered in its place. A bad input in options is a mistake."""
     if path and not spelled:
+        if not os.path.lexists(path):
+            raise UsageError(f"There is no file {path}. {takes_text(trained.predictor.takes)}")
         return trained.answer(trained.predictor.read(path), group)
     record = record_of(spelled, trained.predictor.takes, path)
     [answer] = trained.answer([trained.request(record, files=True)], group)
@@ -171,7 +173,11 @@ def _write(answers: Iterable[dict[str, Any]], trained: Trained, form: str, file:
         file.flush()
 
 
-@click.command(cls=WithFields, options_metavar="[OPTIONS] [--FIELD VALUE]...")
+@click.command(
+    cls=WithFields,
+    options_metavar="[OPTIONS] [--FIELD VALUE]...",
+    short_help="Answer a file of inputs, or one input.",
+)
 @run_argument
 @click.argument("source", metavar="[INPUT]", required=False)
 @settings_argument

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -72,6 +73,8 @@ class GradientStep(Update[Work]):
         self.statistics = RunningStatistics(model, group)
         self.objective: nn.Module = _Objective(task, model)
         if group.size > 1:
+            # A 1 x 1 convolution's gradient has other strides than its weight, on axes of size 1.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             # find_unused_parameters also stops DDP from regrouping its buckets after the first
             # pass, which would make a resumed run add in another order than an unbroken one.
             with group.waiting():
