@@ -3,8 +3,6 @@
 import csv
 import io
 import json
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -12,6 +10,7 @@ from typing import IO, Any, TypeAlias
 
 import pyarrow as pa
 
+from raytrain.data.formulas import inert
 from raytrain.data.lines import mended
 from raytrain.data.records import arrow_schema, fields_of
 from raytrain.errors import RaytrainError
@@ -21,13 +20,6 @@ Answers: TypeAlias = Iterable[Mapping[str, Any]]
 NOTES = (Field("error", required=False), Field("warning", required=False))
 ROWS = 16_384
 """In one row group of Parquet. The first group also shows the columns that are not declared."""
-
-
-def inert(text: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run. A plain number stays as it is."""
-    start = unicodedata.normalize("NFKC", text[:1] + text.lstrip()[:1])
-    risky = re.search(r"^[\t\r]|[=+\-@]", start)
-    return f"'{text}" if risky and not re.fullmatch(r"[+-]?\d*\.?\d+(e[+-]?\d+)?", text) else text
 
 
 def _json(value: Any) -> str:

@@ -163,10 +163,10 @@ def _interval(options: Options, first: driver.Blueprint) -> int:
     return interval
 
 
-def vet(
+def _one_trial(
     request: Request, options: Options, labels: driver.Labels, crew: Crew, view: View
-) -> tuple[Spec, driver.Blueprint]:
-    """Return the search's plan, and one trial's blueprint, whose data is now prepared."""
+) -> driver.Blueprint:
+    """Check the space and one of its points. What PBT cannot change leaves the request."""
     if fixed := [key for key in request.space if key in UNSEARCHABLE]:
         raise UsageError(f"{fixed[0]} cannot be searched: all trials must share it.")
     for key in SPLITTING:
@@ -189,7 +189,14 @@ def vet(
             request.notes.append(f"PBT leaves {key} out: it {reason}.")
         task = registry.configure(request.fixed | _valid(request, _companions(request))[0])
         first = driver.check_new(task, labels, crew, view)
+    return first
 
+
+def vet(
+    request: Request, options: Options, labels: driver.Labels, crew: Crew, view: View
+) -> tuple[Spec, driver.Blueprint]:
+    """Return the search's plan, and one trial's blueprint, whose data is now prepared."""
+    first = _one_trial(request, options, labels, crew, view)
     config = first.task.config
     resolved, train = values(config), config.train
     kept = [key for key in (*request.fixed, "train.monitor", "train.mode") if key in resolved]

@@ -6,6 +6,18 @@ from raytrain.runs.journal import METRICS, Tail, metrics_of
 from raytrain.runs.run import Run, Standing
 
 
+def _final_metrics(records: list[dict[str, Any]], steps: int, best: int | None) -> dict[str, float]:
+    """The latest loss, the validation of the best checkpoint, and the test of the run's end."""
+    return {
+        key: value
+        for record in sorted(records, key=lambda record: record["step"])
+        for key, value in metrics_of(record).items()
+        if (key == "train/loss" and record["step"] <= steps)
+        or (key.startswith("val/") and record["step"] == best)
+        or (key.startswith(("val_averaged/", "test/")) and record["step"] == steps)
+    }
+
+
 def summarise(run: Run) -> dict[str, Any]:
     states = [attempt.state() for attempt in run.attempts()]
     state = states[-1]
@@ -14,17 +26,6 @@ def summarise(run: Run) -> dict[str, Any]:
     steps = standing.step
     if state.status not in ("finished", "stopped"):
         steps = max([steps, *(record["step"] for record in records)])
-
-    # The latest loss, the validation of the best checkpoint, and the test of the run as it ended.
-    metrics: dict[str, float] = {}
-    for record in sorted(records, key=lambda record: record["step"]):
-        for key, value in metrics_of(record).items():
-            if (
-                (key == "train/loss" and record["step"] <= steps)
-                or (key.startswith("val/") and record["step"] == standing.best_step)
-                or (key.startswith(("val_averaged/", "test/")) and record["step"] == steps)
-            ):
-                metrics[key] = value
 
     tracking = run.folder.read_json("tracking.json") or {}
     done = {"examples": standing.examples}
@@ -39,7 +40,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "steps": steps,
         "best_step": standing.best_step,
         "averaged_steps": sorted(standing.averaged),
-        "metrics": metrics,
+        "metrics": _final_metrics(records, steps, standing.best_step),
         "protocol": dict(run.identity.protocol),
         "synthetic": run.identity.synthetic,
         "examples": dict(run.identity.examples),

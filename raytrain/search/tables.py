@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from raytrain.data.formulas import inert
+
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -33,11 +35,7 @@ def one_line(text: str) -> str:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(cell, str) or re.fullmatch(r"[+-]?\d*\.?\d+(e[+-]?\d+)?", cell):
-        return cell
-    cell = one_line(cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return inert(one_line(cell)) if isinstance(cell, str) else cell
 
 
 def as_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
