@@ -2,19 +2,16 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import click
 import pytest
 from click.shell_completion import ShellComplete
+from manual_pages import PAGES, ROOT
 
 from raytrain import registry
 from raytrain.cli import reference
 from raytrain.cli.main import cli
 from raytrain.config import fields
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def commands(group=cli, path="raytrain"):
