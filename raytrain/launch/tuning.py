@@ -81,7 +81,7 @@ class SearchSupervisor(Supervisor):
         self.crew.start(self._job())
         while (ending := self.crew.poll()) is None and not self.signals.insisted:
             self.attempt.check_current()
-            self._beat(None)
+            self._beat()
             self._pass_on_stop()
             self._relay(writer)
             chronicle.update()
