@@ -1,47 +1,19 @@
 """From `data.path` to a catalogue: read, filter, split and number."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Self
-
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError
-from raytrain.task import Assets
 
 from . import filters, splits
+from .account import Account
 from .catalogue import CONTEXT, TRAIN, Catalogue
 from .config import InteractionData
 from .interactions import Interactions, Needs, read, read_listed
 from .lists import contains, distinct
 from .sample import sample
 from .sources import Source
-
-ACCOUNT = "account.json"
-
-
-@dataclass
-class Account:
-    """What was done to the data, for the user and for the record."""
-
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    protocol: dict[str, str] = field(default_factory=dict)
-    skipped: int = 0
-
-    def store(self, files: Assets, folder: Path) -> None:
-        """Write a catalogue's files, with this account of them."""
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        (folder / ACCOUNT).write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def from_folder(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / ACCOUNT).read_text()))
 
 
 def _renumber(codes: NDArray[np.int32], ids: pa.Array) -> tuple[NDArray[np.int32], list[str]]:
@@ -76,25 +48,8 @@ def _filter(
         if data.listed_only or len(steps) > (data.dedupe != "none"):
             account.warnings.append("Files that are already split are not filtered.")
         steps = {}
-    account.protocol["filtered"] = "; ".join(steps) or "nothing"
-    whole = filters.complete(rows)
-    account.skipped = int((~whole).sum())
-    account.warnings += filters.placeholders(rows, whole)
-    if account.skipped:
-        steps = filters.INCOMPLETE | steps
-    rows, notes = filters.apply(rows, steps)
-    account.notes += notes
-    return rows
-
-
-def _untimed(rows: Interactions, source: Source | None) -> list[str]:
-    if rows.time is None:
-        return ["The data has no times, so the order of its rows stands for them."]
-    return [
-        f"{path} has no times, so the order of its rows stands for them."
-        for split, path in (source.files.items() if source else ())
-        if np.isnan(rows.time[rows.part == SPLITS.index(split)]).all()
-    ]
+    account.warnings += filters.placeholders(rows, filters.complete(rows))
+    return filters.apply(rows, steps, account)
 
 
 def _repeats_of_training(rows: Interactions) -> int:
@@ -106,18 +61,16 @@ def build(
     source: Source | None, data: InteractionData, needs: Needs
 ) -> tuple[dict[str, bytes], Account]:
     """Return the catalogue's files. Without a source, they are those of the built-in sample."""
-    account, given = Account(), set(source.files) if source else {"train"}
+    given = set(source.files) if source else {"train"}
     if source:
-        rows, account.notes = read(source, data, needs)
+        rows, account = read(source, data, needs)
     else:
-        rows = sample(data.sample_users, data.seed)
+        rows, account = sample(data.sample_users, data.seed), Account()
     if len(given) > 1 and data.split == "window":
         raise UsageError("data.split=window needs one table, and these files are already split.")
     if len(given) == 1 and (rows.part == CONTEXT).any():
         raise UsageError("A table of histories must come split, into train, val and test files.")
     rows = _filter(rows, source, data, account)
-    if needs.times and data.time is None and not (rows.part < TRAIN).any():
-        account.warnings += _untimed(rows, source)
     if not needs.ratings and rows.rating is not None and (low := int((rows.rating <= 0).sum())):
         account.warnings.append(
             f"{low:,} rows have a rating of 0 or less, and count as interactions like any other. "
@@ -136,5 +89,5 @@ def build(
             f"{repeats:,} held-out interactions repeat a user and item of training, which can "
             "flatter the scores."
         )
-    account.protocol["split"] = splits.describe(data, given)
+    account.protocol["split"] = splits.describe(data, given, timed=rows.time is not None)
     return _pack(rows, data, needs.labels), account

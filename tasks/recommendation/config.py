@@ -69,6 +69,9 @@ class InteractionData(DataConfig):
         "Encoding of the tables. Absent: UTF-8, UTF-16, UTF-32 or Windows-1252, as found.",
         resumable=True,
     )
+    on_bad: Literal["error", "skip"] = setting(
+        "error", "What to do with a row whose rating or time is unreadable, or needed and absent."
+    )
     dedupe: Literal["first", "last", "none"] = setting(
         "first", "Which row of a repeated user and item stays, by time. none keeps all."
     )

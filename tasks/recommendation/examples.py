@@ -47,6 +47,15 @@ def _ranges(catalogue: Catalogue, part: int, config: RecommendationConfig) -> Ra
     return Ranges(np.arange(catalogue.users), first, end).take(np.flatnonzero(end > first))
 
 
+def example_of(part: int, config: RecommendationConfig) -> str:
+    """Say what `_ranges` makes an example of."""
+    if config.sequences and part == TRAIN:
+        stride = config.model.stride or config.model.history
+        return f"a run of up to {stride:,} interactions" if stride > 1 else "an interaction"
+    single = config.labelled or config.sequences or (config.kind.reads == "user" and part == TRAIN)
+    return "an interaction" if single else "a user"
+
+
 class Examples(Dataset):
     def __init__(self, catalogue: Catalogue, part: int, config: RecommendationConfig) -> None:
         self.catalogue, self.part, self.config = catalogue, part, config

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from raytrain.errors import UsageError, quote
 
+from .account import Account
 from .config import InteractionData, changed
 from .interactions import Interactions
 from .values import ABSENT
@@ -33,9 +34,6 @@ def complete(rows: Interactions) -> Flags:
         for marks in ([""], ["-", "--", "---"])
     )
     return ~(blank[0] | blank[1] | (dashes[0] & dashes[1]))
-
-
-INCOMPLETE: dict[str, Step] = {"rows without a user or an item": complete}
 
 
 def placeholders(rows: Interactions, counted: Flags) -> list[str]:
@@ -113,9 +111,12 @@ def chosen_steps(data: InteractionData, listed: Mapping[str, pa.Array]) -> dict[
 
 
 def _census(rows: Interactions) -> NDArray[np.int64]:
-    return np.array(
-        [len(rows), *(np.count_nonzero(np.bincount(c)) for c in (rows.user, rows.item))]
-    )
+    """Count the rows, the users and the items. An empty cell is no id."""
+    counts = [len(rows)]
+    for codes, ids in ((rows.user, rows.user_ids), (rows.item, rows.item_ids)):
+        named = pc.not_equal(ids, "").to_numpy(zero_copy_only=False)
+        counts.append(int(np.count_nonzero(np.bincount(codes, minlength=len(ids))[named])))
+    return np.array(counts)
 
 
 def _spelled(census: NDArray[np.int64]) -> str:
@@ -123,10 +124,14 @@ def _spelled(census: NDArray[np.int64]) -> str:
     return "{}, {} and {}".format(*(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in pairs))
 
 
-def apply(rows: Interactions, steps: Mapping[str, Step]) -> tuple[Interactions, list[str]]:
-    """Return what the steps leave, and what each of them removed."""
+def apply(rows: Interactions, steps: Mapping[str, Step], account: Account) -> Interactions:
+    """Return the complete rows that the steps leave, and tell what each of them removed."""
     size = _census(rows)
-    notes = [f"Read {_spelled(size)}."]
+    account.notes.append(f"Read {_spelled(size)}.")
+    removed = ["bad ratings or times (data.on_bad=skip)"] if account.skipped else []
+    if incomplete := int((~complete(rows)).sum()):
+        account.skipped += incomplete
+        steps = {"rows without a user or an item": complete, **steps}
     for label, step in steps.items():
         stays = step(rows)
         if not stays.any():
@@ -136,6 +141,8 @@ def apply(rows: Interactions, steps: Mapping[str, Step]) -> tuple[Interactions, 
         before = size
         if not stays.all():
             size = _census(rows := rows.take(stays))
+            removed.append(label)
         lost = "nothing" if stays.all() else _spelled(before - size)
-        notes.append(f"Filter of {label}: removed {lost}.")
-    return rows, notes
+        account.notes.append(f"Filter of {label}: removed {lost}.")
+    account.protocol["filtered"] = "; ".join(removed) or "nothing"
+    return rows

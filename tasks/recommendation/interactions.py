@@ -9,15 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raytrain.data import unusable
 from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
 from raytrain.data.splits import SPLITS
-from raytrain.errors import UsageError, quote
+from raytrain.errors import UsageError, listing, quote
 
 from . import values
+from .account import Account
 from .catalogue import CONTEXT
 from .config import InteractionData, RecommendationConfig
 from .histories import first_list, read_visits
-from .roles import EXPECTED, HISTORY, NAMES, describe, find_roles
+from .roles import EXPECTED, HISTORY, NAMES, describe, find_roles, untimed
 from .sources import Source
 
 
@@ -66,7 +68,6 @@ class Needs:
 class _File:
     split: str
     table: pa.Table
-    note: str
     histories: tuple[Sheet, int] | None
     """The sheet and its column of histories, if it has one."""
 
@@ -102,6 +103,40 @@ def _measures(
     return found
 
 
+def _without_bad_rows(
+    sheet: Sheet,
+    table: pa.Table,
+    roles: dict[str, int],
+    data: InteractionData,
+    needs: Needs,
+    account: Account,
+) -> tuple[Sheet, pa.Table]:
+    """Refuse or skip the rows whose rating or time is unreadable, or is needed and absent."""
+    whole = pc.and_(pc.not_equal(table["user"], ""), pc.not_equal(table["item"], "")).to_numpy()
+    bad, problems, hints = np.zeros(len(table), bool), {}, []
+    for role, needed in (("rating", needs.ratings), ("time", needs.times)):
+        if role not in roles:
+            continue
+        cells, found = sheet.columns[roles[role]], table[role].to_numpy()
+        own = whole & (values.unreadable(cells, found) | (np.isnan(found) & needed))
+        for row in np.flatnonzero(own)[: unusable.LISTED].tolist():
+            problems[row] = str(sheet.error(row, values.fault(cells, row, found[row], role)))
+        if own.any():
+            bad |= own
+            hints.append(f"data.{role} picks another column, and data.{role}=none does without.")
+    if not (count := int(bad.sum())):
+        return sheet, table
+    first, hint = [problems[row] for row in sorted(problems)], " ".join(hints)
+    if count == whole.sum():
+        raise UsageError(f"No row of {sheet.path} can be used:{listing(first[:3])}\n{hint}")
+    if data.on_bad == "error":
+        raise unusable.refusal(first, "rows", hint, count)
+    account.skipped += count
+    account.warnings += unusable.skipped(first, "rows", count)
+    columns = [column.filter(~bad) for column in sheet.columns]
+    return replace(sheet, columns=columns, lines=sheet.lines[~bad]), table.filter(~bad)
+
+
 def _unfold(file: _File, items: pa.Array) -> pa.Table:
     """Make each row of a history and its next item a visit, in which only that item is a target."""
     if file.histories is None:
@@ -116,26 +151,24 @@ def _unfold(file: _File, items: pa.Array) -> pa.Table:
     return pa.table({"user": users, "item": lists.flatten(), "part": part})
 
 
-def _read_file(path: Path, split: str, data: InteractionData, needs: Needs) -> _File:
+def _read_file(
+    path: Path, split: str, data: InteractionData, needs: Needs, account: Account
+) -> _File:
     sheet = read_sheet(path, EXPECTED, data.header, data.encoding)
     roles = find_roles(sheet, data)
     ids = {role: _ids(sheet, roles[role], role) for role in ("user", "item")}
-    measures = _measures(sheet, roles, data)
-    whole = pc.and_(*(pc.not_equal(column, "") for column in ids.values())).to_numpy()
-    for role, needed in (("rating", needs.ratings), ("time", needs.times)):
-        if needed and role in measures and (gaps := np.isnan(measures[role]) & whole).any():
-            remedy = ", or take the rows' order with data.time=none" * (role == "time")
-            raise sheet.error(
-                int(gaps.argmax()), f"no {role}, and this run needs one. Fill it in{remedy}."
-            )
-    part = np.full(len(whole), SPLITS.index(split), np.int8)
-    table = pa.table({**ids, "part": part, **measures})
+    part = np.full(len(sheet.lines), SPLITS.index(split), np.int8)
+    table = pa.table({**ids, "part": part, **_measures(sheet, roles, data)})
+    sheet, table = _without_bad_rows(sheet, table, roles, data, needs, account)
     if HISTORY in (names := [plain_name(name) for name in sheet.names or ()]):
         if not needs.sequences:
             raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
         roles["history"] = names.index(HISTORY)
-    histories = (sheet, roles["history"]) if "history" in roles else None
-    return _File(split, table, describe(sheet, roles), histories)
+    elif needs.times and data.time is None and "time" not in roles:
+        account.warnings.append(untimed(sheet, roles))
+    if (note := describe(sheet, roles)) not in account.notes:
+        account.notes.append(note)
+    return _File(split, table, (sheet, roles["history"]) if "history" in roles else None)
 
 
 def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
@@ -143,12 +176,13 @@ def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
-def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, list[str]]:
-    """Return all rows, and which columns were taken.
+def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, Account]:
+    """Return the rows, with an account of the columns taken and of the bad rows skipped.
 
     A missing id is the empty text. Ratings or times that only other files have are NaN.
     """
-    files = [_read_file(path, split, data, needs) for split, path in source.files.items()]
+    account = Account()
+    files = [_read_file(path, split, data, needs, account) for split, path in source.files.items()]
     tables = [file.table for file in files]
     if any(file.histories for file in files):
         items = pc.unique(pa.chunked_array([c for each in tables for c in each["item"].chunks]))
@@ -162,8 +196,7 @@ def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interacti
     table = pa.concat_tables(tables, promote_options="default")
     (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])
     others = {name: table[name].to_numpy() for name in table.column_names[2:]}
-    notes = list(dict.fromkeys(file.note for file in files))
-    return Interactions(user_ids, item_ids, user, item, **others), notes
+    return Interactions(user_ids, item_ids, user, item, **others), account
 
 
 def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:

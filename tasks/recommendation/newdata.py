@@ -17,10 +17,11 @@ from raytrain.errors import UsageError
 from raytrain.task import Assets, NewData
 
 from . import filters
-from .build import Account, labels_of
+from .account import Account
+from .build import labels_of
 from .catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
 from .config import RecommendationConfig
-from .examples import Examples
+from .examples import Examples, example_of
 from .interactions import Interactions, Needs, read
 from .lists import contains, distinct, spans
 from .prepare import FORMAT, protocol
@@ -28,21 +29,15 @@ from .sources import Source, locate
 from .splits import openings
 
 
-def _rows(
-    file: Path, presplit: bool, config: RecommendationConfig, account: Account
-) -> Interactions:
+def _rows(file: Path, presplit: bool, config: RecommendationConfig) -> tuple[Interactions, Account]:
     """Filter as training would, but for the k-core, which is a property of a whole data set."""
     unfiltered = {"min_per_user": 1, "min_per_item": 1, "max_per_user": None, "max_per_item": None}
     data = config.data.model_copy(update=unfiltered)
     needs = Needs.of(config, times=config.sequences)
-    rows, account.notes = read(Source({"test": file}, {}), data, needs)
-    account.skipped = int((~filters.complete(rows)).sum())
-    steps = dict(filters.INCOMPLETE) if account.skipped else {}
-    if not (presplit or (rows.part == CONTEXT).any()):
-        steps |= filters.chosen_steps(data, {})
-    rows, notes = filters.apply(rows, steps)
-    account.notes += notes
-    return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable"))
+    rows, account = read(Source({"test": file}, {}), data, needs)
+    as_given = presplit or (rows.part == CONTEXT).any()
+    rows = filters.apply(rows, {} if as_given else filters.chosen_steps(data, {}), account)
+    return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable")), account
 
 
 def _places(ids: pa.Array, known: list[str]) -> NDArray[np.int32]:
@@ -115,8 +110,8 @@ def prepare_new(
         )
 
     def fill(folder: Path) -> None:
-        account = Account(protocol={"split": f"new rows in place of the run's {split} split"})
-        rows = _rows(file, source.presplit, config, account)
+        rows, account = _rows(file, source.presplit, config)
+        account.protocol["split"] = f"new rows in place of the run's {split} split"
         account.store(_merged(old, rows, split, config, account), folder)
 
     files = list(cache.asset_digests(assets).values())
@@ -128,7 +123,7 @@ def prepare_new(
         folder,
         len(Examples(merged, TEST, config)),
         account.skipped,
-        account.notes,
+        [*account.notes, f"An example is {example_of(TEST, config)}."],
         account.warnings,
         account.protocol | protocol(config, merged),
     )

@@ -13,10 +13,11 @@ from raytrain.errors import UsageError
 from raytrain.task import OwnSteps, Prepared
 
 from . import metrics, models
-from .build import Account, build
+from .account import Account
+from .build import build
 from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue
 from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, RecommenderModel, changed
-from .examples import Examples
+from .examples import Examples, example_of
 from .interactions import Needs
 from .recommender import ClosedForm
 from .sources import locate
@@ -161,6 +162,8 @@ def prepare(config: RecommendationConfig, home: Path) -> Prepared:
         notes=[
             *account.notes,
             f"Interactions, split {account.protocol['split']}: {', '.join(rows)}.",
+            f"An example is {example_of(TRAIN, config)} in training, and "
+            f"{example_of(TEST, config)} in validation and the test.",
         ],
         warnings=[*account.warnings, *_doubts(config, catalogue), *_unused(config)],
         settings=_settings(config, sizes),

@@ -1,5 +1,7 @@
 """Telling which columns hold the user, the item, the rating and the time."""
 
+import shlex
+
 import numpy as np
 import pyarrow as pa
 
@@ -7,7 +9,7 @@ from raytrain.data.columns import Sheet, plain_name
 from raytrain.errors import UsageError, quote
 
 from .config import InteractionData
-from .values import looks_like_dates, numbers
+from .values import looks_like_dates, mostly_dates, numbers, unreadable
 
 Roles = dict[str, int]
 
@@ -81,9 +83,12 @@ def _by_content(sheet: Sheet, column: int) -> str | None:
     if looks_like_dates(sheet.columns[column]):
         return "time"
     try:
-        largest = np.nanmax(np.abs(numbers(sheet, column, "rating")), initial=0)
+        found = numbers(sheet, column, "rating")
     except UsageError:
         return None
+    if unreadable(sheet.columns[column], found).any():
+        return None
+    largest = np.nanmax(np.abs(found), initial=0)
     return "rating" if largest <= LARGEST_RATING else "time" if largest >= EARLIEST_TIME else None
 
 
@@ -127,6 +132,20 @@ def find_roles(sheet: Sheet, data: InteractionData) -> Roles:
     unsettled = [role for role in NAMES if wanted[role] is None and role not in roles]
     _by_position(sheet, roles, list(free), unsettled)
     return {role: roles[role] for role in NAMES if role in roles}
+
+
+def untimed(sheet: Sheet, roles: Roles) -> str:
+    """Warn that no column is taken for the times, and point to one that may hold them."""
+    remedy = "If a column holds them, name it with data.time."
+    for column, cells in enumerate(sheet.columns):
+        if column not in roles.values() and mostly_dates(cells):
+            name = shlex.quote((sheet.names and sheet.names[column]) or str(column + 1))
+            remedy = f"To use the dates in {_label(sheet, column)}, set data.time={name}."
+            break
+    return (
+        f"{sheet.path} has no times under a usual name, so the order of its rows stands for them. "
+        f"{remedy}"
+    )
 
 
 def describe(sheet: Sheet, roles: Roles) -> str:

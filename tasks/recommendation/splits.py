@@ -113,7 +113,7 @@ def split(
     return rows.take(part != TEST) if data.test == "none" else rows
 
 
-def describe(data: InteractionData, given: set[str]) -> str:
+def describe(data: InteractionData, given: set[str], timed: bool) -> str:
     val, test = _shares(data)
     if len(given) > 1:
         held = [n for n, share in (("val", val), ("test", test)) if share and n not in given]
@@ -124,7 +124,7 @@ def describe(data: InteractionData, given: set[str]) -> str:
             f"from day {data.offset_days + (data.window - 1) * data.shift_days:g}"
         )
     if data.split == "leave_one_out":
-        return "leave-one-out, by time"
+        return f"leave-one-out, by {'time' if timed else 'the order of rows'}"
     shares = "/".join(f"{100 * share:g}" for share in (1 - val - test, val, test))
     seed = f", data.seed={data.seed}" * (data.split == "random")
     return f"{data.split} {shares} {'per user' if data.per_user else 'over all rows'}{seed}"

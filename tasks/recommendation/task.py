@@ -31,7 +31,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
     loss_unit = "targets"
     adjustable = (
         *("data.user", "data.item", "data.rating", "data.time", "data.header", "data.day_first"),
-        *("eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
+        *("data.on_bad", "eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
     )
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 2048,

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from raytrain.data.columns import Sheet, as_texts
 from raytrain.data.numbers import LARGEST
 from raytrain.data.tables import MISSING
-from raytrain.errors import UsageError, quote
+from raytrain.errors import quote
 
 Floats = NDArray[np.float64]
 ABSENT = (*MISSING, "nat")
@@ -53,15 +53,6 @@ def _respelled(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(text, r"^([+-]?\d*),(\d+([eE][+-]?\d+)?)$", r"\1.\2")
 
 
-def _refusal(sheet: Sheet, column: int, row: int, role: str, problem: str) -> UsageError:
-    value = quote(sheet.columns[column][row].as_py())
-    return sheet.error(
-        row,
-        f"the {role} {value} {problem}. Mend it, name another column with data.{role}, or set "
-        f"data.{role}=none.",
-    )
-
-
 def looks_like_dates(column: pa.ChunkedArray) -> bool:
     if pa.types.is_temporal(column.type):
         return True
@@ -71,26 +62,50 @@ def looks_like_dates(column: pa.ChunkedArray) -> bool:
     return bool(2 * numbers < len(text) and dates)
 
 
+def mostly_dates(column: pa.ChunkedArray) -> bool:
+    """Stricter than `looks_like_dates`, for a column that nothing else marks as the time."""
+    if not pa.types.is_string(column.type):
+        return bool(pa.types.is_temporal(column.type))
+    dates = pc.match_substring_regex(_present(column[:1000]), f"{HAS_A_DAY}|{YEAR_LAST}")
+    return bool((pc.mean(dates).as_py() or 0) > 0.5) and looks_like_dates(column)
+
+
+def unreadable(column: pa.ChunkedArray, values: Floats) -> NDArray[np.bool_]:
+    """Mark the cells that hold something, and gave none of the `values`, or too large a one."""
+    flags = np.isnan(values)
+    if flags.any():
+        flags[flags] = _present(column.filter(flags)).is_valid().to_numpy()
+    return flags | (np.abs(values) > LARGEST)
+
+
+def fault(column: pa.ChunkedArray, row: int, value: float, role: str) -> str:
+    """Say why a row has no usable rating or time."""
+    if not _present(column[row : row + 1])[0].is_valid:
+        return f"no {role}, and this run needs one"
+    kind = "date" if role == "time" and looks_like_dates(column) else "number"
+    problem = f"is not a {kind}" if np.isnan(value) else "is too large"
+    return f"the {role} {quote(column[row].as_py())} {problem}"
+
+
 def numbers(sheet: Sheet, column: int, role: str) -> Floats:
-    """Return a column's numbers. An absent one is NaN."""
+    """Return a column's numbers. One that is absent or `unreadable` is NaN."""
     cells = sheet.columns[column]
-    try:
-        values = _floats(cells)
-    except pa.ArrowException:
-        written = _present(cells)
-        spellings = pc.unique(written)  # ratings have only a few
-        text = _respelled(spellings).take(pc.index_in(written, spellings))
-        if (row := _first(pc.invert(pc.match_substring_regex(text, NUMBER)))) is not None:
-            raise _refusal(sheet, column, row, role, "is not a number") from None
-        unclear = _first(pc.match_substring_regex(written, THOUSANDS_OR_DECIMALS))
-        decimals = _first(pc.match_substring_regex(written, r"^[^,]*,(\d\d?|\d{4,})$|^0,"))
-        if unclear is not None and decimals is None:
-            problem = "may have a decimal comma or a comma between thousands"
-            raise _refusal(sheet, column, unclear, role, problem) from None
-        values = _floats(text)
-    if len(huge := np.flatnonzero(np.abs(values) > LARGEST)):
-        raise _refusal(sheet, column, int(huge[0]), role, "is too large")
-    return values
+    with suppress(pa.ArrowException):
+        return _floats(cells)
+    written = _present(cells)
+    unclear = _first(pc.match_substring_regex(written, THOUSANDS_OR_DECIMALS))
+    decimals = r"^[^,]*,(\d\d?|\d{4,})$|^0,"
+    if unclear is not None and _first(pc.match_substring_regex(written, decimals)) is None:
+        raise sheet.error(
+            unclear,
+            f"the {role} {quote(cells[unclear].as_py())} may have a decimal comma or a comma "
+            f"between thousands. Mend it, name another column with data.{role}, or set "
+            f"data.{role}=none.",
+        )
+    spellings = pc.unique(written)  # ratings have only a few
+    text = _respelled(spellings)
+    text = pc.if_else(pc.match_substring_regex(text, NUMBER), text, None)
+    return _floats(text.take(pc.index_in(written, spellings)))
 
 
 def _may_be_year_first(text: pa.ChunkedArray) -> bool:
@@ -159,7 +174,7 @@ def _seconds(column: pa.ChunkedArray, zone: str | None = None) -> Floats:
 
 
 def times(sheet: Sheet, column: int, day_first: bool | None) -> Floats:
-    """Return numbers as they are, and dates as seconds since 1970. An absent one is NaN."""
+    """Return numbers as they are, and dates as seconds since 1970. All else is NaN."""
     cells = sheet.columns[column]
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return _seconds(cells)
@@ -169,10 +184,7 @@ def times(sheet: Sheet, column: int, day_first: bool | None) -> Floats:
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
             return _seconds(text, zone)
-    seconds = _free_dates(_year_first(sheet, column, text, day_first))
-    if len(bad := np.flatnonzero(np.isnan(seconds) & text.is_valid().to_numpy())):
-        raise _refusal(sheet, column, int(bad[0]), "time", "is not a date")
-    return seconds
+    return _free_dates(_year_first(sheet, column, text, day_first))
 
 
 def in_days(moments: Floats) -> Floats:

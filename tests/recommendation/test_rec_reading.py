@@ -145,6 +145,46 @@ def test_bad_tables_name_the_cause(content, settings, fragments):
     refuses(f"data.path={write('t.csv', content)} {settings}", *fragments)
 
 
+def test_bad_ratings_and_times_are_listed_or_skipped():
+    bad = "9,a,,5\n9,b,good,5\n9,c,1e40,5\n9,d,3,\n9,e,3,soon\n" + "9,f,?,5\n" * 29
+    write("t.csv", CLEAN.replace("\n", f"\n{bad}", 1))
+    line = "data.split=temporal data.min_rating=1"
+    listed = ["line 2: no rating", "'good' is not a number", "too large", "line 5: no time"]
+    refuses(f"data.path=t.csv {line}", "34 of the rows", *listed, "14 more", "data.on_bad=skip")
+    job = Job(f"data.path=t.csv {line} data.on_bad=skip")
+    clean = Job(f"data.path={write('clean.csv', CLEAN)} {line}")
+    assert (job.prepared.skipped, job.prepared.fingerprint) == (34, clean.prepared.fingerprint)
+    assert "Skipped 34 of the rows" in job.told
+    assert job.prepared.protocol["filtered"] == "bad ratings or times (data.on_bad=skip)"
+    write("t.csv", "user,item,rating\n1,2,good\n")
+    refuses("data.path=t.csv data.on_bad=skip", "No row of", "data.rating")
+
+
+def test_a_skipped_row_takes_its_history_with_it():
+    for split in ("train", "test"):
+        write(f"d/{split}.csv", "user,item_id_list,item,rating\nu,a b,c,bad\nu,d e,f,1\n")
+    data = InteractionData(on_bad="skip")
+    rows, account = read(locate(Path("d"), False), data, Needs(True, False, False, True))
+    assert (rows.item_ids.take(rows.item).to_pylist(), account.skipped) == ([*"defdef"], 2)
+
+
+def test_the_account_of_a_table_is_true_to_it():
+    rows = "".join(f"{user},{n},Drama,1{n}.12.2009\n" for user in ("u", "v", "") for n in range(5))
+    write("t.csv", f"Member,item,Genre,Watched On\n{rows}")
+    job = Job("data.path=t.csv model.name=stamp")
+    for words in (
+        "Read 15 rows, 2 users and 5 items.",
+        "removed 5 rows, 0 users and 0 items",
+        "set data.time='Watched On'.",
+        "by the order of rows",
+        "a run of up to 50 interactions in training, and an interaction in validation",
+    ):
+        assert words in job.told
+    job = Job("data.path=t.csv")
+    assert job.prepared.protocol["filtered"] == "rows without a user or an item"
+    assert "an interaction in training, and a user in validation" in job.told
+
+
 def test_bad_paths_name_the_cause():
     refuses("data.path=absent", "no file or folder", "absent")
     write("two/a.csv", CLEAN), write("two/b.csv", CLEAN)

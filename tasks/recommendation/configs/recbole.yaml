@@ -1,6 +1,7 @@
 # RecBole's training settings, for bpr, neumf, lightgcn and multivae:
 #   raytrain submit --config recommendation/recbole model.name=neumf data.path=ml-100k
-# RecBole's LightGCN also has an L2 weight of 1e-5, which this file does not set.
+# For RecBole's steps, add model.l2=1e-5 to lightgcn, and train.batch_size=1024 to neumf, where
+# RecBole counts the negatives into the batch.
 task: recommendation
 data:
   dedupe: none
