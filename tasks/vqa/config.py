@@ -20,9 +20,15 @@ from raytrain.config import (
 SWINS = ("swin3d_t", "swin3d_s", "swin3d_b")
 Channel = Annotated[float, Field(ge=0, le=1)]
 Spread = Annotated[float, Field(gt=0, le=1)]
+Column = Annotated[str | None, Unset]
 
 
 class VideoData(DataConfig):
+    video: Column = setting(None, "Column of the videos' or images' files. Absent: recognised.")
+    question: Column = setting(None, "Column of questions, likewise.")
+    answer: Column = setting(None, "Column of answers, likewise.")
+    choices: Column = setting(None, "Column that lists each question's choices, likewise.")
+    type: Column = setting(None, "Column of the types that group the scores, likewise.")
     subset: Annotated[Literal["action", "transition", "frameqa", "count"] | None, Unset] = setting(
         None, "TGIF-QA's question type, if the folder has several."
     )

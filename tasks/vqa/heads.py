@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from raytrain.errors import UsageError, quote
 
-from .questions import CHOICE_COLUMNS, Question, Splits
+from .columns import CHOICE_COLUMNS
+from .questions import Question, Splits
 from .sources import Source
 from .vocabulary import Head
 

@@ -76,7 +76,7 @@ class Answerer(Predictor[Asked]):
         return tuple(given)
 
     def read(self, path: Path) -> Iterator[Asked | BadInput]:
-        for each in read_unanswered(path, self.data.encoding, self.model.kind == "choice"):
+        for each in read_unanswered(path, self.data, self.model.kind == "choice"):
             try:
                 if each.flaw or each.file is None:
                     raise UsageError(each.flaw or f"{each.media[:200]} is missing")

@@ -12,9 +12,10 @@ from raytrain.data.tables import Table, as_text, read_table
 from raytrain.data.text import read_text
 from raytrain.errors import UsageError
 
+from .columns import Columns, expected, find_columns, require_given
 from .config import VideoData
 from .locate import EXTENSIONS, Locator
-from .questions import COLUMNS, Question, has_choices, no_choices, read_questions
+from .questions import Question, no_choices, read_question
 from .words import plain
 
 MAPPING = "youtube_mapping.txt"
@@ -117,10 +118,10 @@ def _recognise(table: Table, roots: list[Path], locator: Locator) -> tuple[str, 
     return "a table of questions", {}
 
 
-def _questions(table: Table, answered: bool = True) -> tuple[str, list[Question]]:
+def _questions(table: Table, columns: Columns) -> tuple[str, list[Question]]:
     folder = table.path.parent
     roots = [folder, *([folder.parent] if folder.name == "annotations" else [])]
-    if not answered and len(list(islice(folder.iterdir(), 2))) == 1:
+    if not columns.answer and len(list(islice(folder.iterdir(), 2))) == 1:
         roots.append(Path.cwd())  # a table with nothing beside it, as one from a pipe is
     locator = Locator(roots)
     name, renamed = _recognise(table, roots, locator)
@@ -129,20 +130,21 @@ def _questions(table: Table, answered: bool = True) -> tuple[str, list[Question]
         cell = renamed.get(plain(cell), cell) if renamed else cell
         return cell, locator.find(cell)
 
-    questions = read_questions(table, find, answered)
+    questions = [read_question(row, table, columns, find) for row in table.rows]
     if name == "TGIF-QA":
         questions = [replace(q, kind=FRAMEQA_TYPES.get(q.kind, q.kind)) for q in questions]
     return name, questions
 
 
-def read_unanswered(path: Path, encoding: str | None, with_choices: bool) -> list[Question]:
+def read_unanswered(path: Path, data: VideoData, with_choices: bool) -> list[Question]:
     """Return a question for every row, in order. One that cannot be made out has a flaw."""
     if path.suffix.lower() in EXTENSIONS and os.path.isfile(path):
         raise UsageError(f'{path} is not a table. To ask about it, add --question "...".')
-    table = read_table(path, COLUMNS, encoding, lenient=True)
-    if with_choices and not has_choices(table):
+    table = read_table(path, expected(data), data.encoding, lenient=True)
+    columns = find_columns(table, data, answered=False)
+    if with_choices and not (columns.listed or columns.choices):
         raise no_choices(path)
-    return _questions(table, answered=False)[1]
+    return _questions(table, columns)[1]
 
 
 def read_source(path: Path, data: VideoData) -> Source:
@@ -163,9 +165,12 @@ def read_new(path: Path, split: str, data: VideoData) -> Source:
 
 
 def _source(files: dict[str, Path], main: str, data: VideoData) -> Source:
-    read = {
-        split: _questions(read_table(file, COLUMNS, data.encoding)) for split, file in files.items()
-    }
+    read = {}
+    for split, file in files.items():
+        table = read_table(file, expected(data), data.encoding)
+        if split == "train":
+            require_given(table, data)
+        read[split] = _questions(table, find_columns(table, data, answered=True))
     name, match = read[main][0], TGIF_FILE.fullmatch(files[main].name)
     first_choice = 0 if name == "TGIF-QA" and data.first_choice is None else data.first_choice
     return Source(

@@ -41,7 +41,10 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
         "optim.warmup": "1ep",
     }
 
-    adjustable = ("data.encoding", "data.on_bad", "data.first_choice", "data.subset")
+    adjustable = (
+        *("data.video", "data.question", "data.answer", "data.choices", "data.type"),
+        *("data.encoding", "data.on_bad", "data.first_choice", "data.subset"),
+    )
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:

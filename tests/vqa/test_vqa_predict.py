@@ -45,6 +45,24 @@ def evaluated(task, model, folder, split):
     return data, pa.table({name: column.tolist() for name, column in columns.items()})
 
 
+def test_columns_may_have_any_names_and_new_tables_the_usual_ones():
+    rows = [(*row, "first") for row in TABLES["choice"]]
+    table("usual.csv", rows, (*HEADER, "type"))
+    table("own.csv", rows, ("Scan File", "Asked", "Right", "Offered", "Group"))
+    with pytest.raises(UsageError, match=r"data.video=NAME data.question=NAME data.answer=NAME"):
+        prepare("data.path=own.csv")
+    line = f"{ALL} data.video=ScanFile data.question=Asked data.answer=RIGHT data.choices=offered"
+    with pytest.raises(UsageError, match=r"data.type='grop' is no column"):
+        prepare(f"data.path=own.csv {line} data.type=grop")
+    task, prepared = prepare(f"data.path=own.csv {line} data.type=group")
+    assert prepared.fingerprint == prepare(f"data.path=usual.csv {ALL}")[1].fingerprint
+    predictor = task.predictor(task.build_model(prepared.assets), prepared.assets)
+    for path in (Path("own.csv"), Path("usual.csv")):
+        assert next(predictor.read(path))[1:3] == ("What is 0?", ("Three", "Two", "One 1"))
+        new = task.prepare_new(path, "test", prepared.assets, Path("cache"), lambda *_: None)
+        assert new.examples == len(rows)
+
+
 @pytest.mark.parametrize(
     ("head", "case"), [*((head, "") for head in TABLES), ("open", "stills"), ("open", "blank")]
 )
