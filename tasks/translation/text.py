@@ -87,7 +87,8 @@ def _usable(part: Part, split: str, tally: Tally) -> Iterator[tuple[str, str]]:
     if problems["undecodable"] > max(2, rows / 20):
         raise UsageError(
             f"{where['undecodable']}: not valid text, like {problems['undecodable']:,} of "
-            f"{rows:,} pairs. Save it as UTF-8, or name its encoding, like data.encoding=cp1252."
+            f"the first {rows:,} pairs. Save it as UTF-8, or name its encoding. For Excel's plain "
+            "CSV in a Western language, that is data.encoding=cp1252."
         )
     if problems["malformed"] > max(2, rows / 20):
         raise UsageError(

@@ -275,6 +275,8 @@ def test_an_entity_bomb_in_tmx_is_refused():
 
 
 def test_a_named_encoding_is_used():
+    with pytest.raises(UsageError, match=r"of the first 1,001 pairs.*data.encoding=cp1252"):
+        read(write("long.tsv", "green\tgrün\n".encode("cp1252") * 5000))
     write("a.tsv", RAW.encode("cp1252"))
     assert read("a.tsv", data__encoding="windows-1252")["train"] == PAIRS
 
