@@ -38,6 +38,8 @@ class WithFields(click.Command):
             elif not name.startswith("--"):
                 others.append(word)
             elif (given := value if equals else next(rest, None)) is None:
+                if ctx.resilient_parsing:  # Tab is to complete that value
+                    break
                 raise click.NoSuchOption(name, f"{name} is no option, or lacks its value.", ctx=ctx)
             else:
                 spelled.append((name[2:], given))
@@ -60,6 +62,8 @@ def record_of(spelled: Spelled, takes: Sequence["Field"], source: Path | None) -
     fields = {each.name.replace("_", "-"): each for each in takes}
     if not spelled:
         raise UsageError(f"Name a file of inputs, or give one input. {takes_text(takes)}")
+    if len(media := [each for each in takes if each.kind == "bytes"]) == 1:
+        fields = dict.fromkeys(("video", "image"), media[0]) | fields
     record: dict[str, Any] = {}
     for typed, text in spelled:
         if (field := fields.get(typed.replace("_", "-"))) is None:

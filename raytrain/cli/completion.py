@@ -4,9 +4,18 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
+from click.shell_completion import CompletionItem
+
+Offers = list[str] | list[CompletionItem]
 
 
-def run_names(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+def files(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Leave it to the shell, which otherwise offers no paths to a command that completes."""
+    return [CompletionItem(typed, type="file")]
+
+
+def run_names(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
+    """A run, or an export, may also be named by its path."""
     from raytrain.errors import UsageError
     from raytrain.runs import root
     from raytrain.runs.folder import Folder
@@ -16,20 +25,21 @@ def run_names(context: click.Context, parameter: click.Parameter, typed: str) ->
         storage = root.storage()
         names = [] if isinstance(storage, S3Path) else Folder(storage / "runs").names()
     except (UsageError, OSError):
-        return []
-    return [name for name in names if name.startswith(typed)]
+        names = []
+    return [name for name in names if name.startswith(typed)] or files(context, parameter, typed)
 
 
 def task_names(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    files = [path.name for path in Path().glob("*.py")]
-    names = [*sorted(entry_points(group="raytrain.tasks").names), *sorted(files)]
+    own = [path.name for path in Path().glob("*.py")]
+    names = [*sorted(entry_points(group="raytrain.tasks").names), *sorted(own)]
     return [name for name in names if name.startswith(typed)]
 
 
-def task_setting(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+def task_setting(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
     """Bash takes `task=v` for three words, and other shells for one."""
     before = tuple(context.params.get(str(parameter.name)) or ())
     if before[-1:] == ("task",) or before[-2:] == ("task", "="):
         return task_names(context, parameter, typed)
     whole = [f"task={name}" for name in task_names(context, parameter, "")]
-    return [each for each in whole if typed and each.startswith(typed)]
+    found = [each for each in whole if typed and each.startswith(typed) and before[-1:] != ("=",)]
+    return found or files(context, parameter, typed)

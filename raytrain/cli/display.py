@@ -126,7 +126,11 @@ class Display:
         with suppress(OSError):
             self._bar.start()
             self._bar.update(
-                self._line, description=label, completed=done, total=total or 1, detail=detail
+                self._line,
+                description=label,
+                completed=total and done,
+                total=total or 1,
+                detail=detail,
             )
             self._bar.refresh()
 
@@ -143,10 +147,12 @@ class Display:
             # In a pipe, work that is soon over leaves no line that would look cut short.
             self._shown_at = 0.0 if self._live else time.monotonic()
             self._label, self._pace = label, _Pace()
-        detail = f"{done:,}/{total:,}  {self._pace.left(done, total)}".rstrip() if total else ""
+        detail = f"{done:,}" if done else ""
+        if total:
+            detail = f"{done:,}/{total:,}  {self._pace.left(done, total)}".rstrip()
         if self._live:
             self._draw(label, done, total, detail)
-        elif total and self._due(PLAIN_EVERY_S):
+        elif detail and self._due(PLAIN_EVERY_S):
             self._print(f"{label}: {detail}")
 
     def follow(self, run: Run) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from raytrain.cli.completion import run_names, task_setting
+from raytrain.cli.completion import files, run_names, task_setting
 from raytrain.cli.hints import check_settings
 from raytrain.cli.output import WHERE
 from raytrain.errors import UsageError, quote
@@ -22,7 +22,12 @@ settings_argument = click.argument(
 )
 run_argument = click.argument("run", shell_complete=run_names)
 config_option = click.option(
-    "--config", "files", multiple=True, metavar="FILE", help="Settings in YAML, or a TASK/NAME."
+    "--config",
+    "files",
+    multiple=True,
+    metavar="FILE",
+    shell_complete=files,
+    help="Settings in YAML, or a TASK/NAME.",
 )
 experiment_option = click.option("--experiment", help="MLflow experiment.  [default: the task]")
 tag_option = click.option("--tag", "tags", multiple=True, metavar="K=V", help="An MLflow tag.")
@@ -37,6 +42,7 @@ def _use_storage(context: click.Context, option: click.Parameter, value: str | N
 storage_option = click.option(
     "--storage",
     metavar="PATH|URL",
+    shell_complete=files,
     callback=_use_storage,
     expose_value=False,
     help="A folder or s3:// URL that holds the runs.  [default: RAYTRAIN_STORAGE, or the home]",

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from raytrain.cli import completion
 from raytrain.cli import options as shared
-from raytrain.cli.completion import run_names
 from raytrain.cli.manage import correct_record
 from raytrain.cli.output import columns, echo, json_option, printable, stdout_reserved, written
 from raytrain.cli.train import outcome, report
@@ -21,7 +21,12 @@ PICTURES = ("png", "svg", "pdf")
 @shared.anywhere
 @click.command(short_help="Search for the best settings, and test the winner.")
 @shared.settings_argument
-@click.option("--space", metavar="NAME|FILE", help="What to search.  [default: the task's space]")
+@click.option(
+    "--space",
+    metavar="NAME|FILE",
+    shell_complete=completion.files,
+    help="What to search.  [default: the task's space]",
+)
 @shared.config_option
 @click.option("--trials", type=COUNT, help="Points to try.  [default: 12, or the whole grid]")
 @click.option(
@@ -81,7 +86,9 @@ def tune(
 
 @shared.anywhere
 @click.command(short_help="Tabulate runs or searches, side by side.")
-@click.argument("names", nargs=-1, required=True, metavar="RUN...", shell_complete=run_names)
+@click.argument(
+    "names", nargs=-1, required=True, metavar="RUN...", shell_complete=completion.run_names
+)
 @click.option("--metric", "asked", multiple=True, help="A score to show.  [default: the monitor]")
 @click.option("--rows", metavar="KEY", help="One row for each value: its best on validation.")
 @click.option("--columns", "across", metavar="KEY", help="With --rows: a column for each value.")
@@ -92,8 +99,19 @@ def tune(
     help="[default: table, or as -o's file ends]",
 )
 @click.option("--digits", type=click.IntRange(0, 15), default=4, help="Decimals.  [default: 4]")
-@click.option("--plot", metavar="FILE", help="Draw the curves into a PNG, SVG or PDF file.")
-@click.option("-o", "--output", metavar="FILE", help="Write the table here instead of printing.")
+@click.option(
+    "--plot",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Draw the curves into a PNG, SVG or PDF file.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Write the table here instead of printing.",
+)
 @json_option
 def compare(
     names: tuple[str, ...],

@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from raytrain.cli.asking import Spelled, WithFields, is_setting, record_of, regular_file, takes_text
+from raytrain.cli.completion import files
 from raytrain.cli.new import new
 from raytrain.cli.options import run_argument, settings_argument, storage_option
 from raytrain.cli.output import (
@@ -74,7 +75,12 @@ def _scores_text(summary: Mapping[str, Any]) -> str:
 @run_argument
 @settings_argument
 @click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test]")
-@click.option("--data", metavar="PATH", help="Score this labelled data, and not the run's own.")
+@click.option(
+    "--data",
+    metavar="PATH",
+    shell_complete=files,
+    help="Score this labelled data, and not the run's own.",
+)
 @checkpoint_option
 @workers_option
 @storage_option
@@ -114,7 +120,9 @@ def evaluate(
 def _format(output: str | None, wanted: str | None) -> str:
     suffix = Path(output or "").suffix.lower()[1:]
     if not wanted and suffix in UNWRITABLE:
-        raise UsageError(f"-o cannot write .{suffix}. Choose .csv, .tsv, .jsonl or .parquet.")
+        raise UsageError(
+            f"-o cannot write .{suffix}. Choose .csv, .tsv, .jsonl, .json or .parquet."
+        )
     if wanted == "parquet" and output in (None, "-") and sys.stdout.isatty():
         raise UsageError("Parquet is not for a terminal. Name a file with -o.")
     return wanted or SUFFIXES.get(suffix, "lines")
@@ -131,19 +139,37 @@ def _output(name: str | None) -> Iterator[IO[bytes]]:
             yield file
 
 
-def _told(answers: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Pass the answers on, and show the user those with a problem."""
+def _told(answers: Iterable[dict[str, Any]], output: str | None) -> Iterator[dict[str, Any]]:
+    """Pass the answers on. Show those with a problem and, if a file takes them, how many."""
+    from raytrain.cli.display import Display
+
     problems = errors = number = 0
-    for number, answer in enumerate(answers, 1):
-        yield answer
-        if problem := answer.get("error") or answer.get("warning"):
-            problems, errors = problems + 1, errors + bool(answer.get("error"))
-            if problems <= ERRORS_SHOWN:
-                echo(f"Warning: input {number:,}: {problem}", err=True)
+    with Display(stderr=True) as display:
+        for number, answer in enumerate(answers, 1):
+            yield answer
+            if output:
+                display.progress("Answering", number, 0)
+            if problem := answer.get("error") or answer.get("warning"):
+                problems, errors = problems + 1, errors + bool(answer.get("error"))
+                if problems <= ERRORS_SHOWN:
+                    display.say(f"input {number:,}: {problem}", "warning")
     if problems > ERRORS_SHOWN:
         echo(f"Warning: {problems - ERRORS_SHOWN:,} more inputs had problems.", err=True)
     if errors:
         echo(f"Warning: {errors:,} of {number:,} inputs could not be answered.", err=True)
+
+
+def _warn_if_unfinished(reference: str, checkpoint: str) -> None:
+    from raytrain.engine.saved import is_export
+    from raytrain.runs import home
+    from raytrain.search.ranking import standing_for
+
+    if checkpoint == "best" and not is_export(reference):
+        run = standing_for(home.find(reference))
+        if run.state().status != "finished":
+            echo(
+                f"Warning: {run.name} has not finished, so this is its best model so far.", err=True
+            )
 
 
 def _answers(
@@ -157,7 +183,7 @@ def _answers(
     record = record_of(spelled, trained.predictor.takes, path)
     [answer] = trained.answer([trained.request(record, files=True)], group)
     if error := answer.get("error"):
-        raise UsageError(f"The input cannot be answered: {error}")
+        raise UsageError(f"{error}\n{takes_text(trained.predictor.takes)}")
     return [answer]
 
 
@@ -179,9 +205,15 @@ def _write(answers: Iterable[dict[str, Any]], trained: Trained, form: str, file:
     short_help="Answer a file of inputs, or one input.",
 )
 @run_argument
-@click.argument("source", metavar="[INPUT]", required=False)
+@click.argument("source", metavar="[INPUT]", required=False, shell_complete=files)
 @settings_argument
-@click.option("-o", "--output", metavar="FILE", help="Write here, as its name says, like x.csv.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    shell_complete=files,
+    help="Write here, as its name says, like x.csv.",
+)
 @click.option("--format", "form", type=click.Choice(FORMATS), help="[default: by -o, or lines]")
 @checkpoint_option
 @workers_option
@@ -223,7 +255,11 @@ def predict(
             echo(f"Warning: {warning}", err=True)
         trained = Trained(saved, device=group.device)
         del saved  # its copy of the weights
-        _write(_told(_answers(trained, group, path, spelled)), trained, form, file)
+        _warn_if_unfinished(run, checkpoint)
+        named = None if output == "-" else output
+        _write(_told(_answers(trained, group, path, spelled), named), trained, form, file)
+    if named:
+        echo(f"Wrote the answers to {named}.", err=True)
 
 
 def _real(name: str) -> str:
@@ -233,7 +269,13 @@ def _real(name: str) -> str:
 @click.command()
 @run_argument
 @settings_argument
-@click.option("-o", "--output", metavar="DIR", help="The model's folder.  [default: RUN-model]")
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    shell_complete=files,
+    help="The model's folder.  [default: RUN-model]",
+)
 @click.option("--register", "name", metavar="NAME", help="Also put it in MLflow's registry.")
 @checkpoint_option
 @storage_option
@@ -265,6 +307,7 @@ def export(
         if name is not None:
             exporting.check_name(name)
         exporting.export(found, folder, changes, checkpoint)
+        _warn_if_unfinished(run, checkpoint)
         uri = exporting.register(found, folder, name) if name else None
     shown = shlex.quote(output or folder.name)
     lines = [

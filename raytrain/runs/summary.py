@@ -7,12 +7,14 @@ from raytrain.runs.run import Run, Standing
 
 
 def _final_metrics(records: list[dict[str, Any]], steps: int, best: int | None) -> dict[str, float]:
-    """The latest loss, the validation of the best checkpoint, and the test of the run's end."""
+    """The latest of training, the validation of the best checkpoint, and the test at the end."""
+    scored = {key[4:] for record in records for key in record if key.startswith("val/")}
+    latest = {f"train/{name}" for name in ("loss", *scored)}
     return {
         key: value
         for record in sorted(records, key=lambda record: record["step"])
         for key, value in metrics_of(record).items()
-        if (key == "train/loss" and record["step"] <= steps)
+        if (key in latest and record["step"] <= steps)
         or (key.startswith("val/") and record["step"] == best)
         or (key.startswith(("val_averaged/", "test/")) and record["step"] == steps)
     }

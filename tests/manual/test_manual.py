@@ -80,10 +80,16 @@ def test_links_lead_somewhere(page):
         ("predict", "", ["first", "second"]),
         ("submit", "task=v", ["task=vqa"]),
         ("tune task =", "tra", ["translation"]),
+        ("submit data.path =", "ta", ["a path"]),
+        ("submit --config", "", ["a path"]),
+        ("predict", "export-", ["a path"]),
+        ("predict first", "", ["a path"]),
+        ("predict first --video", "cl", ["a path"]),
+        ("evaluate first --data", "", ["a path"]),
     ],
 )
 def test_tab_completes(home, before, typed, offered):
     for name in ("first", "second"):
         (home / "runs" / name).mkdir(parents=True)
     found = ShellComplete(cli, {}, "raytrain", "").get_completions(before.split(), typed)
-    assert [each.value for each in found] == offered
+    assert [each.value if each.type == "plain" else "a path" for each in found] == offered

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import raytrain, refused
+from harness import raytrain, reach, refused, start
 
 from raytrain.data.tables import read_table
 from raytrain.engine.inference import Trained
@@ -42,6 +42,16 @@ def test_new_data_is_read_and_scored_as_training_was(run):
 
     Path("data/holdout.csv").write_text(Path("known.csv").read_text())
     refused("evaluate run --data data", "Only training data is recognised")
+
+
+def test_predict_says_where_it_wrote_and_whether_the_run_had_finished(run):
+    Path("ask.csv").write_text("x;y\n1;2\n")
+    assert raytrain("predict run ask.csv -o out.csv").err == "Wrote the answers to out.csv.\n"
+    command = start("resume run train.steps=1e6")
+    reach(command, "run", 4)
+    raytrain("stop run")
+    command.wait().expect(0)
+    assert "run has not finished" in raytrain("predict run ask.csv").err
 
 
 def test_a_row_that_the_model_cannot_take_fails_alone(run, monkeypatch):

@@ -116,11 +116,12 @@ def test_one_input_can_be_given_as_options():
     _, [request, *_] = asked("vqa")
     [expected] = Trained.load(run("vqa")).predict([request])
     line, video = f"predict {run('vqa')}", "vqa-data/media/test0.png"
-    assert raytrain(f"{line} --video {video} --question 'How is it?'").json == expected
+    assert raytrain(f"{line} --image {video} --question 'How is it?'").json == expected
     assert raytrain(f"{line} {video} --question='How is it?' train.threads=1").json == expected
     refused(f"{line} --video gone.mp4 --question What", "Cannot read gone.mp4")
     refused(f"{line} --video {video} --qestion What", "Did you mean --question?")
     refused(line, "--video, --question")
+    refused(f"{line} 'How is it?'", "There is no file How is it?", "--video, --question")
     listed = raytrain(f"predict {run('sasrec')} predict.k=3 --history i1 --history i2").json
     model = Trained.load(run("sasrec"), {"predict": {"k": 3}})
     assert [listed] == model.predict([{"history": ["i1", "i2"]}]) and len(listed["items"]) == 3
