@@ -146,6 +146,9 @@ def test_tasks_lists_tasks_and_settings():
     assert listed["data.on_bad"]["choices"] == ["error", "skip"]
     text = raytrain("tasks vqa").out
     assert all(key in text for key in listed)
+    listed = {each["key"]: each for each in raytrain("tasks translation --json").json["settings"]}
+    assert listed["model.layers"]["default"] == 4, "that of real data, and not the sample's"
+    assert listed["data.path"]["default"] is None
     refused("tasks vga", "Did you mean vqa?")
 
 

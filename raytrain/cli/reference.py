@@ -8,11 +8,12 @@ from raytrain import registry
 from raytrain.config import Config, fields, resumable, values
 from raytrain.task import AnyTask
 
-OPENING = """# Settings
+VARYING = "Some defaults differ by model, or for the built-in sample: `--dry-run` shows a run's."
+OPENING = f"""# Settings
 
 `make docs` writes this page from the code, and `raytrain tasks TASK` prints the same for one task.
-A ✓ marks what may change on [resume](runs.md#resuming-and-extending). Some defaults depend on the
-model: `--dry-run` shows those of a run.
+A ✓ marks what may change on [resume](runs.md#resuming-and-extending).
+{VARYING}
 """
 
 
@@ -28,8 +29,13 @@ def shown(value: Any) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def for_own_data(name: str) -> AnyTask:
+    """Return a task with the defaults that a user's data gets, and not its sample."""
+    return registry.configure({"task": name, "data.path": "."})
+
+
 def settings_of(task: AnyTask) -> list[dict[str, Any]]:
-    defaults = values(task.config)
+    defaults = values(task.config) | {"data.path": None}
     return [
         {
             "key": key,
@@ -64,7 +70,7 @@ def page() -> str:
     for name in sorted(
         metadata.distribution("raytrain").entry_points.select(group=registry.GROUP).names
     ):
-        task = registry.configure({"task": name})
+        task = for_own_data(name)
         own = [each for each in settings_of(task) if each not in shared]
         parts += [f"## [{name}]({name}.md)\n", _table(task, own)]
     return "\n".join(parts)

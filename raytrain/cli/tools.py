@@ -24,7 +24,7 @@ def tasks(name: str | None, as_json: bool) -> None:
     raytrain tasks vqa
     """
     from raytrain import registry
-    from raytrain.cli.reference import help_of, settings_of, shown
+    from raytrain.cli.reference import VARYING, for_own_data, help_of, settings_of, shown
 
     correct_record()
     if name is None:
@@ -35,7 +35,7 @@ def tasks(name: str | None, as_json: bool) -> None:
             echo(columns([list(each.values()) for each in known]))
             echo("\n`raytrain tasks TASK` lists a task's settings.")
         return
-    task = registry.configure({"task": name})
+    task = for_own_data(name)
     settings = settings_of(task)
     configs = {  # a config's first line is a comment that describes it
         key: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
@@ -49,7 +49,7 @@ def tasks(name: str | None, as_json: bool) -> None:
     for each in settings:
         first, *rest = textwrap.wrap(help_of(each), 62) or [""]
         rows += [(each["key"], shown(each["default"]), first), *(("", "", line) for line in rest)]
-    echo(f"{name}: {_about(type(task))}\n\n{columns(rows)}")
+    echo(f"{name}: {_about(type(task))}\n\n{columns(rows)}\n\n{VARYING}")
     if configs:
         echo(f"\nFor --config:\n{columns(list(configs.items()), '  ')}")
 

@@ -121,12 +121,14 @@ class Comparison:
             grouped[key, seen[key, entry.settings["seed"]]].append(entry)
         self.groups = [Group(each, each[0].recipe in unlucky) for each in grouped.values()]
         self.keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
-        self.differing = [
-            key
-            for key in self.keys
-            if not key.startswith(INCIDENTAL) and len({g.setting(key) for g in self.groups}) > 1
-        ]
+        self.differing = [key for key in self.keys if self._differs(key)]
         self.known = list(dict.fromkeys(key for e in entries for key in e.summary["metrics"]))
+
+    def _differs(self, key: str) -> bool:
+        """Between tasks, a setting that one of them does not have is no difference."""
+        having = {group.setting("task") for group in self.groups if group.setting(key) != ABSENT}
+        among = [group for group in self.groups if group.setting("task") in having]
+        return not key.startswith(INCIDENTAL) and len({each.setting(key) for each in among}) > 1
 
     def metrics(self, asked: Sequence[str]) -> list[str]:
         """Return the metrics that are meant. A name without a split stands for val and test."""

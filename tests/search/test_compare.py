@@ -97,3 +97,11 @@ def test_a_label_is_drawn_as_it_is(label, recwarn):
     picture = plots.curves({"val/loss": {label: [{1: 1.0, 2: 0.5}, {1: 2.0}]}}, "svg")
     assert f"<!-- {label} -->" in picture.decode()
     assert not [each for each in recwarn if each.category is UserWarning]
+
+
+def test_a_setting_that_only_one_task_has_is_no_difference():
+    run("toy", "")
+    raytrain("submit task=recommendation model.name=pop --name pop")
+    differing = raytrain("compare toy pop --json").json[0]["settings"]
+    assert {"task", "model.name"} <= set(differing)
+    assert not {"model.batch_norm", "eval.mode"} & set(differing)
