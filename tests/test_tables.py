@@ -13,10 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config import DataConfig
+from raytrain.data.records import checked
 from raytrain.data.splits import complete_splits, files_by_split
 from raytrain.data.tables import as_text, read_table
 from raytrain.data.typed import find_tables
 from raytrain.errors import UsageError
+from raytrain.task import Field
 
 COLUMNS = ["video", "question", "answer"]
 ROWS = [["a.gif", 'Is it a café, or "not"?', "no"], ["007", "How many; roughly?", "3"]]
@@ -133,6 +135,12 @@ def test_another_script_in_a_legacy_encoding_is_not_guessed(text, encoding):
 def test_a_bad_table_is_named(data, message):
     with pytest.raises(UsageError, match=message):
         read(data)
+
+
+@pytest.mark.parametrize(("value", "ending"), [("abc", r"\.$"), ("1e40", r" up to 1e\+30")])
+def test_the_limit_on_numbers_is_named_only_for_one_past_it(value, ending):
+    with pytest.raises(UsageError, match=f"not a number{ending}"):
+        checked([Field("x", "number")], {"x": value})
 
 
 def test_files_are_matched_to_splits_by_name():

@@ -22,7 +22,7 @@ MAX_MEDIA = 1 << 30
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
     "text": "text",
-    "number": f"a number up to {numbers.LARGEST:g}",
+    "number": "a number",
     "integer": "a whole number",
     "boolean": "true or false",
     "bytes": "a file's bytes",
@@ -46,7 +46,7 @@ def _number(value: Any, mark: numbers.Mark) -> float | None:
     if not isinstance(value, str | bytes):
         with suppress(TypeError, ValueError, OverflowError):
             number = float(value)
-    return number if number is not None and abs(number) <= numbers.LARGEST else None
+    return None if number is None or math.isnan(number) else number
 
 
 def _integer(value: Any, mark: numbers.Mark) -> int | None:
@@ -73,6 +73,8 @@ def _one(field: Field, value: Any, mark: numbers.Mark) -> Any:
         typed = readers[field.kind]()
     if typed is None:
         raise UsageError(f"{field.name} is {quote(value)}, not {_EXPECTED[field.kind]}.")
+    if isinstance(typed, float) and abs(typed) > numbers.LARGEST:
+        raise UsageError(f"{field.name} is {quote(value)}, not a number up to {numbers.LARGEST:g}.")
     limit, unit = (MAX_MEDIA, "bytes") if field.kind == "bytes" else (MAX_LINE, "characters")
     if isinstance(typed, str | bytes) and len(typed) > limit:
         raise UsageError(f"{field.name} is over the limit of {limit:,} {unit}.")

@@ -80,7 +80,7 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
     schema, fingerprint = encode(source, splits, data, folder, progress)
     place = f", in {data.path}" if data.path else ""
     notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
-    if source.files:
+    if source.files and found.files != [data.path]:
         notes.append(f"Read {'; '.join(_origin(*each) for each in source.files.items())}.")
     if source.unlabelled:
         notes.append(f"Left out {source.unlabelled:,} examples that have none of these classes.")

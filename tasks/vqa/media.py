@@ -53,6 +53,8 @@ def decode(file: IO[bytes], size: int, sampler: Sampler, budget: float = math.in
     except Image.DecompressionBombError:
         raise _too_large("") from None
     except av.FFmpegError as error:
+        if error.errno == errno.EINVAL:  # "Invalid argument", for a format that is not allowed
+            raise BadMediaError("cannot be decoded as an image or a video") from None
         raise BadMediaError(f"cannot be decoded ({error.strerror})") from None
     except DAMAGE as error:
         if getattr(error, "errno", None) not in (None, errno.EINVAL):  # the disk's, not the file's

@@ -31,8 +31,11 @@ def _problems(splits: Splits, broken: Mapping[Path, str]) -> list[str]:
     return sorted(files.values(), key=lambda line: " is missing (" in line) + rows
 
 
-def _refuse(problems: list[str]) -> UsageError:
-    return unusable.refusal(problems, "files or rows", "Media paths are relative to their table.")
+def _refuse(problems: list[str], decoded: bool) -> UsageError:
+    hint = "Media paths are relative to their table."
+    if not decoded:
+        hint += " No file has been decoded yet, which may find more."
+    return unusable.refusal(problems, "files or rows", hint)
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,12 @@ def sift(splits: Splits, data: VideoData, root: Path, progress: OnProgress) -> U
     strict = data.on_bad == "error"
     files = sorted({q.file for split in splits.values() for q in split if q.file and not q.flaw})
     if strict and len(files) > QUICK_FILES and (problems := _problems(splits, {})):
-        raise _refuse(problems)
+        raise _refuse(problems, decoded=False)
     frames = cached_frames(root, files, data, progress)
     broken = {file: why for file, why in zip(files, frames.problems, strict=True) if why}
     problems = _problems(splits, broken)
     if strict and problems:
-        raise _refuse(problems)
+        raise _refuse(problems, decoded=True)
     good = {
         name: [q for q in split if q.file and q.file not in broken and not q.flaw]
         for name, split in splits.items()

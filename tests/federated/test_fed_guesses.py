@@ -47,6 +47,7 @@ def test_the_one_unnamed_table_is_trained_on():
     prepared = prepare("data.path=set")[1]
     assert prepared.examples == {"train": 45, "val": 5, "test": 7}
     assert "Read train from data.csv; test from test.csv." in prepared.notes
+    assert "Read train" not in str(prepare("data.path=set/data.csv")[1].notes)
     table("set/more.csv")
     refused("set", r"data.csv\n  more.csv\n  test.csv\nPut train in the name")
 

@@ -258,7 +258,7 @@ def test_text_stays_text():
         ("a,label\n1,x\n1e40,y\n", "line 3: a is '1e40'"),
         ("a,label\n1,x\n2,\n", "line 3: label is empty"),
         ('a,label\n"1,200",x\n2,y\n', "could be 1200 or 1.2"),
-        ("a,b,label\n1,one,x\n2,two,y\n", "Choose with data.inputs"),
+        ("a,b,label\n1,one,x\n2,two,y\n", "Choose with data.inputs.*\n  Text: b\n  Numbers: a"),
         ("a,label\n" + "1,x\n" * 20, "two classes or more"),
         ("a,label\n1,x\n", "Too few examples"),
         ("a,label\n" + "".join(f"1,{n // 3}\n" for n in range(33_000)), "over the limit of 10,000"),

@@ -150,6 +150,10 @@ def test_languages_are_found_by_name_in_any_order():
         back = read(name, data__source="deu", data__target="English")["train"]
         assert back == [pair[::-1] for pair in PAIRS]
     assert read(write("f.tsv", RAW), data__columns="2,1")["train"][4] == ("Nein", "No")
+    [part] = locate(write("g.csv", FORMS["names.csv"]), task_for("g.csv").config.data).parts[
+        "train"
+    ]
+    assert part.reading == "columns 2 and 3 ('English text' and 'German')"
 
 
 def test_chinese_is_found_in_either_column_and_scored_by_its_own_tokeniser():

@@ -14,7 +14,7 @@ from PIL import Image
 from vqa_kit import ALL, ROWS, draw_clips, prepare, split, table, task_for
 
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.tasks.vqa import frames
+from raytrain.tasks.vqa import frames, usable
 from raytrain.tasks.vqa.sources import read_source
 from raytrain.tasks.vqa.words import Tokeniser, plain, words
 
@@ -189,6 +189,13 @@ def test_bad_media_and_rows_are_listed_or_skipped_and_counted():
         "submit task=vqa data.path=all.csv data.on_bad=skip train.steps=1 --json"
     ).json["examples"]
     assert examples == {"train": 24, "val": 3, "test": 3, "skipped": 7}
+
+
+def test_a_quick_refusal_says_that_decoding_may_find_more(monkeypatch):
+    monkeypatch.setattr(usable, "QUICK_FILES", 5)
+    table("all.csv", [*ROWS, ("gone.gif", "What?", "a")])
+    with pytest.raises(UsageError, match=r"gone.gif is missing.*\n.*No file has been decoded yet"):
+        prepare("data.path=all.csv")
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_a_file_that_is_cut_short_is_refused(kind):
     [
         (b"", "is empty"),
         (b"<html>Not found</html>", "cannot be decoded"),
-        (b"ffconcat version 1.0\nfile other.mp4\n", "cannot be decoded"),
+        (b"ffconcat version 1.0\nfile other.mp4\n", "cannot be decoded as an image or a video"),
         (image(Image.effect_noise((99, 99), 50), "JPEG")[:900], "cannot be decoded"),
         (image(Image.new("1", (9000, 9000)), "PNG"), "9000×9000, over the limit"),
         (b"GIF89a\xff\xff\xff\xff" + bytes(40), "65535×65535, over the limit"),

@@ -59,6 +59,10 @@ def _holds_numbers(table: Table, column: str) -> bool | None:
     return 2 * sum(map(numbers.is_number, filled)) > len(filled) if filled else None
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)
+
+
 def _inputs(
     table: Table, data: LabelledData, taken: set[str | None], suspects: list[str]
 ) -> tuple[list[str], bool, list[str]]:
@@ -80,10 +84,11 @@ def _inputs(
     texts = [name for name in names if kinds[name] is False]
     if not texts or len(texts) == len(names) <= 2:
         return names, bool(texts), [] if data.inputs else suspects
+    numeric = [name for name in names if name not in texts]
     raise UsageError(
         f"{table.path}: the inputs must be one or two columns of text, or any number of columns "
-        f"of numbers. It has {len(names) - len(texts):,} of numbers, and of text: "
-        f"{', '.join(texts[:10]) or 'none'}. Choose with data.inputs=NAME,NAME."
+        f"of numbers. Choose with data.inputs=NAME,NAME.\n  Text: {_some(texts)}\n"
+        f"  Numbers: {_some(numeric) or 'none'}"
     )
 
 

@@ -18,7 +18,7 @@ from raytrain.data.formats import UNCLOSED_QUOTE
 from raytrain.data.lines import stream_lines
 from raytrain.data.tables import HEADER_WITHIN, as_text
 from raytrain.data.text import MAX_LINE, open_bytes
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, quote
 
 from ..config import ParallelData
 from ..languages import SIDES, code, script
@@ -213,9 +213,13 @@ def delimited(path: Path, data: ParallelData) -> Part:
         columns = _by_position(records, data, path)
     layout = replace(layout, columns=columns)
     reading = f"columns {columns[0] + 1} and {columns[1] + 1}"
+    if header:
+        reading += f" ({' and '.join(quote(names[column], 40) for column in columns)})"
+    else:
+        reading += ", with no header (data.columns picks others)"
     return Part(
         [path],
         languages_of(sides, data),
         lambda: layout.pairs(stream_lines(path, data.encoding, newline), path),
-        reading if header else f"{reading}, with no header (data.columns picks others)",
+        reading,
     )
