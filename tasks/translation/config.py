@@ -94,8 +94,7 @@ class TranslatorModel(ModelConfig):
     name: str = setting(
         "transformer",
         f"{', '.join(PRESETS)}, or the name or folder of a Hugging Face sequence-to-sequence "
-        "model, which brings its own sizes, dropout and vocabulary. With data.path, transformer "
-        "has 4 layers of width 128. The built-in sample has smaller defaults: see --dry-run.",
+        "model, which brings its own sizes, dropout and vocabulary.",
         min_length=1,
     )
     layers: Int = setting(4, "Layers of the encoder, and of the decoder.", ge=1, le=256)
