@@ -30,6 +30,7 @@ from raytrain import registry
 from raytrain.cli.main import run
 from raytrain.cli.output import printable
 from raytrain.errors import UsageError
+from raytrain.launch import spinning
 from raytrain.launch.resources import cores, place
 
 JOB = "submit task=toy train.steps=14"
@@ -64,6 +65,19 @@ def test_another_tool_s_habit_is_told_what_to_type(line, remedy, capsys):
     Path("my own data.csv").touch()
     assert run(shlex.split(line)) == 2
     assert remedy in capsys.readouterr().err
+
+
+def test_beside_other_work_threads_spin_only_briefly(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": "active"})
+    monkeypatch.setattr(spinning, "cores", os.cpu_count)
+    endless = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with subprocess.Popen(endless, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        spinning.shorten_if_busy()
+        as_told, os.environ = os.environ, {}
+        spinning.shorten_if_busy()
+        other.kill()
+    assert (as_told, os.environ) == ({"OMP_WAIT_POLICY": "active"}, {"GOMP_SPINCOUNT": "1000"})
 
 
 def test_no_summary_in_the_help_is_cut_short(capsys):

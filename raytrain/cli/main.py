@@ -23,7 +23,8 @@ from raytrain.errors import RaytrainError
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="raytrain")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Distributed training that neither the worker count nor a crash can change.
 
     \b
@@ -35,6 +36,10 @@ def cli() -> None:
     For Tab completion, in ~/.bashrc:
     eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
+    if context.invoked_subcommand in ("submit", "resume", "evaluate", "predict"):
+        from raytrain.launch import spinning
+
+        spinning.shorten_if_busy()
 
 
 for _module in (train, search, use, manage, cluster, tools):

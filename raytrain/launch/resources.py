@@ -1,14 +1,19 @@
 """Fitting the workers to this machine."""
 
+from __future__ import annotations
+
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from raytrain.config import TrainConfig
 from raytrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from raytrain.config import TrainConfig
 
 WORKER_BYTES = 300 << 20
 """A worker with torch loaded needs about this much before it has a model."""
