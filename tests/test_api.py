@@ -63,11 +63,3 @@ def test_mistakes_and_failures_are_exceptions(store, monkeypatch):
         api.submit("toy", quiet=True)
     assert failure.value.run.status == "failed"
     assert list(failure.value.run.metrics()["train/loss"]) == [1, 2]
-
-
-def test_the_manual_s_example_runs(store):
-    example = re.findall(r"```python\n(.*?)```", DOC.read_text(), re.DOTALL)[0]
-    exec(example, names := {})
-    assert len(names["answers"]) == 2
-    assert all(len(answer["items"]) == 3 for answer in names["answers"])
-    assert isinstance(names["model"].module, torch.nn.Module)

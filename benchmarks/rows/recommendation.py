@@ -7,7 +7,7 @@ from peers.environments import UNPICKLE, python_of
 
 from .record import Bench, Comparison, Side, median_lap, points, times_of
 
-SASREC_EPOCHS = 1
+SASREC_EPOCHS = 3
 
 
 def _recbole(bench: Bench, model: str, epochs: int, **settings: object) -> Measured:
@@ -35,7 +35,8 @@ def epoch(bench: Bench, model: str, epochs: int, more: str = "") -> Comparison:
 def sasrec(bench: Bench) -> Comparison:
     """Double raytrain's epochs until its best checkpoint is as good as RecBole's."""
     few_users = {"user_inter_num_interval": "[0,21]"} if bench.smoke else {}
-    peer = _recbole(bench, "SASRec", SASREC_EPOCHS, train_neg_sample_args=None, **few_users)
+    theirs = bench.size(SASREC_EPOCHS, 1)
+    peer = _recbole(bench, "SASRec", theirs, train_neg_sample_args=None, **few_users)
     goal, data = peer.result, f"data.path={peer.folder / 'data'}"
     for epochs in (1, 2, 4, 8, 16, 32):
         settings = f"task=recommendation model.name=sasrec train.epochs={epochs}"
@@ -49,5 +50,5 @@ def sasrec(bench: Bench) -> Comparison:
     return Comparison(
         Side(goal["times"][-1] - goal["times"][0], peer.megabytes, f"{goal['test']:.3f}"),
         Side(seconds, ours.megabytes, f"{scores['test']:.3f}"),
-        f"test NDCG@10 after epochs {SASREC_EPOCHS} and {epochs}",
+        f"test NDCG@10 after epochs {theirs} and {epochs}",
     )
