@@ -5,14 +5,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from harness import raytrain, refused
+from forked import NoWriter
+from harness import folder, raytrain, refused
 
+from raytrain import api
 from raytrain.cli.parcel import Parcel, services
 from raytrain.cli.remote import _Remote
 from raytrain.config import TrainConfig
 from raytrain.engine.stragglers import Spent, Stragglers
 from raytrain.errors import UsageError
-from raytrain.launch import frames, probe
+from raytrain.launch import driver, frames, probe, supervisor
+from raytrain.launch.crew import Ending, InProcess
 from raytrain.launch.diagnosis import judge
 from raytrain.launch.jobs import RemoteJob, full_address
 from raytrain.launch.local_ray import ending_from
@@ -226,3 +229,21 @@ def test_a_real_slow_rank_is_named(place):
     out = raytrain("submit task=slow.py train.steps=24 data.val=none", ranks=2).out
     [told] = [line for line in out.splitlines() if "Rank 1 on " in line and f"is {place}" in line]
     assert "keeps the others waiting" in told
+
+
+def test_a_run_whose_room_another_job_takes_waits_again_and_loses_no_restart(monkeypatch):
+    class Crowded(InProcess):
+        refusals = 3
+
+        def start(self, job):
+            self.refusals -= 1
+            if self.refusals < 0:
+                super().start(job)
+
+        def poll(self):
+            return super().poll() if self.refusals < 0 else Ending(error="late", no_room=True)
+
+    monkeypatch.setattr(driver, "InProcess", Crowded)
+    monkeypatch.setattr(supervisor, "Writer", NoWriter)
+    run = api.submit("toy", {"train.steps": 2, "train.restarts": 0}, name="run", quiet=True)
+    assert (run.status, len(list(folder("run").glob("attempts/*")))) == ("finished", 4)
