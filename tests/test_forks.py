@@ -1,16 +1,19 @@
 """The fork server, which stands for Python in a private Ray."""
 
+import importlib
 import json
 import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
 from raytrain.launch import fork_server
+from raytrain.launch.ray_host import ACTORS_IMPORT
 
 SCRIPT = """
 import json, os, sys
@@ -56,3 +59,9 @@ def test_without_its_server_the_script_still_runs(server):
     process.kill()
     process.wait()
     assert ask(python)[0] is False
+
+
+def test_what_the_server_imports_makes_no_thread_that_a_fork_would_need():
+    for name in (each for each in ACTORS_IMPORT if each.startswith("raytrain")):
+        held = vars(importlib.import_module(name)).values()
+        assert not [each for each in held if isinstance(each, threading.Thread)], name

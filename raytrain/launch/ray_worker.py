@@ -6,6 +6,7 @@ import socket
 import threading
 import traceback
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import ray.train
@@ -21,14 +22,17 @@ if TYPE_CHECKING:
     from raytrain.engine.worker import Seat
 
 
-_importing = threading.Thread(
-    target=importlib.import_module, args=("raytrain.engine.worker",), daemon=True
-)
+@cache
+def _importing() -> threading.Thread:
+    """Made on first use, because early Python 3.13 cannot start a thread from before a fork."""
+    return threading.Thread(
+        target=importlib.import_module, args=("raytrain.engine.worker",), daemon=True
+    )
 
 
 def _import_ahead() -> None:
     """Load torch while Ray Train starts the rest of its actors."""
-    _importing.start()
+    _importing().start()
 
 
 class _OwnGroup(Backend):
@@ -58,7 +62,7 @@ class RankFailedError(Exception):
 
 def train_rank(order: dict[str, Any]) -> dict[str, Any]:
     rank = ray.train.get_context().get_world_rank()
-    _importing.join()
+    _importing().join()
     try:
         pulse = _work(order, rank)
     except Exception:  # noqa: BLE001 (untold, it would pass for a death, and be retried)
@@ -121,7 +125,7 @@ def _work(order: dict[str, Any], rank: int) -> dict[str, Any]:
 
 
 def measure_rank(order: dict[str, Any]) -> dict[str, Any] | None:
-    _importing.join()
+    _importing().join()
     from raytrain.engine.bandwidth import measure
 
     rank = ray.train.get_context().get_world_rank()
