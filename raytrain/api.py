@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -172,13 +172,14 @@ def _crew(workers: Workers | None, default: Workers = 1) -> Iterator[Crew]:
     crew = choose_crew(workers, default)
     if isinstance(crew, Torchrun) and crew.rank:
         raise SystemExit(crew.follow())
-    before = torch.get_num_threads(), torch.get_deterministic_debug_mode()
-    with closing(crew):
+    with ExitStack() as afterwards, closing(crew):
+        afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+        afterwards.callback(
+            torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode()
+        )
         if isinstance(crew, Torchrun) and workers and workers != crew.workers:
             raise UsageError(f"--workers is {workers}, and torchrun started {crew.workers}.")
         yield crew
-    torch.set_num_threads(before[0])
-    torch.set_deterministic_debug_mode(before[1])
 
 
 def _head_start(workers: Workers | None) -> AbstractContextManager[None]:
@@ -271,9 +272,9 @@ def tune(
     request = gather(
         _files(config), None if space is None else os.fspath(space), _given(task, settings)
     )
-    from raytrain.launch import torchrun, tuning, vetting
+    from raytrain.launch import resources, tuning, vetting
 
-    if torchrun.detected():
+    if resources.under_torchrun():
         raise UsageError("A search starts its own workers. Run it without torchrun.")
     _correct_record(watch.view)
     labels = _labels(name, experiment, tags)

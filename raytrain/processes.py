@@ -73,6 +73,12 @@ def _shielded() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def python_path(environment: Mapping[str, str]) -> str:
+    """Return PYTHONPATH for a process that starts in another folder."""
+    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
+
+
 class Helper:
     """The command's end of a helper: `python -m MODULE ARGUMENTS`, which must call `attach`."""
 
@@ -88,8 +94,6 @@ class Helper:
         self._scratch = scratch
         self._replies: list[str] = []
         self.alive = True
-        paths = environment.get("PYTHONPATH", "").split(os.pathsep)
-        absolute = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output, _shielded():
             self._process = subprocess.Popen(
@@ -97,7 +101,7 @@ class Helper:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env={**environment, "PYTHONPATH": absolute},
+                env={**environment, "PYTHONPATH": python_path(environment)},
                 cwd=cwd,
                 start_new_session=True,
             )

@@ -28,7 +28,7 @@ from harness import (
 
 from raytrain import registry
 from raytrain.cli.main import run
-from raytrain.cli.output import printable
+from raytrain.cli.output import printable, size
 from raytrain.errors import UsageError
 from raytrain.launch import spinning
 from raytrain.launch.resources import cores, place
@@ -78,6 +78,10 @@ def test_beside_other_work_threads_spin_only_briefly(monkeypatch):
         spinning.shorten_if_busy()
         other.kill()
     assert (as_told, os.environ) == ({"OMP_WAIT_POLICY": "active"}, {"GOMP_SPINCOUNT": "1000"})
+
+
+def test_sizes_have_three_digits_and_no_exponent():
+    assert [size(each) for each in (999, 999_400, 999_600)] == ["999 B", "999 kB", "1 MB"]
 
 
 def test_no_summary_in_the_help_is_cut_short(capsys):

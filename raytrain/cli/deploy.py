@@ -81,7 +81,7 @@ def init() -> None:
 @click.option(
     "--extra",
     "extras",
-    type=click.Choice(["tensorboard", "transformers"]),
+    type=click.Choice(["postgres", "tensorboard", "torchvision", "transformers"]),
     multiple=True,
     help="An extra to install besides s3.",
 )

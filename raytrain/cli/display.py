@@ -14,8 +14,7 @@ from rich.text import Text
 from raytrain.cli.output import duration, printable
 from raytrain.launch import frames
 from raytrain.runs.attempt import Pulse
-from raytrain.runs.journal import PREFIX, Feed, Level
-from raytrain.runs.journal import record_text as record_text
+from raytrain.runs.journal import PREFIX, Feed, Level, record_text
 from raytrain.runs.run import Run
 
 PLAIN_EVERY_S = 5.0

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raytrain.cli.display import Display, record_text
+from raytrain.cli.display import Display
 from raytrain.cli.output import columns, duration, metrics_table, naming
 from raytrain.launch import frames
 from raytrain.runs.attempt import Pulse
+from raytrain.runs.journal import record_text
 from raytrain.runs.run import Run
 from raytrain.search.ranking import Point, Ranking
 from raytrain.search.record import Search

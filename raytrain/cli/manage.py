@@ -170,8 +170,8 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
     \b
     raytrain logs vqa-7f3a -f
     """
-    from raytrain.cli.display import record_text
-    from raytrain.runs.journal import Feed
+    from raytrain.runs.journal import Feed, record_text
+    from raytrain.runs.logs import LOG
 
     if raw and as_json:
         raise click.UsageError("--raw output is text, so it does not go with --json.")
@@ -181,7 +181,7 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
     while True:
         state = found.state()  # first, so that an ended run's last lines are not missed
         if raw:
-            data = found.folder.read("logs/workers.log", offset)
+            data = found.folder.read(LOG, offset)
             data = data if state.ended else data[: data.rfind(b"\n") + 1]
             offset += len(data)
             lines = data.decode(errors="replace").splitlines()

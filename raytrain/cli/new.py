@@ -107,3 +107,6 @@ def new(name: str) -> None:
         (f"raytrain tasks {shown}", "list them"),
     ]
     echo(f"Wrote {path}.\nNext:\n{columns(commands, '  ')}")
+
+
+COMMANDS = (new,)

@@ -28,7 +28,7 @@ PICTURES = ("png", "svg", "pdf")
     help="What to search.  [default: the task's space]",
 )
 @shared.config_option
-@click.option("--trials", type=COUNT, help="Points to try.  [default: 12, or the whole grid]")
+@click.option("--trials", type=COUNT, help="Points to try.  [default: 12 a cell of a grid]")
 @click.option(
     "--time", "seconds", type=shared.seconds_in, metavar="TIME", help="A limit, like 45m or 2h."
 )

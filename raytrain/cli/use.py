@@ -14,7 +14,6 @@ import click
 
 from raytrain.cli.asking import Spelled, WithFields, is_setting, record_of, regular_file, takes_text
 from raytrain.cli.completion import files
-from raytrain.cli.new import new
 from raytrain.cli.options import run_argument, settings_argument, storage_option
 from raytrain.cli.output import (
     columns,
@@ -323,4 +322,4 @@ def export(
         echo_json(about | {"path": str(folder), "registered": uri})
 
 
-COMMANDS = (evaluate, predict, export, new)
+COMMANDS = (evaluate, predict, export)

@@ -43,7 +43,7 @@ def adjusted(task: AnyTask, changes: Changes) -> AnyTask:
         raise UsageError(f"task cannot change: this is a {name} model.")
     elsewhere = {"train.device": "auto"} if task.config.train.device == "cuda" else {}
     after = registry.amend(task, elsewhere | changes)
-    free = {*resumable(task.settings), *task.adjustable, "train.precision"}
+    free = {*resumable(task.settings), *task.adjustable, "train.precision"} - {"checkpoint.average"}
     old, new = values(task.config), values(after.config)
     if fixed := [key for key, value in new.items() if key not in free and value != old.get(key)]:
         raise UsageError(f"{', '.join(fixed)} cannot change: the model was trained with it.")

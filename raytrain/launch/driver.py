@@ -21,9 +21,10 @@ from raytrain.launch.cluster import Cluster
 from raytrain.launch.crew import Crew, InProcess
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LocalRay
-from raytrain.launch.resources import Placement, cores, count, idle_workers
+from raytrain.launch.resources import Placement, cores, count, idle_workers, under_torchrun
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import ORDINARY, Supervisor, Terms, View
+from raytrain.registry import amend
 from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, State
 from raytrain.runs.journal import note
@@ -105,7 +106,7 @@ Workers: TypeAlias = int | Sequence[int]
 
 
 def choose_crew(workers: Workers | None, default: Workers = 1) -> Crew:
-    if torchrun.detected():
+    if under_torchrun():
         return torchrun.Torchrun()
     wanted = workers or default
     least, most = (wanted, wanted) if isinstance(wanted, int) else wanted
@@ -115,9 +116,6 @@ def choose_crew(workers: Workers | None, default: Workers = 1) -> Crew:
     crew = InProcess() if fitting == 1 else LocalRay(fitting)
     crew.elastic = (least, most) if least < most else ()
     return crew
-
-
-amend = registry.amend
 
 
 def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:

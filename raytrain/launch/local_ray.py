@@ -9,7 +9,6 @@ from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
 from raytrain.launch.private_ray import TRAINING, PrivateRay
 from raytrain.runs.attempt import Pulse
-from raytrain.runs.logs import LOG as LOG
 
 
 def order_for(job: Job) -> dict[str, Any]:

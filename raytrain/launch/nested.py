@@ -9,8 +9,9 @@ from typing import Any
 
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
-from raytrain.launch.local_ray import LOG, ending_from, order_for
+from raytrain.launch.local_ray import ending_from, order_for
 from raytrain.launch.ray_host import fit
+from raytrain.runs.logs import LOG
 
 
 class Nested(Crew):

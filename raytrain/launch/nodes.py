@@ -25,7 +25,7 @@ from raytrain.launch.loopback import (
     ray_environment,
     scratch_folder,
 )
-from raytrain.processes import adopt_orphans, end_session
+from raytrain.processes import adopt_orphans, end_session, python_path
 from raytrain.runs.attempt import birth_of, this_machine
 from raytrain.runs.folder import Folder, to_json
 from raytrain.runs.root import STORAGE, home, storage
@@ -184,7 +184,6 @@ def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]
     token = {"RAY_AUTH_TOKEN_PATH": str(token_file())}
     if value := os.environ.get("RAY_AUTH_TOKEN"):
         token = {"RAY_AUTH_TOKEN": value}
-    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
     return environment | {
         **token,
         **({"RAY_API_SERVER_ADDRESS": address} if address else {}),
@@ -195,7 +194,7 @@ def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]
         "RAYTRAIN_HOME": str(home()),
         USER_HOME: str(Path.home()),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
-        "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in paths if path),
+        "PYTHONPATH": python_path(environment),
     }
 
 

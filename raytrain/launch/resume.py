@@ -15,7 +15,7 @@ from raytrain.engine.saver import resume_point
 from raytrain.errors import UsageError
 from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict
-from raytrain.launch.driver import Blueprint, amend, draw_up, oversee
+from raytrain.launch.driver import Blueprint, draw_up, oversee
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import View
 from raytrain.runs.attempt import HEARTBEAT_S, SILENCE_S, Attempt, State
@@ -41,7 +41,7 @@ def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyT
     if registry.is_file(named) and run.code():  # as the file is now, perhaps with a bug mended
         after = registry.configure(values(before.config) | dict(changes))
     else:
-        after = amend(before, changes)
+        after = registry.amend(before, changes)
     old, new, free = values(before.config), values(after.config), resumable(before.settings)
     fixed = [key for key in new if key not in [*free, "task"] and new[key] != old.get(key)]
     if fixed:
@@ -72,7 +72,9 @@ def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -
     old = _plan(run, before)
     warnings = list(placement.warnings)
     if config.optim.schedule in ("linear", "cosine") and plan.steps != old.steps:
-        task = amend(blueprint.task, {"optim.horizon": config.optim.horizon or old.horizon})
+        task = registry.amend(
+            blueprint.task, {"optim.horizon": config.optim.horizon or old.horizon}
+        )
         blueprint = replace(blueprint, task=task, plan=_plan(run, task))
         if plan.steps > old.horizon:
             warnings.append(

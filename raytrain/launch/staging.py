@@ -11,9 +11,9 @@ PARTS = ("raytrain", "raytrain.tasks", "raytrain.tune_spaces", "raytrain.cluster
 """In a checkout these are four folders, of which Ray's own upload would find only the first."""
 
 
-def _own_files(folder: str, names: list[str]) -> list[str]:
+def _ignored(folder: str, names: list[str]) -> list[str]:
     """Leave out caches, and whatever else a developer keeps beside the code."""
-    kept = (".py", ".yaml", ".typed", ".txt")
+    kept = (".py", ".yaml", ".j2", ".typed")
     return [
         name
         for name in names
@@ -29,7 +29,7 @@ def staged(files: Mapping[str, bytes]) -> Iterator[Path]:
         folder = Path(name)
         for part in PARTS:
             source, target = str(resources.files(part)), folder / part.replace(".", "/")
-            shutil.copytree(source, target, ignore=_own_files, dirs_exist_ok=True)
+            shutil.copytree(source, target, ignore=_ignored, dirs_exist_ok=True)
         installed = metadata.distribution("raytrain")
         needs = "".join(f"Requires-Dist: {each}\n" for each in installed.requires or [])
         about = f"Metadata-Version: 2.1\nName: raytrain\nVersion: {installed.version}\n{needs}"

@@ -11,11 +11,11 @@ from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict, Watchdog, judge
 from raytrain.launch.link import LostError
-from raytrain.launch.local_ray import LOG
 from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
 from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Pulse, State
 from raytrain.runs.journal import EVENTS, METRICS, Level, note
+from raytrain.runs.logs import LOG
 from raytrain.runs.run import Run
 from raytrain.tracking.writer import Writer
 

@@ -29,7 +29,7 @@ from raytrain.engine.saved import Saved
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch import torchrun
 from raytrain.launch.loopback import keep_on_loopback
-from raytrain.launch.resources import Placement, place
+from raytrain.launch.resources import Placement, place, under_torchrun
 from raytrain.processes import Helper, attach
 from raytrain.runs.attempt import Pulse
 
@@ -67,7 +67,7 @@ class Team:
     """Use it as a context. Under torchrun, a rank other than 0 calls `follow` instead."""
 
     def __init__(self, workers: int | None = None) -> None:
-        self._torchrun = torchrun.Torchrun() if torchrun.detected() else None
+        self._torchrun = torchrun.Torchrun() if under_torchrun() else None
         self.size = self._torchrun.workers if self._torchrun else workers or 1
         self.rank = self._torchrun.rank if self._torchrun else 0
         self.warnings: tuple[str, ...] = ()

@@ -12,12 +12,7 @@ from raytrain.engine.job import PREPARING, Job
 from raytrain.engine.worker import Seat
 from raytrain.launch.crew import InProcess
 from raytrain.launch.loopback import keep_on_loopback
-from raytrain.launch.resources import under_torchrun
 from raytrain.launch.signals import Signals
-
-
-def detected() -> bool:
-    return under_torchrun()
 
 
 class Torchrun(InProcess):

@@ -14,7 +14,7 @@ from raytrain.launch import driver, frames
 from raytrain.launch.cluster import Cluster
 from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict
-from raytrain.launch.local_ray import LOG, LocalRay
+from raytrain.launch.local_ray import LocalRay
 from raytrain.launch.resources import WORKER_BYTES, cores, count
 from raytrain.launch.resume import await_end, check_same_data
 from raytrain.launch.signals import Signals
@@ -23,6 +23,7 @@ from raytrain.launch.vetting import Options, count_points, vet
 from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, State
 from raytrain.runs.journal import note
+from raytrain.runs.logs import LOG
 from raytrain.runs.run import Run, code_files
 from raytrain.search.chronicle import Chronicle
 from raytrain.search.ranking import Ranking
@@ -80,12 +81,8 @@ class SearchSupervisor(Supervisor):
         chronicle = Chronicle(search, self.attempt)
         self.crew.start(self._job())
         while (ending := self.crew.poll()) is None and not self.signals.insisted:
-            self.attempt.check_current()
-            self._beat()
-            self._pass_on_stop()
-            self._relay(writer)
+            self._attend(writer, None)
             chronicle.update()
-            self.view.refresh(None)
             if self._stop_reason and not search.points():
                 break
             time.sleep(2 * self.run.folder.pace)

@@ -100,7 +100,7 @@ def _frozen_in_pbt(
         elif key.startswith(("data.", "train.")) and key != "train.clip_norm":
             yield key, "shapes the data or the steps"
         elif any(
-            outline(driver.draw_up(driver.amend(first.task, {key: each}), crew, view)) != usual
+            outline(driver.draw_up(registry.amend(first.task, {key: each}), crew, view)) != usual
             for each in (min(dimension.values), max(dimension.values))
         ):
             yield key, "shapes the model or the steps"

@@ -111,13 +111,11 @@ def checkpoints(run: Folder) -> list[Checkpoint]:
     return sorted(found, key=lambda each: -each.step)
 
 
-def first_whole(
-    candidates: list[Checkpoint], only: str | None = None
-) -> tuple[Checkpoint | None, list[str]]:
+def first_whole(candidates: list[Checkpoint]) -> tuple[Checkpoint | None, list[str]]:
     """Return the first whole checkpoint, and what is wrong with those before it."""
     problems: list[str] = []
     for each in candidates:
-        if (damage := each.damage(only)) is None:
+        if (damage := each.damage()) is None:
             return each, problems
         problems.append(damage)
     return None, problems

@@ -25,7 +25,7 @@ def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | Non
     if "text" in record:
         return f"{PREFIX[record['level']]}{record['text']}"
     metrics = metrics_of(record)
-    if "train/loss" in metrics:
+    if "train/lr" in metrics:  # a step. A search's record of its winner has a loss too
         parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
         rate = [key for key in metrics if key.startswith("perf/") and key.endswith("_per_s")][-1]
         parts.append(f"{metrics[rate]:,.0f} {rate.removeprefix('perf/').removesuffix('_per_s')}/s")

@@ -31,9 +31,9 @@ class Log:
             (folder.path / self.name).parent.mkdir(exist_ok=True)
         self._folder = folder
 
-    def end(self, count: int = 2000) -> str:
+    def end(self) -> str:
         """Return the last of what was written."""
-        return self.path.read_bytes()[-count:].decode(errors="replace").strip()
+        return self.path.read_bytes()[-2000:].decode(errors="replace").strip()
 
     def _relay(self) -> None:
         last = False

@@ -83,6 +83,8 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store, tmp_path):
     )
     assert [each["run"] for each in trials if "test/loss" in each["metrics"]] == [best["run"]]
 
+    assert "test/loss" in raytrain("logs s").out.splitlines()[-2]
+
     again = raytrain(f"submit --config {best['config']} --name again --json").json
     assert again["metrics"] == best["metrics"]
     assert results("again") == results(best["run"])

@@ -47,6 +47,7 @@ def test_new_data_is_read_and_scored_as_training_was(run):
 def test_predict_says_where_it_wrote_and_whether_the_run_had_finished(run):
     Path("ask.csv").write_text("x;y\n1;2\n")
     assert raytrain("predict run ask.csv -o out.csv").err == "Wrote the answers to out.csv.\n"
+    refused("predict run ask.csv checkpoint.average=2", "checkpoint.average cannot change")
     command = start("resume run train.steps=1e6")
     reach(command, "run", 4)
     raytrain("stop run")
