@@ -47,6 +47,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     reach(command, "run", 55)
     assert psutil.Process(pulse("run")["pid"]).nice() == psutil.Process().nice()
     assert psutil.Process(pulse("run")["pid"]).parent().cmdline()[3].endswith("fork_server")
+    assert int(Path(f"/proc/{pulse('run')['pid']}/oom_score_adj").read_text()) == 1000
     scratch = Path(psutil.Process(pulse("run")["pid"]).environ()["RAY_TMPDIR"])
     os.kill(command.pid, signal.SIGKILL)
     out = command.wait().expect(-signal.SIGKILL).out

@@ -18,6 +18,7 @@ def _forked(address: str, arguments: list[str]) -> bool:
         "arguments": arguments,
         "environment": dict(os.environ),
         "cwd": os.getcwd(),  # noqa: PTH109 (pathlib would double this process's start)
+        "pid": os.getpid(),
         "group": os.getpgrp(),
     }
     begun = False

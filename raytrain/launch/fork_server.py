@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from raytrain import memory
@@ -61,6 +62,9 @@ def _stand_in(connection: socket.socket) -> None:
     with connection.makefile("rb") as lines:
         caller = json.loads(lines.readline())
     os.setpgid(0, caller["group"])
+    with suppress(OSError):  # Ray marks its workers as the first to go when memory runs out
+        score = Path(f"/proc/{caller['pid']}/oom_score_adj").read_text()
+        Path("/proc/self/oom_score_adj").write_text(score)
     os.chdir(caller["cwd"])
     os.environ.clear()
     os.environ.update(caller["environment"])
