@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from raytrain.errors import UsageError, listing, quote, suggest
+from raytrain.resolve import dump, parse_yaml
 from raytrain.runs.journal import curve
 from raytrain.runs.run import Run
 from raytrain.runs.summary import summarise
@@ -75,6 +77,19 @@ def _entry(run: Run) -> Entry:
     return Entry(run, settings | more, summary)
 
 
+def _fill_in(entries: Sequence[Entry]) -> None:
+    """A run from before a setting existed had its default."""
+    keys = defaultdict[str, set[str]](set)
+    for entry in entries:
+        keys[entry.settings["task"]] |= entry.settings.keys()
+    for entry in entries:
+        if keys[entry.settings["task"]] - entry.settings.keys():
+            with suppress(UsageError):  # its task may not be installed here
+                text = dump(entry.run.task().config)
+                for key, value in parse_yaml(text, entry.run.name).items():
+                    entry.settings.setdefault(key, shown(value))
+
+
 def _natural(text: str) -> tuple[float, str]:
     try:
         return float(text), text
@@ -99,6 +114,7 @@ class Comparison:
         runs = [each for run in given for each in (run, *trials_of(run))]
         runs = [run for run in runs if run.identity.kind != "search"]
         entries = list(map(_entry, {run.folder: run for run in runs}.values()))
+        _fill_in(entries)
         failures = [each for each in entries if each.summary["status"] == "failed"]
         failed, unlucky = [each.run.name for each in failures], {e.recipe for e in failures}
         entries = [each for each in entries if each.run.name not in failed]

@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+import yaml
 from harness import folder, raytrain, refused
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -105,3 +106,12 @@ def test_a_setting_that_only_one_task_has_is_no_difference():
     differing = raytrain("compare toy pop --json").json[0]["settings"]
     assert {"task", "model.name"} <= set(differing)
     assert not {"model.batch_norm", "eval.mode"} & set(differing)
+
+
+def test_a_run_from_before_a_setting_existed_is_a_seed_like_any_other():
+    run("old", "seed=0")
+    run("new", "seed=1")
+    config = yaml.safe_load((file := folder("old") / "config.yaml").read_text())
+    del config["train"]["clip_norm"]
+    file.write_text(yaml.safe_dump(config))
+    assert [each["seeds"] for each in raytrain("compare old new --json").json] == [[0, 1]]
