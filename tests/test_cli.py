@@ -53,6 +53,7 @@ def test_help_imports_nothing_heavy():
         ("tune --task toy", ": task=VALUE"),
         ("submit task=toy --train.epochs=3", "train.epochs=VALUE"),
         ("submit task=toy --worker 2", "--workers"),
+        ("evaluate run --dataset x", "'--data'"),
         ("submit toy", "task=toy?"),
         ("submit task=toy job.yaml", "--config job.yaml?"),
         ("submit task=toy 'my own data.csv'", "data.path='my own data.csv'?"),

@@ -38,7 +38,7 @@ def for_option(error: click.NoSuchOption) -> click.ClickException:
     name = error.option_name.lstrip("-").replace("-", "_")
     common = (key for key, _ in fields(Config) if key.rpartition(".")[2] == name)
     key = name if "." in name else SETTINGS.get(name) or next(common, None)
-    if not key:
+    if not key or name == "name" or (key == "data.path" and error.ctx.command.name == "evaluate"):
         return error
     text = f"No such option {error.option_name!r}. A setting has no dashes: {key}=VALUE."
     return click.UsageError(text, error.ctx)

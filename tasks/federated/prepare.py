@@ -31,7 +31,7 @@ from .schema import Schema
 from .splitting import split
 from .unused import unused_settings
 
-VERSION = 2
+VERSION = 3
 SUMMARY = "summary.json"
 MAX_ROUND = 1 << 24
 """Examples in one round."""

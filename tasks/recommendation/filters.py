@@ -128,7 +128,8 @@ def apply(rows: Interactions, steps: Mapping[str, Step], account: Account) -> In
     """Return the complete rows that the steps leave, and tell what each of them removed."""
     size = _census(rows)
     account.notes.append(f"Read {_spelled(size)}.")
-    removed = ["bad ratings or times (data.on_bad=skip)"] if account.skipped else []
+    bad = ["bad ratings or times (data.on_bad=skip)"] if account.skipped else []
+    account.protocol["filtered"] = "; ".join([*bad, *steps]) or "nothing"
     if incomplete := int((~complete(rows)).sum()):
         account.skipped += incomplete
         steps = {"rows without a user or an item": complete, **steps}
@@ -141,8 +142,6 @@ def apply(rows: Interactions, steps: Mapping[str, Step], account: Account) -> In
         before = size
         if not stays.all():
             size = _census(rows := rows.take(stays))
-            removed.append(label)
         lost = "nothing" if stays.all() else _spelled(before - size)
         account.notes.append(f"Filter of {label}: removed {lost}.")
-    account.protocol["filtered"] = "; ".join(removed) or "nothing"
     return rows

@@ -86,9 +86,9 @@ def _by_content(sheet: Sheet, column: int) -> str | None:
         found = numbers(sheet, column, "rating")
     except UsageError:
         return None
-    if unreadable(sheet.columns[column], found).any():
+    if (bad := unreadable(sheet.columns[column], found)).mean() > 0.05:
         return None
-    largest = np.nanmax(np.abs(found), initial=0)
+    largest = np.nanmax(np.abs(found[~bad]), initial=0)
     return "rating" if largest <= LARGEST_RATING else "time" if largest >= EARLIEST_TIME else None
 
 

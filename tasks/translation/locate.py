@@ -44,10 +44,9 @@ def open_table(path: Path, data: ParallelData) -> Part:
     """Tell a file's format from its contents."""
     if is_parquet(path):
         return parquet(path, data)
-    start = read_start(path, 4096, data.encoding)
-    if re.match(r"\s*<(\?xml|!DOCTYPE|tmx|!--)", start):
+    if re.match(r"\s*<(\?xml|!DOCTYPE|tmx|!--)", read_start(path, 4096)):  # it names its encoding
         return tmx(path, data)
-    if is_json(start, path):
+    if is_json(read_start(path, 4096, data.encoding), path):
         return json_records(path, data)
     with closing(stream_lines(path, data.encoding)) as lines:
         if not any(line.strip() for line in islice(lines, 1000)):

@@ -69,6 +69,16 @@ def require_given(table: Table, data: VideoData) -> None:
             )
 
 
+def passed_over(table: Table, data: VideoData) -> list[str]:
+    """Return a warning for each setting that names no column of a later table."""
+    return [
+        f"{table.path} has no column {quote(getattr(data, role))} (data.{role}), so the usual "
+        "names count."
+        for role, name in _given(data).items()
+        if name not in table.columns
+    ]
+
+
 def find_columns(table: Table, data: VideoData, answered: bool) -> Columns:
     """A setting wins. New tables may have the usual names, although the training table had not."""
     given = {role: name for role, name in _given(data).items() if name in table.columns}

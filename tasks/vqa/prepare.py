@@ -124,7 +124,7 @@ def prepare(config: VqaConfig, root: Path, progress: OnProgress) -> Prepared:
         skipped=usable.skipped,
         synthetic=data.path is None,
         notes=[*notes, *encoders.notes, *held],
-        warnings=[*usable.warnings, *encoders.warnings],
+        warnings=[*source.warnings, *usable.warnings, *encoders.warnings],
         settings=encoders.settings,
     )
 
@@ -140,6 +140,5 @@ def prepare_new(
     usable = sift(fit_to_head(source, head, notes), data, root, progress)
     splits = usable.splits
     links = _encoded(splits, usable, usable.digest(head, splits), assets, data, root)
-    return NewData(
-        _linked(root, links), len(splits["test"]), usable.skipped, notes, usable.warnings
-    )
+    warnings = [*source.warnings, *usable.warnings]
+    return NewData(_linked(root, links), len(splits["test"]), usable.skipped, notes, warnings)

@@ -12,7 +12,7 @@ from raytrain.data.tables import Table, as_text, read_table
 from raytrain.data.text import read_text
 from raytrain.errors import UsageError
 
-from .columns import Columns, expected, find_columns, require_given
+from .columns import Columns, expected, find_columns, passed_over, require_given
 from .config import VideoData
 from .locate import EXTENSIONS, Locator
 from .questions import Question, no_choices, read_question
@@ -33,6 +33,7 @@ class Source:
     """Whether the format itself says that the answers are counts."""
     shares_media: bool
     """Whether its own splits divide the questions, and share the videos or images."""
+    warnings: tuple[str, ...] = ()
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -165,11 +166,12 @@ def read_new(path: Path, split: str, data: VideoData) -> Source:
 
 
 def _source(files: dict[str, Path], main: str, data: VideoData) -> Source:
-    read = {}
+    read, warnings = {}, []
     for split, file in files.items():
         table = read_table(file, expected(data), data.encoding)
         if split == "train":
             require_given(table, data)
+        warnings += passed_over(table, data)
         read[split] = _questions(table, find_columns(table, data, answered=True))
     name, match = read[main][0], TGIF_FILE.fullmatch(files[main].name)
     first_choice = 0 if name == "TGIF-QA" and data.first_choice is None else data.first_choice
@@ -179,4 +181,5 @@ def _source(files: dict[str, Path], main: str, data: VideoData) -> Source:
         first_choice=first_choice,
         counts=bool(match and match[2].lower() == "count"),
         shares_media=name == "VQA-RAD",
+        warnings=tuple(warnings),
     )

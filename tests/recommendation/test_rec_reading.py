@@ -155,7 +155,12 @@ def test_bad_ratings_and_times_are_listed_or_skipped():
     clean = Job(f"data.path={write('clean.csv', CLEAN)} {line}")
     assert (job.prepared.skipped, job.prepared.fingerprint) == (34, clean.prepared.fingerprint)
     assert "Skipped 34 of the rows" in job.told
-    assert job.prepared.protocol["filtered"] == "bad ratings or times (data.on_bad=skip)"
+    assert job.prepared.protocol["filtered"] == (
+        f"bad ratings or times (data.on_bad=skip); {clean.prepared.protocol['filtered']}"
+    )
+    rows = [f"{n % 5}\t{n}\t{'good' if n == 7 else 4}\t{10**9 + n}\n" for n in range(60)]
+    write("u.data", "".join(rows))
+    assert Job("data.path=u.data data.on_bad=skip").prepared.skipped == 1
     write("t.csv", "user,item,rating\n1,2,good\n")
     refuses("data.path=t.csv data.on_bad=skip", "No row of", "data.rating")
 
@@ -181,7 +186,7 @@ def test_the_account_of_a_table_is_true_to_it():
     ):
         assert words in job.told
     job = Job("data.path=t.csv")
-    assert job.prepared.protocol["filtered"] == "rows without a user or an item"
+    assert job.prepared.protocol["filtered"] == "repeats of a user and item (data.dedupe=first)"
     assert "an interaction in training, and a user in validation" in job.told
 
 

@@ -283,6 +283,9 @@ def test_a_named_encoding_is_used():
         read(write("long.tsv", "green\tgrün\n".encode("cp1252") * 5000))
     write("a.tsv", RAW.encode("cp1252"))
     assert read("a.tsv", data__encoding="windows-1252")["train"] == PAIRS
+    sides = '<tuv xml:lang="en"><seg>green</seg></tuv><tuv xml:lang="de"><seg>grün</seg></tuv>'
+    write("b.tmx", f"<tmx><body><tu>{sides}</tu></body></tmx>".encode("utf-16"))
+    assert read("b.tmx", data__encoding="windows-1252")["train"] == [("green", "grün")]
 
 
 def test_training_loses_bad_pairs_and_the_test_keeps_every_reference_whole():

@@ -61,6 +61,7 @@ def test_columns_may_have_any_names_and_new_tables_the_usual_ones():
         assert next(predictor.read(path))[1:3] == ("What is 0?", ("Three", "Two", "One 1"))
         new = task.prepare_new(path, "test", prepared.assets, Path("cache"), lambda *_: None)
         assert new.examples == len(rows)
+        assert ("no column 'RIGHT'" in str(new.warnings)) == (path.name == "usual.csv")
 
 
 @pytest.mark.parametrize(
