@@ -19,6 +19,10 @@ from .source import Source, installed_source, pins, version
 
 TUNNEL = "--address http://127.0.0.1:8265"
 SUBMIT = f"raytrain doctor {TUNNEL}", f"raytrain submit task=vqa --workers 2 {TUNNEL}"
+NVIDIA_TYPES = r"(?!g4ad)(gr?|p)\d"
+"""EC2's families with NVIDIA GPUs. Docker refuses --gpus on any other."""
+SAVE_S = 120
+"""How long a pod that is taken away has to save. Kubernetes would allow 30 s in all."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,8 @@ def kuberay(
     max_nodes: int,
     gpus: int,
     cpus: int,
+    head_cpus: int = 2,
+    head_memory: int = 16,
     **pods: object,
 ) -> Deployment:
     _check_range(min_nodes, max_nodes)
@@ -126,6 +132,9 @@ def kuberay(
         max_nodes=max_nodes,
         gpus=gpus,
         cpus=cpus,
+        head_cpus=head_cpus,
+        head_memory=head_memory,
+        save_seconds=SAVE_S,
         full_size=f"gpus={gpus * max_nodes},cpus={cpus * max_nodes}",
         **pods,
     )
@@ -138,6 +147,7 @@ def aws(
     mlflow: str | None,
     min_nodes: int,
     max_nodes: int,
+    worker_type: str,
     **machines: object,
 ) -> Deployment:
     _check_range(min_nodes, max_nodes)
@@ -161,6 +171,8 @@ def aws(
         mlflow=mlflow,
         min_nodes=min_nodes,
         max_nodes=max_nodes,
+        worker_type=worker_type,
+        gpus=re.match(NVIDIA_TYPES, worker_type),
         **machines,
     )
 

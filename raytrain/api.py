@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from raytrain import optional, registry
 from raytrain.config import flatten, values
 from raytrain.configs import read_configs
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from raytrain.launch.diagnosis import Verdict
     from raytrain.launch.driver import Blueprint, Labels, Workers
     from raytrain.launch.supervisor import View
+    from raytrain.task import AnyTask
 
 File: TypeAlias = "str | os.PathLike[str]"
 
@@ -159,17 +162,25 @@ def _whole(name: str, *numbers: object) -> None:
 
 
 @contextmanager
-def _crew(workers: Workers | None, default: Workers = 1) -> Iterator[Crew]:
+def _crew(
+    configure: Callable[[], AnyTask], workers: Workers | None, default: Workers = 1
+) -> Iterator[tuple[AnyTask, Crew]]:
     """Under torchrun, only rank 0 comes back from here. The caller's torch is left as it was."""
     import torch
 
+    from raytrain.launch import private_ray
     from raytrain.launch.driver import choose_crew
+    from raytrain.launch.resources import under_torchrun
     from raytrain.launch.torchrun import Torchrun
 
     _whole("workers", *(workers if isinstance(workers, tuple | list) else [workers]))
     if isinstance(workers, tuple | list) and (len(workers) != 2 or workers[0] > workers[1]):
         raise UsageError(f"workers={quote(workers)}: expected the least and the most, like (2, 8).")
-    crew = choose_crew(workers, default)
+    # Under torchrun the ranks meet first, so that a mistake in the settings is told once.
+    task = None if under_torchrun() else configure()
+    crew = choose_crew(workers, default, task.config.train.device if task else "auto")
+    if not crew.separate:
+        private_ray.cancel()
     if isinstance(crew, Torchrun) and crew.rank:
         raise SystemExit(crew.follow())
     with ExitStack() as afterwards, closing(crew):
@@ -179,7 +190,7 @@ def _crew(workers: Workers | None, default: Workers = 1) -> Iterator[Crew]:
         )
         if isinstance(crew, Torchrun) and workers and workers != crew.workers:
             raise UsageError(f"--workers is {workers}, and torchrun started {crew.workers}.")
-        yield crew
+        yield task or configure(), crew
 
 
 def _head_start(workers: Workers | None) -> AbstractContextManager[None]:
@@ -187,6 +198,8 @@ def _head_start(workers: Workers | None) -> AbstractContextManager[None]:
     from raytrain.launch.resources import cores, under_torchrun
 
     if type(workers) is not int or workers < 2 or frames.inside() or under_torchrun():
+        return nullcontext()
+    if not optional.installed("ray"):
         return nullcontext()
     return private_ray.starting(max(1, cores() // workers))
 
@@ -223,13 +236,12 @@ def submit(
     """
     watch = _watch or _Watch(_Printer(quiet), time.time())
     given = _files(config) | _given(task, settings)
-    with _head_start(workers), _crew(workers) as crew:
-        from raytrain import registry
+    with _head_start(workers), _crew(lambda: registry.configure(given), workers) as (chosen, crew):
         from raytrain.launch import driver
 
         labels = _labels(name, experiment, tags)
         _correct_record(watch.view)
-        blueprint = driver.check_new(registry.configure(given), labels, crew, watch.view)
+        blueprint = driver.check_new(chosen, labels, crew, watch.view)
         ended = driver.submit(blueprint, labels, crew, watch.view, watch.started)
     return _outcome(*ended)
 
@@ -281,7 +293,8 @@ def tune(
     options = vetting.Options(
         search, scheduler, trials, seconds, seeds, interval, parallel, test_all
     )
-    with closing(tuning.search_crew(workers)) as crew:
+    device = str(request.fixed.get("train.device", "auto"))
+    with closing(tuning.search_crew(workers, device)) as crew:
         return _outcome(*tuning.tune(request, options, labels, crew, watch.view, watch.started))
 
 
@@ -300,12 +313,11 @@ def _plan(
     given: Mapping[str, Any], workers: Workers | None, labels: tuple[Any, ...], view: View
 ) -> Blueprint:
     """Make all the checks of `submit`, and start nothing."""
-    from raytrain import registry
     from raytrain.launch import driver
 
-    with _crew(workers) as crew:
+    with _crew(lambda: registry.configure(given), workers) as (task, crew):
         _correct_record(view)
-        return driver.check_new(registry.configure(given), _labels(*labels), crew, view)
+        return driver.check_new(task, _labels(*labels), crew, view)
 
 
 def _resume(
@@ -313,9 +325,11 @@ def _resume(
 ) -> Run:
     last = found.state()
     usual = last.elastic or last.workers
-    with _head_start(workers or usual), _crew(workers, usual) as crew:
-        from raytrain.launch.resume import resume
+    with _head_start(workers or usual), ExitStack() as stack:
+        from raytrain.launch.resume import changed_task, resume
 
+        configure = partial(changed_task, found, changes)
+        _, crew = stack.enter_context(_crew(configure, workers, usual))
         _correct_record(watch.view, found)
         verdict = resume(found, changes, crew, watch.view, watch.started)
     return _outcome(found, verdict)

@@ -176,8 +176,13 @@ class TrainConfig(Section):
         None, "Whether a lower or a higher monitor is better. Absent: as suits the metric."
     )
     deterministic: bool = setting(False, "Use only deterministic CUDA kernels.")
-    precision: Literal["fp32", "bf16", "fp16", "fp64"] = setting(
-        "fp32", "bf16 and fp16 are mixed precision; fp16 scales the loss."
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "fp64"] = setting(
+        "fp32",
+        "tf32 is fp32 with a GPU's faster matrix products. bf16 and fp16 are mixed precision; "
+        "fp16 scales the loss. On a GPU that has it, VQA and translation default to bf16.",
+    )
+    compile: bool = setting(
+        False, "Train through torch.compile. It needs a C or C++ compiler.", resumable=True
     )
     clip_norm: float = setting(0.0, "Largest norm of the gradient. 0 is off.", ge=0)
     overfit: Int = setting(
@@ -187,7 +192,7 @@ class TrainConfig(Section):
         None, "Start from the weights of a run (its best), a checkpoint or a safetensors file."
     )
     device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "auto gives each worker a GPU if the machine has any.", resumable=True
+        "auto", "auto gives each worker a GPU if torch can use any.", resumable=True
     )
     threads: Annotated[Annotated[Count, Field(le=4096)] | None, Unset] = setting(
         None, "Threads of each worker. Absent: the cores, divided.", resumable=True

@@ -6,6 +6,7 @@ descendants can be told from every other process, even after their parents have 
 
 import ctypes
 import os
+import queue
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -79,6 +80,11 @@ def python_path(environment: Mapping[str, str]) -> str:
     return os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
 
 
+def _write_line(descriptor: int, line: str) -> None:
+    with open(descriptor, "wb", closefd=False) as pipe:  # os.write may stop short of a long line
+        pipe.write(line.encode() + b"\n")
+
+
 class Helper:
     """The command's end of a helper: `python -m MODULE ARGUMENTS`, which must call `attach`."""
 
@@ -87,15 +93,17 @@ class Helper:
         module: str,
         arguments: list[str],
         environment: Mapping[str, str],
-        log: Path,
+        log: Path | None,
         cwd: Path,
         scratch: str | None = None,
     ) -> None:
+        """Without a `log`, its output goes to this process's stderr."""
         self._scratch = scratch
-        self._replies: list[str] = []
+        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.alive = True
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("ab") as output, _shielded():
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") if log else nullcontext() as output, _shielded():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
                 stdin=subprocess.PIPE,
@@ -111,17 +119,24 @@ class Helper:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
-                self._replies.append(line.decode().rstrip("\n"))
+                self._replies.put(line.decode().rstrip("\n"))
         self.alive = False
 
     def send(self, line: str) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):  # `alive` tells
-            os.write(self._process.stdin.fileno(), line.encode() + b"\n")
+            _write_line(self._process.stdin.fileno(), line)
 
     def reply(self) -> str | None:
         """Return the oldest reply not yet taken."""
-        return self._replies.pop(0) if self._replies else None
+        return None if self._replies.empty() else self._replies.get()
+
+    def await_reply(self) -> str | None:
+        """Wait for the next reply. None if the helper ends first."""
+        while self.alive:
+            with suppress(queue.Empty):
+                return self._replies.get(timeout=0.1)
+        return self.reply()
 
     def close(self) -> None:
         # The helper is reaped only afterwards, so its id cannot have passed to a stranger.
@@ -147,7 +162,7 @@ def attach(on_line: Callable[[str], object], scratch: str | None = None) -> Call
 
     def reply(line: str) -> None:
         with suppress(BrokenPipeError):
-            os.write(replies, line.encode() + b"\n")
+            _write_line(replies, line)
 
     threading.Thread(target=listen, daemon=True).start()
     return reply

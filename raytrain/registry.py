@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import EntryPoints, distribution, entry_points
 from pathlib import Path
 from typing import Any, cast
 
@@ -30,6 +30,10 @@ def _scan(*path: str) -> EntryPoints:
 
 def names() -> list[str]:
     return sorted(_scan(*sys.path).names)
+
+
+def built_in() -> list[str]:
+    return sorted(distribution("raytrain").entry_points.select(group=GROUP).names)
 
 
 def is_file(name: str) -> bool:

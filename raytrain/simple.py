@@ -54,9 +54,8 @@ def positions(
 ) -> Tensor:
     """Return where each value is among the known ones, or IGNORED."""
     places = {value: place for place, value in enumerate(known)}
-    found = torch.tensor(
-        [places.get(each, IGNORED) for each in plain(values)], device=device
-    ).long()
+    found = torch.tensor([places.get(each, IGNORED) for each in plain(values)], dtype=torch.int64)
+    found = found.to(device, non_blocking=True)
     if (seen := _FOUND.get()) is not None:
         seen.append(found)
     return found

@@ -17,6 +17,7 @@ from raytrain.errors import UsageError
 
 if TYPE_CHECKING:  # commands that only read a run should not wait for these
     import pyarrow as pa
+    import torch
     from torch import Tensor, nn
 
     from raytrain.engine.group import Group
@@ -93,7 +94,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def batch(self, indices: Indices, seeds: Seeds | None) -> Any:
-        """Return these examples as tensors, alone or in dicts, lists and tuples.
+        """Return these examples as tensors, alone or in dicts, lists, tuples and dataclasses.
 
         In training, `seeds` has one number per example, from its position in the run: draw all
         augmentation from it. In evaluation it is None. This may run in a thread ahead of the step,
@@ -193,6 +194,16 @@ class Task(ABC, Generic[C, D, M]):
     adjustable: ClassVar[Sequence[str]] = ()
     """Settings that only say how files are read or results scored. With the resumable ones, they
     may be given to `evaluate`, `predict` and `export`."""
+    mixed_precision: ClassVar[bool] = False
+    """Whether a new run takes bf16 on GPUs that have it, unless `train.precision` is given."""
+    compiled_methods: ClassVar[Sequence[str]] = ("forward",)
+    """The model's methods that `train.compile` compiles: those that a step calls."""
+    worker_devices: Sequence[torch.device] | None = None
+    """For `prepare`: the devices of this machine's workers, which it may use, or None if unknown.
+
+    A cluster's head has none. There `prepare` may leave out what only `Dataset.batch` and
+    `load_pretrained` read, since every node prepares for itself.
+    """
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -270,7 +281,7 @@ class Task(ABC, Generic[C, D, M]):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Take back what `state_dict` returned. A tensor from a GPU is on this rank's device."""
 
 
 AnyTask: TypeAlias = Task[Any, Any, Any]

@@ -18,6 +18,7 @@ from raytrain.cli.options import (
     storage_option,
 )
 from raytrain.cli.output import columns, echo, echo_json, json_option
+from raytrain.cluster import values
 from raytrain.errors import RaytrainError, UsageError
 
 if TYPE_CHECKING:
@@ -183,6 +184,26 @@ def stop() -> None:
         echo(f"Stopped the {'head' if node.address else 'node'} of the cluster at {node.head}.")
     if not own:
         echo("raytrain has started no node on this machine.")
+
+
+@cluster.command("watch-spot", short_help="Pass a spot machine's notice on to Ray.")
+@click.argument("head", metavar="HOST:PORT")
+@click.option(
+    "--notice-url",
+    type=values.web_url,
+    metavar="URL",
+    required=True,
+    help="Where the machine's notice appears. `cluster init aws` fills it in.",
+)
+def watch_spot(head: str, notice_url: str) -> None:
+    """Wait for this spot machine's notice, then have its runs save and go on elsewhere.
+
+    \b
+    raytrain cluster watch-spot 10.0.0.1:6379 --notice-url http://127.0.0.1:8111/notice
+    """
+    from raytrain.launch import spot
+
+    spot.watch(head, notice_url, lambda text: echo(text, err=True))
 
 
 cluster.add_command(deploy.init)

@@ -105,6 +105,8 @@ def docker(force: bool, **chosen: Any) -> None:
 @_gpus
 @_cpus
 @_memory
+@_count("--head-cpus", 1, 2, "CPUs of the head, which prepares data and does not train.")
+@_count("--head-memory", 1, 16, "GiB of the head.")
 @_min_nodes
 @_max_nodes
 @_name

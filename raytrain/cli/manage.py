@@ -248,9 +248,11 @@ def sync(run: str | None, as_json: bool) -> int:
     \b
     raytrain sync vqa-7f3a
     """
+    from raytrain import optional
     from raytrain.runs import home
     from raytrain.tracking import sync as tracking
 
+    optional.require("mlflow", "sync")
     chosen = [home.find(run)] if run else list(filter(tracking.lacking, home.all_runs()[0]))
     sent, status = [], 0
     for each in chosen:

@@ -21,10 +21,14 @@ SERVICES = (
     *("AWS_REGION", "AWS_DEFAULT_REGION", AUTOSCALE),
 )
 """Ray shows a job's environment on its dashboard and in command lines, so keys stay behind."""
+GPU_SETTINGS = re.compile(
+    r"(TORCH_)?NCCL_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|CUDA_LAUNCH_BLOCKING|CUBLAS_WORKSPACE_CONFIG"
+)
 
 
 def services(*, warn: bool) -> dict[str, str]:
     named = {name: os.environ.get(name) for name in SERVICES} | {SERVICES[0]: named_uri()}
+    named |= {name: value for name, value in os.environ.items() if GPU_SETTINGS.fullmatch(name)}
     for name, value in named.items():
         if warn and value and redact(value) != value:
             told = f"The credentials in {name} stay on this machine: the cluster needs its own."

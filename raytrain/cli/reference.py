@@ -1,6 +1,5 @@
 """Describing tasks' settings. Run as a module, it prints docs/settings.md."""
 
-from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, Literal, get_args, get_origin
 
@@ -67,9 +66,7 @@ def page() -> str:
     bare: Any = SimpleNamespace(config=Config(), settings=Config)
     shared = settings_of(bare)
     parts = [OPENING, "## All tasks\n", _table(bare, shared)]
-    for name in sorted(
-        metadata.distribution("raytrain").entry_points.select(group=registry.GROUP).names
-    ):
+    for name in registry.built_in():
         task = for_own_data(name)
         own = [each for each in settings_of(task) if each not in shared]
         parts += [f"## [{name}]({name}.md)\n", _table(task, own)]

@@ -5,9 +5,11 @@ No code that comes with a model is run, and a pickle is read for its tensors alo
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache as once
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +56,49 @@ def locate(key: str, name: str, built_in: Collection[str] = ()) -> str:
     return name
 
 
-def cache_key(name: str) -> object:
+def pin(key: str, name: str, revision: str | None, root: Path, remedy: str = "") -> str | None:
+    """Return the commit that a located model's revision stands for. A folder has none.
+
+    A branch or tag is looked up once and kept in the cache, so later runs need no network.
+    """
+    if os.path.isdir(name):
+        return None
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+
+    def build(folder: Path) -> None:
+        transformers()
+        from huggingface_hub import hf_hub_download
+
+        with blamed_on(named(key, name, revision), remedy):
+            file = hf_hub_download(name, CONFIG, revision=revision)
+        (folder / "commit").write_text(Path(file).parent.name)  # in snapshots/COMMIT/
+
+    return (cache.entry(root, "hub-revision", (name, revision), build) / "commit").read_text()
+
+
+def named(key: str, name: str, revision: str | None) -> str:
+    return f"{key}={name}" + (f" at revision {revision}" if revision else "")
+
+
+@once
+def mask_without_waiting() -> None:
+    """transformers reads each attention mask back from the GPU, to drop one without padding."""
+    transformers()
+    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+    def mask(*arguments: Any, **options: Any) -> Any:
+        if (padding := options.get("attention_mask")) is not None and padding.is_cuda:
+            options |= {"allow_is_bidirectional_skip": False, "allow_is_causal_skip": False}
+        return sdpa_mask(*arguments, **options)
+
+    AttentionMaskInterface.register("sdpa", mask)
+
+
+def cache_key(name: str, revision: str | None = None) -> object:
     """Return what identifies a located model, and changes when its folder does."""
     files = sorted(filter(Path.is_file, Path(name).iterdir())) if os.path.isdir(name) else []
-    return name, cache.stamps(files)
+    return name, revision or cache.stamps(files)
 
 
 @contextmanager
@@ -72,8 +113,8 @@ def blamed_on(what: str, remedy: str = "") -> Iterator[None]:
         raise UsageError(f"Cannot load {what}: {reason}\n{remedy}".strip()) from None
 
 
-def fetch_tokenizer(key: str, name: str) -> Any:
-    tokenizer = transformers().AutoTokenizer.from_pretrained(name, **NO_CODE)
+def fetch_tokenizer(key: str, name: str, revision: str | None = None) -> Any:
+    tokenizer = transformers().AutoTokenizer.from_pretrained(name, revision=revision, **NO_CODE)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UsageError(f"{key}={name} has no tokenizer files.")
     return tokenizer

@@ -33,14 +33,15 @@ class Accord:
         slices = session.task.config.train.micro_batches or len(nodes)
         self._stragglers = Stragglers(nodes, slices) if len(nodes) > 1 else None
 
-    def message(self) -> Message:
+    def message(self, logged: bool = True) -> Message:
+        """Reading a GPU's memory takes as long as several launches, so only a point has it."""
         session, group = self.session, self.session.group
         return Message(
             stop=session.stop.is_set(),
             save=session.save_overdue(),
             ask_notice=group.leader and time.monotonic() - self._asked_at > NOTICE_EVERY_S,
             waited_s=self.meter.waited_s,
-            memory_mb=peak_memory_mb(group.device),
+            memory_mb=peak_memory_mb(group.device) if logged else 0.0,
             data_s=self.meter.data_s,
             compute_s=group.stopwatch.seconds,
         )

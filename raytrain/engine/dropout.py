@@ -16,7 +16,7 @@ class Dropout(nn.Module):
         if not self.training or not self.dropped:
             return x
         share = self.dropped / 2**16
-        if not x.is_cpu:
+        if not x.is_cpu or torch.compiler.is_compiling():
             return functional.dropout(x, share)
         words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
         draws = words.view(torch.int16)[: x.numel()].view(x.shape)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from raytrain.engine.group import Group
 from raytrain.engine.loading import ahead, autocast, to_device
 from raytrain.engine.plan import derive_seed
+from raytrain.engine.precision import matmul_precision
 from raytrain.engine.saved import Saved
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.task import AnyTask, Dataset, OnProgress
@@ -80,7 +81,8 @@ def predict_portion(
         return False
 
     model = saved.model(group.device)
-    return data, predict_split(saved.task, model, data, portion.examples, group, tell)
+    with matmul_precision(group.device, saved.task.config.train.precision):
+        return data, predict_split(saved.task, model, data, portion.examples, group, tell)
 
 
 def _table(columns: Mapping[str, Any], rows: int) -> pa.Table:

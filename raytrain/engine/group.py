@@ -1,6 +1,6 @@
 """The ranks of a run, and what they do together. Every rank must make the same calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -22,6 +22,12 @@ class Group:
     device: torch.device
     pulse: Pulse
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    forced: bool = False
+    """Whether a single rank has a process group too, as under torchrun."""
+
+    @property
+    def distributed(self) -> bool:
+        return self.size > 1 or self.forced
 
     @property
     def leader(self) -> bool:
@@ -29,7 +35,7 @@ class Group:
 
     def begin_wait(self) -> None:
         """Mark a wait that the end of the next `waiting` block ends."""
-        if self.size > 1:
+        if self.distributed:
             self.pulse.waiting = True
             self.stopwatch.pause()
 
@@ -44,14 +50,14 @@ class Group:
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Start to sum a tensor over the ranks, in place. Returns the call that waits for it."""
-        if self.size == 1:
+        if not self.distributed:
             return lambda: None
         wait: Callable[[], object] = dist.all_reduce(tensor, async_op=True).wait
         return wait
 
     def interleave(self, own: Tensor, count: int) -> Tensor:
         """Return all `count` rows on every rank, where each has made `rows[rank::size]`."""
-        if self.size == 1:
+        if not self.distributed:
             return own
         padded = own.new_zeros(-(-count // self.size), *own.shape[1:])
         padded[: len(own)] = own
@@ -63,14 +69,24 @@ class Group:
     def share(self, value: T) -> T:
         """Return rank 0's value."""
         box = [value]
-        if self.size > 1:
+        if self.distributed:
             with self.waiting():
                 dist.broadcast_object_list(box)
         return box[0]
 
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give these tensors rank 0's values, in place."""
+        for tensor in tensors if self.distributed else ():
+            if tensor.layout == torch.strided and tensor.numel():
+                values = tensor.to(self.device).contiguous()
+                with self.waiting():
+                    dist.broadcast(values, 0)
+                if values is not tensor:
+                    tensor.copy_(values)
+
     def gather(self, value: T) -> list[T]:
         """Return all ranks' values on rank 0, and nothing elsewhere."""
-        if self.size == 1:
+        if not self.distributed:
             return [value]
         values: list[Any] = [None] * self.size if self.leader else []
         with self.waiting():

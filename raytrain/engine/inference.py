@@ -1,5 +1,6 @@
 """Answering new inputs with a trained model: one answer for each, in order, on any ranks."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 from raytrain.data.records import checked, plain, with_files
+from raytrain.engine.devices import CPU, choose, fault_of, find_gpus
 from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast
 from raytrain.engine.plan import derive_seed
+from raytrain.engine.precision import matmul_precision
 from raytrain.engine.saved import Changes, Saved
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs.run import Run
@@ -47,9 +50,11 @@ def _deal(group: Group, chunks: Sequence[Chunk | None]) -> Chunk | None:
 
 
 def _device(wanted: str) -> torch.device:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise UsageError("train.device=cuda, and this machine has no GPU.")
-    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+    if (device := choose(wanted)).type != "cuda" and wanted == "cuda":
+        raise UsageError(
+            f"train.device=cuda, and {find_gpus().problem or 'this machine has no GPU'}."
+        )
+    return device
 
 
 class Trained:
@@ -61,9 +66,23 @@ class Trained:
         """`changes` are for a run, whose best checkpoint is then taken."""
         saved = source if isinstance(source, Saved) else Saved.of(source, changes)
         self.task, self.train = saved.task, saved.task.config.train
-        self.device = device or _device(self.train.device)
-        self.module = saved.model(self.device)
+        self._load(saved, device or _device(self.train.device))
+
+    def _load(self, saved: Saved, device: torch.device) -> None:
+        self.device, self.module = device, saved.model(device)
         self.predictor = saved.task.predictor(self.module, saved.assets)
+        self._spare = saved if device.type == "cuda" else None
+
+    def _leaves_broken_gpu(self) -> bool:
+        """After an error. If it was a CUDA fault, this process has lost its GPU for good."""
+        if not (self._spare and (fault := fault_of(self.device))):
+            return False
+        logging.getLogger("raytrain").warning(
+            "Warning: an input broke this process's use of the GPU (%s). It goes on on the CPU.",
+            fault,
+        )
+        self._load(self._spare, CPU)
+        return True
 
     @classmethod
     def load(
@@ -120,18 +139,30 @@ class Trained:
         while own := _deal(group, ()):
             group.gather(self._answer(*own))
 
-    def _answer(self, number: int, inputs: list[Any]) -> list[Answer]:
-        good = [each for each in inputs if not isinstance(each, BadInput)]
+    def _ask(self, number: int, inputs: list[Any]) -> Sequence[Mapping[str, Any]]:
         gpus = [self.device] if self.device.type == "cuda" else []
         with (
             torch.no_grad(),
             autocast(self.device, self.train.precision),
+            matmul_precision(self.device, self.train.precision),
             torch.random.fork_rng(devices=gpus),
         ):
             torch.default_generator.manual_seed(seed := derive_seed("predict", number))
             if gpus:
                 torch.cuda.manual_seed(seed)
-            answers = self.predictor.answer(good) if good else []
+            return self.predictor.answer(inputs) if inputs else []
+
+    def _answer(self, number: int, inputs: list[Any]) -> list[Answer]:
+        """On the CPU, an index out of range is the error of its own input, and of no other."""
+        good = [each for each in inputs if not isinstance(each, BadInput)]
+        try:
+            answers = self._ask(number, good)
+            again = any("error" in each for each in answers) and self._leaves_broken_gpu()
+        except Exception:
+            if not (again := self._leaves_broken_gpu()):
+                raise
+        if again:
+            answers = self._ask(number, good)
         if len(answers) != len(good):
             raise RaytrainError(f"The task answered {len(answers)} of {len(good)} inputs.")
         rest = map(_as_json, answers)

@@ -1,4 +1,4 @@
-"""A faster `topk` of wide rows, for any task's rankings and searches."""
+"""A faster `topk` of wide rows on a CPU, for any task's rankings and searches."""
 
 import math
 
@@ -13,7 +13,7 @@ def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return each row's k best scores and their columns. Only its k best groups can hold them."""
     width = scores.shape[1]
     groups = LANES * max(1, round(math.sqrt(width * k) / LANES))
-    if (size := width // groups) < 4 or groups < k:
+    if (size := width // groups) < 4 or groups < k or not scores.is_cpu:
         return scores.topk(k)
     best = scores[:, : size * groups].unflatten(1, (size, groups)).amax(1).topk(k, sorted=False)
     members = best.indices[:, :, None] + groups * torch.arange(size, device=scores.device)

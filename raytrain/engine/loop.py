@@ -48,10 +48,12 @@ class Loop:
     def _update(self, batches: Iterator[Any]) -> None:
         progress, meter, group = self.progress, self.meter, self.session.group
         group.pulse.phase, step = "training", progress.step + 1
+        scheduled = self.plan.due(self.config.train.log_every, step)
+        logged = scheduled or step == self.plan.steps
         work = meter.wait_for(batches)
         rate = rate_factor(self.plan, step, progress.plateaus(self.config))
         with group.stopwatch.step(group.device):
-            outcome = self.session.step.apply(step, work, rate, self.accord.message())
+            outcome = self.session.apply(step, work, rate, self.accord.message(logged))
         progress.add(outcome)
         group.pulse.step, group.pulse.first_step_at = step, group.pulse.first_step_at or time.time()
         meter.lap()
@@ -59,8 +61,7 @@ class Loop:
         agreed = self.accord.reach(outcome.messages)
         self.stopping = bool(agreed.stop)
         self.save_wanted = bool(agreed.save) or self.plan.due(self.config.checkpoint.every, step)
-        scheduled = self.plan.due(self.config.train.log_every, step)
-        if scheduled or step == self.plan.steps:
+        if logged:
             optim = self.config.optim
             self.session.log(meter.point(outcome, optim, rate, agreed.waited_s, agreed.memory_mb))
         if scheduled:

@@ -54,6 +54,8 @@ class _Fused(torch.optim.Optimizer):
         super().__init__(groups, {"lr": optim.lr})
         self.optim = optim
         self.parameters = [each for group in groups for each in group["params"]]
+        self.found_inf: Tensor | None = None
+        """A flag on the device. While it is 1, the kernels change nothing."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.param_groups.append(self.defaults | param_group)
@@ -67,11 +69,14 @@ class _Fused(torch.optim.Optimizer):
             for group in self.param_groups:
                 own = [each for each in group["params"] if each.grad is not None]
                 shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+                shared["found_inf"] = self.found_inf
                 descend = self._sgd if self.optim.name == "sgd" else self._adam
                 descend(own, [each.grad for each in own], fused=True, maximize=False, **shared)
 
     def _sgd(self, own: list[Tensor], gradients: list[Tensor], **shared: Any) -> None:
         buffers, momentum = [self.state[each].get(BUFFER) for each in own], self.optim.momentum
+        if momentum and self.found_inf is not None and buffers[0] is None:
+            buffers = [torch.zeros_like(each) for each in own]  # a skipped step would not fill them
         sgd(own, gradients, buffers, momentum=momentum, dampening=0, nesterov=False, **shared)
         if momentum:
             self.state |= {each: {BUFFER: made} for each, made in zip(own, buffers, strict=True)}
@@ -97,7 +102,10 @@ class _Fused(torch.optim.Optimizer):
             each = self.parameters[index]
             for name, value in stored.items():
                 like = each.new_empty((), dtype=torch.float32) if name == "step" else each
-                self.state[each][name] = torch.empty_like(like).copy_(value)
+                same = all(getattr(value, key) == getattr(like, key) for key in ("device", "dtype"))
+                if not (same and value.stride() == like.stride() and value.shape == like.shape):
+                    value = torch.empty_like(like).copy_(value)
+                self.state[each][name] = value
 
 
 def build_optimiser(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:

@@ -1,10 +1,12 @@
 """Preparing a task's data on this machine, wherever the data lies."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from raytrain import registry
@@ -17,8 +19,14 @@ from raytrain.s3 import S3Path
 from raytrain.task import AnyTask, OnProgress, Prepared
 
 
-def prepare(task: AnyTask, progress: OnProgress) -> Prepared:
-    """Call `Task.prepare`, on local copies of any data in S3. What it tells names the URLs."""
+def prepare(
+    task: AnyTask, progress: OnProgress, devices: Sequence[torch.device] | None = None
+) -> Prepared:
+    """Call `Task.prepare`, on local copies of any data in S3. What it tells names the URLs.
+
+    `devices` becomes `Task.worker_devices`.
+    """
+    task.worker_devices = devices
     urls = {key: url for key, url in locations(task.config).items() if isinstance(url, S3Path)}
     if not urls:
         return task.prepare(root.cache(), progress)
@@ -33,7 +41,9 @@ def prepare(task: AnyTask, progress: OnProgress) -> Prepared:
         return value
 
     try:
-        prepared = registry.amend(task, copies).prepare(root.cache(), progress)
+        local = registry.amend(task, copies)
+        local.worker_devices = devices
+        prepared = local.prepare(root.cache(), progress)
     except UsageError as error:
         alone = any(copy.is_file() for copy in copies.values())
         hint = "\nOf a file's URL only that file is fetched: name its folder if it needs others."
@@ -46,7 +56,13 @@ def prepare(task: AnyTask, progress: OnProgress) -> Prepared:
     )
 
 
-def on_this_node(task: AnyTask, run: Run, attempt: int, progress: OnProgress) -> Path:
+def on_this_node(
+    task: AnyTask,
+    run: Run,
+    attempt: int,
+    progress: OnProgress,
+    devices: Sequence[torch.device] | None = None,
+) -> Path:
     """Return the run's prepared data. Of a node's workers, the first prepares it for them all."""
     note = root.cache() / ".runs" / cache.digest(run.identity.id)
     note.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +70,7 @@ def on_this_node(task: AnyTask, run: Run, attempt: int, progress: OnProgress) ->
         known = json.loads(note.read_bytes() or "{}") if note.exists() else {}
         if known.get("attempt") == attempt:
             return Path(known["folder"])
-        prepared = prepare(task, progress)
+        prepared = prepare(task, progress, devices)
         if prepared.fingerprint != run.identity.fingerprint:
             raise UsageError(
                 f"data.path={task.config.data.path} holds other data than the run began with: its "

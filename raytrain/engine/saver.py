@@ -13,7 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from raytrain.engine.devices import CPU
+from raytrain.engine.loading import to_host
 from raytrain.engine.progress import Progress
+from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError, listing
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.checkpoints import (
@@ -33,16 +36,14 @@ from raytrain.task import Weights
 
 Mapped: TypeAlias = "dict[str, np.memmap[Any, Any]]"
 """Arrays that live on disk, by the name of the file that each gets in a checkpoint."""
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+ON_GPU = "on_gpu"
+"""In a manifest: the state's tensors that were on a GPU, if any."""
 
 
 def _pack(tree: Any, tensors: Weights, mapped: Mapped, path: str = "") -> Any:
-    """Copy a tree's tensors into `tensors`, and return the rest in a form that JSON keeps."""
+    """Put a tree's tensors into `tensors`, and return the rest in a form that JSON keeps."""
     if isinstance(tree, Tensor):
-        tensors[name := f"{len(tensors)}{path}"] = _copy(tree)
+        tensors[name := f"{len(tensors)}{path}"] = tree
         return {"tensor": name}
     if isinstance(tree, np.memmap):
         mapped[name := f"state-{len(mapped)}.npy"] = tree
@@ -65,7 +66,7 @@ def _unpack(packed: Any, tensors: Weights, folder: Folder) -> Any:
         return packed
     [(kind, inner)] = packed.items()
     if kind == "tensor":
-        return tensors[inner].clone()  # or it would keep a pruned file mapped
+        return tensors[inner]
     if kind == "mapped":
         return np.load(folder.local(inner), mmap_mode="r")
     if kind == "float":
@@ -76,10 +77,20 @@ def _unpack(packed: Any, tensors: Weights, folder: Folder) -> Any:
     return items if kind == "list" else tuple(items)
 
 
-def read(checkpoint: Checkpoint) -> tuple[Weights, dict[str, Any], Progress]:
-    """Return a checkpoint's weights, other state and progress. No pickle is involved."""
+def read(
+    checkpoint: Checkpoint, device: torch.device = CPU
+) -> tuple[Weights, dict[str, Any], Progress]:
+    """Return a checkpoint's weights, other state and progress. No pickle is involved.
+
+    Tensors of the state that were on a GPU go to `device`.
+    """
     manifest, folder = checkpoint.manifest(), checkpoint.folder
-    state = _unpack(manifest["state"], load_file(folder.local(STATE)), folder)
+    on_gpu = set(manifest.get(ON_GPU, ()))
+    tensors = {  # copies, or they would keep a pruned file mapped
+        name: tensor.to(device if name in on_gpu else CPU, copy=True)
+        for name, tensor in load_file(folder.local(STATE)).items()
+    }
+    state = _unpack(manifest["state"], tensors, folder)
     return load_file(checkpoint.weights), state, Progress.from_json(manifest["progress"])
 
 
@@ -118,7 +129,14 @@ class Saver:
         for scrap in (run.folder / "checkpoints").scraps():  # of saves that a crash cut short
             scrap.remove()
 
-    def save(self, weights: Weights, state: dict[str, Any], progress: Progress) -> None:
+    def save(
+        self,
+        weights: Weights,
+        state: dict[str, Any],
+        progress: Progress,
+        finite: Tensor | bool = True,
+    ) -> None:
+        """`finite` says whether the weights may be saved. It shares their wait for the device."""
         self.wait()
         progress = deepcopy(progress)
         mapped: Mapped = {}
@@ -126,9 +144,18 @@ class Saver:
             self._pending = self._pool.submit(self._amend, progress)
         else:
             tensors: Weights = {}
-            packed = _pack(state, tensors, mapped)
-            files = {WEIGHTS: {key: _copy(value) for key, value in weights.items()}, STATE: tensors}
-            self._pending = self._pool.submit(self._write, files, mapped, packed, progress)
+            about = {"state": _pack(state, tensors, mapped)}
+            if on_gpu := [name for name, tensor in tensors.items() if tensor.is_cuda]:
+                about[ON_GPU] = on_gpu
+            wanted = [torch.as_tensor(finite), *weights.values(), *tensors.values()]
+            copies = iter(to_host(wanted)())
+            if not next(copies):
+                raise DivergedError("model", progress.step)
+            files = {
+                file: {name: next(copies) for name in names}
+                for file, names in ((WEIGHTS, weights), (STATE, tensors))
+            }
+            self._pending = self._pool.submit(self._write, files, mapped, about, progress)
         self.step = progress.step
         if mapped:
             self.wait()
@@ -151,7 +178,7 @@ class Saver:
             ) from error
 
     def _write(
-        self, files: dict[str, Weights], mapped: Mapped, packed: Any, progress: Progress
+        self, files: dict[str, Weights], mapped: Mapped, about: dict[str, Any], progress: Progress
     ) -> None:
         checkpoint = Checkpoint.at(self.run.folder, progress.step)
         self.run.folder.sync(METRICS)  # a checkpoint never outlives the record of its steps
@@ -161,7 +188,7 @@ class Saver:
             for name, array in mapped.items():
                 np.save(directory / name, array)
             contents = {"files": describe_files(directory), "progress": asdict(progress)}
-            (directory / MANIFEST).write_bytes(manifest_bytes(contents | {"state": packed}))
+            (directory / MANIFEST).write_bytes(manifest_bytes(contents | about))
             self.attempt.check_current()
             checkpoint.folder.remove()  # a damaged one, which this attempt went back behind
         self._settle(progress)

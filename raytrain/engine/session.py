@@ -2,25 +2,37 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from raytrain.engine import saver
+from raytrain.engine.compiling import Compiled
 from raytrain.engine.group import Group
 from raytrain.engine.initial import load_first_weights, new_model
 from raytrain.engine.plan import Plan
 from raytrain.engine.progress import Progress
 from raytrain.engine.step import GradientStep
-from raytrain.engine.update import DivergedError, Update
+from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import PREEMPTION, Attempt
 from raytrain.runs.checkpoints import Checkpoint, adopted
 from raytrain.runs.journal import Journal, Level, note
 from raytrain.runs.run import Run
-from raytrain.task import AnyTask, Dataset
+from raytrain.task import AnyTask, Dataset, Weights
+
+
+def _placed_like(stored: Any, own: Any) -> Any:
+    """Move stored tensors to the GPU where a task now has its own, as a run from a CPU needs."""
+    if isinstance(stored, torch.Tensor) and isinstance(own, torch.Tensor):
+        return stored.to(own.device) if own.is_cuda else stored
+    if isinstance(stored, dict) and isinstance(own, Mapping):
+        return {key: _placed_like(value, own.get(key)) for key, value in stored.items()}
+    if isinstance(stored, list | tuple) and isinstance(own, list | tuple):
+        return type(stored)(map(_placed_like, stored, [*own, *[None] * len(stored)]))
+    return stored
 
 
 class Session:
@@ -53,6 +65,8 @@ class Session:
         self.model = new_model(task, run.assets()).to(group.device).train()
         own = task.update(self.model, group)
         self.step: Update[Any] = own or GradientStep(task, self.model, group)
+        self.compiled = Compiled(task, self.model)
+        self._unchecked = task.config.train.compile
         self.progress = Progress()
         restored = self._restore(prepared)
         self.saver = self.journal = None
@@ -75,28 +89,58 @@ class Session:
             self.task.load_pretrained(self.model, prepared)
             if self.task.config.train.init_from:
                 self.note(load_first_weights(self.task, self.model, self.run.assets()))
+            # Each node loads from its own cache, and a task's own update has no DDP.
+            self.group.broadcast(self.model.state_dict().values())
             return None
-        weights, state, self.progress = saver.read(Checkpoint.at(self.run.folder, step))
+        device = self.group.device
+        weights, state, self.progress = saver.read(Checkpoint.at(self.run.folder, step), device)
         if theirs := adopted(self.run.folder, step):
             if damage := theirs.damage():
                 raise RaytrainError(f"{damage} It was taken over from another trial.")
-            weights, state, _ = saver.read(theirs)
+            weights, state, _ = saver.read(theirs, device)
+        if step and self.compiled.methods:
+            self._compile_as_at_first(weights)
         self.model.load_state_dict(weights)
         self.step.load_state_dict(state["step"])
-        self.task.load_state_dict(state["task"])
+        own = self.task.state_dict() if device.type == "cuda" else {}
+        self.task.load_state_dict(_placed_like(state["task"], own))
         self.note(f"Going on from the checkpoint of step {step:,}.")
         return step
 
+    def _compile_as_at_first(self, weights: Weights) -> None:
+        """Make step 1 again, to be undone. The compiler picks kernels by the first sizes it sees.
+
+        With other kernels, a resumed run would add in another order than an unbroken one.
+        """
+        self.model.load_state_dict(weights)
+        self.apply(1, self.step.load(self.data["train"], self.plan, 1), 0.0, [0.0])
+
+    def apply(self, step: int, work: Any, rate: float, message: Sequence[float]) -> Outcome:
+        with self.compiled.active():
+            outcome = self.step.apply(step, work, rate, message)
+        if outcome.warning and step > self.progress.step:
+            self.note(outcome.warning, "warning")
+        if self._unchecked and not self.compiled.called:
+            names = " or ".join(self.task.compiled_methods)
+            self.note(
+                f"train.compile has no effect: a step does not call the model's {names}. The "
+                "task's `compiled_methods` names what is compiled.",
+                "warning",
+            )
+        self._unchecked = False
+        return outcome
+
     def save(self, *, wait: bool = False) -> None:
         # A finite gradient can still overflow the weights, and those must not push out good ones.
-        finite = [each.isfinite().all() for each in self.model.parameters() if each.requires_grad]
-        if finite and not torch.stack(finite).all():
-            raise DivergedError("model", self.progress.step)
+        flags = [each.isfinite().all() for each in self.model.parameters() if each.requires_grad]
+        finite = torch.stack(flags).all() if flags else True
         if self.saver:
             state = {"step": self.step.state_dict(), "task": self.task.state_dict()}
-            self.saver.save(self.model.state_dict(), state, self.progress)
+            self.saver.save(self.model.state_dict(), state, self.progress, finite)
             if wait:
                 self.saver.wait()
+        elif not finite:
+            raise DivergedError("model", self.progress.step)
 
     def save_overdue(self) -> bool:
         """Whether rank 0's clock asks for a checkpoint. Raises if the last write failed."""

@@ -1,10 +1,12 @@
 """One optimiser step, the same on any number of workers."""
 
 import gc
+import inspect
 import math
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.engine.group import Group
-from raytrain.engine.loading import autocast, to_device
+from raytrain.engine.loading import autocast, to_device, to_host
 from raytrain.engine.norms import RunningStatistics
 from raytrain.engine.optimiser import build_optimiser
 from raytrain.engine.plan import Plan
@@ -58,6 +60,12 @@ def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[T
     return summed
 
 
+def _without_buffer_sync() -> dict[str, Any]:
+    """torch 2.13 renamed the option, and warns of the old name."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
 class GradientStep(Update[Work]):
     def __init__(self, task: AnyTask, model: nn.Module, group: Group) -> None:
         self.task = task
@@ -72,7 +80,8 @@ class GradientStep(Update[Work]):
         )
         self.statistics = RunningStatistics(model, group)
         self.objective: nn.Module = _Objective(task, model)
-        if group.size > 1:
+        self._skipped = False
+        if group.distributed:
             # A 1 x 1 convolution's gradient has other strides than its weight, on axes of size 1.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             # find_unused_parameters also stops DDP from regrouping its buckets after the first
@@ -81,8 +90,8 @@ class GradientStep(Update[Work]):
                 self.objective = DistributedDataParallel(
                     self.objective,
                     find_unused_parameters=True,
-                    forward_sync_buffers=False,
                     gradient_as_bucket_view=True,
+                    **_without_buffer_sync(),
                 )
             self.objective.register_comm_hook(group, _sum_bucket)
 
@@ -108,8 +117,14 @@ class GradientStep(Update[Work]):
         self._accumulate(work.passes, rows)
         norm, penalty = self._finish_gradients(rows[:, 1].sum())
         extras = [norm] if penalty is None else [norm, penalty]
+        figures = to_host([torch.cat([rows.flatten(), torch.stack(extras).double()])])
+        # A GPU decides by itself whether to skip, and so has work while the host reads and goes on.
+        if queued := norm.is_cuda and hasattr(self.optimiser, "found_inf"):
+            sound = norm.isfinite() & rows[:, 0].sum().isfinite()
+            vars(self.optimiser)["found_inf"] = sound.logical_not().float()
+            self._descend(rate, norm)
         with self.group.waiting():  # the step's one wait for the device, and so for NCCL
-            flat = torch.cat([rows.flatten(), torch.stack(extras).double()]).tolist()
+            flat = figures()[0].tolist()
         width = rows.shape[1]
         table = [flat[start : start + width] for start in range(0, rows.numel(), width)]
         outcome = Outcome(
@@ -121,12 +136,24 @@ class GradientStep(Update[Work]):
         )
         if not math.isfinite(outcome.loss_total):
             raise DivergedError("loss", step)
-        if math.isfinite(outcome.levels["grad_norm"]):
-            self._descend(rate, norm)
-        elif not self.scaler.is_enabled() or self.scaler.get_scale() < 2**-16:
+        overflowed = not math.isfinite(outcome.levels["grad_norm"])
+        if overflowed and (not self.scaler.is_enabled() or self.scaler.get_scale() < 2**-16):
             raise DivergedError("gradient", step)
-        self.scaler.update()  # after an overflow in fp16: no update, and a lower scale
-        return outcome
+        if not (overflowed or queued):
+            self._descend(rate, norm)
+        return self._rescale(step, outcome, overflowed) if self.scaler.is_enabled() else outcome
+
+    def _rescale(self, step: int, outcome: Outcome, overflowed: bool) -> Outcome:
+        """After an overflow in fp16, there was no update, and the loss scale falls."""
+        self.scaler.update()
+        warning = None
+        if overflowed and not self._skipped:
+            self._skipped = True
+            warning = (
+                f"Step {step:,} made no update: its gradient overflowed in fp16, so the loss scale "
+                "falls. The curve train/skipped has the share of such steps. bf16 has none."
+            )
+        return replace(outcome, means={"skipped": (float(overflowed), 1.0)}, warning=warning)
 
     def _accumulate(self, passes: list[Pass], rows: Tensor) -> None:
         """Sum the gradients and `rows` over all slices of all ranks."""

@@ -38,6 +38,8 @@ class Outcome:
     """Values at this step, like `grad_norm`. Each is a curve under `train/`."""
     means: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Sums with their counts. Their curves show the mean since the last point, as the loss does."""
+    warning: str | None = None
+    """Shown to the user."""
 
 
 class Update(ABC, Generic[W]):

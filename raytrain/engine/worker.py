@@ -14,10 +14,12 @@ import torch.distributed as dist
 
 from raytrain import memory
 from raytrain.config import TrainConfig
-from raytrain.engine.failures import explain, out_of_memory
+from raytrain.engine import devices
+from raytrain.engine.failures import explain, hardware_fault, lost_contact
 from raytrain.engine.group import Group
 from raytrain.engine.job import PREPARING, STARTUP_S, Job
 from raytrain.engine.loop import Loop
+from raytrain.engine.precision import matmul_precision
 from raytrain.engine.preparing import on_this_node
 from raytrain.engine.session import Session
 from raytrain.engine.update import DivergedError
@@ -39,6 +41,8 @@ class Seat:
     """Whether a machine is about to be taken away. All ranks call it together."""
     node: str | None = None
     """Its machine, where the host's name is not enough."""
+    backend: str | None = None
+    """Absent: NCCL on GPUs and else gloo, and no process group for a single rank."""
 
 
 class _Reporter(threading.Thread):
@@ -85,25 +89,29 @@ def work(job: Job, seat: Seat) -> Pulse:
     try:
         run = Run(job.attempt.run.path)
         task = run.task()
-        group = Group(seat.rank, job.workers, seat.device, pulse)
+        group = Group(seat.rank, job.workers, seat.device, pulse, forced=bool(seat.backend))
+        if seat.device.type == "cuda":
+            torch.cuda.set_device(seat.device)
+            devices.try_out(seat.device)
         data = Path(job.data) if job.data else _own_data(job, task, run, seat, group)
         _set_up(job, task.config.train, seat, group)
-        session = Session(task, run, job.attempt, data, group, reporter.stop, seat.notice)
-        memory.tune_for_training()
-        pulse.phase = "training"
-        reporter.publish()  # at once: a stop kills workers that are only starting, without a save
-        outcome = Loop(session, job.test, job.holds).run()
+        with matmul_precision(seat.device, task.config.train.precision):
+            session = Session(task, run, job.attempt, data, group, reporter.stop, seat.notice)
+            memory.tune_for_training()
+            pulse.phase = "training"
+            reporter.publish()  # at once: a stop kills workers that are starting, without a save
+            outcome = Loop(session, job.test, job.holds).run()
         session.flush()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.share(None)
         pulse.outcome = outcome
-        if job.workers > 1:
+        if group.distributed:
             session.step.release()
             dist.destroy_process_group()
     except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
         pulse.reason = explain(error, seat.rank, pulse.step)
         pulse.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
-        lost = pulse.waiting and _from_transport(error)
+        lost = pulse.waiting and lost_contact(error)
         if session:
             with suppress(RaytrainError, OSError):
                 session.flush()
@@ -112,7 +120,8 @@ def work(job: Job, seat: Seat) -> Pulse:
                     session.saver.wait()  # the checkpoint being written is from before the failure
                 if isinstance(error, DivergedError):
                     session.group.share(None)
-        pulse.outcome = "lost" if lost else "failed"
+        pulse.outcome = "hardware" if hardware_fault(error) else "lost" if lost else "failed"
+        reporter.publish()  # freeing the error's tensors may abort a process whose GPU is broken
     reporter.close()
     return pulse
 
@@ -127,7 +136,7 @@ def _own_data(job: Job, task: AnyTask, run: Run, seat: Seat, group: Group) -> Pa
 
     threading.Thread(target=keep_moving, daemon=True).start()
     try:
-        folder = on_this_node(task, run, job.number, lambda *progress: None)
+        folder = on_this_node(task, run, job.number, lambda *progress: None, _nearby(seat))
     except RaytrainError as error:
         raise type(error)(f"On {group.pulse.node}: {error}") from None
     finally:
@@ -139,30 +148,29 @@ def _own_data(job: Job, task: AnyTask, run: Run, seat: Seat, group: Group) -> Pa
     return folder
 
 
-def _from_transport(error: BaseException) -> bool:
-    # A CUDA fault surfaces at whatever call comes next, a collective included.
-    return not out_of_memory(error) and not isinstance(error, torch.AcceleratorError)
+def _nearby(seat: Seat) -> list[torch.device]:
+    """Return the devices of this node's workers. Ray shows each the GPUs of them all, no others."""
+    if seat.device.type != "cuda":
+        return [seat.device]
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def _set_up(job: Job, train: TrainConfig, seat: Seat, group: Group) -> None:
     torch.set_num_threads(job.threads)
     cuda = seat.device.type == "cuda"
-    if train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # On a CPU it costs little, and without it threads may add in any order.
     torch.set_deterministic_debug_mode("error" if train.deterministic else 0 if cuda else "warn")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if cuda:
-        torch.cuda.set_device(seat.device)
-    if job.workers > 1:
+    if group.distributed:
+        backend = seat.backend or ("nccl" if cuda else "gloo")
         # The driver's watchdog fires first, because it can name the rank that hangs.
         patience = max(train.timeout, STARTUP_S) + 60 if train.timeout else 1e7
         with group.waiting():
             dist.init_process_group(
-                "nccl" if cuda else "gloo",
+                backend,
                 store=seat.store,
                 rank=seat.rank,
                 world_size=job.workers,
                 timeout=timedelta(seconds=patience),
-                device_id=seat.device if cuda else None,
+                device_id=seat.device if backend == "nccl" else None,
             )

@@ -1,8 +1,11 @@
 """Workers on the cluster that this command runs on, as a Ray job."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from raytrain import registry
 from raytrain.config import TrainConfig, locations
@@ -31,6 +34,7 @@ class Cluster(Crew):
         self.least, self.elastic = least, (least, most) if least < most else ()
         self._checked, self._link = checked, Link.open()
         self._paths: dict[str, str] = {}
+        self._compiled_on: str | None = None
         self._look: dict[str, Any] = {}
         self._known: dict[str, Node] = {}
         self._job: Job | None = None
@@ -39,7 +43,7 @@ class Cluster(Crew):
         self._asked_at, self._spare, self._barred = 0.0, 0, list[str]()
 
     def resize(self, workers: int) -> None:
-        self.workers = self.least = workers
+        self.workers = self.least = self.asked = workers
 
     @cached_property
     def capacity(self) -> Capacity:
@@ -56,8 +60,14 @@ class Cluster(Crew):
             if first := task.config.train.init_from:
                 self._paths["train.init_from"] = first
             name = None if registry.is_file(task.config.task) else task.config.task
+        train = task.config.train if task else TrainConfig()
         self._look = {"storage": str(storage()), "paths": [*self._paths.values()], "task": name}
-        return list(problems(self.capacity.nodes, self._paths, str(storage())))
+        self._look["gpus"] = train.device != "cpu"
+        self._compiled_on = self.capacity.device(train) if train.compile else None
+        return self._problems(self.capacity.nodes)
+
+    def _problems(self, nodes: Sequence[Node]) -> list[tuple[str, str]]:
+        return list(problems(nodes, self._paths, str(storage()), self._compiled_on))
 
     def check(self, task: AnyTask) -> None:
         if self._checked:
@@ -70,6 +80,9 @@ class Cluster(Crew):
 
     def place(self, train: TrainConfig) -> Placement:
         return self.capacity.place(train, self.least, self.workers)
+
+    def devices(self, placement: Placement) -> list[torch.device]:
+        return []
 
     def gpus(self) -> int:
         return self.capacity.most("gpus")
@@ -96,7 +109,7 @@ class Cluster(Crew):
     def _admit(self, node: Node) -> bool:
         """Judge a node that has come since the run's checks."""
         nodes = [self.capacity.nodes[0], node] if self._look else []
-        if found := [text for _, text in problems(nodes, self._paths, str(storage()))]:
+        if found := [text for _, text in self._problems(nodes)]:
             self._barred.append(node.id)
             self.warnings.append("\n".join([f"The run will not use {node}.", *found]))
         return not found

@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,35 @@ from raytrain.runs.bucket import folder_at
 ANSWER_S = 90.0
 """A node's time to look at itself, which includes fetching the job's code."""
 SETTLE_S = 2.0
+
+
+def _answers(asked: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    import ray
+
+    deadline, found = time.monotonic() + ANSWER_S, {}
+    for node, answer in asked.items():
+        try:
+            found[node] = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
+        except Exception as error:  # noqa: BLE001 (whatever it is, the user is told)
+            found[node] = {"error": str(error).strip().rpartition("\n")[2]}
+    return found
+
+
+def _try_gpus(advertised: dict[str, int], held: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """`held` has a node once for each of its GPUs that this command has reserved."""
+    import ray
+    from ray._private.state import available_resources_per_node  # a DeveloperAPI
+
+    free = available_resources_per_node()
+    probing: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(probe.gpus)
+    return _answers(
+        {
+            node: probing.options(label_selector={"ray.io/node-id": node}).remote(
+                gpus, free.get(node, {}).get("GPU", 0) + held.count(node) >= gpus
+            )
+            for node, gpus in advertised.items()
+        }
+    )
 
 
 def _look(ids: list[str], request: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -40,23 +70,28 @@ def _look(ids: list[str], request: dict[str, Any]) -> dict[str, dict[str, Any]]:
         )
         for node in ids
     }
-    deadline, found = time.monotonic() + ANSWER_S, {}
-    for node, answer in asked.items():
-        try:
-            found[node] = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
-        except Exception as error:  # noqa: BLE001 (whatever it is, the user is told)
-            found[node] = {"error": str(error).strip().rpartition("\n")[2]}
+    found = _answers(asked)
     answered = folder.names()
     folder.remove()
     return {node: each | {"shares": node in answered} for node, each in found.items()}
 
 
-def _nodes(request: dict[str, Any], only: set[str] | None = None) -> list[dict[str, Any]]:
+def _nodes(
+    request: dict[str, Any], only: set[str] | None = None, held: Sequence[str] = ()
+) -> list[dict[str, Any]]:
     import ray
 
     alive = [each for each in ray.nodes() if each["Alive"]]
     alive = [each for each in alive if only is None or each["NodeID"] in only]
     found = _look([each["NodeID"] for each in alive], request) if request and alive else {}
+    advertised = {
+        each["NodeID"]: gpus
+        for each in alive
+        if (gpus := int(each["Resources"].get("GPU", 0))) and request.get("gpus")
+        if "paths" in found[each["NodeID"]]  # or else it lacks packages, or did not answer
+    }
+    for node, tried in _try_gpus(advertised, held).items():
+        found[node] |= tried
     total, free = ray.cluster_resources().get("CPU", 0), ray.available_resources().get("CPU", 0)
     still = {each["NodeID"] for each in ray.nodes() if each["Alive"]}
     return [
@@ -147,7 +182,7 @@ def main() -> None:
             reply(json.dumps([kind, _nodes(request)]))
         elif kind == "room":
             held = reservation.nodes(request["wanted"])
-            new = _nodes(request["look"], set(held) - set(request["known"]))
+            new = _nodes(request["look"], set(held) - set(request["known"]), held)
             reply(
                 json.dumps([kind, {"wanted": request["wanted"], "workers": len(held), "new": new}])
             )

@@ -3,14 +3,16 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from raytrain.config import TrainConfig
+from raytrain.engine.devices import Gpus, find_gpus
 from raytrain.engine.job import Job
 from raytrain.engine.worker import Seat, work
+from raytrain.errors import UsageError
 from raytrain.launch import resources
 from raytrain.runs.attempt import Pulse
 from raytrain.task import AnyTask
@@ -33,6 +35,40 @@ class Ending:
     """Whether another job took the room before the workers could start."""
 
 
+def fit_to_gpus(workers: int, device: str) -> int:
+    """Return how many of these workers this machine takes: with GPUs, one for each at most."""
+    return (
+        workers if device == "cpu" or workers == 1 else min(workers, find_gpus().usable or workers)
+    )
+
+
+def device_of(local_rank: int, kind: str) -> torch.device:
+    if kind != "cuda":
+        return torch.device("cpu")
+    return torch.device("cuda", local_rank % max(1, find_gpus().usable))
+
+
+def place_here(
+    train: TrainConfig, workers: int, here: int, gpus: Gpus, asked: int
+) -> resources.Placement:
+    """Like `resources.place`, and it says why there are fewer GPUs or workers than expected."""
+    if gpus.problem and not gpus.usable and train.device == "cuda":
+        raise UsageError(f"train.device=cuda, and {gpus.problem}.")
+    # torchrun has started its ranks already, and on one machine they can share its GPUs.
+    shared = resources.under_torchrun() and here == workers and 0 < gpus.usable < here
+    placement = resources.place(train, workers, here, here if shared else gpus.usable)
+    warnings = []
+    if gpus.problem and gpus.usable < asked:
+        fate = "It is left out" if gpus.usable else "This runs on the CPU"
+        warnings.append(f"{gpus.problem}. {fate}.")
+    if shared:
+        warnings.append(
+            f"{here} ranks share {resources.count(gpus.usable, 'GPU')}, over gloo: the training is "
+            f"the same, but --nproc-per-node {gpus.usable} would be faster."
+        )
+    return replace(placement, warnings=(*warnings, *placement.warnings), bf16=gpus.bf16)
+
+
 class Crew(ABC):
     separate = False
     """Whether the workers are processes that can be ended and replaced."""
@@ -42,6 +78,8 @@ class Crew(ABC):
     def __init__(self, workers: int, here: int) -> None:
         self.workers = workers
         self.here = here
+        self.asked = workers
+        """More than `workers` if this machine has too few GPUs. It decides the micro-batches."""
         self.elastic: tuple[int, ...] = ()
         """The least and the most workers, if their number may change."""
         self.extras: dict[str, Any] = {}
@@ -51,13 +89,23 @@ class Crew(ABC):
 
     def resize(self, workers: int) -> None:
         """Change the number of workers, before any has started."""
-        self.workers = self.here = workers
+        self.workers = self.here = self.asked = workers
 
-    def check(self, task: AnyTask) -> None:  # noqa: B027 (this machine needs no such check)
-        """Refuse what would fail on another machine."""
+    def check(self, task: AnyTask) -> None:
+        """Refuse what would fail where the workers run."""
+        train = task.config.train
+        if train.compile and not resources.compiler(device := self.place(train).device):
+            raise UsageError(resources.no_compiler("this machine", device))
 
     def place(self, train: TrainConfig) -> resources.Placement:
-        return resources.place(train, self.workers, self.here, self.gpus())
+        gpus = Gpus() if train.device == "cpu" else self.find_gpus()
+        return place_here(train, self.workers, self.here, gpus, self.asked)
+
+    def devices(self, placement: resources.Placement) -> list[torch.device]:
+        """Return the devices of the workers on this machine."""
+        if placement.device != "cuda":
+            return [torch.device("cpu")]
+        return [torch.device("cuda", index) for index in range(min(self.here, self.gpus()))]
 
     def muster(self, job: Job) -> int | None:
         """Return how many workers can start now, or None while there is no room for them."""
@@ -82,8 +130,11 @@ class Crew(ABC):
         """Pass the time until the next poll."""
         time.sleep(seconds)
 
+    def find_gpus(self) -> Gpus:
+        return find_gpus()
+
     def gpus(self) -> int:
-        return torch.cuda.device_count()
+        return self.find_gpus().usable
 
     def cores(self) -> int:
         return resources.cores()

@@ -3,15 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from raytrain.engine.failures import MEMORY_REMEDY
+from raytrain.engine.failures import MEMORY_REMEDY, NETWORK_REMEDY
 from raytrain.engine.job import STARTUP_S
 from raytrain.launch.crew import Ending
 from raytrain.runs.attempt import Pulse, Status
-
-NETWORK = (
-    "Look at the firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. `raytrain doctor` tries the "
-    "connection."
-)
 
 
 @dataclass(frozen=True)
@@ -21,6 +16,8 @@ class Verdict:
     exit_status: int = 0
     retry: bool = False
     """Whether new workers might do better."""
+    hardware: bool = False
+    """Whether a GPU failed."""
 
 
 def _ranks(ranks: Sequence[int]) -> str:
@@ -36,6 +33,9 @@ def judge(pulses: Mapping[int, Pulse], ending: Ending | None, workers: int) -> V
             return Verdict(pulse.outcome)
         if pulse.outcome == "failed":
             return Verdict("failed", pulse.reason, pulse.exit_status)
+        if pulse.outcome == "hardware":
+            told = f"On {pulse.node}: {pulse.reason}"
+            return Verdict("failed", told, 1, retry=True, hardware=True)
     if ending is None:
         return None
     step = max((pulse.step for pulse in pulses.values()), default=0)
@@ -46,7 +46,8 @@ def judge(pulses: Mapping[int, Pulse], ending: Ending | None, workers: int) -> V
     if lost and unmet and ending.complete and not ending.deaths:
         rank, pulse = min(lost.items())
         last = (pulse.reason or "").rpartition("\n")[2]
-        return Verdict("failed", f"Rank {rank} could not reach the others: {last}\n{NETWORK}", 1)
+        told = f"Rank {rank} could not reach the others: {last}\n{NETWORK_REMEDY}"
+        return Verdict("failed", told, 1)
     dead = sorted(ending.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
     if any("OutOfMemoryError" in text for text in ending.deaths.values()):
         return Verdict("failed", f"{_ranks(dead)} ran out of memory. {MEMORY_REMEDY}", 1)

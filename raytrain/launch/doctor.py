@@ -13,7 +13,7 @@ from raytrain.engine.preparing import prepare
 from raytrain.errors import RaytrainError
 from raytrain.launch import frames, probe
 from raytrain.launch.cluster import Cluster
-from raytrain.launch.crew import Crew
+from raytrain.launch.crew import Crew, fit_to_gpus
 from raytrain.launch.diagnosis import judge
 from raytrain.launch.local_ray import LocalRay
 from raytrain.launch.resources import Placement, count
@@ -39,12 +39,17 @@ def _versions(found: dict[str, str | None]) -> str:
 
 def _this_machine(crew: Crew, task: AnyTask | None) -> Iterator[Check]:
     yield Check("machine", True, f"{count(crew.cores(), 'core')} and {count(crew.gpus(), 'GPU')}")
+    gpus = crew.find_gpus()
+    if (gpus.usable or gpus.problem) and not (task and task.config.train.device == "cpu"):
+        told = f"{gpus.name}, {'with' if gpus.bf16 else 'without'} bf16"
+        yield Check("GPUs", not gpus.problem, gpus.problem or told)
     unmet = probe.unmet()
     told = f"raytrain needs {', '.join(unmet)}" if unmet else _versions(probe.versions())
     yield Check("versions", not unmet, told)
     home.ensure_writable()
     yield Check("storage", True, f"{root.storage()} can be written")
     if task:
+        crew.check(task)
         sizes = prepare(task, lambda *progress: None).examples
         yield Check("data", True, ", ".join(f"{n:,} {split}" for split, n in sizes.items()))
 
@@ -57,7 +62,9 @@ def _nodes(crew: Cluster, task: AnyTask | None) -> Iterator[Check]:
     if "nodes" in failed:
         return
     every = "on every node"
+    names = sorted({node.found["gpu_name"] for node in nodes if "gpu_name" in node.found})
     passed = {
+        "GPUs": names and f"{', '.join(names)}: every node can use those that it advertises",
         "versions": f"{_versions(nodes[0].found['versions'])} {every}",
         "storage": f"{root.storage()} can be written {every}",
         "data": task and task.config.data.path and f"{task.config.data.path} can be read {every}",
@@ -109,7 +116,8 @@ def examine(task: AnyTask | None, workers: int | None) -> Iterator[Check]:
                 healthy &= check.ok
                 yield check
             yield _tracking()
-            crew.resize(workers or _usual(crew, train))
+            wanted = workers or _usual(crew, train)
+            crew.resize(wanted if crew.on_cluster else fit_to_gpus(wanted, train.device))
             where = crew.place(train)
         except RaytrainError as error:
             yield Check("run", False, str(error))

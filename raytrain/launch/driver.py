@@ -4,13 +4,12 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-import torch
-
-from raytrain import registry
+from raytrain import optional, registry
 from raytrain.config import resumable
+from raytrain.engine.devices import find_gpus
 from raytrain.engine.initial import load_first_weights, locate_weights, new_model
 from raytrain.engine.optimiser import parameter_groups
 from raytrain.engine.plan import Plan
@@ -18,10 +17,17 @@ from raytrain.engine.preparing import prepare
 from raytrain.errors import UsageError, quote, suggest
 from raytrain.launch import frames, torchrun
 from raytrain.launch.cluster import Cluster
-from raytrain.launch.crew import Crew, InProcess
+from raytrain.launch.crew import Crew, InProcess, fit_to_gpus
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LocalRay
-from raytrain.launch.resources import Placement, cores, count, idle_workers, under_torchrun
+from raytrain.launch.resources import (
+    Placement,
+    cores,
+    count,
+    idle_workers,
+    on_fewer_gpus,
+    under_torchrun,
+)
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import ORDINARY, Supervisor, Terms, View
 from raytrain.registry import amend
@@ -67,6 +73,8 @@ class Blueprint:
     plan: Plan
     placement: Placement
     elastic: Sequence[int] = ()
+    notes: Sequence[str] = ()
+    """What was chosen for this machine."""
 
     def examples(self) -> dict[str, int]:
         sizes = {**self.prepared.examples, "skipped": self.prepared.skipped}
@@ -89,6 +97,7 @@ class Blueprint:
             f"({self.plan.per_epoch:,} an epoch), on "
             f"{count(placement.workers, 'worker')}{limits} with {devices}"
             f"{' each' if placement.workers > 1 else ''}.",
+            *self.notes,
         ]
 
     def warnings(self) -> list[str]:
@@ -105,16 +114,20 @@ Workers: TypeAlias = int | Sequence[int]
 """A number of workers, or the least and the most."""
 
 
-def choose_crew(workers: Workers | None, default: Workers = 1) -> Crew:
+def choose_crew(workers: Workers | None, default: Workers = 1, device: str = "auto") -> Crew:
     if under_torchrun():
         return torchrun.Torchrun()
     wanted = workers or default
     least, most = (wanted, wanted) if isinstance(wanted, int) else wanted
     if frames.inside():
         return Cluster(least, most)
-    fitting = max(least, min(most, torch.cuda.device_count() or cores()))
+    gpus = find_gpus().usable if device != "cpu" and least < most else 0
+    asked = max(least, min(most, gpus or cores()))
+    if (fitting := fit_to_gpus(asked, device)) > 1:
+        without = f"torchrun needs none: torchrun --nproc-per-node {fitting} -m raytrain …"
+        optional.require("ray", f"Starting {fitting} workers", without)
     crew = InProcess() if fitting == 1 else LocalRay(fitting)
-    crew.elastic = (least, most) if least < most else ()
+    crew.asked, crew.elastic = asked, (least, most) if least < most else ()
     return crew
 
 
@@ -124,7 +137,7 @@ def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     crew.check(task)
     placement = crew.place(train)
     home.ensure_writable()
-    prepared = prepare(task, view.progress)
+    prepared = prepare(task, view.progress, crew.devices(placement))
     if not prepared.examples["train"]:
         raise UsageError("The training split has no examples.")
     task = amend(task, prepared.settings)
@@ -148,10 +161,35 @@ def draw_up(task: AnyTask, crew: Crew, view: View) -> Blueprint:
     filled = {
         "train.monitor": monitor,
         "train.mode": train.mode or metrics[monitor],
-        "train.micro_batches": train.micro_batches or max([crew.workers, *crew.elastic]),
+        "train.micro_batches": train.micro_batches or max([crew.asked, *crew.elastic]),
     }
     task = amend(task, filled)
-    return Blueprint(task, prepared, _plan(task, prepared), placement, crew.elastic)
+    notes = []
+    if crew.workers < crew.asked:
+        notes.append(
+            f"{on_fewer_gpus(crew.asked, crew.workers)}. A batch keeps its "
+            f"{task.config.train.micro_batches} micro-batches, so the training is the same."
+        )
+    if placement.bf16 is False and train.precision in ("bf16", "tf32"):
+        warning = f"These GPUs have no fast {train.precision}. train.precision=fp16 suits them."
+        placement = replace(placement, warnings=(*placement.warnings, warning))
+    return Blueprint(task, prepared, _plan(task, prepared), placement, crew.elastic, notes)
+
+
+def _with_default_precision(blueprint: Blueprint) -> Blueprint:
+    """For a new run whose precision nobody chose. Once recorded, it holds on any hardware."""
+    task, placement = blueprint.task, blueprint.placement
+    if placement.device != "cuda" or placement.bf16 is False:
+        return blueprint
+    if not placement.bf16:
+        told = "No GPU is up yet, so this runs in fp32. On Ampere and later, train.precision=bf16"
+        told += " is faster."
+    elif task.mixed_precision:
+        task = amend(task, {"train.precision": "bf16"})
+        told = "Precision: bf16, the default on this GPU. train.precision sets another."
+    else:
+        told = "This runs in fp32. train.precision=tf32 or bf16 is usually faster on this GPU."
+    return replace(blueprint, task=task, notes=[*blueprint.notes, told])
 
 
 def _plan(task: AnyTask, prepared: Prepared) -> Plan:
@@ -168,10 +206,13 @@ def _plan(task: AnyTask, prepared: Prepared) -> Plan:
 
 def check_new(task: AnyTask, labels: Labels, crew: Crew, view: View) -> Blueprint:
     labels.check()
+    precision_given = "precision" in task.config.train.model_fields_set
     home.new_path(labels.name, registry.short_name(task.config.task))
     if reference := task.config.train.init_from:
         task = amend(task, {"train.init_from": str(locate_weights(reference))})
     blueprint = draw_up(task, crew, view)
+    if not precision_given and task.config.train.precision == "fp32":
+        blueprint = _with_default_precision(blueprint)
     task, optim, plan = blueprint.task, blueprint.task.config.optim, blueprint.plan
     if reference or optim.group_lr:
         model = new_model(task, blueprint.prepared.assets)

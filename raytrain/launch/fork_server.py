@@ -32,7 +32,7 @@ def start(scratch: Path, modules: list[str]) -> str:
     return shlex.join([sys.executable, "-I", "-S", fork_client.__file__, address])
 
 
-def _preload(modules: list[str]) -> None:
+def preload(modules: list[str]) -> None:
     """Nothing here may start CUDA or a pool of threads, which no fork could use."""
     memory.tune_for_imports()
     for module in modules:
@@ -77,7 +77,7 @@ def _stand_in(connection: socket.socket) -> None:
 
 def main() -> None:
     with socket.socket(fileno=os.dup(0)) as listener:
-        _preload(sys.argv[1:])
+        preload(sys.argv[1:])
         connection = _serve(listener)
     with connection:
         _stand_in(connection)

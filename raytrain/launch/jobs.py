@@ -18,6 +18,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+from raytrain import optional
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.launch import frames, probe
 from raytrain.launch.loopback import SETTINGS
@@ -131,6 +132,7 @@ class Jobs:
             raise self._absent("what answers is not Ray's dashboard") from None
 
     def check_version(self) -> None:
+        optional.require("ray", "A command with --address")
         own = probe.version("ray") or ""
         if own.split(".")[:2] != self.ray_version.split(".")[:2]:
             raise UsageError(
@@ -173,6 +175,7 @@ class Jobs:
         # Either would take the place of the address that is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
+        optional.require("ray", "A command with --address")
         import logging
 
         from ray.job_submission import JobSubmissionClient

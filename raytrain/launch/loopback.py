@@ -23,6 +23,8 @@ SETTINGS = {
     # Ray would start an idle worker for each core, which a job with a runtime_env never uses.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # From a network disk, a process may take minutes to import what it needs.
+    "RAY_worker_register_timeout_seconds": "600",
     "PYTHONUNBUFFERED": "1",
 }
 

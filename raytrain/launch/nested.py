@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from raytrain.engine.devices import Gpus
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew, Ending
 from raytrain.launch.local_ray import ending_from, order_for
@@ -23,8 +24,8 @@ class Nested(Crew):
         self._pool = ThreadPoolExecutor(1)
         self._going: tuple[Job, Future[dict[str, Any]]] | None = None
 
-    def gpus(self) -> int:
-        return self._gpus  # the actor itself is given none
+    def find_gpus(self) -> Gpus:
+        return Gpus(self._gpus)  # the actor itself is given none
 
     def start(self, job: Job) -> None:
         if job.attempt.run.on_disk:

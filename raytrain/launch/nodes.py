@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from raytrain import optional
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.launch.jobs import ENTRY, token_file
 from raytrain.launch.loopback import (
@@ -200,6 +201,7 @@ def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]
 
 def _start(head: str, address: str | None, host: str, options: list[str], attached: bool) -> Kept:
     """An `attached` node ends with this process, however that ends."""
+    optional.require("ray", "A cluster's node")
     scratch = scratch_folder()
     options += [f"--node-ip-address={host}", f"--temp-dir={scratch}", "--block"]
     options += ["--log-color=false"]

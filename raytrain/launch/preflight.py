@@ -12,10 +12,14 @@ import yaml
 
 from raytrain.config import TrainConfig
 from raytrain.errors import UsageError, listing, quote
-from raytrain.launch.resources import Placement, count
+from raytrain.launch.resources import Placement, count, no_compiler
 
 AUTOSCALE = "RAYTRAIN_AUTOSCALE_TO"
 GPU_THREADS = 8
+GPU_REMEDY = (
+    "Look at its driver, its build of torch and its container's access to the GPUs, or set "
+    "train.device=cpu."
+)
 
 
 @dataclass(frozen=True)
@@ -93,8 +97,11 @@ class Capacity:
         grown = f", and can grow to {most}" if most != now else ""
         return f"{now} on {count(len(self.nodes), 'node')}{grown}"
 
+    def device(self, train: TrainConfig) -> str:
+        return train.device if train.device != "auto" else "cuda" if self.most("gpus") else "cpu"
+
     def place(self, train: TrainConfig, least: int, most: int) -> Placement:
-        cuda = train.device == "cuda" or (train.device == "auto" and self.most("gpus") > 0)
+        cuda = self.device(train) == "cuda"
         usual = min(GPU_THREADS, self.cpus_beside_gpu()) if cuda else self.threads_each(most)
         device, threads = "cuda" if cuda else "cpu", train.threads or max(1, usual)
         now, ever = self.room(device, threads)
@@ -108,7 +115,9 @@ class Capacity:
                 f"The cluster has no room for {count(least, 'worker')} with {each} each: it has "
                 f"{self.describe()}. {', or '.join(['Add nodes', *remedies])}.{told}"
             )
-        return Placement(max(least, min(most, now)), threads, device)
+        known = [node.found["bf16"] for node in self.nodes if cuda and "bf16" in node.found]
+        bf16 = all(known) if known else None
+        return Placement(max(least, min(most, now)), threads, device, bf16=bf16)
 
 
 def _disagreements(what: str, seen: Mapping[str, object]) -> str:
@@ -116,9 +125,12 @@ def _disagreements(what: str, seen: Mapping[str, object]) -> str:
 
 
 def problems(
-    nodes: Sequence[Node], paths: Mapping[str, str], storage: str
+    nodes: Sequence[Node], paths: Mapping[str, str], storage: str, compiled_on: str | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Yield what stands in a run's way, each after its kind. `paths` are the settings' files."""
+    """Yield what stands in a run's way, each after its kind.
+
+    `paths` are the settings' files, and `compiled_on` is the device of a run with train.compile.
+    """
     for node in nodes:
         if "error" in node.found:
             yield "nodes", f"{node} could not be checked: {node.found['error']}"
@@ -126,6 +138,12 @@ def problems(
             yield "nodes", f"{node} lacks what raytrain needs:{listing(node.found['unmet'])}"
         elif node.found["trouble"]:
             yield "storage", f"{node} {node.found['trouble']}"
+        if problem := node.found.get("gpu_problem"):
+            told = f"{node} advertises {count(node.gpus, 'GPU')}, and {problem}."
+            yield "GPUs", f"{told} {GPU_REMEDY}"
+        trains = node.gpus if compiled_on == "cuda" else node.cpus
+        if compiled_on and trains and compiled_on not in node.found.get("compilers", [compiled_on]):
+            yield "compiler", no_compiler(str(node), compiled_on)
     found = {f"{node}, node {node.id[:6]}": node.found for node in nodes if "paths" in node.found}
     for package in ("Python", "Ray", "torch"):
         if len({each["versions"][package] for each in found.values()}) > 1:

@@ -52,5 +52,10 @@ def starting(threads: int) -> Iterator[None]:
     try:
         yield
     finally:
-        if unused := _ready.pop(TRAINING, None):
-            unused.close()
+        cancel()
+
+
+def cancel() -> None:
+    """End a Ray that was started ahead and has not been used."""
+    if unused := _ready.pop(TRAINING, None):
+        unused.close()

@@ -76,6 +76,26 @@ def _answer(folder: str, node: str) -> str | None:
     return None
 
 
+def gpus(advertised: int, idle: bool) -> dict[str, Any]:
+    """Have torch find a node's GPUs and, unless other jobs have them, compute on each.
+
+    Its process must end afterwards, to give their memory back.
+    """
+    import torch
+
+    from raytrain.engine.devices import fault_of, find_gpus
+
+    found = find_gpus()
+    problem = None
+    if found.usable < advertised:
+        problem = found.problem or f"torch {torch.__version__} finds {found.usable}"
+    for index in range(advertised if idle and not problem else 0):
+        if fault := fault_of(torch.device("cuda", index)):
+            problem = f"GPU {index} fails: {fault}"
+            break
+    return {"gpu_problem": problem, "gpu_name": found.name, "bf16": found.bf16}
+
+
 def look(node: str, folder: str, paths: list[str], task: str | None) -> dict[str, Any]:
     if home := os.environ.get("RAYTRAIN_USER_HOME"):
         os.environ["HOME"] = home
@@ -84,6 +104,9 @@ def look(node: str, folder: str, paths: list[str], task: str | None) -> dict[str
         found["unmet"].append(f"the package that offers task={task}")
     if found["unmet"]:
         return found
+    from raytrain.launch.resources import compiler
+
+    found["compilers"] = [device for device in ("cpu", "cuda") if compiler(device)]
     sights = {path: _sight(path) for path in paths}
     for path in paths:  # a task may take the common start of several files' names
         if sights[path] == "nothing" and "://" not in path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,8 @@ class Placement:
     threads: int
     device: str
     warnings: tuple[str, ...] = ()
+    bf16: bool | None = None
+    """Whether every worker's GPU has bf16 and TF32. None on CPUs, and where it is not known."""
 
 
 def under_torchrun() -> bool:
@@ -44,6 +47,22 @@ def cores() -> int:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def on_fewer_gpus(asked: int, gpus: int) -> str:
+    return f"--workers asks for {asked}, and this machine has {count(gpus, 'GPU')}"
+
+
+def compiler(device: str) -> str | None:
+    """Return the compiler that `torch.compile` would call: C for Triton, and C++ on a CPU."""
+    variable, usual = ("CC", ["gcc", "clang"]) if device == "cuda" else ("CXX", ["g++"])
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def no_compiler(machine: str, device: str) -> str:
+    kind, program = ("C", "gcc") if device == "cuda" else ("C++", "g++")
+    return f"train.compile needs a {kind} compiler, and {machine} has none. Install {program}."
 
 
 def place(train: TrainConfig, workers: int, here: int, gpus: int) -> Placement:

@@ -32,7 +32,8 @@ def _plan(run: Run, task: AnyTask) -> Plan:
     return Plan(task.config, identity.examples["train"], per_epoch=identity.steps_per_epoch)
 
 
-def _changed_task(run: Run, before: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
+def changed_task(run: Run, changes: Mapping[str, Any]) -> AnyTask:
+    before = run.task()
     if "train.epochs" in changes:  # a recorded train.steps would win over it
         changes = {"train.steps": None, **changes}
     named = str(changes.get("task", run.identity.task))
@@ -68,6 +69,10 @@ def _other_code(run: Run, task: AnyTask) -> list[str]:
 
 def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -> Blueprint:
     """Keep the horizon and the threads, and warn of what can still differ."""
+    # A run that recorded no hub revision, say, must not be given today's.
+    past, free = values(before.config), resumable(before.settings)
+    unknown = [k for k in blueprint.prepared.settings if k not in free and past.get(k, "") is None]
+    blueprint = replace(blueprint, task=registry.amend(blueprint.task, dict.fromkeys(unknown)))
     config, plan, placement = blueprint.task.config, blueprint.plan, blueprint.placement
     old = _plan(run, before)
     warnings = list(placement.warnings)
@@ -128,7 +133,7 @@ def await_end(run: Run, view: View) -> Attempt:
 def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started: float) -> Verdict:
     last = await_end(run, view)
     before = run.task()
-    task = _changed_task(run, before, changes)
+    task = changed_task(run, changes)
     plan = _plan(run, task)
     taken = max((record["step"] for record in Tail(run.folder, METRICS).read()), default=0)
     checkpoint, damage = resume_point(run)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from raytrain import optional
 from raytrain.config import Config
 from raytrain.engine.job import Job
 from raytrain.launch.crew import Crew
@@ -22,6 +23,7 @@ from raytrain.tracking.writer import Writer
 POLL_S = 0.1
 QUEUED_AFTER_S = 5.0
 GROWTH = "room for more workers"
+KILLED = "The system may be killing workers for lack of memory. "
 
 
 class View(Protocol):
@@ -72,6 +74,11 @@ class Supervisor:
         self._started = self.state.started
         if not self.terms.own_writer:
             return self._see_through(None)
+        if not optional.installed("mlflow"):
+            self._note(
+                "MLflow is not installed, so the run is recorded only in its folder. Where it is, "
+                f"`raytrain sync {self.run.name}` sends it."
+            )
         writer = Writer(self.run, self.store, tensorboard=self.config.tracking.tensorboard)
         try:
             verdict = self._see_through(writer)
@@ -120,10 +127,10 @@ class Supervisor:
             step = standing and standing.step
             deaths, reached = deaths + 1 if step == reached else 1, step
             if deaths > self.config.train.restarts:
+                cause = "" if verdict.hardware else KILLED
                 advice = (
                     f"That is {deaths} in a row without a new checkpoint, and train.restarts is "
-                    f"{deaths - 1}. The system may be killing workers for lack of memory. "
-                    f"Their output is in {self.run.folder.path / LOG}."
+                    f"{deaths - 1}. {cause}Their output is in {self.run.folder.path / LOG}."
                 )
                 return replace(verdict, reason=f"{verdict.reason} {advice}")
             self._note(f"{verdict.reason} Restarting the workers.", "warning")

@@ -21,15 +21,18 @@ import torch
 import torch.distributed as dist
 
 from raytrain import memory
+from raytrain.engine.devices import Gpus, find_gpus
 from raytrain.engine.evaluate import Portion, predict_portion
+from raytrain.engine.failures import lost_contact
 from raytrain.engine.group import Group
 from raytrain.engine.inference import Trained
 from raytrain.engine.job import PREPARING
 from raytrain.engine.saved import Saved
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch import torchrun
+from raytrain.launch.crew import device_of, fit_to_gpus, place_here
 from raytrain.launch.loopback import keep_on_loopback
-from raytrain.launch.resources import Placement, place, under_torchrun
+from raytrain.launch.resources import Placement, on_fewer_gpus, under_torchrun
 from raytrain.processes import Helper, attach
 from raytrain.runs.attempt import Pulse
 
@@ -42,9 +45,13 @@ def _join(store: dist.Store, rank: int, size: int, patience: timedelta) -> Group
     return Group(rank, size, torch.device("cpu"), Pulse(rank, os.getpid()))
 
 
+def _is_bystander(group: Group, error: BaseException) -> bool:
+    return group.pulse.waiting and lost_contact(error)
+
+
 def _settle(group: Group, placement: Placement, local_rank: int) -> Group:
     torch.set_num_threads(placement.threads)
-    device = torch.device(f"cuda:{local_rank}" if placement.device == "cuda" else "cpu")
+    device = device_of(local_rank, placement.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     memory.tune_for_training()
@@ -82,8 +89,8 @@ class Team:
         """Work for rank 0, in silence. Returns the exit status."""
         try:
             _follow(self._group, int(os.environ["LOCAL_RANK"]))
-        except RuntimeError:
-            if not self._group.pulse.waiting:  # or else another rank has left, with its own message
+        except RuntimeError as error:
+            if not _is_bystander(self._group, error):  # the rank that left has its own message
                 raise
         return 0
 
@@ -94,9 +101,14 @@ class Team:
 
     def begin(self, saved: Saved, portion: Portion | None = None) -> Group:
         """Give the others the model, and a portion to evaluate. Without one, they await inputs."""
-        train, here = saved.task.config.train, self._torchrun.here if self._torchrun else self.size
-        placement = place(train, self.size, here, torch.cuda.device_count())
+        train, asked = saved.task.config.train, self.size
+        self.size = asked if self._torchrun else fit_to_gpus(asked, train.device)
+        here = self._torchrun.here if self._torchrun else self.size
+        gpus = Gpus() if train.device == "cpu" else find_gpus()
+        placement = place_here(train, self.size, here, gpus, asked)
         self.warnings = tuple(each.replace("training", "result") for each in placement.warnings)
+        if self.size < asked:
+            self.warnings += (f"{on_fewer_gpus(asked, self.size)}. The result is the same.",)
         if self.size > 1:
             if not self._torchrun:
                 self._recruit(timedelta(seconds=train.timeout) or PREPARING)
@@ -112,10 +124,8 @@ class Team:
             log = scratch / f"{rank}.log"
             self._helpers.append(Helper(__name__, arguments, os.environ, log, Path.cwd()))
         for rank, helper in enumerate(self._helpers, 1):
-            while helper.reply() != READY:
-                if not helper.alive:
-                    raise self._death(rank)
-                time.sleep(0.02)
+            if helper.await_reply() != READY:
+                raise self._death(rank)
         self._group = _join(
             dist.FileStore(str(scratch / "store"), self.size), 0, self.size, patience
         )
@@ -146,7 +156,7 @@ class Team:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            if isinstance(error, RuntimeError) and self._group.pulse.waiting:
+            if error and _is_bystander(self._group, error):
                 raise self._fault(error) from None
             if error is None:
                 self._group.share(None)
@@ -168,7 +178,7 @@ def main() -> None:
     try:
         _follow(group, rank)
     except Exception as error:  # noqa: BLE001 (the process boundary: rank 0 reports it)
-        if not group.pulse.waiting:
+        if not _is_bystander(group, error):
             told = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
             reason = str(error) if isinstance(error, RaytrainError) else told
             reply(json.dumps({"reason": reason, "usage": isinstance(error, UsageError)}))

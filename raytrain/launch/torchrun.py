@@ -5,12 +5,11 @@ import os
 import signal
 from dataclasses import asdict
 
-import torch
 import torch.distributed as dist
 
 from raytrain.engine.job import PREPARING, Job
 from raytrain.engine.worker import Seat
-from raytrain.launch.crew import InProcess
+from raytrain.launch.crew import InProcess, device_of
 from raytrain.launch.loopback import keep_on_loopback
 from raytrain.launch.signals import Signals
 
@@ -25,8 +24,10 @@ class Torchrun(InProcess):
             keep_on_loopback(os.environ)
 
     def seat(self, job: Job) -> Seat:
-        gpu = f"cuda:{os.environ['LOCAL_RANK']}"
-        return Seat(self.rank, torch.device(gpu if job.device == "cuda" else "cpu"), self.store)
+        """NCCL refuses two ranks on one GPU, so ranks that share GPUs talk over gloo."""
+        device = device_of(int(os.environ["LOCAL_RANK"]), job.device)
+        apart = job.device == "cuda" and self.here <= self.gpus()
+        return Seat(self.rank, device, self.store, backend="nccl" if apart else "gloo")
 
     def start(self, job: Job) -> None:
         self.store.set("job", json.dumps(asdict(job)))

@@ -34,6 +34,8 @@ class TrialRun(Signals):
         self.name, self.owner = order.trial.name, search.run.attempts()[-1]
         self.run: Run | None = None
         self.reached = self.cleared = 0
+        self.hardware_failed = False
+        """Whether the trial is to go on in a new process, since this one's GPU has failed."""
 
     @property
     def reason(self) -> str | None:
@@ -81,7 +83,9 @@ class TrialRun(Signals):
         finally:
             self._let_go()
         why = self.run and self.run.attempts()[-1].stop_reason()
-        if verdict.status == "failed":
+        if verdict.hardware and not crew.separate:
+            self.hardware_failed = True
+        elif verdict.status == "failed":
             self.search.end(self.name, Ending("failed", verdict.reason or ""))
         elif verdict.status == "stopped" and why == BY_COMMAND:
             self.search.end(self.name, Ending("stopped", verdict.reason or ""))
@@ -114,7 +118,9 @@ class TrialRun(Signals):
 
     def _create(self, crew: Crew) -> tuple[driver.Blueprint, Run, Attempt, State]:
         search, parent, started = self.search, self.search.run.identity, time.time()
-        task = registry.configure(search.settings(self.order.trial), search.run.code())
+        # The search's own, so that a default which follows the GPU is the same for all trials.
+        precision = {"train.precision": search.run.settings()["train.precision"]}
+        task = registry.configure(precision | search.settings(self.order.trial), search.run.code())
         labels = driver.Labels(None, parent.experiment, {**parent.tags, "search": search.run.name})
         blueprint = driver.check_new(task, labels, crew, self)
         identity = driver.identify(blueprint, labels, parent.provenance)

@@ -80,8 +80,24 @@ class TrialActor(Trainable):
                     thread.join(5)
                     if thread.is_alive():  # it hangs, so the next trial needs a new actor
                         os._exit(1)
-            gc.collect()
+            if self._gpu_is_lost():  # Tune then starts a new actor, which finds the trial's end
+                os._exit(1)
             self.results.put({"done": True, "over": True})
+
+    def _gpu_is_lost(self) -> bool:
+        """Free the trial's memory, and say whether a CUDA fault would fail the next trial too."""
+        import torch
+
+        from raytrain.engine.devices import fault_of
+
+        own = self.config["device"] == "cuda" and self.config["workers"] == 1
+        failed = self.trial_run and self.trial_run.hardware_failed
+        if own and (failed or fault_of(torch.device("cuda"))):
+            return True
+        gc.collect()
+        if own:
+            torch.cuda.empty_cache()  # other trials may share the GPU
+        return False
 
     def _train(self, search: Search, order: Order) -> None:
         from raytrain.launch.cluster import Cluster
@@ -95,11 +111,12 @@ class TrialActor(Trainable):
 
         memory.tune_for_training()  # before the first model exists, or that could never be freed
         self.trial_run = TrialRun(search, order, on_hold)
-        workers, scratch = search.spec.workers, Path(self.config["scratch"])
+        workers, scratch = self.config["workers"], Path(self.config["scratch"])
         crew: Crew = InProcess()
         if workers > 1 and "cluster" in self.config:
             crew = Cluster(workers, workers, checked=True)
         elif workers > 1:
             crew = Nested(workers, self.config["gpus"], scratch)
+        crew.asked = search.spec.workers
         with closing(crew):
             self.trial_run.carry_out(crew)

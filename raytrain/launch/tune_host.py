@@ -25,7 +25,10 @@ SETTINGS = {
     "TUNE_WARN_THRESHOLD_S": "60",
 }
 JOB_VARIABLES = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
-DIED = "Its process died again and again. The system may be killing it for lack of memory."
+DIED = (
+    "Its process died again and again. The system may be killing it for lack of memory, or its "
+    "GPU may be failing."
+)
 
 
 class Dispatcher:
@@ -106,7 +109,9 @@ def _resources(order: dict[str, Any]) -> dict[str, float]:
     if job["workers"] > 1:
         return {"memory": 1.0}
     # On one machine the command has fitted `at_once`, so no trial is to wait for a CPU.
-    return ray_host.worker_resources(job["device"], order.get("cpus", 0.001))
+    whole = ray_host.worker_resources(job["device"], order.get("cpus", 0.001))
+    # Ray counts in ten-thousandths, and rounding up would leave the last trial out.
+    return {name: max(1, int(1e4 * n) // order["on_each_gpu"]) / 1e4 for name, n in whole.items()}
 
 
 def _run(order: dict[str, Any], scratch: Path) -> None:
@@ -121,6 +126,7 @@ def _run(order: dict[str, Any], scratch: Path) -> None:
     os.environ.update(SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(at_once))
     shared = {
         **{"search": job["run"], "home": order["home"], "cwd": order["cwd"]},
+        **{"workers": job["workers"], "device": job["device"]},
         **{"scratch": str(scratch), "gpus": int(ray.cluster_resources().get("GPU", 0))},
     }
     if "cluster" in order:  # with which a trial of several workers connects as this process did

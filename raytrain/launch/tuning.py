@@ -1,5 +1,6 @@
 """Starting or resuming a search, and seeing it through from the command."""
 
+import math
 import re
 import time
 from collections import Counter
@@ -8,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from raytrain import registry
+from raytrain import optional, registry
 from raytrain.errors import UsageError, listing
 from raytrain.launch import driver, frames
 from raytrain.launch.cluster import Cluster
-from raytrain.launch.crew import Crew
+from raytrain.launch.crew import Crew, Ending, fit_to_gpus
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.local_ray import LocalRay
 from raytrain.launch.resources import WORKER_BYTES, cores, count
@@ -40,22 +41,40 @@ SCHEDULERS = {
     "pbt": " PBT replaces the weakest after every {}.",
     "none": "",
 }
+MOST_ON_A_GPU = 32
 
 
 class TuneRay(LocalRay):
     host = "raytrain.launch.tune_host"
 
 
-def search_crew(workers: int) -> Crew:
-    return Cluster(workers, workers) if frames.inside() else TuneRay(workers)
+def search_crew(workers: int, device: str = "auto") -> Crew:
+    if frames.inside():
+        return Cluster(workers, workers)
+    optional.require("ray", "A search")
+    crew = TuneRay(fit_to_gpus(workers, device))
+    crew.asked = workers
+    return crew
 
 
 def at_once(spec: Spec, device: str, gpus: int, cluster_cpus: int | None = None) -> int:
-    """Return how many trials run side by side: as many as the machine or cluster has room for."""
+    """Return how many trials run side by side: as many as the machine or cluster has room for.
+
+    A GPU takes one, unless --parallel asks for more.
+    """
     if device == "cuda":
         fitting = gpus // spec.workers
-        if (spec.parallel or 0) > fitting:
-            raise UsageError(f"--parallel {spec.parallel}: {count(gpus, 'GPU')} fit {fitting}.")
+        if (spec.parallel or 0) > fitting and spec.workers > 1:
+            raise UsageError(
+                f"--parallel {spec.parallel}: {count(gpus, 'GPU')} fit {fitting}. Only trials of "
+                "one worker can share a GPU."
+            )
+        if (spec.parallel or 0) > gpus * MOST_ON_A_GPU:
+            raise UsageError(
+                f"--parallel {spec.parallel}: a GPU takes at most {MOST_ON_A_GPU} trials, and "
+                f"there {'is' if gpus == 1 else 'are'} {gpus}."
+            )
+        fitting = max(fitting, spec.parallel or 0)
     else:
         fitting = (cluster_cpus or cores()) // (spec.workers * spec.fixed["train.threads"])
     if cluster_cpus is not None:
@@ -79,6 +98,21 @@ class SearchSupervisor(Supervisor):
     def _attempts(self, writer: Writer | None) -> Verdict:
         search = Search(self.run)
         chronicle = Chronicle(search, self.attempt)
+        # Ray gives up if its start takes over 30 s, as a first start from a network disk can.
+        for left in reversed(range(1 if self.crew.on_cluster else self.config.train.restarts + 1)):
+            ending = self._host(search, chronicle, writer)
+            if not (left and ending and ending.error and not ending.complete) or self._stop_reason:
+                break
+            self._note(f"{ending.error}. Starting it again.", "warning")
+        chronicle.conclude()
+        if ending and ending.error:
+            log = self.run.folder.path / LOG
+            return Verdict("failed", f"{ending.error}. Its output is in {log}.", 1)
+        if self._stop_reason:
+            return self._stopped(", at once and without saving" if self.signals.insisted else "")
+        return _judge(search)
+
+    def _host(self, search: Search, chronicle: Chronicle, writer: Writer | None) -> Ending | None:
         self.crew.start(self._job())
         while (ending := self.crew.poll()) is None and not self.signals.insisted:
             self._attend(writer, None)
@@ -88,13 +122,7 @@ class SearchSupervisor(Supervisor):
             time.sleep(2 * self.run.folder.pace)
         self.crew.close()
         self._pass_on_stop()
-        chronicle.conclude()
-        if ending and ending.error:
-            log = self.run.folder.path / LOG
-            return Verdict("failed", f"{ending.error}. Its output is in {log}.", 1)
-        if self._stop_reason:
-            return self._stopped(", at once and without saving" if self.signals.insisted else "")
-        return _judge(search)
+        return ending
 
 
 def _judge(search: Search) -> Verdict:
@@ -117,8 +145,9 @@ def _judge(search: Search) -> Verdict:
     return Verdict("failed", f"No trial was validated in time. {more}", 1)
 
 
-def _announce(search: Search, blueprint: driver.Blueprint, side_by_side: int) -> list[str]:
-    spec = search.spec
+def _announce(search: Search, blueprint: driver.Blueprint, crew: Crew) -> list[str]:
+    spec, side_by_side, on_each = search.spec, crew.extras["at_once"], crew.extras["on_each_gpu"]
+    shared = f" Up to {on_each} share a GPU, and its memory." if on_each > 1 else ""
     seeds = f", each with {len(spec.seeds)} seeds" if len(spec.seeds) > 1 else ""
     points = count(spec.points, "point") if spec.total else "points"
     limit = f", for at most {spec.seconds:g} s" if spec.seconds else ""
@@ -128,15 +157,23 @@ def _announce(search: Search, blueprint: driver.Blueprint, side_by_side: int) ->
         f"Space: {spec.source}{listing([f'{k}: {each}' for k, each in spec.space.items()], 99)}",
         f"Plan: {points} {METHODS[spec.method]}{seeds}{limit}, for the "
         f"{'lowest' if spec.mode == 'min' else 'highest'} {spec.objective}. "
-        f"{count(side_by_side, 'trial')} at a time, on {count(spec.workers, 'worker')} each."
+        f"{count(side_by_side, 'trial')} at a time, on {count(crew.workers, 'worker')} each."
+        + shared
         + SCHEDULERS[spec.scheduler].format(count(spec.interval, "validation")),
+        *blueprint.notes,
     ]
 
 
 def _fit(crew: Crew, spec: Spec, blueprint: driver.Blueprint, started: float) -> State:
     cpus = crew.cores() if crew.on_cluster else None
-    side_by_side = at_once(spec, blueprint.placement.device, crew.gpus(), cpus)
-    crew.extras = {"at_once": side_by_side, "restarts": blueprint.task.config.train.restarts}
+    device = blueprint.placement.device
+    gpus = crew.gpus() if device == "cuda" else 0
+    side_by_side = at_once(replace(spec, workers=crew.workers), device, gpus, cpus)
+    crew.extras = {
+        "at_once": side_by_side,
+        "on_each_gpu": math.ceil(side_by_side / gpus) if gpus else 1,
+        "restarts": blueprint.task.config.train.restarts,
+    }
     return replace(blueprint.state(started), threads=spec.fixed["train.threads"])
 
 
@@ -151,7 +188,7 @@ def _oversee(
     store: str | None,
 ) -> Verdict:
     view.follow(run)
-    for line in _announce(Search(run), blueprint, crew.extras["at_once"]):
+    for line in _announce(Search(run), blueprint, crew):
         note(run.folder, line)
     for line in blueprint.warnings():
         note(run.folder, line, "warning")
@@ -204,7 +241,7 @@ def resume_search(
     if spec != old and (left := search.seconds_left()) is not None and left <= 0:
         used = (spec.seconds or 0) - left
         raise UsageError(f"{run.name} has run for {used:,.0f} s. Give a --time above that.")
-    with closing(search_crew(spec.workers)) as crew:
+    with closing(search_crew(spec.workers, run.task().config.train.device)) as crew:
         return _go_on(search, last, spec != old, failed, crew, view, started)
 
 

@@ -212,7 +212,7 @@ def vet(
         interval=_interval(options, first),
         objective=train.monitor,
         mode=train.mode,
-        workers=crew.workers,
+        workers=crew.asked,
         parallel=options.parallel,
         test_all=options.test_all,
     )

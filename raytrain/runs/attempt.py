@@ -175,8 +175,8 @@ class Pulse:
     waiting: bool = False
     """In a collective, so any delay or error is another rank's doing."""
     first_step_at: float | None = None
-    outcome: Literal["finished", "stopped", "failed", "lost"] | None = None
-    """`lost`: this rank lost contact with another."""
+    outcome: Literal["finished", "stopped", "failed", "lost", "hardware"] | None = None
+    """`lost`: this rank lost contact with another. `hardware`: its GPU failed."""
     reason: str | None = None
     exit_status: int = 1
     held: int = 0

@@ -6,10 +6,22 @@ class TestMine(Promises):
     task = "mine.py"
 """
 
-import pytest
+from typing import TYPE_CHECKING, Any
 
-pytest.register_assert_rewrite("raytrain.testing.promises")
-
-from raytrain.testing.promises import Case, Promises  # noqa: E402 (only after the line above)
+if TYPE_CHECKING:
+    from raytrain.testing.promises import Case, Promises
 
 __all__ = ["Case", "Promises"]
+
+
+def __getattr__(name: str) -> Any:
+    """The suite is imported on first use, since `selftest` needs the rest without pytest."""
+    if name not in __all__:
+        raise AttributeError(f"module 'raytrain.testing' has no attribute {name!r}")
+    import pytest
+
+    pytest.register_assert_rewrite("raytrain.testing.promises")
+    from raytrain.testing import promises
+
+    globals().update({each: getattr(promises, each) for each in __all__})
+    return globals()[name]

@@ -3,14 +3,17 @@
 import json
 import multiprocessing
 import os
+import runpy
 import shlex
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -19,10 +22,18 @@ from unittest import mock
 from raytrain.runs.journal import Journal
 
 FORKS = multiprocessing.get_context("forkserver")
-PRELOAD = ("torch._dynamo", "raytrain.cli.main", "raytrain.launch.resume", "raytrain.testing")
+PRELOAD = ("raytrain.cli.main", "raytrain.testing.commands", "raytrain.testing.preload")
 PATIENCE_S = 600
 """It only ends a hang."""
 ELSEWHERE = ("MLFLOW_TRACKING_URI", "RAYTRAIN_STORAGE", "RAYTRAIN_ADDRESS")
+_POLLING = threading.Lock()
+"""Starting a process polls all others, and two threads that poll one would lose its exit code."""
+
+
+def start_server() -> None:
+    """Let the server do its imports now, beside the caller's."""
+    FORKS.set_forkserver_preload(list(PRELOAD))
+    forkserver.ensure_running()
 
 
 class _NoWriter:
@@ -38,6 +49,7 @@ class _NoWriter:
 
 @dataclass(frozen=True)
 class _Rank:
+    module: str
     arguments: list[str]
     environment: Mapping[str, str]
     cwd: Path
@@ -51,8 +63,6 @@ class _Rank:
         os.chdir(self.cwd)
         for descriptor, name in ((1, "out"), (2, "err")):
             os.dup2(os.open(self.output / name, os.O_WRONLY | os.O_APPEND), descriptor)
-        from raytrain.cli.main import main
-
         write = Journal.write
 
         def slowly(journal: Journal, step: int, *rest: Any) -> None:
@@ -64,47 +74,58 @@ class _Rank:
                 patches.enter_context(mock.patch(f"raytrain.{user}.Writer", _NoWriter))
             if self.halt_at:
                 patches.enter_context(mock.patch.object(Journal, "write", slowly))
-            sys.argv = ["raytrain", *self.arguments]
-            main()
+            sys.argv = [self.module, *self.arguments]
+            runpy.run_module(self.module, run_name="__main__")
 
 
 @dataclass(frozen=True)
 class Command:
     processes: list[BaseProcess]
     output: Path
+    out_of_time: Callable[[], bool] = lambda: False
 
     def text(self) -> str:
         return "\n".join((self.output / name).read_text() for name in ("out", "err"))
 
-    def ended(self) -> bool:
-        return all(each.exitcode is not None for each in self.processes)
+    def exit_codes(self) -> list[int | None]:
+        with _POLLING:
+            return [each.exitcode for each in self.processes]
 
-    def wait_for(self, condition: Callable[[], bool]) -> None:
+    def ended(self) -> bool:
+        return None not in self.exit_codes()
+
+    def wait_for(self, condition: Callable[[], bool], every_s: float = 0.02) -> None:
         deadline = time.monotonic() + PATIENCE_S
         while True:
-            over = self.ended() or time.monotonic() > deadline
+            over = self.ended() or self.exit_codes()[0]
             if condition():
                 return
-            if over or any(each.exitcode for each in self.processes[:1]):
-                raise AssertionError(f"The command failed, hung or ended early:\n{self.text()}")
-            time.sleep(0.02)
+            if over or time.monotonic() > deadline or self.out_of_time():
+                how = "failed or ended early" if over else "did not end in time"
+                raise AssertionError(f"The command {how}:\n{self.text()}")
+            time.sleep(every_s)
 
     def kill(self) -> list[int | None]:
         """Return the ranks' exit codes."""
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.join()
-        return [each.exitcode for each in self.processes]
+        with _POLLING:
+            for process in self.processes:
+                process.kill()
+        while not self.ended():
+            time.sleep(0.005)
+        return self.exit_codes()
 
 
 class Commands:
     """Runs commands in `cwd`, with a RAYTRAIN_HOME of their own. Close it to end what is left."""
 
-    def __init__(self, home: Path, cwd: Path) -> None:
-        self.home, self.cwd = home, cwd
+    def __init__(self, home: Path, cwd: Path, deadline: float | None = None) -> None:
+        """No command is waited for beyond the `deadline`, a time of `time.monotonic`."""
+        self.home, self.cwd, self.deadline = home, cwd, deadline
         self._started: list[Command] = []
         self._held = ExitStack()
+
+    def out_of_time(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
 
     def _port(self) -> int:
         """Hold a port without listening, so that only rank 0's server can take it."""
@@ -114,10 +135,21 @@ class Commands:
         return int(held.getsockname()[1])
 
     def start(
-        self, line: str, ranks: int = 1, *, tracked: bool = False, halt_at: int | None = None
+        self,
+        line: str,
+        ranks: int = 1,
+        *,
+        tracked: bool = False,
+        halt_at: int | None = None,
+        grouped: bool = False,
+        module: str = "raytrain",
     ) -> Command:
-        """With `halt_at`, the run goes slowly and stands still at that step, to be killed."""
-        command = Command([], Path(tempfile.mkdtemp(prefix="output-", dir=self.home.parent)))
+        """With `halt_at`, the run goes slowly and stands still at that step, to be killed.
+
+        A `grouped` single rank has a process group and DDP too.
+        """
+        output = Path(tempfile.mkdtemp(prefix="output-", dir=self.home.parent))
+        command = Command([], output, self.out_of_time)
         self._started.append(command)
         for name in ("out", "err"):
             (command.output / name).touch()
@@ -134,16 +166,19 @@ class Commands:
                     "LOCAL_WORLD_SIZE": ranks,
                 },
             }
-            own = shared | {key: str(value) for key, value in torchrun.items() if ranks > 1}
-            target = _Rank(shlex.split(line), own, self.cwd, command.output, tracked, halt_at)
-            command.processes.append(FORKS.Process(target=target))
-            command.processes[-1].start()
+            own = shared | {
+                key: str(value) for key, value in torchrun.items() if ranks > 1 or grouped
+            }
+            target = _Rank(module, shlex.split(line), own, self.cwd, output, tracked, halt_at)
+            with _POLLING:
+                (process := FORKS.Process(target=target)).start()
+            command.processes.append(process)
         return command
 
-    def run(self, line: str, ranks: int = 1, *, tracked: bool = False) -> Any:
+    def run(self, line: str, ranks: int = 1, **options: Any) -> Any:
         """Return the JSON of a command, which must succeed."""
-        command = self.start(f"{line} --json", ranks, tracked=tracked)
-        command.wait_for(lambda: all(each.exitcode == 0 for each in command.processes))
+        command = self.start(f"{line} --json", ranks, **options)
+        command.wait_for(lambda: set(command.exit_codes()) == {0})
         return json.loads((command.output / "out").read_text())
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import json
 import shlex
 import shutil
 import signal
@@ -16,13 +15,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from raytrain.runs.checkpoints import STATE, WEIGHTS, Checkpoint, checkpoints
-from raytrain.runs.folder import Folder
-from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain import optional
 from raytrain.testing.commands import FORKS, PRELOAD, Commands
+from raytrain.testing.recorded import COMMON, Recorded
 from raytrain.tracking.store import SQLITE, connect
-
-COMMON = "train.log_every=1 train.threads=1 train.eval_every=8 train.eval_batch_size=3"
 
 
 @dataclass(frozen=True)
@@ -31,34 +27,6 @@ class Case:
     settings: str = ""
     no_dropout: str | None = None
     learns: str | None = None
-
-
-class Recorded:
-    """What a run has left."""
-
-    def __init__(self, commands: Commands, name: str) -> None:
-        self.folder = Folder(commands.home / "runs" / name)
-
-    def curves(self) -> dict[str, dict[int, float]]:
-        """Return all points but those that depend on the clock."""
-        curves: dict[str, dict[int, float]] = {}
-        for record in Tail(self.folder, METRICS).read():
-            for key, value in metrics_of(record).items():
-                assert record["step"] not in curves.setdefault(key, {}), f"two points of {key}"
-                curves[key][record["step"]] = value
-        return {key: points for key, points in curves.items() if not key.startswith("perf/")}
-
-    def losses(self) -> dict[int, float]:
-        return self.curves().get("train/loss", {})
-
-    def last(self) -> Checkpoint:
-        return checkpoints(self.folder)[0]
-
-    def predictions(self) -> list[dict[str, Any]]:
-        stored = self.folder.read("reports/predictions.table.json")
-        assert stored, "Task.report must return a table named predictions, with a row per example"
-        table = json.loads(stored)
-        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
 def _assert_close(ours: Any, theirs: Any, where: str) -> None:
@@ -85,7 +53,10 @@ class Promises:
     task: ClassVar[str]
     """A task's name or file."""
     settings: ClassVar[str] = ""
-    """KEY=VALUE settings of a small job, with dropout on and with few test examples."""
+    """KEY=VALUE settings of a small job, with dropout on and with few test examples.
+
+    It runs on the CPU, unless these have `train.device=cuda train.deterministic=true`.
+    """
     no_dropout: ClassVar[str | None] = None
     """Settings that turn dropout and BatchNorm off: "" if there are none. None skips that test."""
     learns: ClassVar[str | None] = None
@@ -118,7 +89,8 @@ class Promises:
     @pytest.fixture
     def blank_store(self, tmp_path: Path) -> Path:
         """An MLflow database without runs. Override it to share one, as making it takes seconds."""
-        connect(f"{SQLITE}{tmp_path / 'blank.db'}")
+        if optional.installed("mlflow"):
+            connect(f"{SQLITE}{tmp_path / 'blank.db'}")
         return tmp_path / "blank.db"
 
     def test_the_task_learns(self, commands: Commands, job: str, case: Case) -> None:
@@ -157,7 +129,9 @@ class Promises:
     def test_2_and_4_a_crash_changes_nothing_and_the_record_is_true(
         self, commands: Commands, job: str, blank_store: Path
     ) -> None:
-        store = connect(f"{SQLITE}{shutil.copy(blank_store, commands.home / 'mlflow.db')}")
+        store = None
+        if optional.installed("mlflow"):  # or else the run's folder is its only record
+            store = connect(f"{SQLITE}{shutil.copy(blank_store, commands.home / 'mlflow.db')}")
         line = f"{job} train.steps=60 checkpoint.every=7 optim.schedule=cosine"
         unbroken, broken = Recorded(commands, "unbroken"), Recorded(commands, "broken")
         commands.run(f"{line} --name unbroken", 3)
@@ -167,11 +141,10 @@ class Promises:
         assert 0 < broken.last().step < 60
 
         summary = commands.run("resume broken", 3, tracked=True)
-        assert broken.curves() == unbroken.curves()
-        for file in (WEIGHTS, STATE):
-            ours, theirs = ((each.last().folder.path / file) for each in (broken, unbroken))
-            same = ours.read_bytes() == theirs.read_bytes()  # apart, or pytest would print both
-            assert same, f"{file} differs"
+        assert broken.first_difference(unbroken) is None
+        assert summary["status"] == "finished"
+        if store is None:
+            return
         experiment = store.get_experiment_by_name(summary["task"])
         assert experiment
         [run] = store.search_runs([experiment.experiment_id], "attributes.run_name = 'broken'")

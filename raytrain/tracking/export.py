@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from raytrain import __version__
+from raytrain import __version__, optional
 from raytrain.data.records import fields_of
 from raytrain.data.writing import NOTES
 from raytrain.engine import served
@@ -111,6 +111,7 @@ def _replacing(target: Path) -> Iterator[Path]:
 
 def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | int = "best") -> None:
     """Write the model into a new or empty folder, or over an earlier export."""
+    optional.require("mlflow", "An export")
     run = standing_for(run)
     saved = Saved.of(run, changes, checkpoint)
     with _replacing(target) as scratch:

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+from raytrain import optional
 from raytrain.errors import RaytrainError
 from raytrain.runs import home
 from raytrain.runs.run import Run
@@ -24,7 +25,7 @@ def correct_killed(spare: Run | None = None, among: list[Run] | None = None) -> 
     for run in {each.folder: each for each in [*everything, *(among or [])]}.values():
         with suppress(OSError, RaytrainError):  # one bad folder must not stop every command
             going_on = spare and run.folder == spare.folder and target(run) == own_uri(run)
-            if going_on or not unattempted(run):
+            if going_on or not unattempted(run) or not optional.installed("mlflow"):
                 continue
             if (parent := parent_of(run)) and (behind(parent) or not parent.state().ended):
                 continue  # it goes with its search

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from raytrain import optional
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.processes import Helper, attach
 from raytrain.runs.home import all_runs, ensure_writable, home
@@ -30,6 +31,7 @@ def serve(port: int, say: Callable[[str], object]) -> None:
     if uri.startswith(("http://", "https://")):
         say(f"MLFLOW_TRACKING_URI names a server, whose UI is at {redact(uri)}")
         return
+    optional.require("mlflow", "The UI")
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:

@@ -11,7 +11,7 @@ import time
 import traceback
 from contextlib import suppress
 
-from raytrain import s3
+from raytrain import optional, s3
 from raytrain.processes import Helper, attach
 from raytrain.runs.home import home
 from raytrain.runs.logs import Log
@@ -120,10 +120,11 @@ class _Process:
 
     def main(self, tensorboard: bool) -> None:
         os.nice(5)
-        import mlflow  # noqa: F401 (its slow import must not count as the server's delay)
-
         thread = threading.Thread(target=self.mirror, daemon=True)
-        thread.start()
+        if optional.installed("mlflow"):
+            import mlflow  # noqa: F401 (its slow import must not count as the server's delay)
+
+            thread.start()
         board = Board(self.run) if tensorboard else None
         while not self.finishing.wait(PERIOD_S):
             if board:

@@ -91,7 +91,10 @@ class Federation(Section):
         True, "Start control variates as gradients of all clients. false: as zeros."
     )
     memory_mb: Int = setting(
-        2048, "Control variates larger than this are kept on disk.", ge=0, resumable=True
+        2048,
+        "Control variates larger than this are kept on disk, and not on the device.",
+        ge=0,
+        resumable=True,
     )
     spill_to: Location | None = setting(
         None, "Folder for control variates on disk. Absent: raytrain's cache.", resumable=True

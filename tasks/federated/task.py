@@ -42,6 +42,7 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         "checkpoint.every": 100,
     }
     adjustable = ("data.label", "data.decimal", "data.encoding", "data.on_bad")
+    compiled_methods = ("forward", "stacked")
     _train: Examples
     """Its clients are needed beside every split. The engine opens it first."""
 

@@ -42,11 +42,30 @@ class Variates:
         self.like = dealer.gradients.weights.tensors[0].detach()
         size, settings = dealer.gradients.weights.size, dealer.config.federated
         dtype = np.float64 if self.like.dtype == torch.float64 else np.float32
-        self.rows = allocate((count, size), dtype, settings.memory_mb, settings.spill_to or folder)
+        self.rows: NDArray[Any] | Tensor
+        """On a GPU they stay there if they fit. On disk, each turn waits for its copies."""
+        if self.like.is_cuda and count * size * self.like.itemsize <= settings.memory_mb << 20:
+            self.rows = self.like.new_zeros(count, size)
+        else:
+            folder = settings.spill_to or folder
+            self.rows = allocate((count, size), dtype, settings.memory_mb, folder)
         self.mean = self.like.new_zeros(size, dtype=torch.float64)
 
+    def _upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(
+            self.like.device, non_blocking=True
+        )
+
     def _read(self, slots: Indices) -> Tensor:
-        return torch.from_numpy(self.rows[slots]).to(self.like.device)
+        if isinstance(self.rows, Tensor):
+            return self.rows.index_select(0, self._upload(slots))
+        return self._upload(self.rows[slots])
+
+    def _write(self, slots: Indices, values: Tensor) -> None:
+        if isinstance(self.rows, Tensor):
+            self.rows.index_copy_(0, self._upload(slots), values)
+        else:
+            self.rows[slots] = values.cpu().numpy()
 
     def _slots(self, clients: Indices) -> Indices:
         return clients
@@ -74,7 +93,7 @@ class Fresh(Variates):
         self.mean.zero_()
         for turn in turns:
             gradients = self._gradients(turn, weights, statistics)
-            self.rows[self._slots(turn.own)] = gradients.cpu().numpy()
+            self._write(self._slots(turn.own), gradients)
             self.mean += self.dealer.weigh(turn.own, gradients)
         with self.group.waiting():
             self.group.start_sum(self.mean)()
@@ -104,7 +123,7 @@ class Remembered(Variates):
         """Take the new variates of a turn's clients, of which this rank has made `own`."""
         new = self.group.interleave(own, len(turn.clients))
         self._change += self.dealer.weigh(turn.clients, new.double() - self._read(turn.clients))
-        self.rows[turn.clients] = new.cpu().numpy()
+        self._write(turn.clients, new)
         self._blank = False
 
     def settle(self) -> None:
@@ -116,10 +135,14 @@ class Remembered(Variates):
         if self._blank:
             return {}
         on_disk = isinstance(self.rows, np.memmap)
-        return {"mean": self.mean, "rows": self.rows if on_disk else torch.from_numpy(self.rows)}
+        return {"mean": self.mean, "rows": self.rows if on_disk else torch.as_tensor(self.rows)}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self._blank = not stored
         if stored:
             self.mean.copy_(stored["mean"])
-            self.rows[:] = np.asarray(stored["rows"])
+            rows = stored["rows"]  # from a GPU, the host or a disk, to any of them
+            if isinstance(self.rows, Tensor):
+                self.rows.copy_(rows if isinstance(rows, Tensor) else torch.tensor(rows))
+            else:
+                self.rows[:] = rows.cpu().numpy() if isinstance(rows, Tensor) else rows

@@ -87,5 +87,8 @@ class _Dots(torch.autograd.Function):
 
 def dots(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Return `left[rows[n]] · right[columns[n, m]]`."""
+    if not left.is_cpu or torch.compiler.is_compiling():  # sorting by row would wait for a GPU
+        chosen = right.index_select(0, columns.flatten()).view(*columns.shape, right.shape[1])
+        return (chosen * left.index_select(0, rows)[:, None]).sum(2)
     result: Tensor = _Dots.apply(left, right, rows, columns)  # type: ignore[no-untyped-call]
     return result

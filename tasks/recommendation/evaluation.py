@@ -64,7 +64,7 @@ def predict(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Any
     with torch.autocast(model.device.type, enabled=False):  # 16 bits would tie many scores
         parts = [
             _predict_piece(model, data, ranges.take(piece))
-            for piece in ranking.pieces(np.maximum(_costs(data, ranges), own))
+            for piece in ranking.pieces(np.maximum(_costs(data, ranges), own), model.device)
         ]
     columns: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     if (items := columns.get("items")) is not None:

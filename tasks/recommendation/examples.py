@@ -30,7 +30,8 @@ class Ranges(NamedTuple):
 
 
 def make_query(user: Indices, history: Lists) -> Query:
-    return Query(*map(torch.from_numpy, (user, history.item, history.sizes)))
+    users, items, lengths = map(torch.from_numpy, (user, history.item, history.sizes))
+    return Query(users, items, lengths, int(history.sizes.max()) if len(items) else 0)
 
 
 def _ranges(catalogue: Catalogue, part: int, config: RecommendationConfig) -> Ranges:

@@ -52,7 +52,9 @@ class Factors(Recommender):
 
 def uses(rows: Tensor, used: Tensor) -> Tensor:
     """Return how often each row is used, as a column. −1 is none."""
-    return torch.bincount(used + 1, minlength=len(rows) + 1)[1:, None].to(rows.dtype)
+    # `bincount` would wait for a GPU, to learn the size of its result.
+    counts = used.new_zeros(len(rows) + 1).scatter_add_(0, used + 1, torch.ones_like(used))
+    return counts[1:, None].to(rows.dtype)
 
 
 def _half_squares(rows: Tensor, used: Tensor) -> Tensor:

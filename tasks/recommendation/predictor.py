@@ -120,7 +120,7 @@ class Recommendations(Predictor[Request]):
         numbers = np.flatnonzero(known)
         longest = min(max(map(len, histories)), self.config.model.history)
         cost = max(catalogue.items, self.model.encoding_floats(longest))
-        for piece in ranking.pieces(np.full(len(numbers), cost)):
+        for piece in ranking.pieces(np.full(len(numbers), cost), self.model.device):
             own = numbers[piece]
             users = np.array([self.users.get(inputs[n].user or "", 0) for n in own])
             found = self._personal(users, [histories[n] for n in own])

@@ -1,14 +1,16 @@
 """Checking the settings against the model and the data, and caching the catalogue."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from raytrain.data import cache
 from raytrain.data.splits import SPLITS
+from raytrain.engine.devices import CPU
 from raytrain.errors import UsageError
 from raytrain.task import OwnSteps, Prepared
 
@@ -139,11 +141,15 @@ def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, 
     return settings
 
 
-def prepare(config: RecommendationConfig, home: Path) -> Prepared:
+def prepare(
+    config: RecommendationConfig, home: Path, devices: Sequence[torch.device] | None = None
+) -> Prepared:
     _check(config)
     folder = _cached(config, home)
     catalogue, kind = Catalogue.from_folder(folder), config.kind
     kind.check(catalogue)
+    for device in [CPU] if devices is None else devices:
+        kind.check_memory(catalogue, device)
     account = Account.from_folder(folder)
     sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
     rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.engine.devices import CPU, block_size
 from raytrain.engine.largest import largest
 from raytrain.task import Indices
 
@@ -11,7 +12,7 @@ from .lists import Lists, contains, spans
 from .recommender import Recommender
 
 BUDGET = 1 << 22
-"""Numbers in the largest tensor of one piece of work, unless a single query needs more."""
+"""Numbers in the largest tensor of one piece of work on a CPU, unless a single query needs more."""
 DENSE_FROM = 1 / 16
 """Share of the items from which it is faster to score all than to look each one up."""
 
@@ -44,7 +45,7 @@ def rank_among(model: Recommender, codes: Tensor, candidates: Lists, k: int) -> 
     if len(candidates.item) >= DENSE_FROM * len(codes) * model.catalogue.items:
         scores = model.score_all(codes).gather(1, items.clamp(min=0))
     else:
-        step = max(1, BUDGET // 16 // codes.shape[1])
+        step = max(1, block_size(codes.device, BUDGET) // 16 // codes.shape[1])
         rows, own = (
             torch.from_numpy(each).to(codes.device).split(step)
             for each in (candidates.owner, candidates.item[:, None])
@@ -70,12 +71,12 @@ def popular_among(by_popularity: Indices, candidates: Lists, k: int) -> Indices:
     return Lists(best.count, best.owner, by_popularity[best.item]).padded(k)
 
 
-def pieces(costs: Indices) -> list[slice]:
+def pieces(costs: Indices, device: torch.device = CPU) -> list[slice]:
     """Cut queries into runs whose length times their largest cost is within the budget."""
-    slices, start = [], 0
+    slices, start, budget = [], 0, block_size(device, BUDGET)
     while start < len(costs):
-        most = np.maximum.accumulate(costs[start : start + BUDGET // int(costs[start]) + 1])
-        size = max(1, int((most * np.arange(1, len(most) + 1) <= BUDGET).sum()))
+        most = np.maximum.accumulate(costs[start : start + budget // int(costs[start]) + 1])
+        size = max(1, int((most * np.arange(1, len(most) + 1) <= budget).sum()))
         slices.append(slice(start, start + size))
         start += size
     return slices

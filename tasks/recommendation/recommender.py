@@ -27,6 +27,8 @@ class Query(NamedTuple):
     history: Tensor
     """The items of all queries, one query after another. Empty if the model reads only users."""
     lengths: Tensor
+    longest: int | None = None
+    """The largest of `lengths`, which the host would otherwise have to wait for."""
 
 
 class Targets(NamedTuple):
@@ -68,13 +70,13 @@ class Recommender(nn.Module):
     """The settings under `model.` that have an effect."""
     takes_labels: ClassVar[bool] = False
     """Whether it can predict ratings or labels, for `eval.mode=labelled`."""
+    step: int = 0
+    """The update that is being made."""
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__()
         self.settings = settings
         self.catalogue = catalogue
-        self.step = 0
-        """The update that is being made."""
 
     @classmethod
     def objective(cls, settings: RecommenderModel) -> Objective | None:
@@ -84,6 +86,10 @@ class Recommender(nn.Module):
     @classmethod
     def check(cls, catalogue: Catalogue) -> None:
         """Raise UsageError for data that the model cannot take."""
+
+    @classmethod
+    def check_memory(cls, catalogue: Catalogue, device: torch.device) -> None:
+        """Raise UsageError if a worker on this device has no room for the model."""
 
     @property
     def device(self) -> torch.device:

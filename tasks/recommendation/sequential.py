@@ -10,7 +10,7 @@ from .catalogue import Catalogue
 from .config import RecommenderModel
 from .recommender import Batch, Objective, Query, Recommender, lookup, table
 
-BLOCK = 10
+BLOCK = {"cpu": 10, "cuda": 50}
 """Positions that attend at once in `additive_attention`."""
 
 
@@ -41,19 +41,22 @@ class Sequential(Recommender):
 
     def _all_states(self, query: Query) -> tuple[Tensor, Tensor]:
         """Return the states of the padded histories as rows, and the rows of the real positions."""
-        positions = torch.arange(int(query.lengths.max()), device=query.lengths.device)
-        real = positions < query.lengths[:, None]
-        padded = torch.zeros_like(real, dtype=torch.int64).masked_scatter_(real, query.history)
-        states = self.states(lookup(self.items, padded))
-        return states.flatten(0, 1), real.flatten().nonzero()[:, 0]
+        history, lengths = query.history, query.lengths
+        longest = int(lengths.max()) if query.longest is None else query.longest
+        padding = longest - lengths
+        before = (padding.cumsum(0) - padding).repeat_interleave(lengths, output_size=len(history))
+        real = before + torch.arange(len(history), device=history.device)
+        padded = history.new_zeros(len(lengths) * longest).scatter_(0, real, history)
+        states = self.states(lookup(self.items, padded.view(len(lengths), longest)))
+        return states.flatten(0, 1), real
 
     def encode(self, query: Query) -> Tensor:
         states, real = self._all_states(query)
         return states[real[query.lengths.cumsum(0) - 1]]
 
     def encoding_floats(self, length: int) -> int:
-        settings = self.settings
-        return length * (BLOCK * max(settings.width, settings.hidden) + settings.heads * length)
+        settings, block = self.settings, BLOCK[self.device.type]
+        return length * (block * max(settings.width, settings.hidden) + settings.heads * length)
 
     def vectors(self) -> Tensor:
         return self.items
@@ -86,9 +89,11 @@ class Recurrent(Sequential):
 
 def additive_attention(queries: Tensor, keys: Tensor, values: Tensor, vector: Tensor) -> Tensor:
     """At each position t, sum `vector · sigmoid(queries[t] + keys[s])` × `values[s]` over s ≤ t."""
-    sums = []
-    for start in range(0, queries.shape[1], BLOCK):  # blocks leave out most pairs with s > t
-        end = start + BLOCK
+    if torch.compiler.is_compiling():  # a loop would be traced anew for each length
+        return ((queries[:, :, None] + keys[:, None]).sigmoid() * vector).sum(3).tril() @ values
+    sums, block = [], BLOCK[queries.device.type]
+    for start in range(0, queries.shape[1], block):  # blocks leave out most pairs with s > t
+        end = start + block
         weights = (queries[:, start:end, None] + keys[:, None, :end]).sigmoid_() @ vector
         sums.append(weights.tril(start) @ values[:, :end])
     return torch.cat(sums, 1)

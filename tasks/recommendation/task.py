@@ -29,6 +29,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
 
     settings = RecommendationConfig
     loss_unit = "targets"
+    compiled_methods = ("loss",)
     adjustable = (
         *("data.user", "data.item", "data.rating", "data.time", "data.header", "data.day_first"),
         *("data.on_bad", "eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
@@ -59,7 +60,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         return defaults
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
-        return prepare(self.config, cache)
+        return prepare(self.config, cache, self.worker_devices)
 
     def prepare_new(
         self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
@@ -88,8 +89,9 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         # A subclass of either may have another loss than the one that PairwiseStep derives.
         plain = type(self) is Recommendation and type(model) is Bpr and not self.config.labelled
         alone = group.size == 1 and group.device.type == "cpu"
-        unmixed = self.config.train.precision in ("fp32", "fp64")
-        return (PairwiseStep if plain and alone and unmixed else NumberedStep)(self, model, group)
+        train = self.config.train
+        eager = train.precision in ("fp32", "tf32", "fp64") and not train.compile
+        return (PairwiseStep if plain and alone and eager else NumberedStep)(self, model, group)
 
     def predict(self, model: Recommender, batch: Selection) -> dict[str, Any]:
         return evaluation.predict(model, batch.examples, batch.ranges)

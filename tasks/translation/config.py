@@ -97,6 +97,9 @@ class TranslatorModel(ModelConfig):
         "model, which brings its own sizes, dropout and vocabulary.",
         min_length=1,
     )
+    revision: str | None = setting(
+        None, "Hugging Face: a branch, tag or commit. Absent: main. A run records the commit."
+    )
     layers: Int = setting(4, "Layers of the encoder, and of the decoder.", ge=1, le=256)
     width: Int = setting(128, "Width of embeddings and layers.", ge=2, le=16384, multiple_of=2)
     feedforward: Int = setting(256, "Width of a Transformer's feed-forward layers.", ge=1, le=65536)

@@ -13,9 +13,10 @@ from .vocabulary import Marks, Vocabulary
 
 T5_PREFIX = "translate {source} to {target}:"
 VERSION = 2
+REMEDY = f"The built-in models are: {', '.join(PRESETS)}."
 
 
-def fetch(name: str, root: Path, progress: OnProgress) -> Path:
+def fetch(name: str, root: Path, progress: OnProgress, revision: str | None = None) -> Path:
     """Return a cache entry with the model in `weights/` and the rest of it in `assets/`.
 
     Workers read that, so they need neither the network nor Hugging Face's own cache.
@@ -24,22 +25,25 @@ def fetch(name: str, root: Path, progress: OnProgress) -> Path:
     def build(folder: Path) -> None:
         library = hub.transformers()
         progress(f"Fetching {name}", 0, 0)
-        with hub.blamed_on(f"model.name={name}", f"The built-in models are: {', '.join(PRESETS)}."):
-            config = library.AutoConfig.from_pretrained(name, **hub.NO_CODE)
+        with hub.blamed_on(hub.named("model.name", name, revision), REMEDY):
+            config = library.AutoConfig.from_pretrained(name, revision=revision, **hub.NO_CODE)
             if not config.is_encoder_decoder:
                 raise UsageError(
                     f"model.name={name} is a {config.model_type} model, and translation needs a "
                     "sequence-to-sequence one, such as google-t5/t5-small."
                 )
-            tokenizer = hub.fetch_tokenizer("model.name", name)
-            model = library.AutoModelForSeq2SeqLM.from_pretrained(name, **hub.ONLY_TENSORS)
+            tokenizer = hub.fetch_tokenizer("model.name", name, revision)
+            model = library.AutoModelForSeq2SeqLM.from_pretrained(
+                name, revision=revision, **hub.ONLY_TENSORS
+            )
         if getattr(model.config, "decoder_start_token_id", None) is None:
             model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id
         model.save_pretrained(folder / "weights")
         model.config.save_pretrained(folder / "assets")
         hub.save_tokenizer(tokenizer, folder / "assets")
 
-    return cache.entry(root, "translation-pretrained", (VERSION, hub.cache_key(name)), build)
+    key = VERSION, hub.cache_key(name, revision)
+    return cache.entry(root, "translation-pretrained", key, build)
 
 
 def assets_of(entry: Path) -> Assets:
@@ -47,6 +51,7 @@ def assets_of(entry: Path) -> Assets:
 
 
 def empty_model(assets: Assets) -> Any:
+    hub.mask_without_waiting()
     kind = hub.transformers().AutoModelForSeq2SeqLM
     return kind.from_config(hub.config_of(assets), dtype="float32", **hub.NO_CODE)
 

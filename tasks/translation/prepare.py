@@ -9,6 +9,7 @@ import numpy as np
 
 from raytrain.data import cache
 from raytrain.data.hub import locate as locate_model
+from raytrain.data.hub import pin
 from raytrain.data.splits import SPLITS
 from raytrain.data.text import open_bytes
 from raytrain.errors import UsageError, listing, quote
@@ -109,7 +110,7 @@ def _write(
 
 def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProgress) -> Path:
     data, model = config.data, config.model
-    fetched = hub.fetch(model.name, root, progress) if model.pretrained else None
+    fetched = hub.fetch(model.name, root, progress, model.revision) if model.pretrained else None
     supplied = _supplied(data.vocabulary) if data.vocabulary else None
 
     def build(folder: Path) -> None:
@@ -178,11 +179,13 @@ def data_warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelDat
 
 
 def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prepared:
-    data, model = config.data, config.model
+    data, model, revision = config.data, config.model, None
     if model.pretrained:
         model = model.model_copy(update={"name": locate_model("model.name", model.name, PRESETS)})
         if data.vocabulary:
             raise UsageError(f"data.vocabulary cannot be used: {model.name} has its own.")
+        revision = pin("model.name", model.name, model.revision, root, hub.REMEDY)
+    model = model.model_copy(update={"revision": revision})
     if data.path is None and {data.source, data.target} not in ({None}, set(sample.LANGUAGES)):
         raise UsageError(
             f"data.source={data.source} needs a data.path. The built-in sample has "
@@ -212,6 +215,9 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
         synthetic=data.path is None,
         notes=_notes(corpus, facts, config),
         warnings=data_warnings(tallies, facts, data),
-        settings={"data.source": source, "data.target": target, "model.name": model.name},
+        settings={
+            **{"data.source": source, "data.target": target},
+            **{"model.name": model.name, "model.revision": revision},
+        },
         protocol=metrics.protocol(config, ways),
     )

@@ -5,6 +5,7 @@ from itertools import count
 
 import torch
 from torch import Tensor, inf
+from torch.nn.functional import pad
 
 from raytrain.engine.largest import largest
 
@@ -34,8 +35,14 @@ def search(
     for column in lead.T[:-1]:
         decoder.step(column)
     device, last = lead.device, lead[:, -1]
-    found: list[list[int]] = [[] for _ in range(len(lead))]
-    excluded = torch.tensor(banned, dtype=torch.int64, device=device)
+
+    def upload(values: Tensor) -> Tensor:
+        return values.to(device, non_blocking=True)
+
+    own_limits = limits.cpu()  # the host decides from this copy, and waits once for each token
+    # Each sentence's best finished translation: its number of pieces, and then those.
+    found = lead.new_zeros(len(lead), int(own_limits.max()) + 2)
+    excluded = upload(torch.tensor(banned, dtype=torch.int64))
     # Of the sentences still searched: their numbers, best finished worth and finished count.
     numbers = torch.arange(len(lead), device=device)
     best = torch.full((len(lead),), -inf, device=device)
@@ -47,8 +54,8 @@ def search(
         size = options.shape[1]
         options = options.view(*scores.shape, size).add_(scores[..., None])
         if length == 1:
-            options[..., end] = -inf
-        if (full := limits < length).any():
+            options[..., end].fill_(-inf)
+        if len(full := upload((own_limits < length).nonzero()[:, 0])):
             options[full] = options[full].where(torch.arange(size, device=device) == end, -inf)
         # At most `beam` of these end, so that `beam` others are left to go on.
         top, places = largest(options.flatten(1), min(2 * beam, scores.shape[1] * size))
@@ -57,18 +64,17 @@ def search(
 
         ending = (tokens[:, :beam] == end) & top[:, :beam].isfinite()
         worth, which = (top[:, :beam].where(ending, -inf) / length**penalty).max(1)
-        better = worth > best
-        winners = pieces[parents[better, which[better]]]
-        for number, winner in zip(numbers[better].tolist(), winners.tolist(), strict=True):
-            found[number] = winner
+        winners = pad(pieces[parents.gather(1, which[:, None])[:, 0]], (1, 0), value=length - 1)
+        found[numbers, :length] = winners.where((worth > best)[:, None], found[numbers, :length])
         best, finished = torch.maximum(best, worth), finished + ending.sum(1)
 
         scores, kept = top.where(tokens != end, -inf).topk(min(beam, top.shape[1]))
         can_win = scores[:, 0] / (limits + 1) ** penalty > best
         is_ahead = scores[:, 0] / length**penalty > best
-        going = (can_win & ((finished < beam) | is_ahead)).nonzero()[:, 0]
-        if not len(going):
+        staying = (can_win & ((finished < beam) | is_ahead)).cpu().nonzero()[:, 0]
+        if not len(staying):
             break
+        going, own_limits = upload(staying), own_limits[staying]
         rows, last = (each.gather(1, kept)[going].flatten() for each in (parents, tokens))
         all_stay = len(going) == len(numbers)
         if beam > 1 or not all_stay:
@@ -77,4 +83,4 @@ def search(
         numbers, best, finished, scores, limits = (
             each[going] for each in (numbers, best, finished, scores, limits)
         )
-    return found
+    return [row[:size] for size, *row in found.tolist()]

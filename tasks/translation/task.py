@@ -17,6 +17,7 @@ from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
 from .data import Pairs, facts_in
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
+from .models.layers import any_lengths
 from .models.pretrained import Pretrained
 from .models.transformer import Transformer
 from .newdata import prepare_new
@@ -30,6 +31,8 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     settings = TranslationConfig
     loss_unit = "tokens"
+    mixed_precision = True
+    compiled_methods = ("loss",)
     adjustable = (
         *("data.encoding", "data.columns", "data.val_set", "data.test_set"),
         *("decode.beam", "decode.length_penalty", "decode.max_ratio"),
@@ -76,9 +79,14 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
             model.inner.load_state_dict(hub.weights_of(entry))
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
-        return Loss(model.loss(batch, self.config.model.label_smoothing), len(batch.labels))
+        with any_lengths(batch.source.device):
+            return Loss(model.loss(batch, self.config.model.label_smoothing), len(batch.labels))
 
     def predict(self, model: Translator, batch: Batch) -> dict[str, Any]:
+        with any_lengths(batch.source.device):
+            return self._predict(model, batch)
+
+    def _predict(self, model: Translator, batch: Batch) -> dict[str, Any]:
         config, memory = self.config, model.encode(batch.source, batch.mask)
         losses = functional.cross_entropy(
             model.logits(memory, batch), batch.labels, reduction="none"

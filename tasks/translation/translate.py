@@ -17,6 +17,7 @@ from .config import Decoding, TranslationConfig
 from .encode import encode
 from .languages import matching
 from .models.base import Translator
+from .models.layers import any_lengths
 from .requests import read_sources
 from .search import search
 from .text import clean
@@ -99,8 +100,9 @@ class Lines(Predictor[str]):
         ways, unknown = np.full(len(sources), self.way), Sentences.of([[]] * len(sources))
         batch = make_batch(Sentences.of(sources), unknown, ways, model.vocabulary.marks, final=True)
         batch = to_device(batch, next(model.parameters()).device, config.train.precision)
-        memory = model.encode(batch.source, batch.mask)
-        return translate(model, memory, batch, self.decode, config.data.max_length)
+        with any_lengths(batch.source.device):
+            memory = model.encode(batch.source, batch.mask)
+            return translate(model, memory, batch, self.decode, config.data.max_length)
 
     def line(self, answer: Mapping[str, Any]) -> str:
         return str(answer.get("translation", ""))

@@ -4,7 +4,7 @@ import inspect
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -15,6 +15,7 @@ from raytrain.data import hub
 from raytrain.task import Assets
 
 from . import swin
+from .resizing import ResizingByProducts
 from .words import FIRST_TOKEN, PAD
 
 FILE = "encoders.json"
@@ -40,6 +41,7 @@ def tower(whole: Any, part: str) -> Any:
 
 
 def _empty(part: str, assets: Assets) -> Any:
+    hub.mask_without_waiting()
     config = hub.config_of(files_of(part, assets))
     kind = hub.transformers().AutoModel
     return tower(kind.from_config(config, dtype="float32", **hub.NO_CODE), part)
@@ -86,6 +88,8 @@ class VideoBackbone(Backbone):
         self.cells: int = facts.get("cells", 0)
         self.grid: int = facts["grid"]
         self.mean, self.std = facts["mean"], facts["std"]
+        scaling = torch.tensor([self.mean, self.std], dtype=torch.float64)
+        self.scaling = nn.Buffer(scaling, persistent=False)
         self.flipped: bool = facts["flipped"]
 
     def steps(self, frames: int) -> int:
@@ -93,11 +97,10 @@ class VideoBackbone(Backbone):
 
     def forward(self, clips: Tensor) -> Tensor:
         """(n, frames, height, width, 3) bytes → (n, steps, cells, width)."""
-        like = next(self.inner.parameters())
-        pixels = (clips.to(like.dtype) / 255 - like.new_tensor(self.mean)) / like.new_tensor(
-            self.std
-        )
-        with self._precision(clips.device):
+        mean, std = self.scaling.to(next(self.inner.parameters()).dtype)
+        pixels = (clips.to(mean.dtype) / 255 - mean) / std
+        strict = clips.is_cuda and self.training and torch.are_deterministic_algorithms_enabled()
+        with self._precision(clips.device), ResizingByProducts() if strict else nullcontext():
             return self._encode(pixels.flip(-1) if self.flipped else pixels)
 
     def _encode(self, pixels: Tensor) -> Tensor:

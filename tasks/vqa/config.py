@@ -84,6 +84,10 @@ class LrceModel(ModelConfig):
     text_encoder: Annotated[str | None, Unset] = setting(
         None, "A Hugging Face encoder's name or folder. Absent: a small one, from scratch."
     )
+    video_revision: str | None = setting(
+        None, "The video encoder's branch, tag or commit. Absent: main. A run records the commit."
+    )
+    text_revision: str | None = setting(None, "The same for the text encoder.")
     video_weights: str | None = setting(
         None, "Video Swin's weights: a file, or random. Absent: torchvision's, of Kinetics-400."
     )

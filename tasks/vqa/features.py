@@ -6,10 +6,10 @@ and a fixed content, so that a cache which is built again has the same bits on a
 
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache as once
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -18,9 +18,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytrain.data import cache
+from raytrain.engine.precision import matmul_precision
 from raytrain.task import Indices, OnProgress
 
 from .backbones import VideoBackbone
@@ -30,7 +31,7 @@ from .media import Pixels
 from .words import PAD
 
 VERSION = 1
-TEXTS = 64
+TEXTS = {"cpu": 64, "cuda": 512}
 """Encoded at once."""
 Floats: TypeAlias = NDArray[np.float32]
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Frozen(NamedTuple):
 
     identity: object
     load: Callable[[], Any]
-    device: torch.device
+    devices: Sequence[torch.device]
 
 
 class Features:
@@ -66,30 +67,44 @@ class Features:
 
 
 @contextmanager
-def _threads(device: torch.device) -> Iterator[ThreadPoolExecutor]:
-    before = torch.get_num_threads()
+def _threads(encoder: Frozen) -> Iterator[tuple[ThreadPoolExecutor, threading.local]]:
+    """Yield a thread for each GPU, or else for each core, and where each finds its `network`."""
+    before, own, devices = torch.get_num_threads(), threading.local(), encoder.devices
+    if devices[0].type == "cuda":
+        copies = [(device, encoder.load().to(device)) for device in devices]
+    else:
+        copies = [(devices[0], encoder.load())] * min(16, before, os.cpu_count() or 1)
+
+    def begin() -> None:
+        device, own.network = copies.pop()
+        torch.set_num_threads(1)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+
     torch.set_num_threads(1)
-    count = 1 if device.type == "cuda" else min(16, before, os.cpu_count() or 1)
-    pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(len(copies), initializer=begin)
     try:
-        yield pool
+        with matmul_precision(devices[0], "fp32"):
+            yield pool, own
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(before)
+        copies.clear()
         torch.cuda.empty_cache()  # the workers need the room
 
 
 def _write(
-    encode: Callable[[T], Floats],
+    encode: Callable[[Any, T], Floats],
     work: Sequence[T],
-    device: torch.device,
+    encoder: Frozen,
     progress: Callable[[int, int], None],
     folder: Path,
 ) -> tuple[int, ...]:
     """Append each piece's rows to the file, in order. Returns the shape of a row."""
-    with _threads(device) as pool, (folder / "features.f32").open("wb") as file:
+    with _threads(encoder) as (pool, own), (folder / "features.f32").open("wb") as file:
         for start in range(0, len(work), 64):  # which bounds the memory
-            for done, rows in enumerate(pool.map(encode, work[start : start + 64]), start + 1):
+            pieces = pool.map(lambda piece: encode(own.network, piece), work[start : start + 64])
+            for done, rows in enumerate(pieces, start + 1):
                 file.write(rows.tobytes())
                 progress(done, len(work))
     return rows.shape[1:]
@@ -131,7 +146,7 @@ def video_features(
     progress: OnProgress,
 ) -> Path:
     """Cache the features of these files, each seen as its `rows`."""
-    identity, load, device = encoder
+    identity, _, (device, *_) = encoder
     root = frames.folder.parent
     kind = f"vqa-seen-{cache.digest(VERSION, identity, device.type, frames.kind)[:8]}"
     keys = {
@@ -143,20 +158,20 @@ def video_features(
 
     def build(folder: Path) -> None:
         earlier, distinct = _earlier(root, kind), {key: number for number, key in keys.items()}
-        network = load().to(device) if distinct.keys() - earlier.keys() else None
+        needed = encoder if distinct.keys() - earlier.keys() else encoder._replace(load=nn.Identity)
 
         def take(wanted: Indices) -> Pixels:
             return frames.take(wanted) * np.uint8(not blank)
 
-        def encode(key: str) -> Floats:
-            if network is None or key in earlier:
+        def encode(network: VideoBackbone, key: str) -> Floats:
+            if key in earlier:
                 return earlier[key][None]
             return (
                 encode_clips(network, take, rows[distinct[key]] * (not blank)).cpu().numpy()[None]
             )
 
         shape = _write(
-            encode, list(distinct), device, lambda *at: progress("Encoding media", *at), folder
+            encode, list(distinct), needed, lambda *at: progress("Encoding media", *at), folder
         )
         places = {key: place for place, key in enumerate(distinct)}
         index = np.zeros(len(rows), np.int64)
@@ -188,15 +203,14 @@ def text_features(
     progress: OnProgress,
 ) -> dict[str, Path]:
     """Cache a row for each token of each distinct text, by split."""
-    identity, load, device = encoder
-    network = once(lambda: load().to(device))
+    identity, _, (device, *_) = encoder
 
     def entry(split: str) -> Path:
         files = [questions / f"{split}.{name}.npy" for name in ("tokens", "firsts")]
 
         def build(folder: Path) -> None:
             tokens, firsts = map(np.load, files)
-            _encode_texts(network(), tokens, firsts, device, progress, folder)
+            _encode_texts(encoder, tokens, firsts, progress, folder)
 
         key = (VERSION, identity, device.type, [cache.file_digest(file) for file in files])
         return cache.entry(questions.parent, "vqa-read", key, build)
@@ -205,10 +219,9 @@ def text_features(
 
 
 def _encode_texts(
-    network: Any,
+    encoder: Frozen,
     tokens: NDArray[np.int32],
     firsts: NDArray[np.int32],
-    device: torch.device,
     progress: OnProgress,
     folder: Path,
 ) -> None:
@@ -217,15 +230,17 @@ def _encode_texts(
     texts, places = np.unique(table, axis=0, return_inverse=True)  # sorted by length
     lengths = texts[:, 0]
     groups = [list(same) for n, same in groupby(range(len(texts)), lengths.__getitem__) if n]
-    work = [same[at : at + TEXTS] for same in groups for at in range(0, len(same), TEXTS)]
+    size = TEXTS[encoder.devices[0].type]
+    work = [same[at : at + size] for same in groups for at in range(0, len(same), size)]
 
     @torch.no_grad()
-    def encode(numbers: list[int]) -> Floats:
+    def encode(network: nn.Module, numbers: list[int]) -> Floats:
+        device = next(network.parameters()).device
         chosen, length = torch.from_numpy(texts[numbers]).to(device), int(lengths[numbers[0]])
         segments = (torch.arange(length, device=device) >= chosen[:, 1:2]).long()
         states: Floats = network(chosen[:, 2 : 2 + length], segments).flatten(0, 1).cpu().numpy()
         return states
 
-    shape = _write(encode, work, device, lambda *at: progress("Encoding questions", *at), folder)
+    shape = _write(encode, work, encoder, lambda *at: progress("Encoding questions", *at), folder)
     starts = np.cumsum(lengths) - lengths
     _describe(folder, shape, starts[places.ravel()].reshape(firsts.shape), [])

@@ -44,6 +44,22 @@ def located(model: LrceModel) -> dict[str, str]:
     return found
 
 
+def revisions(model: LrceModel, root: Path) -> dict[str, str | None]:
+    """Return the settings that pin `located` encoders to commits of the hub."""
+    found: dict[str, str | None] = {}
+    for part in EXAMPLES:
+        key, name = f"{part}_revision", getattr(model, f"{part}_encoder")
+        found[key] = None
+        if name and not (part == "video" and name in SWINS):
+            setting = f"model.{part}_encoder"
+            found[key] = hub.pin(setting, name, getattr(model, key), root, _remedy(part))
+    return found
+
+
+def _remedy(part: str) -> str:
+    return f"It takes a model such as {EXAMPLES[part]}."
+
+
 def fetch(part: str, model: LrceModel, root: Path, progress: OnProgress) -> Path:
     """Return the entry of a `located` encoder."""
     name, source = getattr(model, f"{part}_encoder"), model.video_weights
@@ -52,7 +68,8 @@ def fetch(part: str, model: LrceModel, root: Path, progress: OnProgress) -> Path
         key: object = (name, cache.stamps([Path(source)]) if source and file else source)
         load = partial(_swin, name, source)
     else:
-        key, load = hub.cache_key(name), partial(_from_hub, part, name)
+        revision = getattr(model, f"{part}_revision")
+        key, load = hub.cache_key(name, revision), partial(_from_hub, part, name, revision)
 
     def build(folder: Path) -> None:
         progress(f"Fetching {name}", 0, 0)
@@ -78,18 +95,20 @@ def _swin(name: str, source: str | None, files: Path) -> tuple[nn.Module, Facts]
     return network, {"swin": name, **IMAGENET}
 
 
-def _from_hub(part: str, name: str, files: Path) -> tuple[nn.Module, Facts]:
-    library, key = hub.transformers(), f"model.{part}_encoder"
-    remedy = f"It takes a model such as {EXAMPLES[part]}."
-    with hub.blamed_on(f"{key}={name}", remedy):
+def _from_hub(part: str, name: str, revision: str | None, files: Path) -> tuple[nn.Module, Facts]:
+    library, key, remedy = hub.transformers(), f"model.{part}_encoder", _remedy(part)
+    with hub.blamed_on(hub.named(key, name, revision), remedy):
         whole, report = library.AutoModel.from_pretrained(
-            name, dtype="float32", output_loading_info=True, **hub.ONLY_TENSORS
+            name, revision=revision, dtype="float32", output_loading_info=True, **hub.ONLY_TENSORS
         )
         network = tower(whole, part)
         if network.main_input_name != {"video": "pixel_values", "text": "input_ids"}[part]:
             raise UsageError(f"{key}={name} is a {whole.config.model_type} model. {remedy}")
         _check_whole(whole, network, set(report["missing_keys"]), f"{key}={name}")
-        facts = _normalisation(name) if part == "video" else _keep_tokenizer(key, name, files)
+        if part == "video":
+            facts = _normalisation(name, revision)
+        else:
+            facts = _keep_tokenizer(hub.fetch_tokenizer(key, name, revision), files)
         whole.config.save_pretrained(files)
     return network, facts
 
@@ -106,10 +125,11 @@ def _check_whole(whole: Any, network: Any, missing: set[str], what: str) -> None
         raise UsageError(f"{what} has no weights for:{listing(needed, 3)}")
 
 
-def _normalisation(name: str) -> Facts:
+def _normalisation(name: str, revision: str | None) -> Facts:
     """Read how the model's processor scales pixels, as a mean and deviation of values to 1."""
     try:
-        stated, _ = hub.transformers().ImageProcessingMixin.get_image_processor_dict(name)
+        processors = hub.transformers().ImageProcessingMixin
+        stated, _ = processors.get_image_processor_dict(name, revision=revision)
     except OSError:
         return {"swin": None, "guessed": True, **IMAGENET}
     scale = 255 * stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 255
@@ -123,8 +143,7 @@ def _normalisation(name: str) -> Facts:
     return facts
 
 
-def _keep_tokenizer(key: str, name: str, files: Path) -> Facts:
-    tokenizer = hub.fetch_tokenizer(key, name)
+def _keep_tokenizer(tokenizer: Any, files: Path) -> Facts:
     hub.save_tokenizer(tokenizer, files)
     return {
         "pad": tokenizer.pad_token_id or 0,

@@ -6,8 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from raytrain.data import cache
 from raytrain.data.splits import complete_splits
+from raytrain.engine.devices import choose
 from raytrain.task import Assets, NewData, OnProgress, Prepared
 
 from .config import VideoData, VqaConfig
@@ -68,6 +71,7 @@ def _see(
     vocabulary: Vocabulary,
     encoders: Encoders,
     config: VqaConfig,
+    devices: Sequence[torch.device],
     progress: OnProgress,
 ) -> None:
     """Run the frozen video encoder, and add links to its features and their statistics."""
@@ -78,16 +82,20 @@ def _see(
         return
     files = [number for number, digest in enumerate(frames.digests) if digest] if cached else sample
     rows, blank = seen_rows(frames.index, vocabulary, config.data), config.data.frames == "blank"
-    entry = video_features(
-        frames, files, rows, blank, encoders.frozen("video", config.train), progress
-    )
+    entry = video_features(frames, files, rows, blank, encoders.frozen("video", devices), progress)
     if cached:
         links["video"] = entry.name
     if config.model.standardise:
         links["weights"]["standardiser"] = video_statistics(entry, sample).name
 
 
-def prepare(config: VqaConfig, root: Path, progress: OnProgress) -> Prepared:
+def prepare(
+    config: VqaConfig,
+    root: Path,
+    progress: OnProgress,
+    devices: Sequence[torch.device] | None = None,
+) -> Prepared:
+    """`devices` run the frozen encoders. With none, as on a cluster's head, nothing is encoded."""
     data = config.data
     path = data.path or sample_folder(root, data.sample_videos, data.seed, progress)
     source = read_source(path, data)
@@ -107,12 +115,14 @@ def prepare(config: VqaConfig, root: Path, progress: OnProgress) -> Prepared:
     links = _encoded(splits, usable, fingerprint, assets, data, root)
     weights = {f"{part}.inner": entry.name for part, entry in encoders.entries.items()}
     links |= {"origin": encoders.origin(), "weights": weights}
-    if config.model.freeze_video:
-        _see(links, splits["train"], usable, vocabulary, encoders, config, progress)
-    if "text" in encoders.cached:
+    if devices is None:
+        devices = [choose(config.train.device)]
+    if devices and config.model.freeze_video:
+        _see(links, splits["train"], usable, vocabulary, encoders, config, devices, progress)
+    if devices and "text" in encoders.cached:
         filled = [name for name, split in splits.items() if split]
         read = text_features(
-            root / links["questions"], filled, encoders.frozen("text", config.train), progress
+            root / links["questions"], filled, encoders.frozen("text", devices), progress
         )
         links["text"] = {name: entry.name for name, entry in read.items()}
     return Prepared(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from raytrain.config import TrainConfig
 from raytrain.data import cache, hub
 from raytrain.errors import UsageError
 from raytrain.task import Assets, OnProgress
@@ -21,7 +20,7 @@ from . import swin
 from .backbones import FILE, Backbone, Facts, text_backbone, video_backbone
 from .config import VqaConfig
 from .features import Frozen
-from .fetch import FACTS, FILES, VERSION, WEIGHTS, fetch, located
+from .fetch import FACTS, FILES, VERSION, WEIGHTS, fetch, located, revisions
 from .words import FIRST_TOKEN
 
 
@@ -57,24 +56,20 @@ class Encoders:
         backbone.inner.load_state_dict(load_file(self.entries[part] / WEIGHTS))
         return backbone.eval()
 
-    def frozen(self, part: str, train: TrainConfig) -> Frozen:
-        cuda = train.device != "cpu" and torch.cuda.is_available()
+    def frozen(self, part: str, devices: Sequence[torch.device]) -> Frozen:
         config = (
             cache.file_digest(file)
             if (file := self.entries[part] / FILES / hub.CONFIG).exists()
             else None
         )
-        return Frozen(
-            (self.facts[part], config),
-            partial(self.load, part),
-            torch.device("cuda" if cuda else "cpu"),
-        )
+        return Frozen((self.facts[part], config), partial(self.load, part), devices)
 
 
 def gather(config: VqaConfig, root: Path, progress: OnProgress) -> Encoders:
     names = located(config.model)
     model = config.model.model_copy(update=names)
-    found = Encoders(settings={f"model.{key}": name for key, name in names.items()})
+    model = model.model_copy(update=(pins := revisions(model, root)))
+    found = Encoders(settings={f"model.{key}": name for key, name in {**names, **pins}.items()})
     for part in ("video", "text"):
         if name := names.get(f"{part}_encoder"):
             entry = found.entries[part] = fetch(part, model, root, progress)

@@ -31,6 +31,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     """Answer questions about videos and images, with LRCE."""
 
     settings = VqaConfig
+    mixed_precision = True
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 64,
         "train.epochs": 12,
@@ -54,7 +55,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
         return {**cls.defaults, **rates, **({"data.frame_size": 224} if "video" in parts else {})}
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
-        return prepare(self.config, cache, progress)
+        return prepare(self.config, cache, progress, self.worker_devices)
 
     def prepare_new(
         self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from raytrain.engine.precision import recurrent
+
 from ..config import ClassifierModel
 from ..schema import Schema
 from ..words import FIRST, PAD
@@ -47,7 +49,8 @@ class Recurrent(nn.Module):
         places = torch.arange(words.shape[1], device=words.device)
         readings = words, words.gather(1, torch.where(real, lengths - 1 - places, places))
         pairs = zip(self.directions, readings, strict=True)
-        states = torch.cat([cell(self.words(reading) * self.gain)[0] for cell, reading in pairs], 2)
+        read = [recurrent(cell, self.words(reading) * self.gain)[0] for cell, reading in pairs]
+        states = torch.cat(read, 2)
         if self.pooling == "max":
             return states.masked_fill(~real[..., None], -torch.inf).max(1).values
         return (states * real[..., None]).sum(1) / lengths

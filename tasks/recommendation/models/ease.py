@@ -40,11 +40,19 @@ class Ease(ClosedForm):
                 f"ease inverts a matrix of items × items, and {catalogue.items:,} items are over "
                 f"its limit of {MAX_ITEMS:,}. Raise data.min_per_item, or choose another model."
             )
+
+    @classmethod
+    def check_memory(cls, catalogue: Catalogue, device: torch.device) -> None:
         needed, memory = BYTES_PER_PAIR * catalogue.items**2, psutil.virtual_memory().total
+        holder = "this machine"
+        if device.type == "cuda":  # the host still holds the counts and the checkpoint's copy
+            memory, holder = min(
+                (memory, holder), (torch.cuda.get_device_properties(device).total_memory, "its GPU")
+            )
         if needed > memory:
             raise UsageError(
                 f"ease needs about {needed / 1e9:.1f} GB a worker for {catalogue.items:,} items, "
-                f"and this machine has {memory / 1e9:.1f} GB, enough for "
+                f"and {holder} has {memory / 1e9:.1f} GB, enough for "
                 f"{isqrt(memory // BYTES_PER_PAIR):,}. Raise data.min_per_item, or choose another "
                 "model."
             )

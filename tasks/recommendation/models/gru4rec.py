@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from raytrain.engine.dropout import Dropout
+from raytrain.engine.precision import recurrent
 
 from ..catalogue import Catalogue
 from ..config import RecommenderModel
@@ -23,5 +24,5 @@ class Gru4Rec(Recurrent):
             nn.init.xavier_uniform_(weight)
 
     def states(self, embedded: Tensor) -> Tensor:
-        states: Tensor = self.output(self.gru(self.dropout(embedded))[0])
+        states: Tensor = self.output(recurrent(self.gru, self.dropout(embedded))[0])
         return states

@@ -31,12 +31,24 @@ class MultiVae(Recommender):
         self.dropout = Dropout(settings.dropout)
         self.items_in = table(catalogue.items, hidden, nn.init.xavier_normal_)
         self.bias = nn.Parameter(torch.zeros(hidden))
+        self.kl_weight = nn.Buffer(torch.zeros(()), persistent=False)
+        self._step = 0
         self.encoder = nn.Linear(hidden, 2 * width)
         self.decoder = nn.Linear(width, hidden)
         self.items_out = nn.Linear(hidden, catalogue.items)
         for layer in (self.encoder, self.decoder, self.items_out):
             nn.init.xavier_normal_(layer.weight)
             nn.init.zeros_(layer.bias)
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    @step.setter
+    def step(self, number: int) -> None:
+        """The weight is a tensor, or `torch.compile` would trace the loss anew in each step."""
+        self._step = number
+        self.kl_weight.fill_(min(self.settings.kl, number / self.settings.anneal))
 
     @classmethod
     def objective(cls, settings: RecommenderModel) -> Objective:
@@ -45,7 +57,8 @@ class MultiVae(Recommender):
     def _posterior(self, query: Query) -> tuple[Tensor, ...]:
         """Return the mean and the log-variance. Only the history's own rows are read."""
         lengths = query.lengths
-        weights = self.dropout(lengths.to(self.bias.dtype).rsqrt().repeat_interleave(lengths))
+        shares = lengths.to(self.bias.dtype).rsqrt()
+        weights = self.dropout(shares.repeat_interleave(lengths, output_size=len(query.history)))
         starts = lengths.cumsum(0) - lengths
         summed = functional.embedding_bag(
             query.history, self.items_in, starts, mode="sum", per_sample_weights=weights
@@ -70,5 +83,4 @@ class MultiVae(Recommender):
         noise = settings.noise * torch.randn_like(mean) * (log_variance / 2).exp()
         codes = torch.tanh(self.decoder(mean + noise))
         divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
-        weight = min(settings.kl, self.step / settings.anneal)
-        return self.losses(codes, batch.targets).sum() + weight * divergence
+        return self.losses(codes, batch.targets).sum() + self.kl_weight * divergence

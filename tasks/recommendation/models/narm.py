@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.engine.dropout import Dropout
+from raytrain.engine.precision import recurrent
 
 from ..catalogue import Catalogue
 from ..config import RecommenderModel
@@ -30,7 +31,7 @@ class Narm(Recurrent):
             nn.init.xavier_normal_(layer.weight)
 
     def states(self, embedded: Tensor) -> Tensor:
-        own = self.gru(self.before(embedded))[0].contiguous()
+        own = recurrent(self.gru, self.before(embedded))[0].contiguous()
         local = additive_attention(self.query(own), self.key(own), own, self.weigh.weight[0])
         states: Tensor = self.output(self.after(torch.cat([local, own], 2)))
         return states

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from raytrain.engine.devices import block_size
 from raytrain.engine.dropout import Dropout
 
 from ..catalogue import Catalogue
@@ -15,7 +16,7 @@ from ..dots import dots
 from ..recommender import Batch, Objective, Query, Recommender, lookup, table
 
 PAIRS = 2048
-"""That go through the MLP at once in `score_all`: their activations stay in the CPU's cache."""
+"""That go through the MLP at once in `score_all` on a CPU, whose cache holds them."""
 
 
 class NeuMF(Recommender):
@@ -79,12 +80,14 @@ class NeuMF(Recommender):
         scores: Tensor = (codes[:, :width] * by_factor) @ self.items[:, :width].T
         scores += (parts[-1] @ by_unit + self.output.bias)[:, None]
         matrices = [*(each.get_parameter("weight").T.contiguous() for each in self.layers), by_unit]
-        items, step = self.first_item(self.items[:, width:]), max(1, PAIRS // len(self.items))
+        widest = max(self.settings.mlp)
+        pairs = block_size(codes.device, PAIRS * widest) // widest
+        items, step = self.first_item(self.items[:, width:]), max(1, pairs // len(self.items))
         floors = [part.neg()[:, None].split(step) for part in parts]
         for block, *own in zip(scores.split(step), *floors, strict=True):
-            for start in range(0, len(items), PAIRS):
-                hidden = items[start : start + PAIRS]
+            for start in range(0, len(items), pairs):
+                hidden = items[start : start + pairs]
                 for floor, matrix in zip(own, matrices, strict=True):
                     hidden = hidden.maximum(floor) @ matrix
-                block[:, start : start + PAIRS] += hidden
+                block[:, start : start + pairs] += hidden
         return scores

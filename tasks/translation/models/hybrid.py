@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.nn.functional import leaky_relu
 
 from raytrain.engine.dropout import Dropout
+from raytrain.engine.precision import recurrent
 
 from ..batches import Batch
 from ..config import TranslatorModel
@@ -27,8 +28,8 @@ class Reader(nn.Module):
         steps = torch.arange(x.shape[1], device=x.device)
         mirror = torch.where(mask, mask.sum(1, keepdim=True) - 1 - steps, steps)
         mirror = mirror[..., None].expand_as(x)
-        back = self.back(x.gather(1, mirror))[0].gather(1, mirror)
-        return leaky_relu(self.merge(torch.cat([self.onward(x)[0], back], 2)))
+        back = recurrent(self.back, x.gather(1, mirror))[0].gather(1, mirror)
+        return leaky_relu(self.merge(torch.cat([recurrent(self.onward, x)[0], back], 2)))
 
 
 class EncoderLayer(nn.Module):
@@ -102,7 +103,7 @@ class Hybrid(TiedTranslator):
     ) -> tuple[Tensor, Tensor]:
         """Return the last layer and the LSTM's next state. Training has no caches."""
         x = self.dropout(self.embedding(tokens))
-        written, after = self.writer(x, state.to(x.dtype).unbind())
+        written, after = recurrent(self.writer, x, state.to(x.dtype).unbind())
         y = leaky_relu(self.merge(torch.cat([written, self.cross(written, source, mask)], 2)))
         for number, layer in enumerate(self.target):
             y = layer(y, caches[number] if caches else None)

@@ -1,10 +1,18 @@
 """Cached attention, which both built-in models use."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def any_lengths(device: torch.device) -> AbstractContextManager[object]:
+    """Leave out cuDNN's attention, which torch prefers on an H100. It plans anew for each shape."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
 
 
 class Cache:

@@ -48,7 +48,8 @@ def tied_cross_entropy(
     features: Tensor, weight: Tensor, labels: Tensor, smoothing: float
 ) -> Tensor:
     """Return the summed, label-smoothed cross-entropy of `features @ weight.T`."""
-    if features.is_cpu and not torch.is_autocast_enabled("cpu"):
+    # Compiled, the loop over blocks would be traced anew for each number of labels.
+    if features.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()):
         total: Tensor = _Blockwise.apply(features, weight, labels, smoothing)  # type: ignore[no-untyped-call]
         return total
     logits = functional.linear(features, weight)

@@ -1,5 +1,6 @@
 """A Hugging Face sequence-to-sequence model, behind the same loss and search as the others."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ class Pretrained(Translator):
     def __init__(self, inner: Any, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self.inner = inner
+        renamed = "cache" in inspect.signature(inner.forward).parameters  # after transformers 5.17
+        self.cache_name = "cache" if renamed else "past_key_values"
 
     def encode(self, source: Tensor, mask: Tensor) -> Tensor:
         memory: Tensor = self.inner.get_encoder()(input_ids=source, attention_mask=mask.long())[0]
@@ -43,10 +46,10 @@ class _Search(Decoder):
         self.cache: Any = None
 
     def step(self, tokens: Tensor) -> Tensor:
-        out = self.model.run(
-            self.memory, self.mask, tokens[:, None], cache=self.cache, use_cache=True
-        )
-        self.cache = out.cache
+        name = self.model.cache_name
+        past = {name: self.cache, "use_cache": True}
+        out = self.model.run(self.memory, self.mask, tokens[:, None], **past)
+        self.cache = getattr(out, name)
         logits: Tensor = out.logits[:, -1]
         return logits
 

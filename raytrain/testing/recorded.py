@@ -1,0 +1,53 @@
+"""What a test's run has left in its folder."""
+
+import json
+from typing import Any
+
+from raytrain.runs.checkpoints import STATE, WEIGHTS, Checkpoint, checkpoints
+from raytrain.runs.folder import Folder
+from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.testing.commands import Commands
+
+COMMON = (
+    "train.log_every=1 train.threads=1 train.eval_every=8 train.eval_batch_size=3 train.device=cpu"
+)
+"""A job's own settings follow, and so may ask for GPUs."""
+
+
+class Recorded:
+    def __init__(self, commands: Commands, name: str) -> None:
+        self.folder = Folder(commands.home / "runs" / name)
+
+    def curves(self) -> dict[str, dict[int, float]]:
+        """Return all points but those that depend on the clock."""
+        curves: dict[str, dict[int, float]] = {}
+        for record in Tail(self.folder, METRICS).read():
+            for key, value in metrics_of(record).items():
+                assert record["step"] not in curves.setdefault(key, {}), f"two points of {key}"
+                curves[key][record["step"]] = value
+        return {key: points for key, points in curves.items() if not key.startswith("perf/")}
+
+    def losses(self) -> dict[int, float]:
+        return self.curves().get("train/loss", {})
+
+    def last(self) -> Checkpoint:
+        return checkpoints(self.folder)[0]
+
+    def predictions(self) -> list[dict[str, Any]]:
+        stored = self.folder.read("reports/predictions.table.json")
+        assert stored, "Task.report must return a table named predictions, with a row per example"
+        table = json.loads(stored)
+        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+    def first_difference(self, other: "Recorded") -> str | None:
+        """Say where two runs differ in any bit, of their curves or their last checkpoints."""
+        ours, theirs = self.curves(), other.curves()
+        points = {(step, key) for each in (ours, theirs) for key in each for step in each[key]}
+        for step, key in sorted(points):
+            one, another = (each.get(key, {}).get(step) for each in (ours, theirs))
+            if one != another:
+                return f"{key} at step {step} is {one}, and not {another}"
+        for file in (WEIGHTS, STATE):
+            if self.last().folder.read(file) != other.last().folder.read(file):
+                return f"{file} differs"
+        return None
