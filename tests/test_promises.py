@@ -1,4 +1,7 @@
-"""The four promises, for every task. A new task joins by adding a file to cases/."""
+"""The four promises, for every task. A new task joins by adding a file to cases/.
+
+A built-in task's small job is that of its selftest.yaml.
+"""
 
 from pathlib import Path
 
@@ -7,10 +10,12 @@ import pytest
 import yaml
 
 from raytrain import registry
+from raytrain.selftest import cases
 from raytrain.testing import Case, Promises
 
+SETTINGS = {name: {"settings": each.settings} for name, each in cases.built_in().items()}
 CASES = {
-    path.stem: Case(**yaml.safe_load(path.read_text()))
+    path.stem: Case(**SETTINGS.get(path.stem, {}) | yaml.safe_load(path.read_text()))
     for path in sorted(Path(__file__).with_name("cases").glob("*.yaml"))
 }
 

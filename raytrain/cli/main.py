@@ -13,7 +13,7 @@ from types import FrameType
 import click
 
 from raytrain import __version__, memory
-from raytrain.cli import cluster, hints, manage, new, search, tools, train, use
+from raytrain.cli import cluster, hints, manage, new, search, selftest, tools, train, use
 from raytrain.cli.output import printable
 from raytrain.errors import RaytrainError
 
@@ -42,7 +42,7 @@ def cli(context: click.Context) -> None:
         spinning.shorten_if_busy()
 
 
-for _module in (train, search, use, new, manage, cluster, tools):
+for _module in (train, search, use, new, manage, cluster, selftest, tools):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

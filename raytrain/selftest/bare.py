@@ -1,0 +1,120 @@
+"""A run's model in a plain PyTorch loop: `python -m raytrain.selftest.bare RUN FIRST LAST S`.
+
+It takes the batches of steps FIRST to LAST for S seconds. They are on the device beforehand, and it
+neither waits for the device nor records anything.
+It prints its rate, the operations of an example, and the device's rate in a large matrix product.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from raytrain import memory
+from raytrain.config import OptimConfig
+from raytrain.engine.initial import new_model
+from raytrain.engine.loading import autocast, to_device
+from raytrain.engine.plan import Plan
+from raytrain.engine.precision import matmul_precision
+from raytrain.engine.preparing import prepare
+from raytrain.runs.run import Run
+from raytrain.task import AnyTask
+
+MOST_BATCHES = 50
+SIDE = {"cpu": 1024, "cuda": 8192}
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def peak_flops(device: torch.device, precision: str) -> float:
+    side = SIDE[device.type]
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    square = torch.randn(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / min(_seconds(lambda: square @ square, device) for _ in range(5))
+
+
+def _optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if optim.name == "sgd":
+        return torch.optim.SGD(trained, optim.lr, optim.momentum, fused=True)
+    return torch.optim.AdamW(trained, optim.lr, optim.betas, fused=True)
+
+
+class Loop:
+    def __init__(self, task: AnyTask, model: nn.Module, device: torch.device) -> None:
+        self.task, self.model, self.device, self.train = task, model, device, task.config.train
+        self.optimizer = _optimizer(model, task.config.optim)
+
+    def backward(self, batch: Any) -> None:
+        self.optimizer.zero_grad()
+        with autocast(self.device, self.train.precision):
+            total, items = self.task.loss(self.model, batch)
+        (total / items).backward()
+
+    def step(self, batch: Any) -> None:
+        self.backward(batch)
+        if self.train.clip_norm:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.train.clip_norm, foreach=True)
+        self.optimizer.step()
+
+    def flops(self, batch: Any) -> int:
+        """Count matrix products and convolutions. torch's counter lacks two of the CPU's ways."""
+
+        def in_place(_: Any, left: Sequence[int], right: Sequence[int], **options: Any) -> int:
+            return 2 * left[0] * left[1] * right[1]
+
+        counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place})
+        with counter, sdpa_kernel(SDPBackend.MATH):
+            self.backward(batch)
+        return counter.get_total_flops()
+
+
+def measure(run: Run, steps: range, seconds: float) -> dict[str, float]:
+    task, state = run.task(), run.state()
+    device, train = torch.device(state.device), task.config.train
+    torch.set_num_threads(state.threads)
+    data = task.open(prepare(task, lambda *progress: None).folder, "train")
+    plan = Plan(task.config, len(data), data.lengths())
+    planned = [plan.batch(step) for step in steps[:MOST_BATCHES]]
+    batches = [(to_device(data.batch(*each), device, "fp32"), len(each[0])) for each in planned]
+    loop = Loop(task, new_model(task, run.assets()).to(device), device)
+    memory.tune_for_training()
+    examples = 0
+
+    def train_for(duration: float, whole_rounds: bool) -> None:
+        nonlocal examples
+        examples, end = 0, time.perf_counter() + duration
+        for number, (batch, size) in enumerate(cycle(batches), 1):
+            loop.step(batch)
+            examples += size
+            if time.perf_counter() > end and not (whole_rounds and number % len(batches)):
+                return
+
+    with matmul_precision(device, train.precision):
+        train_for(seconds / 2, whole_rounds=False)
+        taken = _seconds(lambda: train_for(seconds, whole_rounds=True), device)
+        counted = batches[:3]
+        flops = sum(loop.flops(batch) for batch, _ in counted) / sum(size for _, size in counted)
+        peak = peak_flops(device, train.precision)
+    return {"examples_per_s": examples / taken, "flops_per_example": flops, "peak_flops": peak}
+
+
+if __name__ == "__main__":
+    _run, _first, _last, _duration = sys.argv[1:5]
+    _steps = range(int(_first), int(_last) + 1)
+    print(json.dumps(measure(Run(Path(_run)), _steps, float(_duration))))

@@ -1,0 +1,152 @@
+"""Holding one task, in one precision, to the four promises, with real commands and a real kill."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from raytrain.runs.checkpoints import checkpoints
+from raytrain.runs.run import Run
+from raytrain.testing.commands import Commands
+from raytrain.testing.recorded import COMMON, Recorded
+
+TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4, "tf32": 2e-3, "fp16": 5e-3, "bf16": 2e-2}
+"""Between losses on one rank and on several, as a share of the loss, or of 1 if that is more."""
+PROMISES = ("workers", "crash", "scoring", "record")
+STEPS, SAVED, KILLED = 12, 5, 7
+Status = Literal["ok", "failed", "not run"]
+
+
+@dataclass
+class Check:
+    """One line of the report."""
+
+    task: str
+    precision: str
+    compiled: bool
+    tolerance: float
+    promises: dict[str, Status] = field(default_factory=lambda: dict.fromkeys(PROMISES, "not run"))
+    difference: float | None = None
+    errors: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return set(self.promises.values()) == {"ok"}
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise AssertionError(otherwise)
+
+
+def _apart(one: float, other: float) -> float:
+    return abs(one - other) / max(1.0, abs(one))
+
+
+class Trial:
+    """The runs of one check. Each is made once, by the first promise that needs it."""
+
+    def __init__(self, check: Check, settings: str, device: str, ranks: int, commands: Commands):
+        self.check, self.ranks, self.commands = check, ranks, commands
+        self.name = f"{check.task}-{check.precision}{'-compiled' * check.compiled}"
+        self.line = (
+            f"submit task={check.task} {COMMON} {settings} train.device={device} "
+            f"train.precision={check.precision} train.compile={check.compiled} "
+            f"train.deterministic={device == 'cuda'} train.micro_batches={ranks + 1} "
+            f"train.steps={STEPS} checkpoint.every={SAVED}"
+        )
+        self.one, self.several, self.killed = (
+            Recorded(commands, f"{self.name}-{kind}") for kind in ("one", "several", "killed")
+        )
+        self._failures: dict[str, AssertionError] = {}
+
+    @contextmanager
+    def _once(self, step: str) -> Iterator[None]:
+        """A run that has failed is not tried again for the next promise."""
+        if step in self._failures:
+            raise self._failures[step]
+        try:
+            yield
+        except AssertionError as error:
+            self._failures[step] = error
+            raise
+
+    @cached_property
+    def summary(self) -> Any:
+        with self._once("several"):
+            return self.commands.run(f"{self.line} --name {self.name}-several", self.ranks)
+
+    @cached_property
+    def statuses(self) -> tuple[str, str]:
+        """Kill a run and resume it. Returns what its folder said after each."""
+        with self._once("killed"):
+            line, folder = f"{self.line} --name {self.name}-killed", self.killed.folder
+            command = self.commands.start(line, self.ranks, halt_at=KILLED + 1)
+            try:
+                command.wait_for(lambda: KILLED in self.killed.losses())
+                command.wait_for(lambda: checkpoints(folder)[0].step == SAVED)
+            finally:
+                command.kill()
+            dead = Run(folder.path).state().status
+            return dead, self.commands.run(f"resume {self.name}-killed", self.ranks)["status"]
+
+    def workers(self) -> None:
+        # First, so that a compiled model is built by one process and found by the others.
+        self.commands.run(f"{self.line} --name {self.name}-one", grouped=True)
+        _require(self.summary["workers"] == self.ranks, "The run had other workers than asked.")
+        one, several = self.one.losses(), self.several.losses()
+        _require(len(one) == len(several) == STEPS, "A run lacks the loss of some step.")
+        step = max(one, key=lambda step: _apart(one[step], several[step]))
+        self.check.difference = _apart(one[step], several[step])
+        _require(
+            self.check.difference <= self.check.tolerance,
+            f"At step {step} the loss is {one[step]} on one rank, and {several[step]} on "
+            f"{self.ranks}.",
+        )
+
+    def crash(self) -> None:
+        _require(self.summary and self.statuses, "")
+        difference = self.killed.first_difference(self.several)
+        _require(not difference, f"After a kill and a resume, {difference}.")
+
+    def scoring(self) -> None:
+        tested, rows = self.summary["examples"]["test"], len(self.several.predictions())
+        _require(tested == rows, f"There are {rows} predictions for {tested} test examples.")
+        ours = self.summary["metrics"]["test/loss"]
+        alone = self.commands.run(f"evaluate {self.name}-several")["metrics"]["test/loss"]
+        _require(
+            _apart(ours, alone) <= self.check.tolerance,
+            f"The test loss is {ours} on {self.ranks} ranks, and {alone} on one.",
+        )
+
+    def record(self) -> None:
+        _require(
+            self.statuses == ("failed", "finished"),
+            "The run was {} after the kill, and {} after the resume.".format(*self.statuses),
+        )
+        steps = list(self.killed.losses())  # which refuses two points for one step
+        _require(steps == list(range(1, STEPS + 1)), f"The record has the steps {steps}.")
+
+    def run(self) -> Check:
+        check, started = self.check, time.monotonic()
+        for name in PROMISES:
+            if self.commands.out_of_time():
+                break
+            promise: Callable[[], None] = getattr(self, name)
+            try:
+                promise()
+                check.promises[name] = "ok"
+            except Exception as error:  # noqa: BLE001 (one failure must not hide the rest)
+                check.promises[name] = "failed"
+                if (told := explain(error)) not in check.errors:
+                    check.errors.append(told)
+        self.commands.close()
+        check.seconds = round(time.monotonic() - started, 1)
+        return check
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
