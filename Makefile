@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SERVERS := $(VENV)/servers
 
-.PHONY: install demo docs bench test lint wheel-check
+.PHONY: install demo docs bench test test-oldest test-newest lint wheel-check
 
 install: $(READY)
 
@@ -28,6 +28,10 @@ bench: $(READY)
 
 test: $(READY) $(SERVERS)
 	$(BIN)/pytest -n 3 --dist worksteal
+
+# The promises at either end of the version ranges. They download several GB, so CI leaves them out.
+test-oldest test-newest: test-%:
+	bash .ci/test-versions $* $(VENV)/$* $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,10 +5,12 @@ import os
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from raytrain.tracking.store import QUIET, connect, full_uri
@@ -16,6 +18,7 @@ from raytrain.tracking.store import QUIET, connect, full_uri
 PLUGINS = str(Path(__file__).parent / "plugins")
 sys.path.insert(0, PLUGINS)
 os.environ.update(QUIET, PYTHONPATH=PLUGINS, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same tests on any machine; gpu/ simulates its own
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile raytrain again
 # Tests share the cores, so an idle thread must sleep, and not spin.
@@ -60,9 +63,15 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def empty_store(tmp_path_factory):
+def shared_folder(tmp_path_factory):
+    """The same for all of pytest's workers."""
     base = tmp_path_factory.getbasetemp()
-    file = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "store/mlflow.db"
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def empty_store(shared_folder):
+    file = shared_folder / "store/mlflow.db"
     connect(f"sqlite:///{file}")
     return file
 
@@ -73,3 +82,29 @@ def store(home, empty_store):
     home.mkdir(exist_ok=True)
     shutil.copy(empty_store, home / "mlflow.db")
     return connect(full_uri(None))
+
+
+@pytest.fixture(scope="session")
+def tiny_hub(shared_folder):
+    """A folder of tiny Hugging Face models."""
+    from model_zoo import write_hub
+
+    with FileLock(shared_folder / "hub.lock"):
+        if not (shared_folder / "hub").exists():
+            write_hub(shared_folder / "hub")
+    return shared_folder / "hub"
+
+
+@pytest.fixture(scope="session")
+def guard(shared_folder):
+    from gpu_kit import build_guard
+
+    return build_guard(shared_folder)
+
+
+@pytest.fixture
+def machine(guard):
+    """Call it with a number of simulated GPUs."""
+    from gpu_kit import Machine
+
+    return partial(Machine, guard)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import kubernetes_validate
 import pytest
 import yaml
 from click.testing import CliRunner
-from harness import needs
+from harness import needs, refused
 
 from raytrain.cli.deploy import init
 from raytrain.cluster import source
@@ -126,6 +127,10 @@ def test_kuberay_has_gpu_workers_a_token_and_no_way_in():
     assert policy["spec"]["podSelector"] == own
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own}]}]
 
+    assert [each["resources"]["limits"]["cpu"] for each in (head, worker)] == [2, 8]
+    draining = int(variables(worker)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+    assert 120 <= draining < pods(cluster)[1]["terminationGracePeriodSeconds"]
+
     plain, _ = yaml.safe_load_all(written("kuberay", "--gpus", 0))
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}}
     for resource in [policy, *(pod | {"spec": each} for each in pods(cluster) + pods(plain))]:
@@ -169,8 +174,33 @@ def test_aws_fits_ray_s_schema_and_opens_nothing(registry):
     assert ("--password-stdin" in str(config)) == ("ecr" in registry)
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     for role in ("head", "worker"):
-        exports = config[f"{role}_start_ray_commands"][-1].rpartition("; ray start")[0]
+        exports = config[f"{role}_start_ray_commands"][1].rpartition("; ray start")[0]
         assert bash(f"{exports}; printenv RAYTRAIN_STORAGE") == f"s3://{AWKWARD}\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "gpus"), [("g6.2xlarge", True), ("p5.48xlarge", True), ("c7g.large", False)]
+)
+def test_aws_workers_get_their_gpus_and_a_watcher_for_the_spot_notice(kind, gpus):
+    config = yaml.safe_load(written("aws", "--worker-type", kind))
+    assert config["docker"].get("worker_run_options") == (["--gpus all"] if gpus else None)
+    watcher = config["worker_start_ray_commands"][-1]
+    assert re.fullmatch(
+        r"nohup raytrain cluster watch-spot \S+ --notice-url \S+ .* & sleep 2", watcher
+    )
+    assert "watch-spot" not in str(config["head_start_ray_commands"])
+
+
+def test_only_the_aws_file_names_the_address_of_the_spot_notice():
+    [address] = re.findall(r"--notice-url http://([^/]+)/", written("aws"))
+    files = [
+        file for part in ("raytrain", "cluster", "tasks") for file in (CHECKOUT / part).rglob("*")
+    ]
+    naming = [
+        f.name for f in files if f.suffix in (".py", ".j2", ".yaml") and address in f.read_text()
+    ]
+    assert naming == ["aws.yaml.j2"]
+    refused("cluster watch-spot 127.0.0.1:1", "Missing option '--notice-url'")
 
 
 @pytest.mark.parametrize("storage", ["/scratch/runs", f"/{AWKWARD}", "/it’s"])
@@ -208,6 +238,7 @@ def test_an_image_has_the_installed_versions_and_raytrain_from_its_source():
     words = Path("Dockerfile").read_text().split()
     assert f"ray=={metadata.version('ray')}" in words
     assert f"torch=={metadata.version('torch').partition('+')[0]}" in words
+    assert {"gcc", "g++"} <= set(words)
     assert not any(word.startswith(("pytest", "transformers")) for word in words)
     Path(wheel := "raytrain-1-py3-none-any.whl").touch()
     assert installed("--source", wheel) == f"raytrain[s3] @ file:///source/{wheel}"

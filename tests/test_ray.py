@@ -6,6 +6,9 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
+from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -90,16 +93,41 @@ def test_a_frozen_worker_is_named_and_ended(store):
     assert not strays()
 
 
-def test_ray_s_preemption_notice_saves_and_stops(store):
+class Metadata(BaseHTTPRequestHandler):
+    """Answers as EC2's service does, on loopback: first with a fault, then with no notice."""
+
+    def do_PUT(self):
+        asked = self.path == "/latest/api/token" and "X-aws-ec2-metadata-token-ttl-seconds"
+        self.answer(200 if asked in self.headers else 400, "t0ken")
+
+    def do_GET(self):
+        end = (datetime.now(UTC) + timedelta(seconds=300)).strftime("%Y-%m-%dT%H:%M:%SZ")
+        known = self.headers["X-aws-ec2-metadata-token"] == "t0ken" and self.path == "/notice"
+        status = self.server.statuses.pop(0) if known else 401
+        self.answer(status, json.dumps({"action": "terminate", "time": end}))
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+def test_a_spot_notice_reaches_ray_and_the_run_saves_and_stops(store):
     line = f"{JOB} train.steps=9999 --workers 2 --name run"
     command = start(line, tracked=True, TOY_SLEEP=0.05, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER=1)
     reach(command, "run", 3)
     [raylet] = raylets()
     options = dict(word.partition("=")[::2] for word in raylet.cmdline())
-    drain = [BIN / "ray", "drain-node", "--address", options["--gcs-address"]]
-    drain += ["--node-id", options["--node_id"], "--reason", "DRAIN_NODE_REASON_PREEMPTION"]
-    drain += ["--reason-message", "test", "--deadline-remaining-seconds", "300"]
-    subprocess.run(drain, env=raylet.environ(), check=True, capture_output=True)
+    with HTTPServer(("127.0.0.1", 0), Metadata) as mock:
+        mock.statuses = [500, 404, 200]
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        watch = [BIN / "raytrain", "cluster", "watch-spot", options["--gcs-address"]]
+        watch += ["--notice-url", f"http://127.0.0.1:{mock.server_port}/notice"]
+        done = subprocess.run(watch, env=raylet.environ(), capture_output=True, text=True)
+        mock.shutdown()
+    assert (done.returncode, mock.statuses) == (0, []), done.stderr
+    assert done.stderr.count("Warning: no notice can be read") == 1
+    assert f"for node {options['--node_id'][:6]}" in done.stderr
     out = command.wait().expect(0).out
     assert "Stopped by a preemption notice." in out
     assert "raytrain resume run" in out
@@ -143,7 +171,10 @@ def test_a_local_run_stays_on_loopback_and_ctrl_c_saves(store, tmp_path):
     isolated = shutil.which("ip") and not subprocess.run(["unshare", "-rn", "true"]).returncode
     needs(isolated, "network namespaces")
     script = 'ip link set lo up && exec env -i PATH="$PATH" HOME="$HOME" "$@"'
-    settings = [f"{key}={os.environ[key]}" for key in ("RAYTRAIN_HOME", "PYTHONPATH")]
+    settings = [
+        f"{key}={os.environ[key]}"
+        for key in ("RAYTRAIN_HOME", "PYTHONPATH", "CUDA_VISIBLE_DEVICES")
+    ]
     program = ["unshare", "-rn", "sh", "-c", script, "sh", *settings, "TOY_SLEEP=0.05"]
     program += ["RAY_ADDRESS=127.0.0.1:1", BIN / "raytrain"]
     line = f"{JOB} train.steps=9999 --workers 2 --name run --json"

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from gpu_kit import Machine
 from harness import curve, each_living, needs, raytrain
 from lab import ADDRESS, HEAD, PASSWORD, POSTGRES, SERVICES, TRACKING, Lab, possible
 from servers import KEYS, SEAWEED
@@ -27,6 +28,19 @@ class Mine(Toy):
 
     def loss(self, model, batch):
         time.sleep(SECONDS)
+        return super().loss(model, batch)
+"""
+ON_GPU = """
+import os
+
+from toy_task import Toy
+
+
+class Mine(Toy):
+    mixed_precision = True
+
+    def loss(self, model, batch):
+        assert batch["x"].is_cuda and os.environ["NCCL_DEBUG"] == "WARN"
         return super().loss(model, batch)
 """
 RECORD = """
@@ -188,6 +202,25 @@ def test_a_search_uses_both_nodes(lab, node):
     assert [trial["status"] for trial in result.json["trials"]] == ["finished"] * 4
     best = result.json["best"]
     assert raytrain(f"submit --config {best['config']} --json").json["metrics"] == best["metrics"]
+
+
+def test_a_node_is_asked_to_use_the_gpus_that_it_advertises(lab, node, guard):
+    """Its GPU is simulated, and its torch at first finds none."""
+    line = f"submit task=mine.py train.steps=2 --storage {lab.shared} {THERE}"
+    Path("mine.py").write_text(ON_GPU)
+    for simulated, status, words in [
+        ({}, 2, "advertises 1 GPU, and torch 2.13"),
+        (Machine(guard, 1).environment, 0, "Precision: bf16"),
+    ]:
+        other = lab.add("other")
+        lab.spared.add(other.process.pid)
+        try:
+            other.raytrain(f"cluster join {HEAD}:6379 --cpus 1 --gpus 1", **simulated)
+            result = lab.client.raytrain(line, status=status, NCCL_DEBUG="WARN")
+            assert words in result.out + result.err
+            other.raytrain("cluster stop")
+        finally:
+            other.crash()
 
 
 def test_doctor_reduces_across_the_nodes_and_stop_ends_only_its_own(lab, node):

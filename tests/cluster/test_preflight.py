@@ -88,6 +88,18 @@ def test_nodes_that_differ_or_lack_something_are_named(tmp_path):
     assert "(10.0.0.2) lacks what raytrain needs:\n  the package that offers task=absent" in text
 
 
+def test_bf16_needs_every_node_s_gpus_and_compiling_every_training_node_s_compiler():
+    def bf16(*nodes):
+        return Capacity(nodes, {"gpus": 8}).place(TrainConfig(), 1, 1).bf16
+
+    new, old, head = node(8, 1, bf16=True), node(8, 1, bf16=False), node(0, compilers=[])
+    assert [bf16(head, new), bf16(head, new, old), bf16(head)] == [True, False, None]
+    nodes = [head, node(8, 1, compilers=["cuda"])]
+    assert not list(problems(nodes, {}, "/s", "cuda"))
+    [(_, text)] = problems(nodes, {}, "/s", "cpu")
+    assert "needs a C++ compiler, and h (10.0.0.1) has none" in text
+
+
 def test_a_node_sees_files_folders_and_the_common_start_of_names():
     Path("train.en").write_text("four")
     Path("folder").mkdir()
@@ -146,6 +158,9 @@ def test_the_package_and_the_named_files_travel_and_no_secret(monkeypatch, capsy
         assert "sh" not in redact(uri)
     assert redact("sqlite:////home/me@lab/mlflow.db") == "sqlite:////home/me@lab/mlflow.db"
     assert services(warn=True)["MLFLOW_TRACKING_URI"] == "postgresql://db/mlflow"
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    assert services(warn=False)["NCCL_IB_DISABLE"] == "1"
+    assert "CUDA_VISIBLE_DEVICES" not in services(warn=False)
     assert "hush" not in str(services(warn=False))
     assert "credentials in MLFLOW_TRACKING_URI stay" in capsys.readouterr().err
 

@@ -45,6 +45,10 @@ ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that 
         "needs a bucket",
         "cluster/test_s3.py::test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits",
     ),
+    r"raytrain selftest": (
+        "takes minutes",
+        "test_without_ray.py::test_selftest_passes_alone_and_leaves_nothing",
+    ),
     r"raytrain ui$": (
         "serves on a fixed port until it is interrupted",
         "test_tracking.py::test_ui_serves_the_store_on_loopback",

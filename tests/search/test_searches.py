@@ -49,6 +49,17 @@ def frozen_at(command, name, step):
     return pid
 
 
+def test_a_search_outlives_a_ray_that_does_not_start():
+    command = start(f"{TUNE} train.steps=7 optim.lr=grid:0.01,0.02 --parallel 1")
+    [host] = command.wait_for(
+        lambda: [each for each in strays() if each.ppid() == command.pid and each.children()]
+    )
+    host.kill()  # as Ray ends it, after 30 s without a raylet
+    result = command.wait().expect(0)
+    assert "Ray ended unexpectedly. Starting it again." in result.err
+    assert [each["status"] for each in result.json["trials"]] == ["finished"] * 2
+
+
 def finished():
     states = folder("").glob("s-*/attempts/*/status.json")
     return {

@@ -217,5 +217,8 @@ def test_concurrency_follows_the_resources(monkeypatch):
     assert at_once(vet("train.threads=2"), "cpu", 0) == 2
     assert at_once(vet("", trials=3), "cpu", 0) == 3
     assert at_once(vet("", workers=2), "cuda", 3) == 1
+    assert [at_once(vet("", parallel=n), "cuda", 2) for n in (None, 5)] == [2, 5]
+    with pytest.raises(UsageError, match="a GPU takes at most 32 trials"):
+        at_once(vet("", parallel=33), "cuda", 1)
     with pytest.raises(UsageError, match="3 GPUs fit 1"):
         at_once(vet("", workers=2, parallel=2), "cuda", 3)

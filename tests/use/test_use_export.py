@@ -2,20 +2,16 @@
 
 import base64
 import json
-import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 import pytest
-import requests
 import yaml
-from harness import BIN, free_port, raytrain, refused, until
+from harness import raytrain, refused
+from serving import served
 from use_kit import asked, run, verdicts
 
 from raytrain.engine.inference import Trained
@@ -90,29 +86,6 @@ def test_each_tasks_export_answers_alone_and_tells_nothing_of_this_machine(monke
         {"type": "binary", "name": "image", "required": True}
     ]
     assert Trained.load("mine").predict(cases["mine"][0]) == cases["mine"][1]
-
-
-@contextmanager
-def served(folder):
-    url, environment = f"http://127.0.0.1:{free_port()}", {"PATH": f"{BIN}:{os.environ['PATH']}"}
-    line = f"mlflow models serve -m {folder} --env-manager local -h 127.0.0.1 -p {url[17:]}"
-    server = subprocess.Popen(line.split(), env=os.environ | environment, cwd=folder.parent)
-
-    def ready():
-        assert server.poll() is None
-        with suppress(requests.ConnectionError):
-            return session.get(f"{url}/ping").ok
-
-    try:
-        with requests.Session() as session:
-            session.trust_env = False
-            until(ready)
-            yield lambda sent: session.post(f"{url}/invocations", json=sent).json()
-    finally:
-        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
-        server.wait()
 
 
 def test_a_served_model_takes_media_as_bytes_and_opens_no_path(tmp_path):
