@@ -197,7 +197,10 @@ class Task(ABC, Generic[C, D, M]):
     mixed_precision: ClassVar[bool] = False
     """Whether a new run takes bf16 on GPUs that have it, unless `train.precision` is given."""
     compiled_methods: ClassVar[Sequence[str]] = ("forward",)
-    """The model's methods that `train.compile` compiles: those that a step calls."""
+    """The model's methods that `train.compile` compiles: those that a step calls.
+
+    With a path, as in `layers.*.forward`, equal blocks are compiled once for them all.
+    """
     worker_devices: Sequence[torch.device] | None = None
     """For `prepare`: the devices of this machine's workers, which it may use, or None if unknown.
 

@@ -1,5 +1,6 @@
 """train.compile. Tracing alone shows what is compiled anew; one model goes through Inductor too."""
 
+import json
 import os
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import assert_same_bits, curve, raytrain, refused, weights
+from harness import assert_same_bits, curve, folder, raytrain, refused, weights
 from model_zoo import line_of
 
 from raytrain import registry
@@ -97,3 +98,15 @@ def test_without_a_compiler_it_is_refused_and_without_effect_it_says_so():
     )
     out = raytrain("submit task=other.py train.compile=true train.steps=3").out
     assert out.count("train.compile has no effect: a step does not call the model's absent") == 1
+
+
+def test_a_run_from_before_the_setting_may_change_it_in_mlflow_too(store):
+    raytrain("submit task=toy train.steps=1 --name run")
+    file = folder("run") / "run.json"
+    identity = json.loads(file.read_text())
+    identity["resumable"].remove("train.compile")
+    file.write_text(json.dumps(identity))
+    [sent] = raytrain("sync run --json").json
+    data = store.get_run(sent["mlflow_run_id"]).data
+    assert data.tags["train.compile"] == "false"
+    assert "train.compile" not in data.params

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from raytrain import registry
 from raytrain.engine.devices import Gpus
 from raytrain.selftest import suite
 from raytrain.selftest.promises import TOLERANCES, Check, Trial
@@ -33,7 +34,7 @@ def checked(home, flaw, deadline=None):
     home.mkdir()
     check = Check("flawed.py", "fp32", False, TOLERANCES["fp32"])
     with closing(Commands(home, Path.cwd(), deadline)) as commands:
-        return Trial(check, "", "cpu", 2, commands).run()
+        return Trial(check, "model.penalty=0.1", "cpu", 2, commands).run()
 
 
 @pytest.mark.parametrize("promise", FLAWS)
@@ -75,4 +76,7 @@ def test_the_checks_follow_the_machine(gpus, quick, precisions, compiled, monkey
     planned = suite.Suite(Path.cwd(), quick, time.time()).planned()
     assert {each.precision for each in planned} == precisions
     assert sum(each.compiled for each in planned) == compiled
-    assert len(planned) - compiled == 4 * (1 if quick else len(precisions))
+    refused = "fp16" in precisions  # by the federated task
+    assert len(planned) - compiled == 4 * (1 if quick else len(precisions)) - refused
+    for each in planned:
+        registry.configure({"task": each.task, "train.precision": each.precision})

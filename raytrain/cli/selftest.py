@@ -89,7 +89,7 @@ def _run(suite: Suite, folder: str, as_json: bool) -> dict[str, Any]:
     }
 
 
-@click.command()
+@click.command(short_help="Check and time the built-in tasks on this machine.")
 @click.option("--quick", is_flag=True, help="Only each task's default precision, within 2 minutes.")
 @json_option
 @click.pass_obj

@@ -1,13 +1,16 @@
 """`train.compile`: the model's methods go through `torch.compile` while an update is made."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from raytrain.task import AnyTask
+
+Method: TypeAlias = tuple[nn.Module, str]
 
 
 class Compiled:
@@ -17,15 +20,14 @@ class Compiled:
     """
 
     def __init__(self, task: AnyTask, model: nn.Module) -> None:
-        self.model = model
-        self.methods: dict[str, Callable[..., Any]] = {}
+        self.methods: dict[Method, Callable[..., Any]] = {}
         self.called = False
         if task.config.train.compile:
             options = _options(task.config.train.deterministic)
             self.methods = {
-                name: self._noting(torch.compile(method, dynamic=True, options=options))
-                for name in task.compiled_methods
-                if (method := getattr(model, name, None))
+                each: self._noting(torch.compile(getattr(*each), dynamic=True, options=options))
+                for pattern in task.compiled_methods
+                for each in _matching(model, pattern)
             }
 
     def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,15 +39,25 @@ class Compiled:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        own = vars(self.model)
-        before = {name: own[name] for name in self.methods if name in own}
-        own.update(self.methods)
+        before = [vars(module).get(name) for module, name in self.methods]
+        for (module, name), compiled in self.methods.items():
+            vars(module)[name] = compiled
         try:
             yield
         finally:
-            for name in self.methods:
-                del own[name]
-            own.update(before)
+            for (module, name), own in zip(self.methods, before, strict=True):
+                del vars(module)[name]
+                if own:
+                    vars(module)[name] = own
+
+
+def _matching(model: nn.Module, pattern: str) -> Iterator[Method]:
+    """A pattern is a method of the model, or of submodules, as in `layers.*.forward`."""
+    where, _, name = pattern.rpartition(".")
+    wanted = re.escape(where).replace(r"\*", "[^.]+")
+    for path, module in model.named_modules():
+        if re.fullmatch(wanted, path) and hasattr(module, name):
+            yield module, name
 
 
 def _options(deterministic: bool) -> dict[str, Any]:

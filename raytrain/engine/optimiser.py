@@ -43,6 +43,10 @@ def parameter_groups(model: nn.Module, optim: OptimConfig) -> list[dict[str, Any
     ]
 
 
+def _layout(tensor: Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
 class _Fused(torch.optim.Optimizer):
     """torch's fused steps, with the state that its own classes keep.
 
@@ -102,8 +106,8 @@ class _Fused(torch.optim.Optimizer):
             each = self.parameters[index]
             for name, value in stored.items():
                 like = each.new_empty((), dtype=torch.float32) if name == "step" else each
-                same = all(getattr(value, key) == getattr(like, key) for key in ("device", "dtype"))
-                if not (same and value.stride() == like.stride() and value.shape == like.shape):
+                # A GPU may have no room for a second copy of the state.
+                if not (value.is_cuda and _layout(value) == _layout(like)):
                     value = torch.empty_like(like).copy_(value)
                 self.state[each][name] = value
 

@@ -184,7 +184,9 @@ class Supervisor:
             if ending and ending.no_room and not pulses:
                 self._moving = True
                 return Verdict("stopped", "Another job took the room first.")
-            if verdict := judge(pulses, ending, self.state.workers):
+            verdict = judge(pulses, ending, self.state.workers)
+            # Workers that are to be replaced must be gone first.
+            if verdict and (ending or not (verdict.retry and self.crew.separate)):
                 return self._stopped() if verdict.status == "stopped" else verdict
             if self.signals.insisted:
                 return self._stopped(", at once and without saving")

@@ -57,7 +57,7 @@ class Suite:
             wanted += [(e.task, usual[e.task], True) for e in tasks if cuda or e.compile_on_cpu]
         if cuda and not self.quick:
             precisions = ["fp32", *(["bf16", "tf32"] if self.gpus.bf16 else []), "fp16", "fp64"]
-            wanted += [(task, precision, False) for precision in precisions for task in usual]
+            wanted += [(e.task, p, False) for p in precisions for e in tasks if p not in e.refuses]
         return [Check(*each, TOLERANCES[each[1]]) for each in dict.fromkeys(wanted)]
 
     def _at_once(self) -> int:

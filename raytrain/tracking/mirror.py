@@ -145,9 +145,10 @@ class Mirror:
         identity = self.run.identity
         settings = {key: _text(value) for key, value in self.run.settings().items()}
         standing = self.run.standing()
+        changing = [*identity.resumable, "train.compile"]  # which older runs do not list
         tags = {
             **identity.provenance,
-            **{key: settings.pop(key) for key in identity.resumable if key in settings},
+            **{key: settings.pop(key) for key in changing if key in settings},
             **{f"examples.{split}": str(size) for split, size in identity.examples.items()},
             **{f"protocol.{name}": text for name, text in identity.protocol.items()},
             "data.fingerprint": identity.fingerprint,

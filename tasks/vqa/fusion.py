@@ -111,7 +111,7 @@ class Fusion(nn.Module):
         text = self.dropout(self.text_norm(text + self.position[: text.shape[2]]))
         padding = functional.pad(padding, (1, 0)).unsqueeze(2)
         mask = torch.zeros_like(padding, dtype=text.dtype).masked_fill(padding, -math.inf)
-        summary = self.summary.expand(*text.shape[:2], -1)
+        summary = self.summary.expand(*text.shape[:2], -1).contiguous()  # as all later ones are
         for clip in video.flatten(2, 3).unbind(1):
             read = summary
             for layer in self.layers:

@@ -32,6 +32,8 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
 
     settings = VqaConfig
     mixed_precision = True
+    # Compiled whole, the fusion would be unrolled into a copy of each layer for each clip.
+    compiled_methods = ("video.forward", "text.forward", "fusion.layers.*.forward")
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 64,
         "train.epochs": 12,

@@ -209,7 +209,7 @@ def test_a_node_is_asked_to_use_the_gpus_that_it_advertises(lab, node, guard):
     line = f"submit task=mine.py train.steps=2 --storage {lab.shared} {THERE}"
     Path("mine.py").write_text(ON_GPU)
     for simulated, status, words in [
-        ({}, 2, "advertises 1 GPU, and torch 2.13"),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, 2, "advertises 1 GPU, and torch 2.13"),
         (Machine(guard, 1).environment, 0, "Precision: bf16"),
     ]:
         other = lab.add("other")

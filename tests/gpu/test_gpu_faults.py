@@ -100,7 +100,7 @@ def test_workers_are_replaced_after_an_ecc_error_and_not_after_an_assert(machine
 
 
 def test_a_bad_row_of_a_file_costs_no_other_its_answer(machine):
-    raytrain("submit task=lookup.py train.steps=2 train.eval_batch_size=2 --name run")
+    raytrain("submit task=lookup.py data.val=none data.test=none train.steps=2 train.eval_batch_size=2 --name run")
     Path("words.csv").write_text("word\na\nb\nb\nunknown\na\n")
     result = machine(1).raytrain("predict run words.csv")
     answers = list(map(json.loads, result.out.splitlines()))
@@ -111,7 +111,7 @@ def test_a_bad_row_of_a_file_costs_no_other_its_answer(machine):
 
 
 def test_a_served_model_answers_on_the_gpu_again_after_a_bad_request(machine):
-    raytrain("submit task=lookup.py train.steps=2 --name run")
+    raytrain("submit task=lookup.py data.val=none data.test=none train.steps=2 --name run")
     raytrain("export run -o model")
     with served(Path("model").absolute(), **machine(1).environment) as ask:
 

@@ -35,8 +35,8 @@ def test_a_step_and_a_checkpoint_wait_once_and_the_results_are_the_cpu_s(
     raytrain(f"{line} --name cpu")
     assert "with a GPU" in on_gpu.wait().expect(0).out
     for key, points in results("cpu").items():
-        # A frozen encoder's features are float32.
-        assert results("gpu")[key] == pytest.approx(points, abs=1e-5 if "frozen" in name else 1e-8)
+        # A frozen encoder's features are float32, and so is DINOv2's resizing.
+        assert results("gpu")[key] == pytest.approx(points, abs=1e-5 if "vqa-" in name else 1e-8)
 
     if name not in ("ease", "pop"):  # one fit, which reads as it goes
         in_steps = gpus.events("wait", "Loop._update")
@@ -49,8 +49,13 @@ def test_a_step_and_a_checkpoint_wait_once_and_the_results_are_the_cpu_s(
     assert not [each for each in gpus.events("hazard") if "bmm" not in each]
 
 
-@pytest.mark.parametrize("name", ["vqa", "hybrid", "narm", "neumf", "rnn", "t5"])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((name, "bf16") for name in ("vqa", "transformer", "narm", "neumf", "rnn", "t5")),
+        *((name, "fp16") for name in ("hybrid", "sasrec")),
+    ],
+)
 def test_mixed_precision_waits_no_more_and_follows_fp32(name, precision, machine, tiny_hub):
     line, gpu = line_of(name, tiny_hub), machine(1)
     mixed = gpu.start(f"{line} train.precision={precision} --name mixed")
