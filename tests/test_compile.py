@@ -32,6 +32,12 @@ BATCHES = {
     **dict.fromkeys(["sasrec", "narm", "stamp"], "train.batch_tokens=150"),
     "episode_mem": "",
 }
+QUICK_BUILDS = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+"""Without vector instructions, their probes or a pool of compilers."""
 
 
 @contextmanager
@@ -74,21 +80,21 @@ def test_a_model_is_traced_once_for_all_lengths_and_computes_the_same(name):
 def test_a_compiled_run_keeps_its_keys_its_promises_and_may_go_on_uncompiled(tmp_path):
     raytrain("new mine")
     line = "submit task=mine.py train.log_every=1 train.micro_batches=2 train.threads=1"
-    cache = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
+    line += " train.eval_every=4 data.test=none"
+    cache = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor", **QUICK_BUILDS}
     raytrain(f"{line} train.steps=8 --name eager")
-    out = raytrain(f"{line} train.compile=true train.steps=8 --name one", **cache).out
+    line += " train.compile=true"
+    out = raytrain(f"{line} train.steps=4 --name one", **cache).out
     assert "Warning" not in out
     assert list(tmp_path.glob("inductor/**/*.so"))
     assert weights("one").keys() == weights("eager").keys()
 
-    line += " train.compile=true train.eval_every=4"
+    raytrain("resume one train.steps=8", **cache)
+    raytrain(f"{line} train.steps=8 --name unbroken", **cache)
+    assert_same_bits("unbroken", "one")
     raytrain(f"{line} train.steps=8 --name two", ranks=2, **cache)
     assert curve("two") == pytest.approx(curve("one"), abs=1e-5)
-    raytrain(f"{line} train.steps=4 data.test=none --name short", ranks=2, **cache)
-    raytrain(f"{line} train.steps=8 data.test=none --name long", ranks=2, **cache)
-    raytrain("resume short train.steps=8", ranks=2, **cache)
-    assert_same_bits("long", "short")
-    assert raytrain("resume short train.steps=9 train.compile=false --json").json["steps"] == 9
+    assert raytrain("resume one train.steps=9 train.compile=false --json").json["steps"] == 9
 
 
 def test_without_a_compiler_it_is_refused_and_without_effect_it_says_so():

@@ -24,7 +24,7 @@ class Flawed(Toy):
 """
 FLAWS = {
     "workers": "def penalty(self, net): return int(os.environ['WORLD_SIZE']) * net.head.bias[0]",
-    "crash": "def load_state_dict(self, state): pass",
+    "crash": "def load_state_dict(self, state): self.updates = 1",
     "scoring": "def report(self, data, predictions): return {'predictions': predictions[1:]}",
 }
 

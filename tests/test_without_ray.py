@@ -79,5 +79,6 @@ from raytrain.cli.main import main
 from raytrain.selftest import suite
 
 suite.LIMIT_S[True] = 3000  # other tests share the cores
+suite.WINDOW_S[True] = 0.1
 main()
 """

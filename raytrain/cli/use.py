@@ -50,8 +50,9 @@ def _team(workers: int | None) -> Team:
     """Under torchrun, only rank 0 comes back from here."""
     from raytrain.launch.team import Team
 
-    if (team := Team(workers)).rank:
-        raise click.exceptions.Exit(team.follow())
+    with stdout_reserved(True):  # torch 2.8's gloo prints a line when it connects
+        if (team := Team(workers)).rank:
+            raise click.exceptions.Exit(team.follow())
     return team
 
 

@@ -189,7 +189,8 @@ class GradientStep(Update[Work]):
         torch._foreach_div_(gradients, torch.where(items > 0, items, 1).to(gradients[0].dtype))
         if (penalty := self.task.penalty(self.model)) is not None:
             extra = torch.autograd.grad(penalty, self.parameters, materialize_grads=True)
-            torch._foreach_add_(gradients, extra)
+            with torch.no_grad():  # in torch 2.8, the zeros for unused parameters require grad
+                torch._foreach_add_(gradients, extra)
             penalty = penalty.detach()
         return nn.utils.get_total_norm(gradients, foreach=True), penalty
 

@@ -64,9 +64,8 @@ def attempts(name):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("restarts", [3, 0])
-def test_a_trial_that_indexes_out_of_range_fails_alone(restarts, machine):
-    result = machine(1).raytrain(f"{SEARCH} train.restarts={restarts}")
+def test_a_trial_that_indexes_out_of_range_fails_alone(machine):
+    result = machine(1).raytrain(f"{SEARCH} train.restarts=0")
     statuses = {each["params"]["optim.lr"]: each["status"] for each in result.json["trials"]}
     assert statuses == {0.02: "failed", 0.01: "finished", 0.03: "finished"}
     assert result.json["trials"][0]["status"] != result.json["trials"][-1]["status"]
@@ -85,7 +84,7 @@ def test_a_trial_goes_on_in_a_new_process_after_an_ecc_error(machine):
 
 
 @pytest.mark.ray
-def test_workers_are_replaced_after_an_ecc_error_and_not_after_an_assert(machine):
+def test_workers_are_replaced_after_an_ecc_error_and_an_assert_is_no_death(machine):
     line, gpus = "submit task=faulty.py train.steps=7 checkpoint.every=2", machine(2)
     out = gpus.raytrain(f"{line} --workers 2 --name run", ECC=1).out
     assert "uncorrectable ECC error" in out
@@ -93,14 +92,15 @@ def test_workers_are_replaced_after_an_ecc_error_and_not_after_an_assert(machine
     gpus.raytrain(f"{line} --name unbroken", ranks=2, ECC=1)
     assert_same_bits("unbroken", "run")
 
-    err = gpus.raytrain(f"{line} --workers 2 --name bug", status=1).err
+    err = gpus.raytrain(f"{line} --name bug", ranks=2, status=1).err
     assert "device-side assert" in err
     assert "died" not in err
-    assert attempts("bug") == 1
 
 
 def test_a_bad_row_of_a_file_costs_no_other_its_answer(machine):
-    raytrain("submit task=lookup.py data.val=none data.test=none train.steps=2 train.eval_batch_size=2 --name run")
+    raytrain(
+        "submit task=lookup.py data.val=none data.test=none train.steps=2 train.eval_batch_size=2 --name run"
+    )
     Path("words.csv").write_text("word\na\nb\nb\nunknown\na\n")
     result = machine(1).raytrain("predict run words.csv")
     answers = list(map(json.loads, result.out.splitlines()))

@@ -21,6 +21,7 @@ CLIENTS = (
     "federated data.sample_examples=120 model.width=8 train.batch_size=4 federated.clients=4 "
     "federated.sampled=3 federated.local_steps=2"
 )
+BRIEF = "data.sample_examples=40 federated.sampled=1 federated.local_steps=1"
 MODELS = {
     "vqa": VQA,
     "vqa-finetuned": f"{VQA} {ENCODERS} train.deterministic=true",
@@ -35,7 +36,8 @@ MODELS = {
     "stamp": f"{HISTORIES} model.name=stamp model.loss=bpr",
     "episode_mem": f"{CLIENTS} federated.algorithm=episode_mem",
     "episode": f"{CLIENTS} federated.algorithm=episode model.name=cnn",
-    "fedadam": f"{CLIENTS} federated.algorithm=fedadam model.name=resnet18",
+    "fedadam": f"{CLIENTS} federated.algorithm=fedadam",
+    "resnet18": f"{CLIENTS} {BRIEF} federated.algorithm=fedavg model.name=resnet18",
     "rnn": f"{CLIENTS} data.path=texts.csv model.embedding=8 model.head_width=8",
     "table": "mine.py",
 }

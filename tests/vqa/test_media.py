@@ -1,6 +1,7 @@
 """Sampling and decoding."""
 
 import io
+import struct
 import select
 import socket
 from fractions import Fraction
@@ -41,12 +42,11 @@ def test_clips_are_whole_ordered_and_inside_the_video(frames, length, scales):
     assert (np.diff(clips) >= (frames >= length)).all()
 
 
-def video(container, codec, frames=60, rotation=0):
+def video(container, codec, frames=60):
     """Frame n has grey level 4n in its left half."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", container) as output:
         stream = output.add_stream(codec, Fraction(10), width=64, height=48, bit_rate=2_000_000)
-        stream.set_display_rotation(rotation) if rotation else None
         for number in range(frames):
             pixels = np.zeros((48, 64, 3), np.uint8)
             pixels[:, :32] = 4 * number
@@ -106,7 +106,10 @@ def test_a_still_is_stored_once_upright_and_with_its_depth():
 
 
 def test_a_phone_s_video_is_upright():
-    frame = read(video("mp4", "mpeg4", rotation=-90)).frames[-1]
+    data = bytearray(video("mp4", "mpeg4"))
+    matrix = data.index(b"tkhd") + 44  # the track's display matrix becomes a quarter turn
+    struct.pack_into(">5i", data, matrix, 0, 1 << 16, 0, -1 << 16, 0)
+    frame = read(bytes(data)).frames[-1]
     assert frame[1].min() > 200 > 15 > frame[-2].max()
 
 
