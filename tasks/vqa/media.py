@@ -22,6 +22,8 @@ MAX_FRAMES = 1_000_000
 IMAGES = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")
 # Only containers that hold their own frames: a playlist could name other files, or URLs.
 CONTAINERS = "gif,mov,mp4,avi,matroska,webm,mpeg,mpegts,ogg,flv,asf"
+# Before version 19, which dropped the option, PyAV refuses a file whose tags are not UTF-8.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 
 class BadMediaError(Exception):
@@ -114,7 +116,7 @@ def _container(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.VideoStream
     # The bytes come through `file`. With no protocol, a reference inside them leads nowhere.
     limits = {"max_pixels": str(MAX_PIXELS)}
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none", **limits}
-    with av.open(file, "r", options=options, metadata_errors="ignore") as container:
+    with av.open(file, "r", options=options, **ANY_TAGS) as container:
         if not container.streams.video or container.streams.video[0].codec_context is None:
             raise BadMediaError("has no video that can be decoded")
         stream = container.streams.video[0]

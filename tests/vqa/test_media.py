@@ -105,6 +105,12 @@ def test_a_still_is_stored_once_upright_and_with_its_depth():
     assert len(np.unique(read(image(deep, "PNG")).frames)) == 16
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm():
+    data = video("matroska", "mpeg4")
+    assert b"Lavf" in data
+    assert (read(data.replace(b"Lavf", b"caf\xe9")).frames == read(data).frames).all()
+
+
 def test_a_phone_s_video_is_upright():
     data = bytearray(video("mp4", "mpeg4"))
     matrix = data.index(b"tkhd") + 44  # the track's display matrix becomes a quarter turn
