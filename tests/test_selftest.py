@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from harness import BIN, curve, raytrain, start_installed, strays, until
 
 from raytrain import registry
 from raytrain.engine.devices import Gpus
@@ -60,6 +61,19 @@ def test_the_time_limit_ends_a_hang_and_what_is_left_is_not_run(home):
     assert "did not end in time" in check.errors[0]
     speed = time_step(Speed("toy", "toy"), "", 1.0, Commands(home, Path.cwd(), 0.0))
     assert (speed.ok, speed.error) == (False, None)
+
+
+def test_no_run_outlives_a_killed_selftest(home):
+    caller = (
+        "import pathlib, time; from raytrain.testing.commands import Commands; "
+        f"Commands(pathlib.Path({str(home)!r}), pathlib.Path.cwd())"
+        ".start('submit task=toy train.steps=1e9 --name run'); time.sleep(999)"
+    )
+    command = start_installed("", program=[BIN / "python", "-c", caller])
+    command.wait_for(lambda: curve("run"))
+    command.processes[0].kill()
+    until(lambda: not strays())
+    assert raytrain("show run --json").json["reason"] == "The command was killed."
 
 
 @pytest.mark.parametrize(

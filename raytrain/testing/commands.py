@@ -47,6 +47,13 @@ class _NoWriter:
     warning = finish = close = __init__
 
 
+def _end_with_caller() -> None:
+    """Or a killed selftest would leave an endless run on the GPU."""
+    if caller := multiprocessing.parent_process():
+        caller.join()
+        os._exit(1)
+
+
 @dataclass(frozen=True)
 class _Rank:
     module: str
@@ -58,6 +65,7 @@ class _Rank:
     halt_at: int | None
 
     def __call__(self) -> None:
+        threading.Thread(target=_end_with_caller, daemon=True).start()
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.cwd)
