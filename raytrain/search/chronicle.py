@@ -2,6 +2,7 @@
 
 import json
 import time
+from itertools import pairwise
 
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.journal import Journal, curve, note
@@ -44,8 +45,10 @@ class Chronicle:
         total = f"/{self.spec.total}" if self.spec.total else ""
         head = f"[{len(self._told)}{total}] {row.trial.name}"
         if row.status == "failed":
-            lines = (row.reason or "").splitlines() or [""]
-            why = lines[0] if len(lines) == 1 else f"{lines[0]} … {lines[-1]}"
+            first, *rest = (row.reason or "").splitlines() or [""]
+            # In a traceback, the error follows the last frame, and a remedy may follow the error.
+            errors = [line for above, line in pairwise(rest) if above[:1] == " " != line[:1]]
+            why = " … ".join([first, *(errors or rest)[-1:]])
             note(self.search.folder, f"{head} failed, with {listed(row.params)}: {why}", "warning")
             return
         score = "no score" if row.score is None else f"{self.spec.objective} {row.score:.4f}"

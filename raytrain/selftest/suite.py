@@ -77,7 +77,12 @@ class Suite:
         ]
         with ThreadPoolExecutor(self._at_once()) as pool:
             try:
-                yield from pool.map(Trial.run, trials)
+                # On a CPU, compiling takes most of the time, so it begins beside the others.
+                early = (t for t in trials if t.check.compiled and self.device == "cpu")
+                running = {
+                    trial: pool.submit(trial.run) for trial in dict.fromkeys([*early, *trials])
+                }
+                yield from (running[trial].result() for trial in trials)
             finally:  # after an interrupt, the threads find their time over
                 for trial in trials:
                     trial.commands.deadline = 0.0

@@ -98,9 +98,8 @@ def test_workers_are_replaced_after_an_ecc_error_and_an_assert_is_no_death(machi
 
 
 def test_a_bad_row_of_a_file_costs_no_other_its_answer(machine):
-    raytrain(
-        "submit task=lookup.py data.val=none data.test=none train.steps=2 train.eval_batch_size=2 --name run"
-    )
+    line = "submit task=lookup.py data.val=none data.test=none train.steps=2"
+    raytrain(f"{line} train.eval_batch_size=2 --name run")
     Path("words.csv").write_text("word\na\nb\nb\nunknown\na\n")
     result = machine(1).raytrain("predict run words.csv")
     answers = list(map(json.loads, result.out.splitlines()))
