@@ -14,7 +14,9 @@ from collections import Counter
 from pathlib import Path
 
 from common import RAYTRAIN, raytrain, scratch_home
-from safetensors.torch import load_file
+
+from raytrain.runs.checkpoints import checkpoints
+from raytrain.runs.folder import Folder
 
 ONE_STEP = (
     "data.on_bad=skip data.val=none data.test=none train.steps=1 train.batch_size=2 "
@@ -24,9 +26,7 @@ ONE_STEP = (
 
 def describe_step(run: Path) -> None:
     """The penalty and the decay only shrink weights, so one that grew was moved by the loss."""
-    before, after = (
-        load_file(each) for each in sorted(run.glob("checkpoints/*/model.safetensors"))
-    )
+    before, after = (each.load() for each in reversed(checkpoints(Folder(run))))
     sizes: Counter[str] = Counter()
     grown: Counter[str] = Counter()
     for name, old in before.items():

@@ -16,7 +16,7 @@ from raytrain.config import flatten, values
 from raytrain.configs import read_configs
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
 from raytrain.runs import home, run
-from raytrain.runs.journal import METRICS, Feed, Level, Tail, metrics_of, record_text
+from raytrain.runs.journal import METRICS, Feed, Level, Tail, all_metrics_of, record_text
 from raytrain.search import ranking
 
 if TYPE_CHECKING:
@@ -70,7 +70,10 @@ class Run:
         return self._stored.state().status
 
     def settings(self) -> dict[str, Any]:
-        """Return every setting by its dotted key. A search gives its winner's."""
+        """Return every setting by its dotted key. A search gives its winner's.
+
+        It runs the stored code of a task from a file.
+        """
         return values(ranking.standing_for(self._stored).task().config)
 
     def summary(self) -> dict[str, Any]:
@@ -81,7 +84,7 @@ class Run:
         """Return each metric's values by step. `pandas.DataFrame` takes the result."""
         curves: dict[str, dict[int, float]] = {}
         for record in sorted(Tail(self._stored.folder, METRICS).read(), key=lambda r: r["step"]):
-            for key, value in metrics_of(record).items():
+            for key, value in all_metrics_of(record).items():
                 curves.setdefault(key, {})[record["step"]] = value
         return curves
 

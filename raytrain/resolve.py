@@ -33,11 +33,15 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return given
 
 
-def parse_yaml(text: str, source: str) -> dict[str, Any]:
-    """Read a config file as dotted keys. Sections may be nested or dotted."""
+def parse_yaml(text: str, source: str, *, quick: bool = False) -> dict[str, Any]:
+    """Read a config file as dotted keys. Sections may be nested or dotted.
+
+    The `quick` parser says less about a mistake, so it is for files that raytrain wrote.
+    """
+    loader = yaml.CSafeLoader if quick and yaml.__with_libyaml__ else yaml.SafeLoader
     try:
-        _check_size(text, source)
-        root = yaml.compose(text, yaml.SafeLoader)
+        _check_size(text, source, loader)
+        root = yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Indent with spaces." if "\\t" in str(error.problem) else ""
@@ -51,10 +55,10 @@ def parse_yaml(text: str, source: str) -> dict[str, Any]:
     return _Reader(source).mapping(root, 0)
 
 
-def _check_size(text: str, source: str) -> None:
+def _check_size(text: str, source: str, loader: Any) -> None:
     # Events stream, so this ends before a deep or huge document is built.
     depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+    for count, event in enumerate(yaml.parse(text, loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         _check_limits(source, depth, count)

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import os
 import re
+import time
+from functools import cache
 from pathlib import Path, PosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from raytrain import optional
 from raytrain.errors import UsageError, quote
 
 if TYPE_CHECKING:
@@ -117,6 +120,49 @@ def entries(path: S3Path, *, deep: bool = False) -> list[FileInfo]:
 
     selector = FileSelector(path.key, allow_not_found=True, recursive=deep)
     return sorted(filesystem(path).get_file_info(selector), key=lambda each: each.path)
+
+
+@cache
+def _boto(server: str | None, region: str) -> Any:
+    import boto3
+    from botocore.config import Config
+
+    config = Config(
+        connect_timeout=5,
+        retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
+        request_checksum_calculation="when_required",  # other servers than AWS's refuse its default
+    )
+    return boto3.Session().client("s3", endpoint_url=server, region_name=region, config=config)
+
+
+def put_new(path: S3Path, data: bytes) -> bool:
+    """Write a file unless it exists with other contents. Returns whether it now has these.
+
+    pyarrow has no conditional write. Without boto3, or on a server that lacks it, this overwrites.
+    """
+    files, (bucket, _, key) = filesystem(path), path.key.partition("/")
+    for tries_left in reversed(range(ATTEMPTS if optional.installed("boto3") else 0)):
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            client = _boto(endpoint(), files.region)
+            client.put_object(Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
+            return True
+        except BotoCoreError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
+        except ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            if status == 412:  # perhaps a repeat, of a request whose answer was lost
+                with files.open_input_file(path.key) as file:
+                    return bytes(file.read()) == data
+            if status == 501:
+                break
+            if status != 409 or not tries_left:  # 409: another write is under way
+                raise OSError(f"Cannot write {path}: status {status}, {error}") from None
+            time.sleep(0.5)
+    with files.open_output_stream(path.key, compression=None) as file:
+        file.write(data)
+    return True
 
 
 def copy(source: Path, target: Path) -> None:

@@ -12,7 +12,7 @@ import linecache
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib.abc import MetaPathFinder, SourceLoader
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -26,7 +26,7 @@ Code: TypeAlias = Mapping[str, bytes]
 MAX_BYTES = 20 << 20
 
 
-def _imported(source: bytes, name: str) -> Iterator[list[str]]:
+def imported(source: bytes, name: str) -> Iterator[list[str]]:
     """Yield all that a module may import, as the parts of dotted names."""
     try:
         tree = ast.parse(source)
@@ -58,13 +58,27 @@ def gather(file: Path) -> Code:
             ) from None
         if sum(map(len, code.values())) > MAX_BYTES:
             raise UsageError(f"{file} and its modules exceed the limit of {MAX_BYTES >> 20} MB.")
-        for parts in _imported(code[name], name):
+        for parts in imported(code[name], name):
             if parts[0] in (*sys.stdlib_module_names, "raytrain", file.stem):
                 continue
             stems = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
             names = (stem + ending for stem in stems for ending in (".py", "/__init__.py"))
             wanted += [each for each in names if (file.parent / each).is_file()]
     return dict(sorted(code.items()))
+
+
+@lru_cache(maxsize=256)
+def _meaning(source: bytes) -> bytes:
+    try:
+        return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).digest()
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return source
+
+
+def digest(code: Code) -> str:
+    """Name a version of some code. Comments and layout are no difference."""
+    meanings = [(name, _meaning(source)) for name, source in sorted(code.items())]
+    return hashlib.sha256(repr(meanings).encode()).hexdigest()[:8]
 
 
 class _Source(SourceLoader):

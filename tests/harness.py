@@ -22,7 +22,9 @@ from pathlib import Path
 import forked
 import psutil
 import pytest
-from safetensors.torch import load_file
+
+from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.folder import Folder
 
 BIN = Path(sys.executable).parent
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -196,7 +198,7 @@ def checkpoint(name, step=None):
 
 
 def weights(name, step=None):
-    return load_file(checkpoint(name, step) / "model.safetensors")
+    return Checkpoint(Folder(checkpoint(name, step))).load()
 
 
 def assert_same_bits(one, other):

@@ -32,6 +32,7 @@ from raytrain.cli.output import printable, size
 from raytrain.errors import UsageError
 from raytrain.launch import spinning
 from raytrain.launch.resources import cores, place
+from raytrain.runs.run import FORMAT
 
 JOB = "submit task=toy train.steps=14"
 
@@ -291,8 +292,8 @@ def test_a_run_stored_in_format_1_opens_whole_and_goes_on(store):
 def test_a_newer_format_is_refused():
     raytrain(f"{JOB} --name run")
     file = folder("run") / "run.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2, "novel": 1}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": FORMAT + 1, "novel": 1}))
     for command in ("show", "resume", "logs", "sync", "clean --yes"):
-        refused(f"{command} run", "has format 2", "Upgrade raytrain")
+        refused(f"{command} run", f"has format {FORMAT + 1}", "Upgrade raytrain")
     result = raytrain("runs --json")
-    assert (result.json, "has format 2" in result.err) == ([], True)
+    assert (result.json, f"has format {FORMAT + 1}" in result.err) == ([], True)

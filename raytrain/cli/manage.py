@@ -17,6 +17,7 @@ from raytrain.cli.output import (
     echo_json,
     json_option,
     naming,
+    scores_of,
     size,
     summary_text,
 )
@@ -32,14 +33,17 @@ def correct_record(spare: Run | None = None, among: list[Run] | None = None) -> 
     from raytrain.tracking.sync import correct_killed
 
     for warning in correct_killed(spare, among):
-        echo(f"Warning: {warning}", err=True)
+        _warn(warning)
+
+
+def _warn(text: str) -> None:
+    echo(f"Warning: {text}", err=True)
 
 
 def reference_to(run: Run) -> str:
     from raytrain.runs import home
 
-    at_home = run.folder.path.parent == home.runs_folder().path
-    return run.name if at_home else str(run.folder.path)
+    return home.reference_to(run)
 
 
 def text_of(run: Run, summary: dict[str, Any]) -> str:
@@ -67,13 +71,13 @@ def _all() -> list[Run]:
     found, problems = home.all_runs()
     correct_record(among=found)
     for problem in problems:
-        echo(f"Warning: {problem}", err=True)
+        _warn(problem)
     return found
 
 
 def _headline(summary: dict[str, Any]) -> str:
     for split in ("test/", "val/", "train/"):
-        for key, value in summary["metrics"].items():
+        for key, value in scores_of(summary).items():
             if key.startswith(split):
                 return f"{key} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
     return ""
@@ -87,7 +91,7 @@ def summaries() -> list[dict[str, Any]]:
         try:
             found.append(describe(run))
         except RaytrainError as error:
-            echo(f"Warning: {error}", err=True)
+            _warn(str(error))
     return found
 
 
@@ -224,8 +228,12 @@ def stop(run: str, as_json: bool) -> None:
         echo(f"{found.name} is not running: it has {state.status}.", err=as_json)
     else:
         echo(f"Asking {found.name} to save and stop.", err=as_json)
+    told = False
     while not (latest := found.latest())[1].ended:
         latest[0].request_stop(BY_COMMAND)
+        if not told and (why := latest[0].suspension()):
+            told = True
+            echo(f"{found.name} {why} The request stays if you leave with Ctrl-C.", err=as_json)
         time.sleep(found.folder.pace)
     alone = not found.identity.parent  # a trial's end is sent by its search, in its own time
     while alone and unattempted(found) and found.state().owner_alive():  # MLflow is getting it
@@ -243,7 +251,8 @@ def stop(run: str, as_json: bool) -> None:
 def sync(run: str | None, as_json: bool) -> int:
     """Send MLflow what it missed, of one run or of all that have ended.
 
-    It goes to MLFLOW_TRACKING_URI if that is set, and else to the store that the run used.
+    It goes to MLFLOW_TRACKING_URI if that is set, and else to the store that the run used, if you
+    have set that one before.
 
     \b
     raytrain sync vqa-7f3a
@@ -257,10 +266,10 @@ def sync(run: str | None, as_json: bool) -> int:
     sent, status = [], 0
     for each in chosen:
         try:
-            cursor = tracking.sync(each, again=bool(run))
+            cursor = tracking.sync(each, again=bool(run), warn=_warn)
         except RaytrainError as error:
             echo(f"Error: {error}", err=True)
-            status = 1
+            status = error.exit_status
         else:
             sent.append({"run": each.name, "mlflow_run_id": cursor.run_id})
             echo(f"{each.name} is in MLflow as {cursor.run_id}.", err=as_json)

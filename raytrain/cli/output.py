@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import click
 
+from raytrain.disk import size as size
 from raytrain.errors import UsageError
 from raytrain.launch import frames
 
@@ -88,14 +89,6 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{whole:02d}s" if minutes else f"{seconds:.{1 if seconds < 10 else 0}f}s"
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
 def columns(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
@@ -113,10 +106,10 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
         lines[0] += f", tested as the mean of the best {len(steps)}"
     if summary["reason"]:
         lines.append(summary["reason"])
-    if summary["metrics"]:
+    if scores := scores_of(summary):
         if summary["synthetic"]:
             lines.append("Scores on synthetic data (the built-in sample):")
-        lines.append(metrics_table(summary["metrics"]))
+        lines.append(metrics_table(scores))
         lines += [f"  {name}: {text}" for name, text in summary["protocol"].items()]
     times = [f"{duration(seconds['total'])} in all"]
     if seconds["first_step"] is not None:
@@ -138,6 +131,12 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])
     commands.append((f"raytrain logs {name}", "all that the run has reported"))
     return "\n".join([*lines, "Next:", columns(commands, "  ")])
+
+
+def scores_of(summary: Mapping[str, Any]) -> dict[str, float]:
+    """Return all of a summary's metrics. JSON has those that are not finite apart, as text."""
+    scores = {**summary["metrics"], **summary.get("not_finite", {})}
+    return {name: float(value) for name, value in scores.items()}
 
 
 def metrics_table(metrics: Mapping[str, float]) -> str:

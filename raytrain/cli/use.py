@@ -23,6 +23,7 @@ from raytrain.cli.output import (
     json_option,
     metrics_table,
     printable,
+    scores_of,
     stdout_reserved,
     written,
 )
@@ -64,7 +65,7 @@ def _scores_text(summary: Mapping[str, Any]) -> str:
         [
             f"{summary['run']}, {weights}, on {summary['examples'][split]:,} {split} examples"
             + (f" of {data}:" if data else ":"),
-            metrics_table(summary["metrics"]),
+            metrics_table(scores_of(summary)),
             *(f"  {name}: {text}" for name, text in summary["protocol"].items()),
             f"Time: {duration(summary['seconds']['total'])} in all.",
         ]
@@ -302,10 +303,13 @@ def export(
         raise UsageError("-o takes a folder on this machine. Copy it from there, or --register it.")
     folder = Path(_real(output or f"{found.name}-model"))
     with stdout_reserved(as_json):
+        from raytrain.search.ranking import standing_for
         from raytrain.tracking import export as exporting
+        from raytrain.tracking import sync
 
         if name is not None:
             exporting.check_name(name)
+            sync.trusted_target(standing_for(found))
         exporting.export(found, folder, changes, checkpoint)
         _warn_if_unfinished(run, checkpoint)
         uri = exporting.register(found, folder, name) if name else None

@@ -1,5 +1,6 @@
 """Prepared data, built once however many commands want it."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
+
+from raytrain import disk
 
 _LEASES: dict[Path, int] = {}
 """Open, share-locked files, one per entry that this process uses. They end with the process."""
@@ -58,6 +61,10 @@ def entry(cache: Path, kind: str, key: object, build: Callable[[Path], object]) 
                     with file.open("rb") as opened:  # or a loss of power could leave it hollow
                         os.fsync(opened.fileno())
                 draft.rename(folder)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:  # its size could not be known before
+                    raise disk.filled_by(draft, f"The cache entry {kind}") from error
+                raise
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     return folder

@@ -4,7 +4,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-from raytrain import s3
+from raytrain import disk, s3
 from raytrain.data import cache
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress
@@ -28,6 +28,8 @@ def data(url: s3.S3Path, root: Path, progress: OnProgress) -> Path:
             raise UsageError(f"{url} holds a name that leads out of it: {outside[0]}.")
 
         def fetch(folder: Path) -> None:
+            disk.require_room(root, sum(each.size for each in files.values()), f"A copy of {url}")
+
             def one(name: PurePosixPath) -> None:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 s3.copy(url.parent / name, folder / name)
@@ -53,6 +55,7 @@ def passing(url: s3.S3Path, root: Path) -> Path:
     def fetch(folder: Path) -> None:
         for old in root.glob("fetched-*[0-9a-f]"):
             cache.remove_if_idle(old)
+        disk.require_room(root, found.size, f"A copy of {url}")
         s3.copy(url, folder / url.name)
 
     key = s3.endpoint(), url.key, found.size, found.mtime_ns

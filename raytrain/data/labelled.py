@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import create_model
 
+from raytrain import disk
 from raytrain.config import Config, DataConfig, Encoding, setting
 from raytrain.data import cache, numbers, unusable
 from raytrain.data.records import checked, with_files
@@ -112,6 +113,11 @@ def _store(
     folder: Path,
     comma: bool = False,
 ) -> None:
+    media = [each.name for each in fields if each.kind == "bytes"]
+    cells = (row.get(name) for name in media for rows in splits.values() for row in rows)
+    files = (file for cell in cells for file in (cell if isinstance(cell, list) else [cell]))
+    size = sum(file.stat().st_size for file in files if isinstance(file, Path))
+    disk.require_room(folder.parent, size, "The cache of the table's media")
     for split, rows in splits.items():
         if rows:
             write_arrow(rows, fields, folder / f"{split}.arrow")

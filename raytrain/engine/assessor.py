@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 
 import pyarrow as pa
-from safetensors.torch import load_file
 
 from raytrain.engine.best import choose
+from raytrain.engine.buffers import load_weights
 from raytrain.engine.evaluate import predict_split
 from raytrain.engine.meter import Meter
 from raytrain.engine.progress import Validation
@@ -14,6 +14,7 @@ from raytrain.engine.reports import write_reports
 from raytrain.engine.session import Session
 from raytrain.engine.update import DivergedError
 from raytrain.runs.checkpoints import stored
+from raytrain.runs.journal import FINAL
 
 
 class Assessor:
@@ -43,7 +44,9 @@ class Assessor:
                 raise DivergedError(f"metric {name}", progress.step)
         cost = scores[train.monitor] * (1 if train.mode == "min" else -1)
         scheduled = self.plan.due(train.eval_every, progress.step)
-        progress.validations.append(Validation(progress.step, cost, scheduled))
+        progress.add_validation(
+            Validation(progress.step, cost, scheduled), self.config.checkpoint.kept
+        )
         self.session.log(scores)
         if progress.out_of_patience(self.config) and progress.step < self.plan.steps:
             self.session.note(
@@ -58,8 +61,9 @@ class Assessor:
         session, data = self.session, self.session.data[split]
         examples = self.plan.examples if self.config.train.overfit and split == "val" else len(data)
         self.meter.lap()
+        interrupted, changing = session.stop.is_set, session.step.changing_buffers()
         table = predict_split(
-            session.task, session.model, data, examples, session.group, session.stop.is_set
+            session.task, session.model, data, examples, session.group, interrupted, changing
         )
         scores = None
         if table is not None and session.group.leader:
@@ -78,7 +82,7 @@ class Assessor:
         if test and "test" in session.data:
             splits["test"] = "test"
         if splits:
-            session.model.load_state_dict(load_file(stored(session.run.folder, steps).weights))
+            load_weights(session.model, stored(session.run.folder, steps).load())
         for split, label in splits.items():
             scores, table = self._score(split, label)
             if scores is None:
@@ -86,6 +90,8 @@ class Assessor:
             if split == "test" and session.group.leader:
                 write_reports(session.attempt, session.task.report(session.data[split], table))
             session.log(scores)
-        if session.saver:
-            session.saver.record(self.progress, steps)
+        if session.saver and session.journal:
+            session.journal.conclude(self.progress.step, FINAL if test else FINAL[:1])
+            session.flush()
+            session.saver.record(self.progress, steps, concluded=True)
         return True

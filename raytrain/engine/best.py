@@ -1,18 +1,19 @@
 """The weights that a run ends with: its best checkpoint, or the mean of its best."""
 
 import torch
-from safetensors.torch import load_file, save_file
 
+from raytrain import disk
 from raytrain.engine.session import Session
 from raytrain.errors import RaytrainError, listing
+from raytrain.runs import weights
 from raytrain.runs.checkpoints import (
-    MANIFEST,
+    FROZEN,
+    MEAN,
     WEIGHTS,
     Checkpoint,
     checkpoints,
-    describe_files,
-    manifest_bytes,
     stored,
+    write_manifest,
 )
 from raytrain.task import Weights
 
@@ -39,6 +40,8 @@ def choose(session: Session) -> list[int]:
     if len(steps) > 1:
         told = f"the mean of steps {', '.join(map(str, sorted(steps)))}"
         _store_mean(session, whole)
+    else:
+        (session.run.folder / MEAN).remove()  # of an earlier end
     if missed := [step for step in ranking[:wanted] if step not in steps]:
         rank = "The best checkpoint" if wanted == 1 else "One of the best checkpoints"
         lost = " ".join(problems) or f"{rank}, of step {missed[0]}, is gone."
@@ -49,26 +52,27 @@ def choose(session: Session) -> list[int]:
 
 
 def _mean(members: list[Checkpoint]) -> Weights:
-    """Counters and other whole numbers stay those of the first."""
-    first = load_file(members[0].weights)
-    sums = {
-        key: value.to(torch.float64, copy=True)
-        for key, value in first.items()
-        if value.is_floating_point()
-    }
+    """Of all but the frozen weights. Counters, and buffers that grow, stay those of the first."""
+    own = {name for each in members for name in weights.read(each.folder.local(WEIGHTS))}
+    first = {name: value for name, value in members[0].load().items() if name in own}
+    names = {id(value): name for name, value in first.items() if value.is_floating_point()}
+    sums = {name: first[name].to(torch.float64, copy=True) for name in names.values()}
     for each in members[1:]:
-        weights = load_file(each.weights)
-        for key, total in sums.items():
-            total += weights[key]
-    return first | {key: (total / len(members)).to(first[key].dtype) for key, total in sums.items()}
+        theirs = each.load()
+        sums = {
+            k: total.add_(theirs[k]) for k, total in sums.items() if theirs[k].shape == total.shape
+        }
+    means = {id(first[k]): (total / len(members)).to(first[k].dtype) for k, total in sums.items()}
+    return {name: means.get(id(value), value) for name, value in first.items()}
 
 
 def _store_mean(session: Session, members: list[Checkpoint]) -> None:
-    steps = [each.step for each in members]
+    steps, mean = [each.step for each in members], _mean(members)
+    frozen = next(filter(None, (each.manifest().get(FROZEN) for each in members)), None)
     target = stored(session.run.folder, steps).folder
     with target.staged() as directory:
-        save_file(_mean(members), directory / WEIGHTS)
-        contents = {"files": describe_files(directory), "steps": steps}
-        (directory / MANIFEST).write_bytes(manifest_bytes(contents))
+        disk.require_room(directory, weights.size(mean), "The mean of the best checkpoints")
+        weights.write(mean, directory / WEIGHTS)
+        write_manifest(directory, {"steps": steps, FROZEN: frozen})
         session.attempt.check_current()
         target.remove()

@@ -1,6 +1,6 @@
 """Predicting each example of a split exactly once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from raytrain.engine.buffers import Unchanged
 from raytrain.engine.group import Group
 from raytrain.engine.loading import ahead, autocast, to_device
+from raytrain.engine.modes import evaluating
 from raytrain.engine.plan import derive_seed
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.saved import Saved
@@ -34,11 +36,13 @@ def predict_split(
     examples: int,
     group: Group,
     interrupted: Callable[[], bool],
+    changing: Iterable[str] = (),
 ) -> pa.Table | None:
     """Predict the first `examples` examples. All ranks call it, and rank 0 gets them in order.
 
     Whole batches are dealt to the ranks, so the batches are the same on any number of workers and
-    none is padded. If any rank is interrupted, rank 0 gets None too.
+    none is padded. If any rank is interrupted, rank 0 gets None too. `changing` names buffers that
+    training is known to write.
     """
     train = task.config.train
     size = train.eval_batch_size or train.batch_size
@@ -49,9 +53,8 @@ def predict_split(
     def load(start: int) -> Any:
         return data.batch(np.arange(start, min(start + size, examples)), None)
 
-    tables = {}
-    model.eval()
-    with closing(ahead(load, own, group.device)) as batches, torch.no_grad():
+    tables, buffers = {}, Unchanged(model, changing)
+    with closing(ahead(load, own, group.device)) as batches, evaluating(model), torch.no_grad():
         for start, batch in zip(own, batches, strict=True):
             if interrupted():
                 break
@@ -59,9 +62,9 @@ def predict_split(
             with autocast(group.device, train.precision):
                 columns = task.predict(model, to_device(batch, group.device, train.precision))
             tables[start] = _table(columns, min(size, examples - start))
+            buffers.restore()
             group.pulse.done += 1
             group.pulse.moves += 1
-    model.train()
     tables = {start: table for part in group.gather(tables) for start, table in part.items()}
     if len(tables) < len(starts):
         return None

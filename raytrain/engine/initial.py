@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
 from raytrain import registry, s3
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import UsageError, listing
 from raytrain.runs import home
+from raytrain.runs import weights as weights_file
 from raytrain.runs.bucket import folder_at
 from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
 from raytrain.runs.run import Run
@@ -44,17 +44,26 @@ def locate_weights(reference: str) -> Path:
         if (best := run.best()) is None:
             raise UsageError(f"train.init_from: {run.name} has no checkpoint.")
         path = best.folder.path / WEIGHTS
-    folder = folder_at(path.parent)
-    in_checkpoint = path.name == WEIGHTS and folder.exists(MANIFEST)
-    if in_checkpoint and (damage := Checkpoint(folder).damage(WEIGHTS)):
+    if (checkpoint := _checkpoint_of(path)) and (damage := checkpoint.damage(WEIGHTS)):
         raise UsageError(f"train.init_from: {damage}")
     return path
 
 
+def _run_of(weights: Path) -> Run | None:
+    in_run = len(weights.parts) > 4 and _is_file(weights.parents[2] / "run.json")
+    return Run(weights.parents[2]) if in_run else None
+
+
+def _checkpoint_of(weights: Path) -> Checkpoint | None:
+    if weights.name != WEIGHTS or not folder_at(weights.parent).exists(MANIFEST):
+        return None
+    above = weights.parents[2] if _run_of(weights) else weights.parents[1]
+    return Checkpoint(folder_at(above) / "/".join(weights.parts[len(above.parts) : -1]))
+
+
 def _assets_of(weights: Path, task: str, ours: Assets) -> Assets:
     """Find the assets that go with weights: their run's, or those beside them, as in MLflow."""
-    if len(weights.parts) > 4 and _is_file((source := weights.parents[2]) / "run.json"):
-        run = Run(source)
+    if run := _run_of(weights):
         return run.assets() if run.identity.task == registry.short_name(task) else {}
     beside = {name: folder_at(weights.parent).read(name) for name in ours}
     return beside if all(beside.values()) else {}
@@ -64,7 +73,13 @@ def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
     """Load every tensor of `train.init_from` that fits by name and shape, and say which did not."""
     path = s3.parse(task.config.train.init_from)
     try:
-        weights = load_file(folder_at(path.parent).local(path.name))
+        if checkpoint := _checkpoint_of(path):
+            weights = checkpoint.load()
+        else:  # a user's own file may be a link, as in a hub's cache
+            on_disk = not isinstance(path, s3.S3Path)
+            weights = weights_file.read(
+                path if on_disk else folder_at(path.parent).local(path.name)
+            )
     except (SafetensorError, OSError) as error:
         raise UsageError(f"train.init_from: {path} is not a safetensors file: {error}.") from None
     if theirs := _assets_of(path, task.config.task, assets):

@@ -73,7 +73,7 @@ class Loop:
         progress = self.progress
         if not (self.holds and progress.validated and progress.validations[-1].scheduled):
             return True
-        if (count := sum(each.scheduled for each in progress.validations)) in self.holds:
+        if (count := progress.streaks().count) in self.holds:
             self.meter.lap()
             self.stopping = not self.session.hold(count)
             self.meter.skip()

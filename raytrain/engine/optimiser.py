@@ -1,5 +1,6 @@
 """Parameter groups and their optimiser."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from raytrain.config import OptimConfig
 from raytrain.errors import UsageError
 
 BUFFER, MOMENTS = "momentum_buffer", ("exp_avg", "exp_avg_sq")
+BY_POSITION, BY_NAME = "optimiser", "optimiser_by_name"
+"""A step's state has one of these. Format 1 has the first."""
 
 
 def parameter_groups(model: nn.Module, optim: OptimConfig) -> list[dict[str, Any]]:
@@ -41,6 +44,25 @@ def parameter_groups(model: nn.Module, optim: OptimConfig) -> list[dict[str, Any
         }
         for (part, decays), parameters in groups.items()
     ]
+
+
+def trained_names(model: nn.Module, optim: OptimConfig) -> list[str]:
+    """Return the names of the optimiser's parameters, in its order."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[each] for group in parameter_groups(model, optim) for each in group["params"]]
+
+
+def named(state: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Return a step's state by name. `names` has the order in which format 1 stored it."""
+    if BY_NAME in state:
+        return state
+    by_name = {names[int(index)]: value for index, value in state[BY_POSITION].items()}
+    return state | {BY_NAME: by_name}
+
+
+def state_bytes(parameters: Sequence[Tensor], optim: OptimConfig) -> int:
+    copies = bool(optim.momentum) if optim.name == "sgd" else len(MOMENTS)
+    return copies * sum(each.nbytes for each in parameters)
 
 
 def _layout(tensor: Tensor) -> object:
@@ -79,8 +101,10 @@ class _Fused(torch.optim.Optimizer):
 
     def _sgd(self, own: list[Tensor], gradients: list[Tensor], **shared: Any) -> None:
         buffers, momentum = [self.state[each].get(BUFFER) for each in own], self.optim.momentum
-        if momentum and self.found_inf is not None and buffers[0] is None:
-            buffers = [torch.zeros_like(each) for each in own]  # a skipped step would not fill them
+        # The kernel fills all of them or none, and none in a step that it skips.
+        if momentum and (self.found_inf is not None or any(each is not None for each in buffers)):
+            pairs = zip(own, buffers, strict=True)
+            buffers = [torch.zeros_like(each) if had is None else had for each, had in pairs]
         sgd(own, gradients, buffers, momentum=momentum, dampening=0, nesterov=False, **shared)
         if momentum:
             self.state |= {each: {BUFFER: made} for each, made in zip(own, buffers, strict=True)}

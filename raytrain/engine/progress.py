@@ -1,10 +1,14 @@
 """The loop's own state, and the choices that follow from the validations so far."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raytrain.config import Config
 from raytrain.engine.update import Outcome
+
+REMEMBERED = 16
+"""Of the best validations and of the latest: this many more than checkpoints are kept."""
 
 
 class Validation(NamedTuple):
@@ -16,6 +20,25 @@ class Validation(NamedTuple):
     towards patience, so that an extended run goes on as a longer one would have."""
 
 
+@dataclass(frozen=True)
+class Streaks:
+    """All that patience and plateaus need to know of the scheduled validations up to a step."""
+
+    through: int = -1
+    count: int = 0
+    best: float | None = None
+    drought: int = 0
+    """How many in a row have brought no new best."""
+    ended: tuple[tuple[int, int], ...] = ()
+    """The length of each earlier drought, and how often there was one."""
+
+    def after(self, new: Validation) -> "Streaks":
+        if self.best is not None and new.cost >= self.best:
+            return Streaks(new.step, self.count + 1, self.best, self.drought + 1, self.ended)
+        ended = Counter(dict(self.ended)) + Counter([self.drought])
+        return Streaks(new.step, self.count + 1, new.cost, 0, tuple(sorted(ended.items())))
+
+
 @dataclass
 class Progress:
     """Checkpointed with the weights. Equal on all ranks, but for the seconds."""
@@ -25,17 +48,20 @@ class Progress:
     items: int = 0
     """Counted by all losses so far."""
     validations: list[Validation] = field(default_factory=list)
+    """The best and the latest, in order of steps. All would make each step and save grow."""
     loss_total: float = 0.0
     """Summed since the last point of the loss curve, as are `loss_items` and `means`."""
     loss_items: float = 0.0
     means: dict[str, tuple[float, float]] = field(default_factory=dict)
     train_s: float = 0.0
     evaluate_s: float = 0.0
+    folded: Streaks = Streaks()
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Progress":
         progress = cls(**stored)
         progress.validations = [Validation(*row) for row in stored["validations"]]
+        progress.folded = Streaks(**stored.get("folded", {}))
         return progress
 
     def add(self, outcome: Outcome) -> None:
@@ -48,6 +74,17 @@ class Progress:
             before = self.means.get(name, (0.0, 0.0))
             self.means[name] = before[0] + total, before[1] + count
 
+    def add_validation(self, new: Validation, kept: int) -> None:
+        self.validations.append(new)
+        self.folded = self.streaks()
+        best, latest = (
+            set(self.ranking()[: kept + REMEMBERED]),
+            self.validations[-kept - REMEMBERED :],
+        )
+        self.validations = [
+            each for each in self.validations if each.step in best or each.step >= latest[0].step
+        ]
+
     def begin_point(self) -> None:
         self.loss_total = self.loss_items = 0.0
         self.means = {}
@@ -57,23 +94,22 @@ class Progress:
         return bool(self.validations) and self.validations[-1].step == self.step
 
     def ranking(self) -> list[int]:
-        """Return the validated steps, best first. Of equal ones the earliest wins."""
+        """Return the remembered steps, best first. Of equal ones the earliest wins."""
         return [each.step for each in sorted(self.validations, key=lambda each: each.cost)]
 
-    def _droughts(self) -> list[int]:
-        """Count, at each scheduled validation, how many in a row brought no new best."""
-        best, droughts = float("inf"), [0]
-        for each in self.validations:
-            if each.scheduled:
-                droughts.append(0 if each.cost < best else droughts[-1] + 1)
-                best = min(best, each.cost)
-        return droughts
+    def streaks(self) -> Streaks:
+        streaks = self.folded
+        for each in self.validations:  # format 1 has them all, and none folded
+            if each.step > streaks.through and each.scheduled:
+                streaks = streaks.after(each)
+        return streaks
 
     def out_of_patience(self, config: Config) -> bool:
-        return 0 < config.train.patience <= self._droughts()[-1]
+        return 0 < config.train.patience <= self.streaks().drought
 
     def plateaus(self, config: Config) -> int:
         if config.optim.schedule != "plateau":
             return 0
-        patience = config.optim.plateau_patience
-        return sum(drought > 0 and drought % patience == 0 for drought in self._droughts())
+        streaks, patience = self.streaks(), config.optim.plateau_patience
+        droughts = (*streaks.ended, (streaks.drought, 1))
+        return sum(length // patience * times for length, times in droughts)

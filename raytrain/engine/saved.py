@@ -13,16 +13,17 @@ from typing import Any, Self
 import torch
 import yaml
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import nn
 
-from raytrain import registry
+from raytrain import disk, registry
 from raytrain.config import flatten, locations, resumable, values
+from raytrain.engine.buffers import load_weights
 from raytrain.engine.group import Group
 from raytrain.engine.initial import new_model
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.resolve import parse_yaml, resolve
 from raytrain.runs import home
+from raytrain.runs import weights as weights_file
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
 from raytrain.runs.folder import Folder
 from raytrain.runs.run import Run
@@ -30,7 +31,7 @@ from raytrain.search.ranking import standing_for
 from raytrain.task import AnyTask, Assets, Weights
 from raytrain.taskfile import Code
 
-FORMAT = 1
+FORMAT = 2
 ABOUT = "about.json"
 IN_EXPORT = "data/model"
 Changes = Mapping[str, Any] | None
@@ -107,7 +108,7 @@ class Saved:
         if damage := found.damage(WEIGHTS):
             raise RaytrainError(damage)
         steps = found.manifest().get("steps") if found.folder.path.name == "mean" else None
-        return cls(task, run.assets(), load_file(found.weights), sorted(steps or [found.step]))
+        return cls(task, run.assets(), found.load(), sorted(steps or [found.step]))
 
     @classmethod
     def find(cls, reference: str, changes: Changes = None, checkpoint: str | int = "best") -> Self:
@@ -120,7 +121,8 @@ class Saved:
 
     @classmethod
     def read(cls, path: Path, changes: Changes = None) -> Self:
-        folder = Folder(path)
+        in_export = path.parts[-2:] == Path(IN_EXPORT).parts
+        folder = Folder(path.parents[1]) / IN_EXPORT if in_export else Folder(path)
         if (about := folder.read_json(ABOUT))["format"] > FORMAT:
             raise UsageError(f"{path} is from a later raytrain. Upgrade, or load it with MLflow.")
         assets, code = (
@@ -130,7 +132,7 @@ class Saved:
         settings = parse_yaml(folder.read("config.yaml").decode(), str(path / "config.yaml"))
         task = adjusted(_configured(about["class"], settings, code), changes)
         try:
-            return cls(task, assets, load_file(path / WEIGHTS), about["steps"])
+            return cls(task, assets, weights_file.read(folder.local(WEIGHTS)), about["steps"])
         except SafetensorError as error:
             raise RaytrainError(f"{path / WEIGHTS} is damaged: {error}.") from None
 
@@ -148,7 +150,8 @@ class Saved:
             for name, data in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
-            save_file(self.weights, folder / WEIGHTS)
+            disk.require_room(folder.parent, weights_file.size(self.weights), "The model")
+            weights_file.write(self.weights, folder / WEIGHTS)
 
     def _kind(self) -> str:
         return f"{type(self.task).__module__}:{type(self.task).__qualname__}"
@@ -171,7 +174,7 @@ class Saved:
     def model(self, device: torch.device) -> nn.Module:
         with torch.random.fork_rng(devices=[]):  # a notebook's own draws go on as they would have
             model = new_model(self.task, self.assets)
-        model.load_state_dict(self.weights)
+        load_weights(model, self.weights)
         return model.to(device).eval()
 
 

@@ -13,21 +13,28 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from raytrain import disk
 from raytrain.engine.devices import CPU
+from raytrain.engine.frozen import Frozen, likely_frozen
 from raytrain.engine.loading import to_host
 from raytrain.engine.progress import Progress
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError, listing
+from raytrain.runs import root
+from raytrain.runs import weights as weights_file
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.checkpoints import (
+    FROZEN,
     MANIFEST,
     STATE,
     WEIGHTS,
     Checkpoint,
+    adopted,
     checkpoints,
-    describe_files,
     first_whole,
     manifest_bytes,
+    prune_frozen,
+    write_manifest,
 )
 from raytrain.runs.folder import Folder
 from raytrain.runs.journal import METRICS, Tail
@@ -91,7 +98,7 @@ def read(
         for name, tensor in load_file(folder.local(STATE)).items()
     }
     state = _unpack(manifest["state"], tensors, folder)
-    return load_file(checkpoint.weights), state, Progress.from_json(manifest["progress"])
+    return checkpoint.load(), state, Progress.from_json(manifest["progress"])
 
 
 def _has_stepped(run: Run) -> bool:
@@ -128,6 +135,24 @@ class Saver:
         self._pending: Future[None] | None = None
         for scrap in (run.folder / "checkpoints").scraps():  # of saves that a crash cut short
             scrap.remove()
+        origin = None
+        if restored is not None:
+            origin = adopted(run.folder, restored) or Checkpoint.at(run.folder, restored)
+        self._frozen = Frozen(run.folder / "checkpoints", origin)
+
+    def check_room(self, weights: Weights, state_bytes: int) -> str | None:
+        """Refuse a run whose checkpoint cannot be stored. Warns if all that it keeps cannot."""
+        folder = self.run.folder
+        frozen = weights_file.size({name: weights[name] for name in likely_frozen(weights)})
+        one = weights_file.size(weights) - frozen + state_bytes
+        first = 0 if self._frozen.decided else frozen
+        where = folder.path if folder.on_disk else root.cache()
+        disk.require_room(where, first + one, "A checkpoint of this model")
+        if not folder.on_disk:
+            return None
+        more = self.keep + 2 - len(checkpoints(folder))  # a new one is whole before an old one goes
+        told = disk.shortage(where, first + more * one, f"Room for {more} more checkpoints")
+        return told and f"{told} Lower checkpoint.keep or make room, or the run may end early."
 
     def save(
         self,
@@ -136,7 +161,10 @@ class Saver:
         progress: Progress,
         finite: Tensor | bool = True,
     ) -> None:
-        """`finite` says whether the weights may be saved. It shares their wait for the device."""
+        """`finite` says whether the weights may be saved. It shares their wait for the device.
+
+        With a model's own tensors, as `keep_vars` gives them, tied and frozen ones are stored once.
+        """
         self.wait()
         progress = deepcopy(progress)
         mapped: Mapped = {}
@@ -147,15 +175,18 @@ class Saver:
             about = {"state": _pack(state, tensors, mapped)}
             if on_gpu := [name for name, tensor in tensors.items() if tensor.is_cuda]:
                 about[ON_GPU] = on_gpu
-            wanted = [torch.as_tensor(finite), *weights.values(), *tensors.values()]
+            distinct = {id(tensor): tensor for tensor in weights.values()}
+            wanted = [torch.as_tensor(finite), *distinct.values(), *tensors.values()]
             copies = iter(to_host(wanted)())
             if not next(copies):
                 raise DivergedError("model", progress.step)
+            copied = {key: next(copies) for key in distinct}
             files = {
-                file: {name: next(copies) for name in names}
-                for file, names in ((WEIGHTS, weights), (STATE, tensors))
+                WEIGHTS: {name: copied[id(tensor)] for name, tensor in weights.items()},
+                STATE: {name: next(copies) for name in tensors},
             }
-            self._pending = self._pool.submit(self._write, files, mapped, about, progress)
+            likely = likely_frozen(weights)
+            self._pending = self._pool.submit(self._write, files, likely, mapped, about, progress)
         self.step = progress.step
         if mapped:
             self.wait()
@@ -178,17 +209,27 @@ class Saver:
             ) from error
 
     def _write(
-        self, files: dict[str, Weights], mapped: Mapped, about: dict[str, Any], progress: Progress
+        self,
+        files: dict[str, Weights],
+        likely: list[str],
+        mapped: Mapped,
+        about: dict[str, Any],
+        progress: Progress,
     ) -> None:
         checkpoint = Checkpoint.at(self.run.folder, progress.step)
         self.run.folder.sync(METRICS)  # a checkpoint never outlives the record of its steps
+        files[WEIGHTS], about[FROZEN] = self._frozen.split(files[WEIGHTS], likely)
+        needed = sum(
+            [*map(weights_file.size, files.values()), *(a.nbytes for a in mapped.values())]
+        )
         with checkpoint.folder.staged() as directory:
-            for name, tensors in files.items():
-                save_file(tensors, directory / name)
+            if told := disk.shortage(directory.parent, needed, "it"):
+                raise OSError(f"No space left on device: {told.removesuffix('.')}")
+            weights_file.write(files[WEIGHTS], directory / WEIGHTS)
+            save_file(files[STATE], directory / STATE)
             for name, array in mapped.items():
                 np.save(directory / name, array)
-            contents = {"files": describe_files(directory), "progress": asdict(progress)}
-            (directory / MANIFEST).write_bytes(manifest_bytes(contents | about))
+            write_manifest(directory, {"progress": asdict(progress), **about})
             self.attempt.check_current()
             checkpoint.folder.remove()  # a damaged one, which this attempt went back behind
         self._settle(progress)
@@ -211,8 +252,9 @@ class Saver:
         wanted = dict.fromkeys([progress.step, *ranking[: self.keep], *older])
         for step in found.keys() - set(list(wanted)[: self.keep + 1]):
             found[step].folder.remove()
+        prune_frozen(self.run.folder / "checkpoints")
 
-    def record(self, progress: Progress, best: list[int]) -> None:
+    def record(self, progress: Progress, best: list[int], *, concluded: bool = False) -> None:
         """Publish how far the run is. Several `best` steps are those of the stored mean."""
         self.attempt.check_current()
         self.run.record_standing(
@@ -224,5 +266,6 @@ class Saver:
                 evaluate_s=progress.evaluate_s,
                 items=progress.items,
                 averaged=best if len(best) > 1 else [],
+                concluded=concluded,
             )
         )

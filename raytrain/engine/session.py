@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from raytrain.engine import saver
+from raytrain.engine.buffers import load_weights
 from raytrain.engine.compiling import Compiled
 from raytrain.engine.group import Group
 from raytrain.engine.initial import load_first_weights, new_model
+from raytrain.engine.modes import begin_training
+from raytrain.engine.optimiser import BY_POSITION, named
 from raytrain.engine.plan import Plan
 from raytrain.engine.progress import Progress
 from raytrain.engine.step import GradientStep
@@ -20,7 +23,7 @@ from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import PREEMPTION, Attempt
 from raytrain.runs.checkpoints import Checkpoint, adopted
 from raytrain.runs.journal import Journal, Level, note
-from raytrain.runs.run import Run
+from raytrain.runs.run import PARAMETER_ORDER, Run
 from raytrain.task import AnyTask, Dataset, Weights
 
 
@@ -62,7 +65,12 @@ class Session:
         }
         train = self.data["train"]
         self.plan = Plan(task.config, len(train), train.lengths(), run.identity.steps_per_epoch)
-        self.model = new_model(task, run.assets()).to(group.device).train()
+        self.model = new_model(task, run.assets()).to(group.device)
+        if learning := begin_training(self.model):
+            self.note(
+                f"These parts stay in eval mode, as the task left them: {', '.join(learning)}. "
+                "They have weights to train: for dropout and BatchNorm there, call their train()."
+            )
         own = task.update(self.model, group)
         self.step: Update[Any] = own or GradientStep(task, self.model, group)
         self.compiled = Compiled(task, self.model)
@@ -73,6 +81,11 @@ class Session:
         if group.leader:
             self.saver = saver.Saver(run, attempt, task.config.checkpoint.kept, restored)
             self.journal = Journal(attempt, self.progress.step)
+            weights = self.model.state_dict(keep_vars=True)
+            if self.progress.step < self.plan.steps and (
+                warning := self.saver.check_room(weights, self.step.state_bytes())
+            ):
+                self.note(warning, "warning")
         group.pulse.step, group.pulse.steps = self.progress.step, self.plan.steps
         if restored is None:
             self.save(wait=True)
@@ -100,7 +113,9 @@ class Session:
             weights, state, _ = saver.read(theirs, device)
         if step and self.compiled.methods:
             self._compile_as_at_first(weights)
-        self.model.load_state_dict(weights)
+        load_weights(self.model, weights)
+        if BY_POSITION in state["step"] and (order := self.run.folder.read_json(PARAMETER_ORDER)):
+            state["step"] = named(state["step"], order)
         self.step.load_state_dict(state["step"])
         own = self.task.state_dict() if device.type == "cuda" else {}
         self.task.load_state_dict(_placed_like(state["task"], own))
@@ -112,12 +127,14 @@ class Session:
 
         With other kernels, a resumed run would add in another order than an unbroken one.
         """
-        self.model.load_state_dict(weights)
+        load_weights(self.model, weights)
         self.apply(1, self.step.load(self.data["train"], self.plan, 1), 0.0, [0.0])
 
     def apply(self, step: int, work: Any, rate: float, message: Sequence[float]) -> Outcome:
         with self.compiled.active():
             outcome = self.step.apply(step, work, rate, message)
+        if outcome.note and step > self.progress.step:
+            self.note(outcome.note)
         if outcome.warning and step > self.progress.step:
             self.note(outcome.warning, "warning")
         if self._unchecked and not self.compiled.called:
@@ -136,7 +153,7 @@ class Session:
         finite = torch.stack(flags).all() if flags else True
         if self.saver:
             state = {"step": self.step.state_dict(), "task": self.task.state_dict()}
-            self.saver.save(self.model.state_dict(), state, self.progress, finite)
+            self.saver.save(self.model.state_dict(keep_vars=True), state, self.progress, finite)
             if wait:
                 self.saver.wait()
         elif not finite:

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast, to_device, to_host
-from raytrain.engine.norms import RunningStatistics
-from raytrain.engine.optimiser import build_optimiser
+from raytrain.engine.norms import RunningStatistics, describe
+from raytrain.engine.optimiser import BY_NAME, build_optimiser, named, state_bytes, trained_names
 from raytrain.engine.plan import Plan
 from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.task import AnyTask, Dataset
@@ -110,14 +110,16 @@ class GradientStep(Update[Work]):
         return Work(passes, examples)
 
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
-        # One row per rank: loss total, loss items, message.
-        rows = torch.zeros(self.group.size, 2 + len(message), dtype=torch.float64)
-        rows[self.group.rank, 2:] = torch.tensor(message, dtype=torch.float64)
+        # One row per rank: loss total, loss items, whether another buffer has changed, message.
+        rows = torch.zeros(self.group.size, 3 + len(message), dtype=torch.float64)
+        rows[self.group.rank, 3:] = torch.tensor(message, dtype=torch.float64)
         rows = rows.to(self.group.device, non_blocking=True)
+        self.statistics.begin(step)
         self._accumulate(work.passes, rows)
+        flags = self.statistics.finish()
         norm, penalty = self._finish_gradients(rows[:, 1].sum())
         extras = [norm] if penalty is None else [norm, penalty]
-        figures = to_host([torch.cat([rows.flatten(), torch.stack(extras).double()])])
+        figures = to_host([torch.cat([rows.flatten(), torch.stack([*extras, *flags]).double()])])
         # A GPU decides by itself whether to skip, and so has work while the host reads and goes on.
         if queued := norm.is_cuda and hasattr(self.optimiser, "found_inf"):
             sound = norm.isfinite() & rows[:, 0].sum().isfinite()
@@ -127,12 +129,17 @@ class GradientStep(Update[Work]):
             flat = figures()[0].tolist()
         width = rows.shape[1]
         table = [flat[start : start + width] for start in range(0, rows.numel(), width)]
+        levels, apart = flat[rows.numel() :][: len(extras)], flat[rows.numel() + len(extras) :]
+        found = self.statistics.learn(any(row[2] for row in table), apart)
+        note, warning = describe(found) if found and self.train.micro_batches != 1 else (None, None)
         outcome = Outcome(
             examples=work.examples,
             loss_total=sum(row[0] for row in table),
             loss_items=sum(row[1] for row in table),
-            messages=[row[2:] for row in table],
-            levels=dict(zip(("grad_norm", "penalty"), flat[rows.numel() :], strict=False)),
+            messages=[row[3:] for row in table],
+            levels=dict(zip(("grad_norm", "penalty"), levels, strict=False)),
+            warning=warning,
+            note=note,
         )
         if not math.isfinite(outcome.loss_total):
             raise DivergedError("loss", step)
@@ -146,20 +153,24 @@ class GradientStep(Update[Work]):
     def _rescale(self, step: int, outcome: Outcome, overflowed: bool) -> Outcome:
         """After an overflow in fp16, there was no update, and the loss scale falls."""
         self.scaler.update()
-        warning = None
+        told = [outcome.warning]
         if overflowed and not self._skipped:
             self._skipped = True
-            warning = (
+            told.append(
                 f"Step {step:,} made no update: its gradient overflowed in fp16, so the loss scale "
                 "falls. The curve train/skipped has the share of such steps. bf16 has none."
             )
-        return replace(outcome, means={"skipped": (float(overflowed), 1.0)}, warning=warning)
+        return replace(
+            outcome,
+            levels={name: value for name, value in outcome.levels.items() if math.isfinite(value)},
+            means={"skipped": (float(overflowed), 1.0)},
+            warning=" ".join(filter(None, told)) or None,
+        )
 
     def _accumulate(self, passes: list[Pass], rows: Tensor) -> None:
         """Sum the gradients and `rows` over all slices of all ranks."""
         device, precision = self.group.device, self.train.precision
         self.optimiser.zero_grad()
-        self.statistics.begin()
         for number, each in enumerate(passes, 1):
             last = number == len(passes)
             self.group.seed(each.dropout_seed)
@@ -169,6 +180,8 @@ class GradientStep(Update[Work]):
                 if each.share:
                     rows[self.group.rank, 0] += total.detach()
                     rows[self.group.rank, 1] += items
+                if (news := self.statistics.notice()) is not False:
+                    rows[self.group.rank, 2] += news
                 if last:
                     wait = self.group.start_sum(rows)  # overlaps the backward pass
                 self.scaler.scale(total if each.share else total * 0).backward()
@@ -176,7 +189,6 @@ class GradientStep(Update[Work]):
             self.group.pulse.moves += 1
         with self.group.waiting():
             wait()
-        self.statistics.finish()
 
     def _finish_gradients(self, items: Tensor) -> tuple[Tensor, Tensor | None]:
         """Divide by the global count and add the penalty. Returns the norm and the penalty."""
@@ -211,14 +223,32 @@ class GradientStep(Update[Work]):
         gc.unfreeze()
         gc.collect()
 
+    def changing_buffers(self) -> Sequence[str]:
+        return self.statistics.changing()
+
+    def state_bytes(self) -> int:
+        return state_bytes(self.parameters, self.task.config.optim)
+
     def state_dict(self) -> dict[str, Any]:
         state = self.optimiser.state_dict()["state"]
+        names = trained_names(self.model, self.task.config.optim)
         return {
-            "optimiser": {str(index): value for index, value in state.items()},
+            BY_NAME: {names[index]: value for index, value in state.items()},
             "scaler": self.scaler.state_dict(),
+            "buffers": self.statistics.state_dict(),
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        state = {int(index): value for index, value in stored["optimiser"].items()}
+        """A parameter that has no state begins anew, and one that is now frozen loses its own."""
+        by_name = named(stored, trained_names(self.model, self.task.config.optim))[BY_NAME]
+        places = {parameter: index for index, parameter in enumerate(self.parameters)}
+        state = {
+            places[parameter]: by_name[name]
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+            if name in by_name and parameter in places
+        }
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
         self.scaler.load_state_dict(stored["scaler"])
+        self.statistics.load_state_dict(
+            stored.get("buffers", {"probed": False, "kinds": {}, "values": {}})
+        )

@@ -39,7 +39,8 @@ class Outcome:
     means: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Sums with their counts. Their curves show the mean since the last point, as the loss does."""
     warning: str | None = None
-    """Shown to the user."""
+    """Shown to the user, as is the `note`."""
+    note: str | None = None
 
 
 class Update(ABC, Generic[W]):
@@ -61,6 +62,14 @@ class Update(ABC, Generic[W]):
 
     def release(self) -> None:
         """Let go of the process group, which is about to end."""
+
+    def changing_buffers(self) -> Sequence[str]:
+        """Name buffers that a pass is known to write. An evaluation's passes must not."""
+        return ()
+
+    def state_bytes(self) -> int:
+        """Return the size that the state will have, if it is known."""
+        return 0
 
     def state_dict(self) -> dict[str, Any]:
         """Return state to checkpoint: tensors and JSON values. Rank 0 is asked.

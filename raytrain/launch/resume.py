@@ -9,18 +9,22 @@ from typing import Any
 
 from raytrain import registry
 from raytrain.config import resumable, values
+from raytrain.engine.initial import new_model
+from raytrain.engine.optimiser import trained_names
 from raytrain.engine.plan import Plan
 from raytrain.engine.progress import Progress
 from raytrain.engine.saver import resume_point
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, listing
 from raytrain.launch.crew import Crew
 from raytrain.launch.diagnosis import Verdict
 from raytrain.launch.driver import Blueprint, draw_up, oversee
 from raytrain.launch.signals import Signals
 from raytrain.launch.supervisor import View
 from raytrain.runs.attempt import HEARTBEAT_S, SILENCE_S, Attempt, State
+from raytrain.runs.checkpoints import FROZEN, Checkpoint
+from raytrain.runs.folder import to_json
 from raytrain.runs.journal import METRICS, Tail
-from raytrain.runs.run import Run
+from raytrain.runs.run import INSTALLED, PARAMETER_ORDER, Run
 from raytrain.task import AnyTask
 from raytrain.tracking.provenance import provenance
 from raytrain.tracking.sync import target
@@ -67,6 +71,33 @@ def _other_code(run: Run, task: AnyTask) -> list[str]:
     return []
 
 
+def _check_new_code(run: Run, task: AnyTask, checkpoint: Checkpoint) -> None:
+    """Refuse it before the run's own code is replaced."""
+    model, stored = new_model(task, run.assets()), checkpoint.load()
+    own, buffers = model.state_dict(), dict(model.named_buffers())
+    differences = [
+        *(f"{name} is gone" for name in stored if name not in own),
+        *(f"{name} is new" for name in own if name not in stored),
+        *(
+            f"{name} is {list(own[name].shape)}, and was {list(each.shape)}"
+            for name, each in stored.items()
+            if name in own and name not in buffers and own[name].shape != each.shape
+        ),
+    ]
+    if differences:
+        raise UsageError(
+            f"The model of {task.config.task} does not fit the checkpoint:{listing(differences)}\n"
+            f"To start from the weights that fit, submit a new run with train.init_from={run.name}."
+        )
+
+
+def _old_order(run: Run, before: AnyTask, checkpoint: Checkpoint) -> list[str] | None:
+    """Format 1 has the optimiser's state by position, which only the old code can explain."""
+    if FROZEN in checkpoint.manifest() or run.folder.exists(PARAMETER_ORDER):
+        return None
+    return trained_names(new_model(before, run.assets()), before.config.optim)
+
+
 def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -> Blueprint:
     """Keep the horizon and the threads, and warn of what can still differ."""
     # A run that recorded no hub revision, say, must not be given today's.
@@ -96,6 +127,8 @@ def _fit_to_past(run: Run, before: AnyTask, last: State, blueprint: Blueprint) -
                 f"The run began with {key.removeprefix('version.')} {then}, and this is "
                 f"{now.get(key)}: the results may differ in their last bits."
             )
+    if run.identity.provenance.get(INSTALLED, now.get(INSTALLED)) != now.get(INSTALLED):
+        warnings.append("The task's installed code has changed since the run began.")
     warnings += _other_code(run, blueprint.task)
     placement = replace(placement, threads=threads, warnings=tuple(warnings))
     return replace(blueprint, placement=placement)
@@ -152,9 +185,15 @@ def resume(run: Run, changes: Mapping[str, Any], crew: Crew, view: View, started
     blueprint = draw_up(task, crew, view)
     check_same_data(run, blueprint)
     blueprint = _fit_to_past(run, before, last.state(), blueprint)
+    order = None
+    if checkpoint and registry.code_of(task) != run.code():
+        _check_new_code(run, task, checkpoint)
+        order = _old_order(run, before, checkpoint)
     state = blueprint.state(started)
     with Signals() as signals:
         attempt = run.take_over(last, state)
+        if order:
+            run.folder.write(PARAMETER_ORDER, to_json(order))
         run.record_code(registry.code_of(task))
         run.record_config(blueprint.task.config)
         return oversee(run, attempt, state, blueprint, crew, view, signals, target(run))

@@ -1,6 +1,5 @@
 """Scoring a run's checkpoint on one of its splits, or on new data. The run is only read."""
 
-import math
 import os
 import shlex
 import time
@@ -19,6 +18,7 @@ from raytrain.errors import UsageError
 from raytrain.launch.supervisor import View
 from raytrain.launch.team import Team
 from raytrain.runs import home
+from raytrain.runs.journal import by_finiteness, not_finite_text
 from raytrain.runs.run import Run
 from raytrain.runs.summary import summarise
 from raytrain.search.ranking import standing_for
@@ -96,16 +96,18 @@ def evaluate(run: Run, choice: Choice, team: Team, view: View, started: float) -
         view.say(line, "warning")
     before = time.perf_counter()
     examples, table = predict_portion(saved, material.portion, group, view.progress)
-    scores = {name: float(value) for name, value in saved.task.score(examples, table).items()}
+    scored = saved.task.score(examples, table)
+    scores, broken = by_finiteness({f"{split}/{name}": float(x) for name, x in scored.items()})
     seconds = time.perf_counter() - before
-    if broken := [name for name, value in scores.items() if not math.isfinite(value)]:
-        view.say(f"These scores are not finite, and are left out: {', '.join(broken)}.", "warning")
+    if broken:
+        view.say(not_finite_text(broken), "warning")
     return summarise(run) | {
         "workers": team.size,
         "split": split,
         "data": path and str(path),
         "checkpoint_steps": saved.steps,
-        "metrics": {f"{split}/{name}": x for name, x in scores.items() if name not in broken},
+        "metrics": scores,
+        "not_finite": broken,
         "protocol": dict(material.protocol),
         "synthetic": material.synthetic,
         "examples": dict(material.examples),

@@ -235,7 +235,7 @@ class Supervisor:
         self._note(f"Stopping ({reason}): saving the last finished step.{hint}")
 
     def _relay(self, writer: Writer | None) -> None:
-        if writer and (warning := writer.warning()):
+        while writer and (warning := writer.warning()):
             self._note(warning, "warning")
 
     def _note(self, text: str, level: Level = "info") -> None:

@@ -54,6 +54,12 @@ def birth_of(pid: int) -> str | None:
         return None
 
 
+def _stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
 @dataclass(frozen=True)
 class State:
     """The contents of an attempt's status.json. Times are seconds since the epoch."""
@@ -138,6 +144,20 @@ class Attempt:
 
     def stop_reason(self) -> str | None:
         return self.folder.read("stop").decode() or None
+
+    def suspension(self) -> str | None:
+        """Say why a running attempt cannot answer, if its processes have been suspended."""
+        state = self.state()
+        if state.elsewhere:
+            silent = not state.ended and time.time() - state.heartbeat > 5 * HEARTBEAT_S
+            told = f"is silent on {state.machine.split()[0]}: it may be suspended, or dead."
+            return f"{told} After {SILENCE_S:.0f} s of that it counts as ended." if silent else None
+        ranks = (each.pid for each in self.pulses().values() if each.node == socket.gethostname())
+        if pids := " ".join(
+            str(pid) for pid in dict.fromkeys([state.pid, *ranks]) if _stopped(pid)
+        ):
+            return f"is suspended, and can save only when it goes on: `fg`, or `kill -CONT {pids}`."
+        return None
 
     def release(self, hold: int) -> None:
         """Let workers that wait at this one of the job's holds go on."""

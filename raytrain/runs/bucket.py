@@ -2,7 +2,9 @@
 
 A file is written whole by one request. A folder is hidden by a marker beside it while it is filled
 or emptied. Of several who would create one, each leaves a claim and lists the claims, and only one
-who sees no other goes on: S3 lists what was written before, so two cannot both see none.
+who sees no other goes on: S3 lists what was written before, so two cannot both see none. But a
+claim must lapse after a crash, and a request may be held up for longer. So a run's or an
+attempt's files are then written on the condition that they do not exist, which the server decides.
 """
 
 import random
@@ -28,6 +30,9 @@ CLAIM_S = 120
 """A claim this old was left by a crash."""
 GROWING = (".jsonl", ".log")
 LAST = ("run.json", "manifest.json")
+"""Written after the other files of their folder."""
+OWNED = ("run.json", "status.json")
+"""Creating a folder with one of these makes an owner. Any other is created by the owner alone."""
 
 
 def folder_at(path: Path) -> Folder:
@@ -48,6 +53,10 @@ class Bucket(Folder):
     def _marker(self) -> "Bucket":
         return Bucket(self.path.with_name(SCRAP + self.path.name))
 
+    def _joined(self, name: str) -> s3.S3Path:
+        super()._joined(name)  # which refuses a way out
+        return self.path / name
+
     def _kind(self) -> str:
         kind: str = self._fs.get_file_info(self.path.key).type.name
         return kind
@@ -67,7 +76,7 @@ class Bucket(Folder):
                 (self._fs.delete_file if kind == "File" else self._fs.delete_dir)(self.path.key)
 
     def local(self, name: str) -> Path:
-        return fetch.passing(self.path / name, root.cache())
+        return fetch.passing(self._joined(name), root.cache())
 
     def ensure(self) -> None:
         probe = Bucket(self.path / f".probe-{uuid.uuid4().hex[:12]}")
@@ -108,7 +117,7 @@ class Bucket(Folder):
     def read(self, name: str, offset: int = 0, limit: int = -1) -> bytes:
         if name.endswith(GROWING):
             return _segments(self, name).read(offset, limit)
-        return Bucket(self.path / name)._get()[offset : None if limit < 0 else offset + limit]
+        return Bucket(self._joined(name))._get()[offset : None if limit < 0 else offset + limit]
 
     def read_json(self, name: str) -> Any:
         # A read asks for the size and then for that many bytes, and a write may come in between.
@@ -118,13 +127,16 @@ class Bucket(Folder):
         return super().read_json(name)
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        Bucket(self.path / name)._put(data)
+        Bucket(self._joined(name))._put(data)
 
     def append(self, name: str, line: bytes) -> None:
         _segments(self, name).append(line)
 
     def append_soon(self, name: str, line: bytes, check: Callable[[], object]) -> None:
         _segments(self, name).append_soon(line, check)
+
+    def rewrite(self, name: str, lines: bytes) -> None:
+        _segments(self, name).rewrite(lines)
 
     def bind(self, name: str) -> None:
         if data := self.read(name):
@@ -162,17 +174,35 @@ class Bucket(Folder):
         prefix = f"{CLAIM}{self.path.name}@"
         while not self.exists():
             claim = Bucket(self.path.with_name(prefix + uuid.uuid4().hex[:12]))
+            since = time.monotonic()
             claim._put()
             try:
                 listed = s3.entries(self.path.parent)
                 made = {e.base_name: e.mtime_ns for e in listed if e.base_name.startswith(prefix)}
                 now = made.pop(claim.path.name)
                 if all(now - then > CLAIM_S * 1e9 for then in made.values()):
-                    return super().create(files)
+                    if files.keys().isdisjoint(OWNED):
+                        return super().create(files)
+                    taken, left_over = self.exists(), self._marker._kind() != "NotFound"
+                    if time.monotonic() - since < CLAIM_S / 2:  # or else it claims again
+                        return not taken and self._fill_new(files, left_over)
             finally:
                 claim._delete()
             time.sleep(random.SystemRandom().uniform(0.05, 1))
         return False
+
+    def _fill_new(self, files: Mapping[str, bytes], left_over: bool) -> bool:
+        """Only one caller's last file can go through, whatever has become of the claims."""
+        names = sorted(files, key=LAST.__contains__)
+        if left_over:
+            self._delete()
+        elif len(names) == 1:  # as in an attempt: one request decides, and needs no marker
+            return s3.put_new(self.path / names[0], files[names[0]])
+        self._marker._put()
+        won = all(s3.put_new(self.path / name, files[name]) for name in names)
+        if won or self.exists(names[-1]):
+            self._marker._delete()
+        return won
 
     def copy_to(self, target: Folder) -> None:
         assert isinstance(target, Bucket)

@@ -1,4 +1,6 @@
-"""The checkpoint folders of a run, and their checksummed manifests. No tensors are read here."""
+"""The checkpoint folders of a run, and their checksummed manifests."""
+
+from __future__ import annotations
 
 import hashlib
 import json
@@ -6,13 +8,22 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from raytrain.runs.folder import Folder, to_json
+from raytrain import disk
+from raytrain.data import cache
+from raytrain.runs import root, weights
+from raytrain.runs.folder import Folder, OutsideError, to_json
+
+if TYPE_CHECKING:
+    from raytrain.task import Weights
 
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
 STATE = "state.safetensors"
+MEAN = "checkpoints/mean"
+FROZEN = "frozen"
+"""In a manifest: the folder beside this one that has the weights which have never changed."""
 
 
 def _checksum(path: Path) -> str:
@@ -35,21 +46,51 @@ def manifest_bytes(contents: dict[str, Any]) -> bytes:
     return to_json({**contents, "sha256": _seal(contents)})
 
 
+def write_manifest(directory: Path, contents: dict[str, Any]) -> None:
+    """Seal a folder whose other files are complete."""
+    sealed = manifest_bytes({"files": describe_files(directory), **contents})
+    (directory / MANIFEST).write_bytes(sealed)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Folder
 
     @classmethod
-    def at(cls, run: Folder, step: int) -> "Checkpoint":
+    def at(cls, run: Folder, step: int) -> Checkpoint:
         return cls(run / f"checkpoints/step-{step:08d}")
 
     @property
     def step(self) -> int:
         return int(self.folder.path.name.removeprefix("step-"))
 
+    def frozen(self) -> Checkpoint | None:
+        name = self.manifest().get(FROZEN)
+        return Checkpoint(self.folder.beside(name)) if name else None
+
+    def load(self) -> Weights:
+        """Return the whole model's weights."""
+        frozen, own = self.frozen(), weights.read(self.folder.local(WEIGHTS))
+        return weights.read(frozen.folder.local(WEIGHTS)) | own if frozen else own
+
+    def self_contained(self) -> bool:
+        """Whether `model.safetensors` has every weight under each of its names."""
+        return not (self.frozen() or weights.ties(self.folder.local(WEIGHTS)))
+
+    def assemble(self, folder: Path) -> Path:
+        """Write such a file, for programs that know only safetensors."""
+        whole = self.load()
+        disk.require_room(folder, sum(each.nbytes for each in whole.values()), "The whole model")
+        weights.write({name: each.clone() for name, each in whole.items()}, folder / WEIGHTS)
+        return folder / WEIGHTS
+
     @property
     def weights(self) -> Path:
-        return self.folder.local(WEIGHTS)
+        """A self-contained file of the weights: the checkpoint's own, or else one in the cache."""
+        if self.self_contained():
+            return self.folder.local(WEIGHTS)
+        key = self.manifest()["files"][WEIGHTS], self.manifest().get(FROZEN)
+        return cache.entry(root.cache(), "weights", key, self.assemble) / WEIGHTS
 
     def manifest(self) -> dict[str, Any]:
         """Return the manifest, or raise ValueError if it is damaged."""
@@ -60,6 +101,15 @@ class Checkpoint:
 
     def damage(self, only: str | None = None) -> str | None:
         """Say what is wrong with the checkpoint, or with one file of it. None if it is whole."""
+        try:
+            if damage := self._own_damage(only):
+                return damage
+            frozen = self.frozen()
+            return frozen._own_damage(WEIGHTS) if frozen else None
+        except OutsideError as error:
+            return self._damaged(str(error).removesuffix("."))
+
+    def _own_damage(self, only: str | None) -> str | None:
         try:
             files = self.manifest()["files"]
         except (ValueError, OSError) as error:
@@ -85,7 +135,7 @@ class Checkpoint:
 
 def stored(run: Folder, steps: Sequence[int]) -> Checkpoint:
     """Return one step's checkpoint, or the weights-only one that holds the mean of several."""
-    return Checkpoint.at(run, steps[0]) if len(steps) == 1 else Checkpoint(run / "checkpoints/mean")
+    return Checkpoint.at(run, steps[0]) if len(steps) == 1 else Checkpoint(run / MEAN)
 
 
 def adopted(run: Folder, step: int) -> Checkpoint | None:
@@ -97,9 +147,27 @@ def adopted(run: Folder, step: int) -> Checkpoint | None:
 def adopt(run: Folder, theirs: Checkpoint) -> None:
     """Keep another run's checkpoint beside the run's own of that step, which stays as validated."""
     if not adopted(run, theirs.step):
-        theirs.folder.copy_to(run / f"adopted/{theirs.folder.path.name}")
-    for name in (run / "adopted").names()[:-1]:
-        (run / f"adopted/{name}").remove()
+        for each in filter(None, (theirs.frozen(), theirs)):
+            if not (copy := run / f"adopted/{each.folder.path.name}").exists():
+                each.folder.copy_to(copy)
+    folder = run / "adopted"
+    for name in [name for name in folder.names() if not name.startswith(FROZEN)][:-1]:
+        (folder / name).remove()
+    prune_frozen(folder)
+
+
+def prune_frozen(folder: Folder) -> None:
+    """Remove the frozen weights that no checkpoint in this folder has a use for."""
+    names = set(folder.names())
+    unused = {name for name in names if name.startswith(FROZEN)}
+    for name in sorted(names - unused, reverse=True):
+        if unused:
+            try:
+                unused.discard(Checkpoint(folder / name).manifest().get(FROZEN, ""))
+            except ValueError:  # a damaged one may be mended
+                return
+    for name in unused:
+        (folder / name).remove()
 
 
 def checkpoints(run: Folder) -> list[Checkpoint]:

@@ -1,4 +1,7 @@
-"""Every file operation on a run folder on a disk. Each write is whole or absent."""
+"""Every file operation on a run folder on a disk. Each write is whole or absent.
+
+The folder may be somebody else's, so no operation follows a link or a `..` out of it.
+"""
 
 import json
 import os
@@ -7,14 +10,18 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, UsageError, quote
 
 SCRAP = ".partial-"
 """Starts the name of anything half written or half removed."""
+
+
+class OutsideError(UsageError):
+    """A link or a stored name leads out of the folder."""
 
 
 def to_json(value: Any) -> bytes:
@@ -36,19 +43,42 @@ def _sync(path: Path) -> None:
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    root: Path | None = field(default=None, compare=False, repr=False)
+    """The folder that this one was reached from. Links may lead anywhere within that."""
     on_disk: ClassVar[bool] = True
     pace: ClassVar[float] = 0.1
     """Seconds between two looks of a process that waits for a change."""
 
     def __truediv__(self, name: str) -> "Folder":
-        return type(self)(self.path / name)
+        return type(self)(self._joined(name), self.root or self.path)
 
     def beside(self, name: str) -> "Folder":
-        return type(self)(self.path.with_name(name))
+        path = type(self)(self.path.parent)._joined(name)
+        if path.parent != self.path.parent:
+            raise OutsideError(f"{self.path} names {quote(name)}, which does not lie beside it.")
+        return type(self)(path, self.root)
+
+    def _joined(self, name: str) -> Path:
+        if name.startswith("/") or "\0" in name or ".." in PurePosixPath(name).parts:
+            raise OutsideError(f"The name {quote(name)} leads out of {self.path}.")
+        return self.path / name
+
+    def place(self, name: str = "") -> Path:
+        """Return the path of an entry, which need not exist. Raises if it would lead outside."""
+        path, root = self._joined(name), self.root or self.path
+        way = str(root)
+        for part in path.parts[len(root.parts) :]:
+            linked = os.path.islink(way := f"{way}/{part}")  # noqa: PTH114 (quicker, in each step)
+            if linked and not Path(os.path.realpath(way)).is_relative_to(os.path.realpath(root)):
+                raise OutsideError(
+                    f"{way} is a link out of {root}, which raytrain does not follow. If you trust "
+                    "what it leads to, move or copy that into its place."
+                )
+        return path
 
     def local(self, name: str) -> Path:
         """Return a file as one on this machine, for a library to read."""
-        return self.path / name
+        return self.place(name)
 
     def ensure(self) -> None:
         """Make sure that files can be written here."""
@@ -56,7 +86,7 @@ class Folder:
 
     def files(self) -> list[str]:
         """List the files at any depth, by their paths from here."""
-        found = (path for path in self.path.rglob("[!.]*") if path.is_file())
+        found = (path for path in self.place().rglob("[!.]*") if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in found)
 
     def exists(self, name: str = "") -> bool:
@@ -65,13 +95,13 @@ class Folder:
     def names(self) -> list[str]:
         """List the entries that are complete."""
         try:
-            return sorted(entry.name for entry in self.path.iterdir() if entry.name[0] != ".")
+            return sorted(each.name for each in self.place().iterdir() if each.name[0] != ".")
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def scraps(self) -> list["Folder"]:
         """List what interrupted writes and removals left, at any depth."""
-        return [Folder(path) for path in sorted(self.path.rglob(SCRAP + "*"))]
+        return [Folder(path) for path in sorted(self.place().rglob(SCRAP + "*"))]
 
     def old_scraps(self, seconds: float) -> list["Folder"]:
         """List the scraps right here that nothing has touched for this long."""
@@ -85,7 +115,7 @@ class Folder:
     def read(self, name: str, offset: int = 0, limit: int = -1) -> bytes:
         """Return a file's bytes, or none if it is absent."""
         try:
-            with (self.path / name).open("rb") as file:
+            with self.place(name).open("rb") as file:
                 file.seek(offset)
                 return file.read(limit)
         except (FileNotFoundError, NotADirectoryError):
@@ -101,7 +131,7 @@ class Folder:
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
         """Replace a file. A durable write also survives a loss of power."""
-        target = self.path / name
+        target = self.place(name)
         if "/" in name:
             (self.path / name.partition("/")[0]).mkdir(exist_ok=True)  # never the folder itself
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +146,7 @@ class Folder:
 
     def append(self, name: str, line: bytes) -> None:
         """Add one line in a single write, so that two processes' lines do not mix."""
-        with (self.path / name).open("ab", buffering=0) as file:
+        with self.place(name).open("ab", buffering=0) as file:
             written = file.write(line)
             if written < len(line):  # the next write reports why: usually a full disk
                 start = file.tell() - written
@@ -132,12 +162,16 @@ class Folder:
         check()
         self.append(name, line)
 
+    def rewrite(self, name: str, lines: bytes) -> None:
+        """Replace all that was appended. Only the run's owner may."""
+        self.write(name, lines)
+
     def bind(self, name: str) -> None:
         """Leave all that was appended as one plain file, which on a disk it always is."""
 
     def drop_torn_line(self, name: str) -> None:
         """Cut off a last line that has no end. Only the run's owner may."""
-        with suppress(FileNotFoundError), (self.path / name).open("r+b") as file:
+        with suppress(FileNotFoundError), self.place(name).open("r+b") as file:
             end = file.seek(0, os.SEEK_END)
             while end:
                 start = file.seek(max(0, end - 65536))
@@ -149,7 +183,7 @@ class Folder:
 
     def sync(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            _sync(self.path / name)
+            _sync(self.place(name))
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
@@ -157,7 +191,7 @@ class Folder:
 
         Raises FileExistsError if the folder exists by then.
         """
-        scrap = _scrap(self.path)
+        scrap = _scrap(self.place())
         scrap.mkdir(parents=True)
         try:
             yield scrap
@@ -194,12 +228,14 @@ class Folder:
         with target.staged() as directory:
             for name in self.names():
                 try:
-                    (directory / name).hardlink_to(self.path / name)
+                    (directory / name).hardlink_to(self.place(name).resolve())
                 except OSError:
-                    shutil.copyfile(self.path / name, directory / name)
+                    shutil.copyfile(self.place(name), directory / name)
 
     def remove(self) -> None:
         """Remove this folder or file. An interrupted removal leaves only a scrap."""
+        if self.root:
+            Folder(self.path.parent, self.root).place()  # a link itself may go
         with suppress(FileNotFoundError):
             scrap = self.path.rename(_scrap(self.path))
             if scrap.is_dir() and not scrap.is_symlink():

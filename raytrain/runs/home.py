@@ -15,6 +15,8 @@ from raytrain.runs.root import home as home
 from raytrain.runs.root import storage
 from raytrain.runs.run import Run, name_in_use
 
+NAME = r"\w[\w.+=-]*"
+
 
 def runs_folder() -> Folder:
     return folder_at(storage() / "runs")
@@ -31,7 +33,7 @@ def ensure_writable() -> None:
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(r"\w[\w.+=-]*", name) or len(name.encode()) > 120:
+    if not re.fullmatch(NAME, name) or len(name.encode()) > 120:
         raise UsageError(
             f"--name {quote(name)}: use at most 120 letters, digits and . _ + = -, "
             "starting with a letter or digit."
@@ -53,8 +55,8 @@ def new_path(name: str | None, task: str) -> Path:
 def find(reference: str) -> Run:
     """Open a run by its name, its path or a unique start of its name."""
     runs = runs_folder()
-    names = runs.names()
-    if reference in names:
+    plain = re.fullmatch(NAME, reference) and len(reference.encode()) <= 255
+    if (plain and runs.exists(reference)) or reference in (names := runs.names()):
         return Run(runs.path / reference)
     with suppress(OSError, ValueError, RuntimeError):  # it is any text that a user may type
         if reference and folder_at(path := s3.location(reference, "RUN")).exists("run.json"):
@@ -68,6 +70,11 @@ def find(reference: str) -> Run:
         f"There is no run {quote(reference)} in {runs.path}.{suggest(reference, names)} "
         "`raytrain runs` lists them."
     )
+
+
+def reference_to(run: Run) -> str:
+    """Return what `find` takes for this run."""
+    return run.name if run.folder.path.parent == runs_folder().path else str(run.folder.path)
 
 
 def all_runs() -> tuple[list[Run], list[str]]:

@@ -1,9 +1,9 @@
-"""The two files that only grow: metrics.jsonl and events.jsonl."""
+"""A run's metrics.jsonl and events.jsonl."""
 
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from raytrain.runs.attempt import Attempt
@@ -14,24 +14,44 @@ EVENTS = "events.jsonl"
 Record: TypeAlias = dict[str, Any]
 Level: TypeAlias = Literal["info", "warning", "error"]
 PREFIX = {"info": "", "warning": "Warning: ", "error": "Error: "}
+NOT_FINITE = "not_finite"
+"""Holds a record's metrics that JSON has no number for, as "nan", "inf" or "-inf"."""
+FINAL = ("val_averaged/", "test/")
+"""Scores of the weights that a run ends with."""
+SCORES = ("val/", *FINAL)
+ROUNDING = 1e-4
 
 
 def metrics_of(record: Record) -> dict[str, float]:
+    """Return the finite metrics."""
     return {key: value for key, value in record.items() if "/" in key}
+
+
+def all_metrics_of(record: Record) -> dict[str, float]:
+    return metrics_of(record) | {key: float(x) for key, x in record.get(NOT_FINITE, {}).items()}
+
+
+def by_finiteness(metrics: Mapping[str, float]) -> tuple[dict[str, float], dict[str, str]]:
+    """Return the finite metrics, and the others as text."""
+    finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
+    return finite, {key: str(float(value)) for key, value in metrics.items() if key not in finite}
+
+
+def not_finite_text(broken: Mapping[str, str]) -> str:
+    return f"{', '.join(f'{key} is {text}' for key, text in broken.items())}, which is not finite."
 
 
 def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | None:
     """Return the line for an event or a point of the journal."""
     if "text" in record:
         return f"{PREFIX[record['level']]}{record['text']}"
-    metrics = metrics_of(record)
+    metrics = all_metrics_of(record)
     if "train/lr" in metrics:  # a step. A search's record of its winner has a loss too
         parts = [f"loss {metrics['train/loss']:.4f}", f"lr {metrics['train/lr']:.2e}"]
         rate = [key for key in metrics if key.startswith("perf/") and key.endswith("_per_s")][-1]
         parts.append(f"{metrics[rate]:,.0f} {rate.removeprefix('perf/').removesuffix('_per_s')}/s")
     else:  # breakdowns, such as val/accuracy/colour, and the rest are for the summary and MLflow
-        splits = ("val/", "val_averaged/", "test/")
-        keys = [key for key in metrics if key.startswith(splits) and key.count("/") == 1]
+        keys = [key for key in metrics if key.startswith(SCORES) and key.count("/") == 1]
         always = ("loss", monitor.removeprefix("val/"))
         shown = [key for n, key in enumerate(keys) if n < 3 or key.partition("/")[2] in always]
         parts = [f"{key} {metrics[key]:.4f}" for key in shown]
@@ -44,27 +64,36 @@ def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | Non
 class Tail:
     """Reads the lines added since the last read. A half-written line waits until it is whole."""
 
-    def __init__(self, folder: Folder, name: str, offset: int = 0) -> None:
+    def __init__(self, folder: Folder, name: str, offset: int = 0, last: bytes = b"") -> None:
         self.folder = folder
         self.name = name
         self.offset = offset
+        self.last = last
+        """The bytes just before the offset. They end with a time, and so show a rewrite."""
+        self.rewritten = False
+        """Whether a read has found the file rewritten, and so began at its start again."""
 
     def read(self, limit: int = -1) -> list[Record]:
         """Return new records, from about `limit` bytes if given. Unreadable lines are left out."""
-        data = self.folder.read(self.name, self.offset, limit)
-        if len(data) == limit and b"\n" not in data:
+        known = len(self.last)
+        data = self.folder.read(self.name, self.offset - known, limit + known * (limit >= 0))
+        if not data.startswith(self.last):
+            self.offset, self.last, self.rewritten = 0, b"", True
+            return self.read(limit)
+        if len(data := data[known:]) == limit and b"\n" not in data:
             return self.read(limit * 2)
         whole = data[: data.rfind(b"\n") + 1]
         self.offset += len(whole)
-        records = []
-        for line in whole.splitlines():
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(record, dict) and "time" in record:
-                records.append(record)
-        return records
+        self.last = whole[-64:] or self.last
+        return list(filter(None, map(parse, whole.splitlines())))
+
+
+def parse(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and "time" in record else None
 
 
 def curve(folder: Folder, metric: str) -> dict[int, float]:
@@ -73,27 +102,65 @@ def curve(folder: Folder, metric: str) -> dict[int, float]:
     return dict(sorted((each["step"], each[metric]) for each in records if metric in each))
 
 
+def _agree(key: str, recorded: float, new: float) -> bool:
+    """Scores must be equal. Other curves may differ by rounding, and speeds by any amount."""
+    if key.startswith("perf/") or repr(recorded) == repr(float(new)):
+        return True
+    return not key.startswith(SCORES) and math.isclose(recorded, new, rel_tol=ROUNDING)
+
+
 class Journal:
-    """Writes metrics. The first record of a step wins, because MLflow cannot delete a point."""
+    """Writes metrics, one value for each step and name.
+
+    After a crash, the steps since the checkpoint are made again. Their records stand for as long
+    as the new values agree, so that MLflow, which cannot delete a point, has no second one. At the
+    first difference, all that was not made again describes weights that are gone, and is removed.
+    """
 
     def __init__(self, attempt: Attempt, from_step: int) -> None:
-        self.attempt = attempt
+        self.attempt, self.from_step = attempt, from_step
         self.recorded = {
-            (record["step"], key)
+            (record["step"], key): value
             for record in Tail(attempt.run, METRICS).read()
             if record["step"] >= from_step
-            for key in record
+            for key, value in all_metrics_of(record).items()
         }
+        """What earlier attempts wrote from that step on, and this one has not confirmed."""
+        self._named: set[str] = set()
 
     def write(self, step: int, epoch: float, metrics: Mapping[str, float]) -> None:
-        new = {
-            key: value
-            for key, value in metrics.items()
-            if math.isfinite(value) and (step, key) not in self.recorded
-        }
-        if new:
-            line = _line({"step": step, "epoch": round(epoch, 4), **new})
+        old = {key: self.recorded[step, key] for key in metrics if (step, key) in self.recorded}
+        if not all(_agree(key, value, metrics[key]) for key, value in old.items()):
+            self._remove(lambda at, key: at > self.from_step or (at == step and key in old))
+            old = {}
+        for key in old:
+            del self.recorded[step, key]
+        finite, broken = by_finiteness({k: v for k, v in metrics.items() if k not in old})
+        if finite or broken:
+            line = _line({"step": step, "epoch": round(epoch, 4), **finite, **_beside(broken)})
             self.attempt.run.append_soon(METRICS, line, self.attempt.check_current)
+        if unnamed := {key: text for key, text in broken.items() if key not in self._named}:
+            self._named |= unnamed.keys()
+            note(self.attempt.run, f"At step {step:,}: {not_finite_text(unnamed)}", "warning")
+
+    def conclude(self, step: int, kinds: tuple[str, ...]) -> None:
+        """At a run's end, remove what earlier attempts wrote after it, or at it of these kinds."""
+        self._remove(lambda at, key: at > step or (at == step and key.startswith(kinds)))
+
+    def _remove(self, stale: Callable[[int, str], bool]) -> None:
+        if not (gone := {point for point in self.recorded if stale(*point)}):
+            return
+        self.flush()
+        lines = []
+        for record in Tail(self.attempt.run, METRICS).read():
+            step, metrics = record["step"], all_metrics_of(record)
+            if kept := {key: value for key, value in metrics.items() if (step, key) not in gone}:
+                finite, broken = by_finiteness(kept)
+                head = {"step": step, "epoch": record["epoch"]}
+                lines.append(_line(head | finite | _beside(broken), record["time"]))
+        self.attempt.check_current()
+        self.attempt.run.rewrite(METRICS, b"".join(lines))
+        self.recorded = {point: x for point, x in self.recorded.items() if point not in gone}
 
     def flush(self) -> None:
         """Wait until all that was written can be read."""
@@ -106,8 +173,12 @@ def note(folder: Folder, text: str, level: Level = "info") -> None:
     folder.append(EVENTS, _line({"level": level, "text": text}))
 
 
-def _line(record: Record) -> bytes:
-    return json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
+def _beside(broken: Mapping[str, str]) -> Record:
+    return {NOT_FINITE: broken} if broken else {}
+
+
+def _line(record: Record, at: float | None = None) -> bytes:
+    return json.dumps({**record, "time": at or round(time.time(), 3)}).encode() + b"\n"
 
 
 class Feed:
@@ -115,7 +186,12 @@ class Feed:
 
     def __init__(self, folder: Folder) -> None:
         self.tails = [Tail(folder, METRICS), Tail(folder, EVENTS)]
+        self._latest = 0.0
 
     def read(self) -> list[Record]:
-        records = [record for tail in self.tails for record in tail.read()]
-        return sorted(records, key=lambda record: record["time"])
+        points, events = (tail.read() for tail in self.tails)
+        if self.tails[0].rewritten:
+            points = [each for each in points if each["time"] > self._latest]
+            self.tails[0].rewritten = False
+        self._latest = max([self._latest, *(each["time"] for each in points)])
+        return sorted([*points, *events], key=lambda record: record["time"])

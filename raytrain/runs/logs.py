@@ -17,7 +17,7 @@ class Log:
         self.name, self._folder = name, folder
         self._thread: threading.Thread | None = None
         if folder and folder.on_disk:
-            self.path = folder.path / name
+            self.path = folder.place(name)
             return
         self._file = tempfile.NamedTemporaryFile(prefix="raytrain-", suffix=".log")  # noqa: SIM115
         self.path, self._sent = Path(self._file.name), 0
@@ -28,7 +28,7 @@ class Log:
     def send_to(self, folder: Folder) -> None:
         """Name the folder, for a helper that was started before there was one."""
         if folder.on_disk:
-            (folder.path / self.name).parent.mkdir(exist_ok=True)
+            folder.place(self.name).parent.mkdir(exist_ok=True)
         self._folder = folder
 
     def end(self) -> str:

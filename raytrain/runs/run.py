@@ -15,9 +15,14 @@ from raytrain.runs.checkpoints import Checkpoint, checkpoints, stored
 from raytrain.runs.folder import to_json
 from raytrain.runs.journal import EVENTS, METRICS
 from raytrain.task import AnyTask, Assets
-from raytrain.taskfile import Code
+from raytrain.taskfile import Code, digest
 
-FORMAT = 1
+FORMAT = 2
+INSTALLED = "code.installed"
+"""In a run's provenance: a digest of the task's code that the run has no copy of."""
+EARLIER_CODE = "earlier-code.json"
+PARAMETER_ORDER = "parameter-order.json"
+"""For a format 1 checkpoint whose code was replaced: the names that go with its optimiser state."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Standing:
     items: int = 0
     averaged: Sequence[int] = ()
     """The steps whose mean was tested, if it was not the best step alone."""
+    concluded: bool = True
+    """False until the journal's final scores are those of these weights."""
 
 
 class Run:
@@ -65,7 +72,8 @@ class Run:
         recorded = self.folder.read_json("run.json")
         if not isinstance(recorded, dict) or not isinstance(recorded.get("format"), int):
             raise UsageError(f"{path} is not a run folder: it has no run.json with a format.")
-        if (version := recorded.pop("format")) > FORMAT:
+        self.format = version = recorded.pop("format")
+        if version > FORMAT:
             raise UsageError(
                 f"{self.name} has format {version}, and this raytrain reads up to {FORMAT}. "
                 "Upgrade raytrain to open it."
@@ -101,7 +109,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Return the recorded config as dotted keys and text."""
         text = self.folder.read("config.yaml").decode(errors="replace")
-        return parse_yaml(text, str(self.folder.path / "config.yaml"))
+        return parse_yaml(text, str(self.folder.path / "config.yaml"), quick=True)
 
     def code(self) -> Code:
         """Return the run's own copy of a task from a file. An installed task has none."""
@@ -113,7 +121,15 @@ class Run:
         task = registry.configure(self.settings(), self.code())
         return registry.amend(task, changes) if changes else task
 
+    def code_digests(self) -> list[str]:
+        """Name each version of its file that the run has trained with. No code is run."""
+        code = self.code()
+        return [*(self.folder.read_json(EARLIER_CODE) or []), digest(code)] if code else []
+
     def record_code(self, code: Code) -> None:
+        standing, digests = self.standing(), self.code_digests()
+        if standing and standing.step and digests and digests[-1] != digest(code):
+            self.folder.write(EARLIER_CODE, to_json(digests))
         for name in self.code().keys() - code.keys():
             (self.folder / f"code/{name}").remove()
         for name, source in code_files(code).items():
@@ -170,6 +186,8 @@ class Run:
         attempt = last.next()
         if not attempt.claim(state):
             raise UsageError(f"Another command has just taken {self.name} over.")
+        if self.format < FORMAT:  # or an earlier release would misread what is added now
+            self.folder.write("run.json", to_json({"format": FORMAT, **asdict(self.identity)}))
         for name in (METRICS, EVENTS):
             self.folder.drop_torn_line(name)
         return attempt

@@ -1,7 +1,8 @@
 """A file that grows, in S3, which cannot append: numbered segments, read as one.
 
 A writer replaces its own segment with a longer one, and begins the next when it is full or when
-another writer has come after it. So the segments stay few, and nothing written ever changes.
+another writer has come after it. So the segments stay few, and nothing written ever changes. A
+segment that is marked as whole takes the place of all before it.
 """
 
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 from raytrain import s3
 
 FULL = 128 << 10
+WHOLE = "-whole"
 
 
 class Segments:
@@ -27,13 +29,24 @@ class Segments:
         self._pending: list[Future[None]] = []
 
     def _list(self) -> list[Any]:
-        return [each for each in s3.entries(self.folder) if each.is_file]
+        found = [each for each in s3.entries(self.folder) if each.is_file]
+        starts = (number for number, each in enumerate(found) if each.path.endswith(WHOLE))
+        return found[max(starts, default=0) :]
+
+    @staticmethod
+    def _after(last: str | None) -> str:
+        return f"{int(last.partition('-')[0]) + 1 if last else 1:08d}-{uuid.uuid4().hex[:8]}"
+
+    def _put(self, own: str, body: bytes) -> None:
+        with s3.filesystem(self.folder).open_output_stream(f"{self.folder.key}/{own}") as file:
+            file.write(body)
+        self._own, self._body = own, body
 
     def read(self, offset: int, limit: int) -> bytes:
         """What is new goes to the end, so offsets hold even while two processes write."""
         with self._lock:
             found = self._list()
-            if self._seen.keys() - {each.path for each in found}:  # another run took the name
+            if self._seen.keys() - {each.path for each in found}:  # rewritten, or another run
                 self._text, self._seen = bytearray(), {}
             for each in found:
                 if each.size > (seen := self._seen.get(each.path, 0)):
@@ -48,11 +61,13 @@ class Segments:
             own, body = self._own, self._body
             last = found[-1].base_name if (found := self._list()) else None
             if last != own or len(body) >= FULL:
-                number = int(last.partition("-")[0]) + 1 if last else 1
-                own, body = f"{number:08d}-{uuid.uuid4().hex[:8]}", b"" if last else self.before()
-            with s3.filesystem(self.folder).open_output_stream(f"{self.folder.key}/{own}") as file:
-                file.write(body + lines)
-            self._own, self._body = own, body + lines
+                own, body = self._after(last), b"" if last else self.before()
+            self._put(own, body + lines)
+
+    def rewrite(self, lines: bytes) -> None:
+        with self._lock:
+            found = self._list()
+            self._put(self._after(found[-1].base_name if found else None) + WHOLE, lines)
 
     def append_soon(self, line: bytes, check: Callable[[], object]) -> None:
         """Raises the error of an earlier one. Lines that pile up are sent together."""

@@ -1,33 +1,50 @@
 """A run's summary: the JSON of `submit`, `resume` and `show`."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.runs.journal import FINAL, METRICS, Record, all_metrics_of, by_finiteness, parse
 from raytrain.runs.run import Run, Standing
 
+_STEP = re.compile(rb'"step": ?(\d+)')
 
-def _final_metrics(records: list[dict[str, Any]], steps: int, best: int | None) -> dict[str, float]:
-    """The latest of training, the validation of the best checkpoint, and the test at the end."""
-    scored = {key[4:] for record in records for key in record if key.startswith("val/")}
-    latest = {f"train/{name}" for name in ("loss", *scored)}
+
+def _lines_with(journal: bytes, text: bytes) -> Iterator[Record]:
+    """Yield the records that have this text, last first. Parsing all would take far longer."""
+    end = len(journal)
+    while (found := journal.rfind(text, 0, end)) >= 0:
+        end = journal.rfind(b"\n", 0, found) + 1
+        if record := parse(journal[end : journal.index(b"\n", found)]):
+            yield record
+
+
+def _at(journal: bytes, step: int | None, kinds: tuple[str, ...]) -> dict[str, float]:
+    records = reversed(list(_lines_with(journal, f'{{"step": {step},'.encode())))
     return {
-        key: value
-        for record in sorted(records, key=lambda record: record["step"])
-        for key, value in metrics_of(record).items()
-        if (key in latest and record["step"] <= steps)
-        or (key.startswith("val/") and record["step"] == best)
-        or (key.startswith(("val_averaged/", "test/")) and record["step"] == steps)
+        k: x for each in records for k, x in all_metrics_of(each).items() if k.startswith(kinds)
     }
+
+
+def _final_metrics(journal: bytes, steps: int, standing: Standing) -> dict[str, float]:
+    """The latest of training, the validation of the best checkpoint, and the test at the end."""
+    scores = _at(journal, standing.best_step, ("val/",))
+    wanted = {"train/loss", *(key.replace("val/", "train/", 1) for key in scores)}
+    trained = (each for each in _lines_with(journal, b'"train/loss"') if each["step"] <= steps)
+    latest = {k: x for k, x in all_metrics_of(next(trained, {})).items() if k in wanted}
+    return latest | scores | (_at(journal, steps, FINAL) if standing.concluded else {})
 
 
 def summarise(run: Run) -> dict[str, Any]:
     states = [attempt.state() for attempt in run.attempts()]
     state = states[-1]
     standing = run.standing() or Standing()
-    records = Tail(run.folder, METRICS).read()
+    journal = run.folder.read(METRICS)
+    journal = journal[: journal.rfind(b"\n") + 1]
     steps = standing.step
     if state.status not in ("finished", "stopped"):
-        steps = max([steps, *(record["step"] for record in records)])
+        steps = max([steps, *map(int, _STEP.findall(journal))])
+    metrics, not_finite = by_finiteness(_final_metrics(journal, steps, standing))
 
     tracking = run.folder.read_json("tracking.json") or {}
     done = {"examples": standing.examples}
@@ -42,7 +59,8 @@ def summarise(run: Run) -> dict[str, Any]:
         "steps": steps,
         "best_step": standing.best_step,
         "averaged_steps": sorted(standing.averaged),
-        "metrics": _final_metrics(records, steps, standing.best_step),
+        "metrics": metrics,
+        "not_finite": not_finite,
         "protocol": dict(run.identity.protocol),
         "synthetic": run.identity.synthetic,
         "examples": dict(run.identity.examples),

@@ -4,12 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from raytrain import registry
+from raytrain.config import Config
 from raytrain.errors import UsageError, listing, quote, suggest
 from raytrain.resolve import dump, parse_yaml
 from raytrain.runs.journal import curve
-from raytrain.runs.run import Run
+from raytrain.runs.run import INSTALLED, Run
 from raytrain.runs.summary import summarise
 from raytrain.search.plots import Curves
 from raytrain.search.ranking import score_of, spread
@@ -33,7 +36,7 @@ class Entry:
     settings: dict[str, str]
     summary: dict[str, Any]
 
-    @property
+    @cached_property
     def recipe(self) -> object:
         """What the runs of one group share."""
         pairs = self.settings.items()
@@ -59,6 +62,9 @@ class Group:
         found = [entry.summary["metrics"].get(metric) for entry in self.entries]
         return None if None in found else Score(*spread(found))
 
+    def not_finite(self) -> dict[str, str]:
+        return {k: text for each in self.entries for k, text in each.summary["not_finite"].items()}
+
     def cost(self) -> float:
         """Return the validation score, as something to make small."""
         scores = [
@@ -78,16 +84,42 @@ def _entry(run: Run) -> Entry:
 
 
 def _fill_in(entries: Sequence[Entry]) -> None:
-    """A run from before a setting existed had its default."""
-    keys = defaultdict[str, set[str]](set)
+    """A run from before a setting existed had its default. No run's own code is run for that."""
+    keys, defaults = defaultdict[str, set[str]](set), dict[object, dict[str, Any]]()
     for entry in entries:
         keys[entry.settings["task"]] |= entry.settings.keys()
     for entry in entries:
-        if keys[entry.settings["task"]] - entry.settings.keys():
-            with suppress(UsageError):  # its task may not be installed here
-                text = dump(entry.run.task().config)
-                for key, value in parse_yaml(text, entry.run.name).items():
-                    entry.settings.setdefault(key, shown(value))
+        task = entry.settings["task"]
+        if missing := keys[task] - entry.settings.keys():
+            kind = task, entry.settings.get("model.name"), frozenset(missing)
+            if kind not in defaults:
+                defaults[kind] = {}
+                with suppress(UsageError):  # its task may not be installed here
+                    config = (
+                        Config(task=task) if registry.is_file(task) else entry.run.task().config
+                    )
+                    defaults[kind] = parse_yaml(dump(config), entry.run.name)
+            entry.settings.update({k: shown(v) for k, v in defaults[kind].items() if k in missing})
+
+
+def _name_code(entries: Sequence[Entry]) -> list[str]:
+    """Give each entry its code, as a setting. Returns warnings."""
+    by_task, unknown = defaultdict[str, list[Entry]](list), []
+    for entry in entries:
+        by_task[entry.settings["task"]].append(entry)
+    for same in by_task.values():
+        origins = [entry.run.identity.provenance for entry in same]
+        digests = {origin.get(INSTALLED) for origin in origins}
+        for entry, origin in zip(same, origins, strict=True):
+            own, installed = "→".join(entry.run.code_digests()), origin.get(INSTALLED)
+            if None in digests and not own:  # format 1 has only the commit or the version
+                commit = origin.get("mlflow.source.git.commit", "")[:8]
+                own = commit or origin.get("version.raytrain", ABSENT)
+                unknown += [] if installed else [entry.run.name]
+            told = installed if None not in digests or len(digests) > 2 else None
+            entry.settings["code"] = "+".join(filter(None, (own, told)))
+    told = "These runs recorded no digest of their code, so only commits and versions are compared:"
+    return [f"{told}{listing(unknown, 3)}"] if unknown else []
 
 
 def _natural(text: str) -> tuple[float, str]:
@@ -97,11 +129,16 @@ def _natural(text: str) -> tuple[float, str]:
         return float("inf"), ""  # text keeps the order in which it came
 
 
-def _cell(group: Group, metric: str, column: Sequence[Group]) -> Cell:
+def _means(metric: str, column: Sequence[Group]) -> list[float]:
+    """Return the lowest and the highest mean of a column, or its only one."""
+    means = sorted(s.mean for each in column if not each.lost_a_seed and (s := each.score(metric)))
+    return means[:1] + means[1:][-1:]
+
+
+def _cell(group: Group, metric: str, means: Sequence[float]) -> Cell:
     """Mark a column's best, where it is known which way is better: for the monitor."""
     if (score := group.score(metric)) is None:
-        return ""
-    means = [s.mean for each in column if not each.lost_a_seed and (s := each.score(metric))]
+        return group.not_finite().get(metric, "")
     monitored = metric.partition("/")[2] == group.setting("train.monitor").partition("/")[2]
     if not monitored or len(means) < 2 or group.lost_a_seed:
         return score
@@ -115,12 +152,19 @@ class Comparison:
         runs = [run for run in runs if run.identity.kind != "search"]
         entries = list(map(_entry, {run.folder: run for run in runs}.values()))
         _fill_in(entries)
+        uncertain = _name_code(entries)
         failures = [each for each in entries if each.summary["status"] == "failed"]
         failed, unlucky = [each.run.name for each in failures], {e.recipe for e in failures}
-        entries = [each for each in entries if each.run.name not in failed]
+        entries = [each for each in entries if each.summary["status"] != "failed"]
         if not any(each.summary["metrics"] for each in entries):
             raise UsageError(f"None of these runs has a score.{listing(failed)}")
         self.warnings = [f"Failed, and left out:{listing(failed)}"] if failed else []
+        self.warnings += uncertain
+        broken = [
+            f"{e.run.name}: {k} is {x}" for e in entries for k, x in e.summary["not_finite"].items()
+        ]
+        if broken:
+            self.warnings.append(f"These scores are not finite:{listing(broken)}")
         if len({each.run.identity.fingerprint for each in entries}) > 1:
             self.warnings.append("The runs' data, or its splits, are not all the same.")
         if len({str(each.summary["protocol"]) for each in entries}) > 1:
@@ -138,10 +182,14 @@ class Comparison:
         self.groups = [Group(each, each[0].recipe in unlucky) for each in grouped.values()]
         self.keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
         self.differing = [key for key in self.keys if self._differs(key)]
-        self.known = list(dict.fromkeys(key for e in entries for key in e.summary["metrics"]))
+        scored = (e.summary[kind] for e in entries for kind in ("metrics", "not_finite"))
+        self.known = list(dict.fromkeys(key for scores in scored for key in scores))
 
     def _differs(self, key: str) -> bool:
         """Between tasks, a setting that one of them does not have is no difference."""
+        if key == "code":  # nor is their code
+            pairs = {(group.setting("task"), group.setting(key)) for group in self.groups}
+            return len(pairs) > len(dict(pairs))
         having = {group.setting("task") for group in self.groups if group.setting(key) != ABSENT}
         among = [group for group in self.groups if group.setting("task") in having]
         return not key.startswith(INCIDENTAL) and len({each.setting(key) for each in among}) > 1
@@ -163,9 +211,10 @@ class Comparison:
     def table(self, metrics: Sequence[str]) -> Table:
         """One row for each group."""
         rows: list[list[Cell]] = []
+        means = {metric: _means(metric, self.groups) for metric in metrics}
         for group in self.groups:
             settings = map(group.setting, self.differing)
-            cells = (_cell(group, metric, self.groups) for metric in metrics)
+            cells = (_cell(group, metric, means[metric]) for metric in metrics)
             rows.append([group.name, *settings, str(len(group.entries)), *cells])
         return ["run", *self.differing, "seeds", *metrics], rows
 
@@ -219,7 +268,7 @@ class Comparison:
         )
 
         def cell(down: str, across: str) -> Cell:
-            rivals = [each for at, each in cells.items() if at[1] == across]
+            rivals = _means(metric, [each for at, each in cells.items() if at[1] == across])
             return _cell(cells[down, across], metric, rivals) if (down, across) in cells else ""
 
         header = [f"{metric}, by {rows}", *(f"{columns}={across}" for across in acrosses)]
@@ -236,6 +285,7 @@ class Comparison:
                     for name in self.known
                     if (score := group.score(name))
                 },
+                "not_finite": group.not_finite(),
             }
             for group in self.groups
         ]

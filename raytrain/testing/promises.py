@@ -13,12 +13,11 @@ from typing import Any, ClassVar
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from raytrain import optional
 from raytrain.testing.commands import FORKS, PRELOAD, Commands
 from raytrain.testing.recorded import COMMON, Recorded
-from raytrain.tracking.store import SQLITE, connect
+from raytrain.tracking.store import connect, sqlite_uri
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def _assert_same_training(one: Recorded, other: Recorded) -> None:
     assert ours.keys() == theirs.keys()
     for key, points in ours.items():
         assert theirs[key] == pytest.approx(points, abs=1e-9), key
-    weights = [load_file(each.last().weights) for each in (one, other)]
+    weights = [each.last().load() for each in (one, other)]
     torch.testing.assert_close(weights[0], weights[1], atol=1e-7, rtol=0)
 
 
@@ -90,7 +89,7 @@ class Promises:
     def blank_store(self, tmp_path: Path) -> Path:
         """An MLflow database without runs. Override it to share one, as making it takes seconds."""
         if optional.installed("mlflow"):
-            connect(f"{SQLITE}{tmp_path / 'blank.db'}")
+            connect(sqlite_uri(tmp_path / "blank.db"))
         return tmp_path / "blank.db"
 
     def test_the_task_learns(self, commands: Commands, job: str, case: Case) -> None:
@@ -131,7 +130,8 @@ class Promises:
     ) -> None:
         store = None
         if optional.installed("mlflow"):  # or else the run's folder is its only record
-            store = connect(f"{SQLITE}{shutil.copy(blank_store, commands.home / 'mlflow.db')}")
+            shutil.copy(blank_store, file := commands.home / "mlflow.db")
+            store = connect(sqlite_uri(file))
         line = f"{job} train.steps=60 checkpoint.every=7 optim.schedule=cosine"
         unbroken, broken = Recorded(commands, "unbroken"), Recorded(commands, "broken")
         commands.run(f"{line} --name unbroken", 3)

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.runs.journal import METRICS, Tail, all_metrics_of
 from raytrain.runs.run import Run
 
 
@@ -14,18 +14,26 @@ class Board:
     """
 
     def __init__(self, run: Run) -> None:
+        self.folder = run.folder / "tensorboard"
+        self.tail = Tail(run.folder, METRICS)
+        self._begin()
+
+    def _begin(self) -> None:
         from tensorboardX import SummaryWriter
 
-        self.folder = run.folder / "tensorboard"
         self.folder.remove()
         self._draft = None if self.folder.on_disk else tempfile.TemporaryDirectory()
         where = self._draft.name if self._draft else str(self.folder.path)
         self.writer = SummaryWriter(where, flush_secs=5)
-        self.tail = Tail(run.folder, METRICS)
 
     def push(self) -> None:
-        for record in self.tail.read():
-            for key, value in metrics_of(record).items():
+        records = self.tail.read()
+        if self.tail.rewritten:
+            self.tail.rewritten = False
+            self.writer.close()
+            self._begin()
+        for record in records:
+            for key, value in all_metrics_of(record).items():
                 self.writer.add_scalar(key, value, record["step"], record["time"])
 
     def close(self) -> None:

@@ -1,10 +1,10 @@
 """tracking.json: how much of a run its MLflow store has."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 
 from raytrain.runs.folder import to_json
 from raytrain.runs.run import Run
-from raytrain.tracking.store import named_uri, redact
+from raytrain.tracking.store import label, named_uri
 
 
 @dataclass
@@ -19,6 +19,12 @@ class Cursor:
     abandoned: int = 0
     """The last attempt whose end the store did not take, and which now waits for `sync`."""
     error: str | None = None
+    last: str = ""
+    """The journal's last bytes before the offset, which show whether it was rewritten."""
+    compare: bool = False
+    """Whether the store may have points beyond the offset, so that each is looked up first."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """MLflow's names for those that it would refuse."""
 
     @classmethod
     def read(cls, run: Run) -> "Cursor":
@@ -27,17 +33,20 @@ class Cursor:
     @classmethod
     def for_store(cls, run: Run, uri: str | None) -> "Cursor":
         """Return the cursor if it belongs to this store, or else a new one."""
-        cursor, store = cls.read(run), uri and redact(uri)
-        return cursor if cursor.store == store else cls(store)
+        cursor, store = cls.read(run), label(uri)
+        return replace(cursor, store=store) if label(cursor.store) == store else cls(store)
 
     def write(self, run: Run) -> None:
         run.folder.write("tracking.json", to_json(asdict(self)), durable=False)
 
 
 def own_uri(run: Run) -> str | None:
-    """Return the store that the run went to, with the environment's credentials if they fit."""
+    """Return the store that the run's folder names, with the environment's credentials if they fit.
+
+    Ask `trust.trusted` before sending anything there.
+    """
     named, store = named_uri(), Cursor.read(run).store
-    return named if named and redact(named) == store else store
+    return named if named and label(named) == label(store) else store
 
 
 def behind(run: Run) -> bool:

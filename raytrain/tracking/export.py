@@ -1,15 +1,20 @@
 """Writing a run's model as a self-contained MLflow model, and registering it."""
 
+import gc
 import json
 import logging
+import math
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from filelock import FileLock, Timeout
 
 from raytrain import __version__, optional
 from raytrain.data.records import fields_of
@@ -17,16 +22,18 @@ from raytrain.data.writing import NOTES
 from raytrain.engine import served
 from raytrain.engine.inference import Trained
 from raytrain.engine.saved import IN_EXPORT, Changes, Saved, is_export
-from raytrain.errors import RaytrainError, UsageError, quote
+from raytrain.errors import RaytrainError, UsageError, listing, quote
+from raytrain.runs.folder import Folder
 from raytrain.runs.run import Run
 from raytrain.search.ranking import standing_for
 from raytrain.task import Field
-from raytrain.tracking import bundle, sync
-from raytrain.tracking.store import QUIET, connect, full_uri, redact
-from raytrain.tracking.writer import brief
+from raytrain.tracking import bundle, clean_room, sync
+from raytrain.tracking.client import Patient
+from raytrain.tracking.store import QUIET, brief, connect, full_uri, redact
 
 ENTRIES = "entries.json"
 """Lists what the export wrote, since its folder may hold a user's own files too."""
+SCRATCH = ".export-"
 TYPES = {
     "text": "string",
     "number": "double",
@@ -56,13 +63,18 @@ def _schema(fields: Sequence[Field], *, enforced: bool) -> Any:
     return Schema([ColSpec(kind(each), each.name, each.required) for each in fields])
 
 
-def _trial(folder: Path) -> tuple[Trained, dict[str, Any], list[Field]]:
-    """Answer the task's example. Returns the model, that request and the fields of an answer."""
-    try:
-        trained = Trained(Saved.read(folder))
-    except Exception as error:
-        error.add_note("An export has only the assets, and none of the files that settings name.")
-        raise
+class _Tried(NamedTuple):
+    example: dict[str, Any]
+    answer: Any
+    """None if it is another each time."""
+    takes: Sequence[Field]
+    gives: Sequence[Field]
+    pins: list[str]
+
+
+def _trial(saved: Saved) -> _Tried:
+    """Answer the task's example here, which shows what the model takes, gives and imports."""
+    trained = Trained(saved)
     if not trained.predictor.takes:
         raise UsageError("The task cannot be exported: its predictor does not say what it `takes`.")
     example = dict(trained.predictor.example())
@@ -74,7 +86,42 @@ def _trial(folder: Path) -> tuple[Trained, dict[str, Any], list[Field]]:
         )
     fields = {each.name: each for each in (*trained.predictor.gives, *NOTES)}
     found = [each for each in fields_of([answer]) if each.name not in fields]
-    return trained, example, [each._replace(required=False) for each in (*found, *fields.values())]
+    gives = [each._replace(required=False) for each in (*found, *fields.values())]
+    pins = bundle.requirements(trained.task, trained.predictor.requires)
+    steady = list(trained.answer([trained.request(example)])) == [answer]
+    return _Tried(
+        example,
+        json.loads(json.dumps(answer, default=str)) if steady else None,
+        trained.predictor.takes,
+        gives,
+        pins,
+    )
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Up to the rounding of half precision."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return _alike(sorted(one.items()), sorted(other.items()))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_alike, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return repr(one) == repr(other) or math.isclose(one, other, rel_tol=0.01, abs_tol=1e-4)
+    return bool(one == other)
+
+
+def _try_elsewhere(export: Path, tried: _Tried, room: Path) -> None:
+    gc.collect()
+    torch.cuda.empty_cache()  # the GPU may have no room for a second copy of the model
+    answer, error, lacking = clean_room.ask(export, IN_EXPORT, tried.example, room)
+    if not error and tried.answer and not _alike(answer, tried.answer):
+        error = f"It answers {quote(answer)} there, and {quote(tried.answer)} here."
+    if error:
+        asked = f"\nIt asked for:{listing(list(dict.fromkeys(lacking)), 5)}" if lacking else ""
+        raise UsageError(
+            f"The export would not work on another machine, and is not written.\n{error}{asked}\n"
+            "An export has the task's file with the modules beside it, its assets and facts, and "
+            "installed packages. It has no other file, no hub and no network."
+        )
 
 
 def _move_in(new: Path, target: Path, scratch: Path) -> None:
@@ -83,30 +130,51 @@ def _move_in(new: Path, target: Path, scratch: Path) -> None:
     names = [entry.relative_to(new).as_posix() for entry in entries]
     (new / IN_EXPORT / ENTRIES).write_text(json.dumps(sorted(names)))
     for number, entry in enumerate(sorted(entries, key=lambda each: each.name == "MLmodel")):
-        (place := target / entry.relative_to(new)).parent.mkdir(parents=True, exist_ok=True)
+        name = entry.relative_to(new)
+        place = Folder(target).place(str(name.parent)) / name.name
+        place.parent.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(place):
             place.rename(scratch / f"old-{number}")
         entry.rename(place)
 
 
 @contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch folder, whose `export` then takes the target's place."""
-    empty = os.path.isdir(target) and not any(target.iterdir())
-    if os.path.exists(target) and not (empty or is_export(str(target))):
-        raise UsageError(f"{target} exists, and is not an export. Choose another folder with -o.")
+def _scratch_in(target: Path) -> Iterator[Path]:
+    """It is locked while in use, so that one which a killed command left can be told."""
+    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=target))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(
-            tempfile.mkdtemp(prefix=".export-", dir=target if target.exists() else target.parent)
-        )
-    except OSError as error:
-        raise UsageError(f"Cannot write {target}: {error.strerror}.") from None
-    try:
-        yield scratch
-        _move_in(scratch / "export", target, scratch)
+        with FileLock(scratch / "lock"):
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose `export` then takes the target's place."""
+    new = not os.path.exists(target)
+    names = os.listdir(target) if os.path.isdir(target) else None  # noqa: PTH208
+    left = [target / name for name in names or () if name.startswith(SCRATCH)]
+    if not (new or names == [] or left or is_export(str(target))):
+        raise UsageError(f"{target} exists, and is not an export. Choose another folder with -o.")
+    with ExitStack() as stack:
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+            stack.callback(_remove_if_empty, target if new else None)
+            scratch = stack.enter_context(_scratch_in(target))
+        except OSError as error:
+            raise UsageError(f"Cannot write {target}: {error.strerror}.") from None
+        yield scratch
+        _move_in(scratch / "export", target, scratch)
+    for old in (each for each in left if not (each.is_symlink() or (each / "lock").is_symlink())):
+        with suppress(Timeout, OSError), FileLock(old / "lock", timeout=0):
+            shutil.rmtree(old)
+
+
+def _remove_if_empty(folder: Path | None) -> None:
+    with suppress(OSError):
+        if folder:
+            folder.rmdir()
 
 
 def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | int = "best") -> None:
@@ -116,8 +184,7 @@ def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | in
     saved = Saved.of(run, changes, checkpoint)
     with _replacing(target) as scratch:
         saved.write(folder := scratch / Path(IN_EXPORT).name)
-        trained, example, gives = _trial(folder)
-        pins = bundle.requirements(trained.task, trained.predictor.requires)
+        tried = _trial(saved)
         # Or MLflow would copy the pyproject.toml and uv.lock of the current folder.
         os.environ.update(QUIET, MLFLOW_UV_AUTO_DETECT="false")
         import mlflow.pyfunc
@@ -131,15 +198,16 @@ def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | in
             data_path=str(folder),
             code_paths=[str(each) for each in bundle.stage(saved.task, scratch / "code")],
             signature=ModelSignature(
-                _schema(trained.predictor.takes, enforced=True), _schema(gives, enforced=False)
+                _schema(tried.takes, enforced=True), _schema(tried.gives, enforced=False)
             ),
-            input_example=pd.DataFrame([example]),
-            pip_requirements=pins,
+            input_example=pd.DataFrame([tried.example]),
+            pip_requirements=tried.pins,
             metadata={
                 **{"raytrain": __version__, "run": run.name, "task": run.identity.task},
                 **{"steps": saved.steps, "synthetic_data": run.identity.synthetic},
             },
         )
+        _try_elsewhere(scratch / "export", tried, scratch / "room")
 
 
 def check_name(name: str) -> None:
@@ -153,10 +221,10 @@ def check_name(name: str) -> None:
 def register(run: Run, folder: Path, name: str) -> str:
     """Log an export under the run, in the run's store, as the next version. Returns its URI."""
     run = standing_for(run)
-    uri = full_uri(sync.target(run))
+    uri = full_uri(sync.trusted_target(run))
     try:
         run_id = sync.sync(run, again=False).run_id
-        return f"models:/{name}/{_new_version(connect(uri), run_id, folder, name)}"
+        return f"models:/{name}/{_new_version(Patient(connect(uri)), run_id, folder, name)}"
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of requests
         raise RaytrainError(
             f"MLflow at {redact(uri)} did not register {name}: {brief(error)}. "
@@ -166,14 +234,15 @@ def register(run: Run, folder: Path, name: str) -> str:
 
 @contextmanager
 def _own_entries(folder: Path) -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as copy:
-        for name in json.loads((folder / IN_EXPORT / ENTRIES).read_bytes()):
-            (target := Path(copy, name)).parent.mkdir(exist_ok=True)
-            if (folder / name).is_dir():
-                shutil.copytree(folder / name, target, ignore=shutil.ignore_patterns("__pycache__"))
-            else:
-                shutil.copy(folder / name, target)
-        yield copy
+    export = Folder(folder)
+    with _scratch_in(folder) as scratch:
+        for entry in export.read_json(f"{IN_EXPORT}/{ENTRIES}"):
+            inner = [f"{entry}/{name}" for name in (export / entry).files()]
+            for name in (each for each in inner or [entry] if "__pycache__" not in each):
+                source = export.local(name)
+                (target := scratch / "export" / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, target)
+        yield str(scratch / "export")
 
 
 def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> str:

@@ -5,25 +5,29 @@ journal's timestamp, so MLflow drops a second copy of it.
 """
 
 import hashlib
-import json
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
+from typing import Any
 
 from filelock import FileLock
 
+from raytrain import registry
 from raytrain.runs.attempt import State
-from raytrain.runs.checkpoints import WEIGHTS
+from raytrain.runs.folder import OutsideError
 from raytrain.runs.home import home
-from raytrain.runs.journal import METRICS, Tail, metrics_of
 from raytrain.runs.run import Run
 from raytrain.search.ranking import standing_for
 from raytrain.search.record import Search, parent_of, search_of, trials_of
+from raytrain.tracking.artifacts import Artifacts
+from raytrain.tracking.client import Batches, Patient, legal_name, legal_text
 from raytrain.tracking.cursor import Cursor
-from raytrain.tracking.store import connect, full_uri, sqlite_file
+from raytrain.tracking.curves import BATCH_BYTES as BATCH_BYTES
+from raytrain.tracking.curves import Curves, milliseconds
+from raytrain.tracking.relocation import BESIDE, KIND
+from raytrain.tracking.store import brief, connect, full_uri, sqlite_file
 
 ID_TAG = "raytrain.id"
 STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-BATCH_BYTES = 32_000  # about 1,000 points, MLflow's limit for one request
 TRIAL_BYTES = 2_000_000
 """The requests for one trial are given as long as an upload of this size."""
 
@@ -44,44 +48,106 @@ def _search_tags(search: Search) -> dict[str, str]:
     return {f"search.{name}": _text(value) for name, value in facts.items()}
 
 
+def experiment_name(name: str, uri: str | None) -> str:
+    """Databricks takes only a path in its workspace, as `mlflow.set_experiment` documents."""
+    databricks = (uri or "").partition(":")[0] == "databricks"
+    return f"/Shared/{name.replace('/', '-')}" if databricks and name[0] != "/" else name
+
+
 class Mirror:
     """Mirrors one run into one store. Errors are MLflow's own, and left to the caller."""
 
     def __init__(
-        self, run: Run, uri: str | None, on_upload: Callable[[int], object] = lambda size: None
+        self,
+        run: Run,
+        uri: str | None,
+        on_upload: Callable[[int], object] = lambda size: None,
+        on_warning: Callable[[str], object] = lambda text: None,
     ) -> None:
         self.run = run
         self.uri = uri
-        self.on_upload = on_upload
-        self.client = connect(full_uri(uri))
+        self.on_upload, self.on_warning = on_upload, on_warning
+        self.client = Patient(connect(full_uri(uri)))
         self._run_id: str | None = None
         self._parent_id: str | None = None
         self._experiment_id = ""
+        self._created = False
+        self._curves: Curves | None = None
         self._described: tuple[int, str] | None = None
         self._trials: dict[str, Mirror] = {}
+        self._warned: set[str] = set()
 
-    def push(self, *, again: bool = False) -> Cursor:
-        """Send all that is new, or `again` everything."""
+    def push(self, *, again: bool = False, status_first: bool = False) -> Cursor:
+        """Send all that is new, or `again` all that the store lacks.
+
+        `status_first` is for a caller that may not stay until the end.
+        """
+        from mlflow.exceptions import MlflowException
+
         with self._lock():
-            # The status is read first, so an ended run has no more points to come.
-            attempt, state = self.run.latest()
-            cursor = Cursor.for_store(self.run, self.uri)
-            run_id = self._run_id = self._run_id or self._find_or_create()
-            if again or cursor.run_id != run_id:
-                cursor = Cursor(cursor.store, run_id)
+            try:
+                return self._push(again, status_first)
+            except MlflowException:
+                if not (self._curves and self._was_deleted(self._curves.batches)):
+                    raise
+            self._run_id = self._curves = self._described = None
+            return self._push(again, status_first)
+
+    @staticmethod
+    def _was_deleted(batches: Batches) -> bool:
+        with suppress(Exception):  # the first error is the one to report
+            return batches.deleted()
+        return False
+
+    def _push(self, again: bool, status_first: bool) -> Cursor:
+        # The status is read first, so an ended run has no more points to come.
+        attempt, state = self.run.latest()
+        cursor = Cursor.for_store(self.run, self.uri)
+        run_id = self._run_id = self._run_id or self._find_or_create()
+        curves = self._curves = self._curves or Curves(
+            self.run, Batches(self.client, run_id, self._refused)
+        )
+        # Interrupted while sending again, the store has no less than the stored cursor says.
+        repeating = again and cursor.run_id == run_id
+        if again or cursor.run_id != run_id:
+            cursor = Cursor(cursor.store, run_id, compare=not self._created, renamed=cursor.renamed)
+        self._created = False
+
+        def save() -> None:
+            if not repeating:
                 cursor.write(self.run)
-            if self._described != (attempt.number, state.status):
-                self._describe(run_id, state)
-                self._described = attempt.number, state.status
-            self._send_points(run_id, cursor, state.ended)
-            self._push_trials(run_id, again)
-            if state.ended and cursor.settled != attempt.number:
-                self._conclude(run_id, state)
-                cursor.settled = attempt.number
-            if cursor.error or state.ended:
-                cursor.error = None
-                cursor.write(self.run)
-            return cursor
+
+        if not cursor.offset:
+            save()
+        if status_first and state.ended:
+            self._end(run_id, state)
+        if self._described != (attempt.number, state.status):
+            self._describe(curves.batches, state)
+            self._described = attempt.number, state.status
+        known = set(cursor.renamed)
+        curves.send(cursor, state.ended, save)
+        for name in cursor.renamed.keys() - known if not self.run.identity.parent else ():
+            self._warn(
+                name, f"MLflow refuses the name {name}, and has it as {cursor.renamed[name]}."
+            )
+        self._push_trials(run_id, again)
+        if state.ended and cursor.settled != attempt.number:
+            self._conclude(curves, state, cursor)
+            cursor.settled = attempt.number
+        if cursor.error or state.ended:
+            cursor.error = None
+            cursor.write(self.run)
+        return cursor
+
+    def _warn(self, about: str, text: str) -> None:
+        if about not in self._warned:
+            self._warned.add(about)
+            self.on_warning(text)
+
+    def _refused(self, key: str, error: Exception) -> None:
+        self._warn(
+            key, f"MLflow refused {key} of {self.run.name} ({brief(error)}). It has the rest."
+        )
 
     def _lock(self) -> FileLock:
         key = hashlib.sha256(self.run.identity.id.encode()).hexdigest()[:24]
@@ -93,8 +159,8 @@ class Mirror:
             cursor = Cursor.for_store(run, self.uri)
             if again or not (cursor.run_id and cursor.settled == run.attempts()[-1].number):
                 if run.name not in self._trials:
-                    self._trials[run.name] = Mirror(run, self.uri, self.on_upload)
-                    self._trials[run.name]._parent_id = run_id
+                    self._trials[run.name] = Mirror(run, self.uri, self.on_upload, self.on_warning)
+                self._trials[run.name]._parent_id = run_id
                 self.on_upload(TRIAL_BYTES)
                 self._trials[run.name].push(again=again)
 
@@ -107,13 +173,15 @@ class Mirror:
     def _experiment(self, number: int = 1) -> str:
         from mlflow.exceptions import MlflowException
 
-        name = self.run.identity.experiment + (f" ({number})" if number > 1 else "")
+        name = experiment_name(self.run.identity.experiment, self.uri)
+        name += f" ({number})" if number > 1 else ""
         if (found := self.client.get_experiment_by_name(name)) is None:
             file = sqlite_file(full_uri(self.uri))
             location = (file.parent / "artifacts").as_uri() if file else None
-            tags = {"mlflow.experimentKind": "custom_model_development"}
             try:
-                return self.client.create_experiment(name, location, tags)
+                return str(
+                    self.client.create_experiment(name, location, KIND | (BESIDE if file else {}))
+                )
             except MlflowException:
                 if (found := self.client.get_experiment_by_name(name)) is None:
                     raise
@@ -125,21 +193,53 @@ class Mirror:
         query = f"tags.`{ID_TAG}` = '{self.run.identity.id}'"
         return [each.info.run_id for each in self.client.search_runs([experiment], query)]
 
+    def _known(self) -> Any:
+        """Return the MLflow run that the folder names, if the store has it as this run's."""
+        from mlflow.exceptions import MlflowException
+
+        if not (run_id := Cursor.for_store(self.run, self.uri).run_id):
+            return None
+        try:
+            found = self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return found if found.data.tags.get(ID_TAG) == self.run.identity.id else None
+
+    def _end_deleted(self, deleted: Any) -> None:
+        """A deleted run takes no status, and would come back from the bin as running."""
+        from mlflow.exceptions import MlflowException
+
+        if deleted.info.status == "RUNNING":
+            run_id = deleted.info.run_id
+            with suppress(MlflowException):  # some stores restore none of a deleted experiment
+                self.client.restore_run(run_id)
+                self.client.set_terminated(run_id, "KILLED")
+                self.client.delete_run(run_id)
+            told = "was deleted in MLflow while it ran. Its record goes on in a new MLflow run."
+            self._warn(run_id, f"{self.run.name} {told}")
+
     def _find_or_create(self) -> str:
         identity = self.run.identity
+        if known := self._known():
+            if known.info.lifecycle_stage == "active":
+                self._experiment_id = known.info.experiment_id
+                return str(known.info.run_id)
+            self._end_deleted(known)
         self._experiment_id = self._experiment()
         if found := self._own_runs(self._experiment_id):
-            known = Cursor.read(self.run).run_id
-            return known if known in found else found[0]
+            return found[0]
         tags = {ID_TAG: identity.id}
         if parent := self._find_parent():
             tags["mlflow.parentRunId"] = parent
         created = self.client.create_run(
-            self._experiment_id, _ms(identity.created), tags, self.run.name
+            self._experiment_id, milliseconds(identity.created), tags, self.run.name
         )
+        self._created = True
         return str(created.info.run_id)
 
-    def _describe(self, run_id: str, state: State) -> None:
+    def _describe(self, batches: Batches, state: State) -> None:
         from mlflow.entities import Param, RunTag
 
         identity = self.run.identity
@@ -162,6 +262,12 @@ class Mirror:
             "raytrain.path": str(self.run.folder.path),
             **identity.tags,
         }
+        # A file may be mended from another place, and MLflow refuses to change a parameter.
+        if registry.is_file(file := settings.get("task", "")):
+            tags["task.file"] = file
+            with suppress(OutsideError):  # the upload says so
+                tags["code.file"] = "→".join(self.run.code_digests())
+            settings["task"] = self.client.get_run(batches.run_id).data.params.get("task", file)
         if search := search_of(self.run):
             tags |= _search_tags(search)
             searched = {key: str(each) for key, each in search.spec.space.items()}
@@ -169,70 +275,23 @@ class Mirror:
             tags = {key: value for key, value in tags.items() if key not in settings}
         if identity.synthetic:
             tags["mlflow.note.content"] = "The scores are on synthetic data: the built-in sample."
-        self.client.log_batch(
-            run_id,
-            params=[Param(key, value[:6000]) for key, value in settings.items()],
-            tags=[RunTag(key, value) for key, value in tags.items()],
-        )
+        for kind, entry, values in (("params", Param, settings), ("tags", RunTag, tags)):
+            renamed: dict[str, str] = {}
+            legal = {legal_name(k, renamed, values): legal_text(v) for k, v in values.items()}
+            batches.log(kind, [entry(*pair) for pair in legal.items()])
         if not state.ended:
-            self.client.update_run(run_id, status="RUNNING")
+            self.client.update_run(batches.run_id, status="RUNNING")
 
-    def _send_points(self, run_id: str, cursor: Cursor, ended: bool) -> None:
-        from mlflow.entities import Metric
+    def _end(self, run_id: str, state: State) -> None:
+        self.client.set_terminated(run_id, STATUS[state.status], milliseconds(state.heartbeat))
 
-        tail = Tail(self.run.folder, METRICS, cursor.offset)
-        while (records := tail.read(BATCH_BYTES)) or tail.offset > cursor.offset:
-            points = [
-                Metric(key, value, _ms(record["time"]), record["step"])
-                for record in records
-                for key, value in metrics_of(record).items()
-            ]
-            self.client.log_batch(run_id, metrics=points)
-            sent, cursor.offset = tail.offset - cursor.offset, tail.offset
-            cursor.write(self.run)
-            if not ended and sent < BATCH_BYTES // 2:
-                return  # a store that is slower than a step would always find one more line
-
-    def _conclude(self, run_id: str, state: State) -> None:
-        folder = self.run.folder
-        self.client.set_terminated(run_id, STATUS[state.status], _ms(state.heartbeat))
+    def _conclude(self, curves: Curves, state: State, cursor: Cursor) -> None:
+        run_id, standing = curves.batches.run_id, self.run.standing()
+        if state.status == "finished" and standing:
+            curves.conclude(cursor, standing.step)
+        self._end(run_id, state)
         for other in self._own_runs(self._experiment_id):
             if other != run_id:  # from a request that timed out here and went through there
                 self.client.delete_run(other)
-        if self.run.identity.kind == "search":
-            self._upload_reports(run_id)
-            return
-        self._upload(run_id, folder.local("config.yaml"))
-        for name in self.run.code():
-            self._upload(run_id, folder.local(f"code/{name}"), str(Path("code", name).parent))
-        standing = self.run.standing()
-        if state.status != "finished" or not standing or standing.best_step is None:
-            return
-        if (parent := parent_of(self.run)) and not self._wanted(parent):
-            return
-        self._upload_reports(run_id)
-        for name in (folder / "assets").names():
-            self._upload(run_id, folder.local(f"assets/{name}"), "best_checkpoint")
-        if (best := self.run.best()) and best.folder.exists(WEIGHTS):
-            self._upload(run_id, best.weights, "best_checkpoint")
-
-    def _wanted(self, parent: Run) -> bool:
-        """Of a search's many weights, the store gets those that were tested or have won."""
-        return (self.run.folder / "reports").exists() or standing_for(parent).name == self.run.name
-
-    def _upload_reports(self, run_id: str) -> None:
-        folder = self.run.folder
-        reports = (folder / "reports").names()
-        for name in reports:
-            self._upload(run_id, folder.local(f"reports/{name}"))
-        # The tag that log_table sets. log_table itself appends, so it cannot be repeated.
-        tables = [{"path": name, "type": "table"} for name in reports if ".table." in name]
-        self.client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(tables))
-
-    def _upload(self, run_id: str, file: Path, folder: str | None = None) -> None:
-        self.on_upload(file.stat().st_size)
-        self.client.log_artifact(run_id, str(file), folder)
-
-
-def _ms(seconds: float) -> int:
-    return round(seconds * 1000)
+        artifacts = Artifacts(self.run, self.client, run_id, self.on_upload, self.on_warning)
+        artifacts.upload(state.status == "finished")

@@ -1,14 +1,19 @@
 """Which code ran: versions and commits, as MLflow tags."""
 
 import getpass
+import hashlib
 import inspect
 import json
 import platform
 import subprocess
+import sys
 from contextlib import suppress
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
+from raytrain import registry, taskfile
+from raytrain.runs.run import INSTALLED
 from raytrain.task import AnyTask
 
 PACKAGES = ("raytrain", "torch", "ray", "mlflow", "numpy", "pyarrow")
@@ -37,6 +42,30 @@ def _commit(task: AnyTask) -> dict[str, str]:
     return {}
 
 
+def _installed(task: AnyTask) -> dict[str, str]:
+    """Digest an installed task's package, or what a file task imports from a working copy."""
+    if code := registry.code_of(task):
+        names = {parts[0] for name, text in code.items() for parts in taskfile.imported(text, name)}
+        names -= {Path(name).parts[0].removesuffix(".py") for name in code}
+        names -= {"raytrain", *sys.stdlib_module_names}
+    else:
+        parts = type(task).__module__.split(".")
+        names = {".".join(parts[: 3 if parts[0] == "raytrain" else 1])}
+    files: list[Path] = []
+    for name in sorted(names):
+        with suppress(ImportError, ValueError):
+            spec = find_spec(name)
+            places = spec.submodule_search_locations or [spec.origin or ""] if spec else []
+            for place in map(Path, filter(None, places)):
+                if not (code and {"site-packages", "dist-packages"} & set(place.parts)):
+                    files += sorted(place.rglob("*.py")) if place.is_dir() else [place]
+    digest = hashlib.sha256()
+    for file in files:
+        with suppress(OSError):
+            digest.update(file.read_bytes())
+    return {INSTALLED: digest.hexdigest()[:8]} if files else {}
+
+
 def provenance(task: AnyTask) -> dict[str, str]:
     tags = {"version.python": platform.python_version(), "mlflow.source.name": "raytrain"}
     for package in PACKAGES:
@@ -44,4 +73,4 @@ def provenance(task: AnyTask) -> dict[str, str]:
             tags[f"version.{package}"] = metadata.version(package)
     with suppress(KeyError, OSError):  # a container's user may have no name
         tags["mlflow.user"] = getpass.getuser()
-    return tags | _commit(task)
+    return tags | _commit(task) | _installed(task)

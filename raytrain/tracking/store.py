@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+import ssl
 import urllib.error
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from filelock import FileLock
 
 from raytrain.runs.home import home
+from raytrain.tracking.relocation import relocate
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -27,19 +30,43 @@ QUIET = {
     # With MLflow's retries, one call to a server that is down blocks for four minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }
+CERTIFICATES = ("MLFLOW_TRACKING_SERVER_CERT_PATH", "MLFLOW_TRACKING_CLIENT_CERT_PATH")
+
+
+def _escaped(path: Path) -> str:
+    return str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def sqlite_uri(file: Path) -> str:
+    return SQLITE + _escaped(file)
 
 
 def named_uri() -> str | None:
     """Return MLFLOW_TRACKING_URI, with a relative SQLite path made absolute."""
     uri = os.environ.get("MLFLOW_TRACKING_URI") or None
     if uri and uri.startswith(SQLITE):
-        return SQLITE + str(Path(uri.removeprefix(SQLITE)).absolute())
+        return SQLITE + str(Path(_escaped(Path.cwd()), uri.removeprefix(SQLITE)))
     return uri
 
 
 def full_uri(uri: str | None) -> str:
     """None stands for the store in RAYTRAIN_HOME, so that it can move with the folder."""
-    return uri or f"{SQLITE}{home() / 'mlflow.db'}"
+    return uri or sqlite_uri(home() / "mlflow.db")
+
+
+def label(uri: str | None) -> str | None:
+    """Return what a run's folder says of a store: no credentials, and None for the home's own."""
+    file = uri and sqlite_file(uri)
+    return None if not uri or (file and _is_own(file)) else redact(uri)
+
+
+def _is_own(file: Path) -> bool:
+    return os.path.realpath(file) == os.path.realpath(home() / "mlflow.db")
+
+
+def follow_home(patience_s: float = 30.0) -> None:
+    """Point the home's own store at the home, which may have been moved or copied."""
+    relocate(home() / "mlflow.db", patience_s)
 
 
 def redact(text: str) -> str:
@@ -49,8 +76,30 @@ def redact(text: str) -> str:
     return re.sub(r"(?i)(password|pwd|token|secret)=[^&\s]*", r"\1=", text)
 
 
+def brief(error: BaseException) -> str:
+    """Return the root cause of an error, on one line and without credentials."""
+    while (cause := error.__cause__ or error.__context__) is not None:
+        error = cause
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return " ".join(redact(text or type(error).__name__).split())[:200]
+
+
 def sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(SQLITE).partition("?")[0]) if uri.startswith(SQLITE) else None
+    path = unquote(uri.removeprefix(SQLITE).partition("?")[0])
+    return Path(path) if uri.startswith(SQLITE) else None
+
+
+def _tls() -> ssl.SSLContext:
+    """With the settings that MLflow's client takes."""
+    authority, client = (os.environ.get(name) for name in CERTIFICATES)
+    authority = authority or os.environ.get("REQUESTS_CA_BUNDLE")
+    folder = authority if authority and os.path.isdir(authority) else None
+    context = ssl.create_default_context(cafile=None if folder else authority, capath=folder)
+    if os.environ.get("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("true", "1"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if client:
+        context.load_cert_chain(client)
+    return context
 
 
 def reachable(uri: str) -> str | None:
@@ -58,9 +107,11 @@ def reachable(uri: str) -> str | None:
     if not uri.startswith(("http://", "https://")):
         return None
     try:
-        urllib.request.urlopen(f"{redact(uri).rstrip('/')}/health", timeout=5).close()
+        context = _tls() if uri.startswith("https") else None
+        health = f"{redact(uri).rstrip('/')}/health"
+        urllib.request.urlopen(health, timeout=5, context=context).close()
     except urllib.error.HTTPError as error:
-        return None if error.code == 401 else f"it answers with status {error.code}."
+        return None if error.code in (401, 429) else f"it answers with status {error.code}."
     except (OSError, ValueError, HTTPException) as error:
         return f"it does not answer ({getattr(error, 'reason', error)})."
     return None
@@ -78,6 +129,8 @@ def connect(uri: str) -> MlflowClient:
                 for stale in file.parent.glob(".new-store-*"):
                     stale.unlink()
                 draft = file.with_name(f".new-store-{os.getpid()}.db")
-                MlflowClient(f"{SQLITE}{draft}").search_experiments(max_results=1)
+                MlflowClient(sqlite_uri(draft)).search_experiments(max_results=1)
                 draft.replace(file)
+    if file and _is_own(file):
+        follow_home()
     return MlflowClient(uri)

@@ -1,46 +1,65 @@
 """Bringing MLflow up to date with runs that have ended."""
 
+import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from raytrain import optional
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs import home
 from raytrain.runs.run import Run
 from raytrain.search.record import parent_of
 from raytrain.tracking.cursor import Cursor, behind, own_uri, unattempted
 from raytrain.tracking.mirror import Mirror
-from raytrain.tracking.store import full_uri, named_uri, redact
-from raytrain.tracking.writer import Writer, brief
+from raytrain.tracking.store import brief, follow_home, full_uri, named_uri, redact
+from raytrain.tracking.trust import refusal, trusted
+from raytrain.tracking.writer import HURRIED_S, Writer
 
 
 def correct_killed(spare: Run | None = None, among: list[Run] | None = None) -> list[str]:
     """Give MLflow the end of each run whose command died before it could. Returns warnings.
 
-    Each end is tried once and then waits for `sync`, so a dead server does not slow every command.
+    Each end is tried once, briefly, and then waits for `sync`, so no store slows every command.
     On a disk all runs are looked at. In S3 that is slow, so there it is only those given.
     """
-    warnings = []
+    with suppress(OSError, sqlite3.Error):  # sending tells of a store that is locked or damaged
+        follow_home(patience_s=1.0)
+    warnings, strange, spent_s = list[str](), dict[str | None, str](), 0.0
     everything = home.all_runs()[0] if home.runs_folder().on_disk else []
-    for run in {each.folder: each for each in [*everything, *(among or [])]}.values():
+    given = {run.folder: run for run in among or []}
+    for run in (given | {each.folder: each for each in everything}).values():
         with suppress(OSError, RaytrainError):  # one bad folder must not stop every command
-            going_on = spare and run.folder == spare.folder and target(run) == own_uri(run)
-            if going_on or not unattempted(run) or not optional.installed("mlflow"):
+            resumed = spare and run.folder == spare.folder
+            if not _waiting(run) or (resumed and target(run) == own_uri(run)):
                 continue
-            if (parent := parent_of(run)) and (behind(parent) or not parent.state().ended):
-                continue  # it goes with its search
-            if run.state().owner_alive():  # it is sending the end itself
-                continue
-            writer = Writer(run, own_uri(run))
-            try:
-                writer.finish()
-                while writer.busy:
-                    time.sleep(0.05)
-            finally:
-                writer.close()
-            if warning := writer.warning():
-                warnings.append(warning)
-    return warnings
+            if not trusted(uri := own_uri(run)):
+                if run.folder in given and not resumed:
+                    strange.setdefault(uri, refusal(uri, home.reference_to(run)))
+            elif spent_s < HURRIED_S:  # the next command sees to the others
+                since = time.monotonic()
+                warnings += _send_end(run, uri)
+                spent_s += time.monotonic() - since
+    return [*warnings, *strange.values()]
+
+
+def _waiting(run: Run) -> bool:
+    if not unattempted(run) or not optional.installed("mlflow"):
+        return False
+    if (parent := parent_of(run)) and (behind(parent) or not parent.state().ended):
+        return False  # it goes with its search
+    return not run.state().owner_alive()  # or else it is sending the end itself
+
+
+def _send_end(run: Run, uri: str | None) -> list[str]:
+    writer = Writer(run, uri, hurried=True)
+    try:
+        writer.finish()
+        while writer.busy:
+            time.sleep(0.05)
+    finally:
+        writer.close()
+    return list(iter(writer.warning, None))
 
 
 def target(run: Run) -> str | None:
@@ -53,10 +72,17 @@ def lacking(run: Run) -> bool:
     return run.state().ended and (cursor.run_id is None or behind(run))
 
 
-def sync(run: Run, *, again: bool) -> Cursor:
-    uri = target(run)
+def trusted_target(run: Run) -> str | None:
+    """Like `target`, but refuses a store that only the run's folder names."""
+    if not trusted(uri := target(run)):
+        raise UsageError(refusal(uri, home.reference_to(run)))
+    return uri
+
+
+def sync(run: Run, *, again: bool, warn: Callable[[str], object] = lambda text: None) -> Cursor:
+    uri = trusted_target(run)
     try:
-        return Mirror(run, uri).push(again=again)
+        return Mirror(run, uri, on_warning=warn).push(again=again)
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of requests
         raise RaytrainError(
             f"MLflow at {redact(full_uri(uri))} did not take {run.name}: {brief(error)}."

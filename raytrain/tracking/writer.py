@@ -4,22 +4,27 @@ It is a process, not a thread, so that MLflow never holds the interpreter of a w
 inside the command, and so that a call that hangs can be left behind.
 """
 
+import json
 import os
 import sys
 import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from raytrain import optional, s3
 from raytrain.processes import Helper, attach
-from raytrain.runs.home import home
+from raytrain.runs.home import home, reference_to
 from raytrain.runs.logs import Log
 from raytrain.runs.run import Run
 from raytrain.tracking.board import Board
 from raytrain.tracking.cursor import Cursor
 from raytrain.tracking.mirror import Mirror
-from raytrain.tracking.store import QUIET, full_uri, named_uri, redact, sqlite_file
+from raytrain.tracking.store import CERTIFICATES, QUIET, full_uri, named_uri, redact, sqlite_file
+from raytrain.tracking.store import brief as brief
+from raytrain.tracking.trust import refusal, trusted
 
 PERIOD_S = 2.0
 REMOTE_GRACE_S = 8.0
@@ -27,40 +32,82 @@ REMOTE_GRACE_S = 8.0
 UPLOAD_S = 3.0
 UPLOAD_BYTES = 2_000_000
 LOCAL_GRACE_S = 300.0
+HURRIED_S = 5.0
+LOG = "logs/tracking.log"
 
 
 class Writer:
-    """The command's end of the helper."""
+    """The command's end of the helper. It sends nothing to a store that is not trusted."""
 
-    def __init__(self, run: Run, uri: str | None, *, tensorboard: bool = False) -> None:
+    def __init__(
+        self, run: Run, uri: str | None, *, tensorboard: bool = False, hurried: bool = False
+    ) -> None:
+        """A `hurried` one gives the store HURRIED_S in all, whatever there is to send."""
         self.run = run
         self.store = redact(full_uri(uri))
         self.warned = False
+        sending = trusted(uri)
+        self._warnings = [] if sending else [refusal(uri, reference_to(run))]
+        self._ended = self._died = False
         Cursor.for_store(run, uri).write(run)  # names the store, should the command be killed
-        environment = {
+        self._environment = {
             "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
             **os.environ,
+            **{
+                name: str(Path(os.environ[name]).absolute())
+                for name in CERTIFICATES
+                if os.environ.get(name)
+            },
             **QUIET,
-            "MLFLOW_TRACKING_URI": uri or "",
+            "MLFLOW_TRACKING_URI": (uri or "") if sending else "",
             "RAYTRAIN_HOME": str(home()),
         }
-        arguments = [str(run.folder.path), *(["tensorboard"] if tensorboard else [])]
-        self._log = Log("logs/tracking.log", run.folder)
+        wanted = {"tensorboard": tensorboard, "hurried": hurried, "unsent": not sending}
+        self._arguments = [str(run.folder.path), *filter(wanted.get, wanted)]
+        self._log = Log(LOG, run.folder)
         home().mkdir(parents=True, exist_ok=True)
-        self.helper = Helper(__name__, arguments, environment, self._log.path, cwd=home())
+        self._start()
 
-    def warning(self) -> str | None:
-        """Return a warning the first time that the store fails."""
-        if (error := self.helper.reply()) is None or self.warned:
-            return None
-        self.warned = True
-        return (
-            f"MLflow at {self.store} is not taking this run ({error}). Nothing is lost: "
-            f"`raytrain sync {self.run.name}` sends whatever it still lacks at the end."
+    def _start(self) -> None:
+        self.helper = Helper(
+            __name__, self._arguments, self._environment, self._log.path, cwd=home()
         )
 
+    def _listen(self) -> None:
+        gone = not self.helper.alive
+        remedy = (
+            f"Nothing is lost: `raytrain sync {self.run.name}` sends whatever it still lacks at "
+            "the end."
+        )
+        while line := self.helper.reply():
+            kind, text = json.loads(line)
+            self._ended |= kind == "end"
+            if kind == "warning":
+                self._warnings.append(text)
+            elif kind == "error" and not self.warned:
+                self.warned = True
+                self._warnings.append(
+                    f"MLflow at {self.store} is not taking this run ({text}). {remedy}"
+                )
+        if gone and not (self._ended or self._died):
+            self._died = True
+            self._warnings.append(
+                f"The process that sends this run to MLflow has died. Its output is in "
+                f"{self.run.folder.path / LOG}. {remedy}"
+            )
+
+    def warning(self) -> str | None:
+        """Return the next warning. A store's failures get only one."""
+        self._listen()
+        return self._warnings.pop(0) if self._warnings else None
+
     def finish(self) -> None:
-        """Ask for the last push. `busy` turns False within the grace."""
+        """Ask for the last push, from a new helper if it has died. `busy` ends within the grace."""
+        self._listen()
+        if self._died:
+            self.helper.close()
+            self._died = False
+            self._start()
         self.helper.send("finish")
 
     @property
@@ -72,22 +119,18 @@ class Writer:
         self._log.close()
 
 
-def brief(error: BaseException) -> str:
-    """Return the root cause of an error, on one line and without credentials."""
-    while (cause := error.__cause__ or error.__context__) is not None:
-        error = cause
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return " ".join(redact(text or type(error).__name__).split())[:200]
-
-
 class _Process:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, hurried: bool) -> None:
+        self.run, self.hurried = run, hurried
         self.uri = named_uri()
         self.finishing = threading.Event()
-        self.reply = attach(lambda line: self.finishing.set())
-        self.grace_s = LOCAL_GRACE_S if sqlite_file(full_uri(self.uri)) else REMOTE_GRACE_S
+        self._reply = attach(lambda line: self.finishing.set())
+        grace_s = LOCAL_GRACE_S if sqlite_file(full_uri(self.uri)) else REMOTE_GRACE_S
+        self.grace_s = HURRIED_S if hurried else grace_s
         self.last_error: str | None = None
+
+    def reply(self, kind: str, text: str = "") -> None:
+        self._reply(json.dumps([kind, text]))
 
     def fail(self, error: str, *, final: bool) -> None:
         with suppress(OSError):
@@ -96,19 +139,20 @@ class _Process:
             cursor.abandoned = self.run.attempts()[-1].number if final else cursor.abandoned
             cursor.write(self.run)
         if error != self.last_error:
-            self.reply(error)
+            self.reply("error", error)
         self.last_error = error
 
     def allow_upload(self, size: int) -> None:
-        self.grace_s += size / UPLOAD_BYTES + (UPLOAD_S if self.finishing.is_set() else 0)
+        if not self.hurried:
+            self.grace_s += size / UPLOAD_BYTES + (UPLOAD_S if self.finishing.is_set() else 0)
 
     def mirror(self) -> None:
-        mirror = None
+        mirror, warn = None, partial(self.reply, "warning")
         while True:
             last = self.finishing.is_set()
             try:
-                mirror = mirror or Mirror(self.run, self.uri, self.allow_upload)
-                mirror.push()
+                mirror = mirror or Mirror(self.run, self.uri, self.allow_upload, warn)
+                mirror.push(status_first=self.hurried)
             except Exception as error:  # noqa: BLE001 (no failure of a store may end a run)
                 if brief(error) != self.last_error:
                     print(redact(traceback.format_exc()), file=sys.stderr)
@@ -118,11 +162,15 @@ class _Process:
                 return
             self.finishing.wait(PERIOD_S)
 
-    def main(self, tensorboard: bool) -> None:
-        os.nice(5)
+    def main(self, tensorboard: bool, sending: bool) -> None:
+        if not self.hurried:  # where somebody waits, there is no training to yield to
+            os.nice(5)
         thread = threading.Thread(target=self.mirror, daemon=True)
-        if optional.installed("mlflow"):
-            import mlflow  # noqa: F401 (its slow import must not count as the server's delay)
+        if sending and optional.installed("mlflow"):
+            import mlflow  # its slow import must not count as the server's delay
+
+            if sqlite_file(full_uri(self.uri)):
+                import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
             thread.start()
         board = Board(self.run) if tensorboard else None
@@ -136,8 +184,11 @@ class _Process:
             thread.join(0.05)
         if thread.is_alive():
             self.fail("it is too slow", final=True)
+        self.reply("end")
         os._exit(0)
 
 
 if __name__ == "__main__":
-    _Process(Run(s3.parse(sys.argv[1]))).main("tensorboard" in sys.argv[2:])
+    options = sys.argv[2:]
+    process = _Process(Run(s3.parse(sys.argv[1])), "hurried" in options)
+    process.main("tensorboard" in options, "unsent" not in options)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain import disk
 from raytrain.data import cache
 from raytrain.data.lines import mended
 from raytrain.errors import UsageError, quote
@@ -122,6 +123,8 @@ def encode(
         schema = Schema("text", [len(train[0])], classes, columns=source.columns)
         schema = _with_words(schema, train, data, folder, progress)
     else:
+        size = sum(getattr(part.inputs, "nbytes", 0) for part in splits.values())
+        disk.require_room(folder.parent, size, "The data's cache")
         shape, (mean, spread) = list(train.shape[1:]), _moments(train)
         kind: Kind = "images" if len(shape) == 3 else "numbers"
         schema = Schema(kind, shape, classes, mean, spread, source.columns, decimal=source.decimal)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+from raytrain import disk
 from raytrain.task import Assets
 
 ACCOUNT = "account.json"
@@ -19,6 +20,7 @@ class Account:
 
     def store(self, files: Assets, folder: Path) -> None:
         """Write a catalogue's files, with this account of them."""
+        disk.require_room(folder.parent, sum(map(len, files.values())), "The data's cache")
         for name, content in files.items():
             (folder / name).write_bytes(content)
         (folder / ACCOUNT).write_text(json.dumps(asdict(self)))

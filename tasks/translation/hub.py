@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from raytrain import disk
 from raytrain.data import cache, hub
 from raytrain.errors import UsageError, quote
 from raytrain.task import Assets, OnProgress
@@ -38,6 +39,7 @@ def fetch(name: str, root: Path, progress: OnProgress, revision: str | None = No
             )
         if getattr(model.config, "decoder_start_token_id", None) is None:
             model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id
+        disk.require_room(root, model.get_memory_footprint(), f"Caching {name}")
         model.save_pretrained(folder / "weights")
         model.config.save_pretrained(folder / "assets")
         hub.save_tokenizer(tokenizer, folder / "assets")

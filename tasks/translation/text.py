@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raytrain import disk
 from raytrain.data import cache
 from raytrain.data.lines import mended, undecodable
 from raytrain.errors import UsageError
@@ -111,6 +112,17 @@ def _keys(texts: Sequence[str], seed: int) -> Keys:
 
 def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> None:
     tally, sizes, content = Tally(), {}, hashlib.sha256()
+    # Files of plain lines are about as large as their cache. Others may hold much that is not read.
+    lines = [
+        file
+        for own in corpus.parts.values()
+        for part in own
+        if len(part.files) == 2
+        for file in part.files
+    ]
+    disk.require_room(
+        folder.parent, sum(file.stat().st_size for file in set(lines)), "The corpus's cache"
+    )
     for split, parts in corpus.parts.items():
         pairs = (pair for part in parts for pair in _usable(part, split, tally))
         sizes[split] = 0

@@ -7,10 +7,11 @@ and a fixed content, so that a cache which is built again has the same bits on a
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from itertools import groupby
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from raytrain import disk
 from raytrain.data import cache
 from raytrain.engine.precision import matmul_precision
 from raytrain.task import Indices, OnProgress
@@ -28,9 +30,10 @@ from .backbones import VideoBackbone
 from .fetch import WEIGHTS
 from .frames import Frames
 from .media import Pixels
+from .rowstore import ROWS, RowStore, mapped
 from .words import PAD
 
-VERSION = 1
+VERSION = 2
 TEXTS = {"cpu": 64, "cuda": 512}
 """Encoded at once."""
 Floats: TypeAlias = NDArray[np.float32]
@@ -50,10 +53,9 @@ class Features:
 
     def __init__(self, folder: Path) -> None:
         stored = json.loads((folder / "features.json").read_text())
-        self.keys: list[str] = stored["keys"]
         self.index: Indices = np.load(folder / "index.npy")
-        mapped = np.memmap(folder / "features.f32", np.float32, "r")
-        self.rows: Floats = np.asarray(mapped).reshape(-1, *stored["shape"])
+        store = folder.with_name(stored["store"] or folder.name)
+        self.rows: Floats = mapped(store, stored["count"], stored["shape"], np.float32)
 
     def of_videos(self, files: Indices) -> Floats:
         """(n,) numbers of files → (n, clips, steps, cells, width)."""
@@ -93,26 +95,32 @@ def _threads(encoder: Frozen) -> Iterator[tuple[ThreadPoolExecutor, threading.lo
         torch.cuda.empty_cache()  # the workers need the room
 
 
-def _write(
+def _chunks(
     encode: Callable[[Any, T], Floats],
     work: Sequence[T],
     encoder: Frozen,
     progress: Callable[[int, int], None],
-    folder: Path,
-) -> tuple[int, ...]:
-    """Append each piece's rows to the file, in order. Returns the shape of a row."""
-    with _threads(encoder) as (pool, own), (folder / "features.f32").open("wb") as file:
-        for start in range(0, len(work), 64):  # which bounds the memory
-            pieces = pool.map(lambda piece: encode(own.network, piece), work[start : start + 64])
-            for done, rows in enumerate(pieces, start + 1):
-                file.write(rows.tobytes())
-                progress(done, len(work))
-    return rows.shape[1:]
+) -> Generator[list[tuple[T, Floats]]]:
+    """Yield each piece with its rows, in order, and few enough at a time for the memory."""
+    with _threads(encoder) as (pool, own):
+        for start in range(0, len(work), 64):
+            some, chunk = work[start : start + 64], []
+            for pair in zip(
+                some, pool.map(lambda piece: encode(own.network, piece), some), strict=True
+            ):
+                chunk.append(pair)
+                progress(start + len(chunk), len(work))
+            yield chunk
 
 
-def _describe(folder: Path, shape: Sequence[int], index: Indices, keys: Sequence[str]) -> None:
+def _describe(
+    folder: Path, shape: Sequence[int], count: int, index: Indices, store: str = ""
+) -> None:
+    """The rows are in another entry, or else in this one."""
     np.save(folder / "index.npy", index)
-    (folder / "features.json").write_text(json.dumps({"shape": shape, "keys": keys}))
+    (folder / "features.json").write_text(
+        json.dumps({"shape": shape, "count": count, "store": store})
+    )
 
 
 @torch.no_grad()
@@ -127,16 +135,6 @@ def encode_clips(
     return features[places.ravel().tolist()].reshape(len(rows), -1, *features.shape[2:])
 
 
-def _earlier(root: Path, kind: str) -> dict[str, Floats]:
-    """Find files that were encoded for other lists, so that a new file costs only itself."""
-    found: dict[str, Floats] = {}
-    for folder in cache.finished(root, kind):
-        with suppress(OSError):
-            features = Features(folder)
-            found |= zip(features.keys, features.rows, strict=True)
-    return found
-
-
 def video_features(
     frames: Frames,
     files: Sequence[int],
@@ -148,7 +146,9 @@ def video_features(
     """Cache the features of these files, each seen as its `rows`."""
     identity, _, (device, *_) = encoder
     root = frames.folder.parent
-    kind = f"vqa-seen-{cache.digest(VERSION, identity, device.type, frames.kind)[:8]}"
+    kind = (
+        f"vqa-seen-{cache.digest(VERSION, identity, device.type, frames.kind, rows.shape[1:])[:8]}"
+    )
     keys = {
         n: cache.digest(rows[n].shape)
         if blank
@@ -156,29 +156,28 @@ def video_features(
         for n in files
     }
 
-    def build(folder: Path) -> None:
-        earlier, distinct = _earlier(root, kind), {key: number for number, key in keys.items()}
-        needed = encoder if distinct.keys() - earlier.keys() else encoder._replace(load=nn.Identity)
+    store = RowStore(root, kind)
+    new = {key: number for number, key in keys.items() if key not in store.notes}
 
-        def take(wanted: Indices) -> Pixels:
-            return frames.take(wanted) * np.uint8(not blank)
+    def take(wanted: Indices) -> Pixels:
+        return frames.take(wanted) * np.uint8(not blank)
 
-        def encode(network: VideoBackbone, key: str) -> Floats:
-            if key in earlier:
-                return earlier[key][None]
-            return (
-                encode_clips(network, take, rows[distinct[key]] * (not blank)).cpu().numpy()[None]
-            )
+    def encode(network: VideoBackbone, key: str) -> Floats:
+        return encode_clips(network, take, rows[new[key]] * (not blank)).cpu().numpy()[None]
 
-        shape = _write(
-            encode, list(distinct), needed, lambda *at: progress("Encoding media", *at), folder
-        )
-        places = {key: place for place, key in enumerate(distinct)}
-        index = np.zeros(len(rows), np.int64)
-        index[list(files)] = [places[keys[number]] for number in files]
-        _describe(folder, shape, index, list(distinct))
-
-    return cache.entry(root, kind, (len(rows), keys), build)
+    if new:
+        chunks = _chunks(encode, list(new), encoder, partial(progress, "Encoding media"))
+        with closing(chunks):
+            for number, chunk in enumerate(chunks):
+                if not number:
+                    what = f"The cache of features for {len(new):,} files"
+                    disk.require_room(root, chunk[0][1].nbytes * len(new), what)
+                store.add((key, {"shape": each.shape[1:]}, each) for key, each in chunk)
+    index = np.zeros(len(rows), np.int64)
+    index[list(files)] = [store.notes[keys[number]]["first"] for number in files]
+    shape, count = store.notes[keys[files[0]]]["shape"], int(index.max()) + 1
+    build = partial(_describe, shape=shape, count=count, index=index, store=store.folder.name)
+    return cache.entry(root, "vqa-videos", (kind, index.tolist(), list(keys.values())), build)
 
 
 def video_statistics(entry: Path, files: Sequence[int]) -> Path:
@@ -241,6 +240,13 @@ def _encode_texts(
         states: Floats = network(chosen[:, 2 : 2 + length], segments).flatten(0, 1).cpu().numpy()
         return states
 
-    shape = _write(encode, work, encoder, lambda *at: progress("Encoding questions", *at), folder)
+    chunks = _chunks(encode, work, encoder, partial(progress, "Encoding questions"))
+    with closing(chunks), (folder / ROWS).open("wb") as file:
+        for _, rows in chain.from_iterable(chunks):
+            if not file.tell():
+                what = f"The cache of features for {len(texts):,} texts"
+                disk.require_room(folder.parent, rows[0].nbytes * int(lengths.sum()), what)
+            file.write(rows.tobytes())
     starts = np.cumsum(lengths) - lengths
-    _describe(folder, shape, starts[places.ravel()].reshape(firsts.shape), [])
+    index = starts[places.ravel()].reshape(firsts.shape)
+    _describe(folder, rows.shape[1:], int(lengths.sum()), index)

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from raytrain import disk
 from raytrain.data import cache, hub
 from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress
@@ -78,6 +79,7 @@ def fetch(part: str, model: LrceModel, root: Path, progress: OnProgress) -> Path
             torch.default_generator.manual_seed(0)
             network, facts = load(folder / FILES)
         weights = network.state_dict().items()
+        disk.require_room(root, sum(each.nbytes for _, each in weights), f"Caching {name}")
         save_file({name: each.contiguous().clone() for name, each in weights}, folder / WEIGHTS)
         facts |= {"weights": cache.file_digest(folder / WEIGHTS)}
         (folder / FACTS).write_text(json.dumps(facts))

@@ -1,35 +1,28 @@
 """The memory-mapped cache of sampled frames."""
 
+import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from raytrain import disk
 from raytrain.data import cache
 from raytrain.errors import RaytrainError
 from raytrain.task import Indices, OnProgress
 
 from .config import VideoData
 from .media import BadMediaError, Pixels, decode
+from .rowstore import Item, RowStore, mapped
 from .sampling import clip_indices
 
-VERSION = 2
+VERSION = 3
 CHUNK = 64
 """Files decoded before their frames are written, which bounds the memory."""
-
-
-class _Clips(NamedTuple):
-    """One file's frames, the rows of them that make its clips, and a digest of its bytes."""
-
-    frames: Pixels
-    rows: Indices
-    digest: str
 
 
 class Frames:
@@ -37,12 +30,11 @@ class Frames:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.kind = folder.name.rpartition("-")[0]
-        """Shared by the entries that sample and scale alike."""
         stored = json.loads((folder / "media.json").read_text())
+        self.kind: str = stored["store"]
+        """The entry with the pixels, shared by all lists that are sampled and scaled alike."""
         self.digests: list[str | None] = stored["digests"]
         self.problems: list[str | None] = stored["problems"]
-        self.keys: list[str] = stored["keys"]
         self.size: int = stored["size"]
         self.index = np.load(folder / "index.npy")  # (files, clips, frames in a clip)
         self._pixels: Pixels | None = None
@@ -50,89 +42,73 @@ class Frames:
     def take(self, rows: Indices) -> Pixels:
         """Return frames by their rows, as found in `index`, with (size, size, 3) appended."""
         if self._pixels is None:
-            mapped = np.memmap(self.folder / "frames.u8", np.uint8, "r")
-            self._pixels = np.asarray(mapped).reshape(-1, self.size, self.size, 3)
+            store, shape = self.folder.with_name(self.kind), (self.size, self.size, 3)
+            self._pixels = mapped(store, self.index.max() + 1, shape, np.uint8)
         return self._pixels.take(rows, axis=0)
 
     def all_still(self, files: Sequence[int]) -> bool:
         return not np.ptp(self.index[list(files)], axis=(1, 2)).any()
 
-    def clips_of(self, file: int) -> _Clips:
-        rows = self.index[file]
-        frames = self.take(np.arange(rows.min(), rows.max() + 1))
-        return _Clips(frames, rows - rows.min(), self.digests[file] or "")
-
 
 def cached_frames(
     root: Path, files: Sequence[Path], data: VideoData, progress: OnProgress
 ) -> Frames:
+    """The store has a file's digest by its stamp, and its frames by that digest.
+
+    So a file that was touched, moved or copied is read again, and not decoded.
+    """
     kind = f"vqa-frames-{cache.digest(VERSION, data.frame_size, data.clip_frames, data.scales)[:8]}"
-    keys = [cache.digest(stamp) for stamp in cache.stamps(files)]
+    store, keys = RowStore(root, kind), [cache.digest(stamp) for stamp in cache.stamps(files)]
+    new = {key: file for key, file in zip(keys, files, strict=True) if key not in store.notes}
+    _add(store, new, data, progress)
+
+    index = np.zeros((len(keys), sum(data.scales), data.clip_frames), np.int64)
+    digests: list[str | None] = [store.notes[key].get("digest") for key in keys]
+    for number, digest in enumerate(digests):
+        if digest:
+            index[number] = np.add(store.notes[digest]["clips"], store.notes[digest]["first"])
+    problems = [store.notes[key].get("problem") for key in keys]
+    stored = {"store": store.folder.name, "digests": digests, "problems": problems}
 
     def build(folder: Path) -> None:
-        earlier = _earlier(root, kind)
+        np.save(folder / "index.npy", index)
+        (folder / "media.json").write_text(json.dumps(stored | {"size": data.frame_size}))
 
-        def get(number: int) -> _Clips | str:
-            with suppress(KeyError, OSError):  # an earlier entry may be cleaned away meanwhile
-                frames, file = earlier[keys[number]]
-                return frames.clips_of(file)
-            return _decode_file(files[number], data)
-
-        _write(get, keys, data, progress, folder)
-
-    return Frames(cache.entry(root, kind, keys, build))
+    key = stored, hashlib.sha256(index.tobytes()).hexdigest()
+    return Frames(cache.entry(root, "vqa-media", key, build))
 
 
-def _earlier(root: Path, kind: str) -> dict[str, tuple[Frames, int]]:
-    """Find files that were decoded for other lists, so that a new file costs only itself."""
-    found: dict[str, tuple[Frames, int]] = {}
-    for folder in cache.finished(root, kind):
-        with suppress(OSError):
-            frames = Frames(folder)
-            whole = (n for n, digest in enumerate(frames.digests) if digest)
-            found |= {frames.keys[number]: (frames, number) for number in whole}
-    return found
-
-
-def _decode_file(path: Path, data: VideoData) -> _Clips | str:
-    """Return a file's clips, or what is wrong with it."""
+def _read(store: RowStore, data: VideoData, key: str, path: Path) -> list[Item]:
+    """Return what the store lacks of a file, or what is wrong with the file."""
     sampler = partial(clip_indices, length=data.clip_frames, scales=data.scales)
     try:
+        if (digest := cache.file_digest(path)) in store.notes:
+            return [(key, {"digest": digest}, None)]
         with path.open("rb") as file:
             decoded = decode(file, data.frame_size, sampler)
-        return _Clips(decoded.frames, decoded.clips, cache.file_digest(path))
     except BadMediaError as error:
-        return str(error)
+        return [(key, {"problem": str(error)}, None)]
     except PermissionError as error:
-        return f"cannot be read ({error.strerror})"
+        return [(key, {"problem": f"cannot be read ({error.strerror})"}, None)]
     except OSError as error:  # it may pass, so it must not be cached as the file's fault
         raise RaytrainError(f"Cannot read {path}: {error.strerror}.") from None
+    frames: Item = digest, {"clips": decoded.clips.tolist()}, decoded.frames
+    return [frames, (key, {"digest": digest}, None)]
 
 
-def _write(
-    get: Callable[[int], _Clips | str],
-    keys: list[str],
-    data: VideoData,
-    progress: OnProgress,
-    folder: Path,
-) -> None:
-    index = np.zeros((len(keys), sum(data.scales), data.clip_frames), np.int64)
-    digests: list[str | None] = [None] * len(keys)
-    problems: list[str | None] = [None] * len(keys)
-    rows = 0
+def _add(store: RowStore, files: dict[str, Path], data: VideoData, progress: OnProgress) -> None:
+    """Each chunk is spread over the whole list, so that the first tells the size of all."""
+    keys, done = list(files), 0
+    chunks = -(-len(keys) // CHUNK)
     # FFmpeg and Pillow release the interpreter while they decode, so threads are enough.
-    pool = ThreadPoolExecutor(min(32, os.cpu_count() or 1))
-    with pool, (folder / "frames.u8").open("wb") as pixels:
-        for start in range(0, len(keys), CHUNK):
-            chunk = range(start, min(start + CHUNK, len(keys)))
-            for number, result in zip(chunk, pool.map(get, chunk), strict=True):
-                if isinstance(result, str):
-                    problems[number] = result
-                else:
-                    pixels.write(result.frames.tobytes())
-                    index[number], digests[number] = rows + result.rows, result.digest
-                    rows += len(result.frames)
-                progress("Decoding media", number + 1, len(keys))
-    np.save(folder / "index.npy", index)
-    stored = {"keys": keys, "digests": digests, "problems": problems, "size": data.frame_size}
-    (folder / "media.json").write_text(json.dumps(stored))
+    with ThreadPoolExecutor(min(32, os.cpu_count() or 1)) as pool:
+        for chunk in (keys[start::chunks] for start in range(chunks)):
+            items: list[Item] = []
+            for found in pool.map(partial(_read, store, data), chunk, map(files.get, chunk)):
+                items += found
+                progress("Decoding media", done := done + 1, len(keys))
+            if done == len(chunk):
+                size = sum({key: x.nbytes for key, _, x in items if x is not None}.values())
+                what = f"The cache of frames for {len(keys):,} files"
+                disk.require_room(store.folder, size * len(keys) / done, what)
+            store.add(items)

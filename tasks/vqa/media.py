@@ -173,6 +173,16 @@ def _video(
     return length, frames
 
 
+def _as_displayed(pixels: Pixels, frame: av.VideoFrame) -> Pixels:
+    """Phones store a turn or a mirroring, as a matrix that takes (x, y) to (ax + cy, bx + dy)."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
 def _pick(
     file: IO[bytes], size: int, wanted: Collection[int], budget: float
 ) -> tuple[int, dict[int, Pixels]]:
@@ -185,8 +195,5 @@ def _pick(
                 scaled = scaler.reformat(
                     frame, size, size, "rgb24", interpolation="AREA", threads=1
                 )
-                # Phones store a turn instead of turning the picture.
-                frames[length - 1] = np.rot90(
-                    scaled.to_ndarray().view(np.uint8), round(frame.rotation / 90)
-                )
+                frames[length - 1] = _as_displayed(scaled.to_ndarray().view(np.uint8), frame)
     return length, frames

@@ -7,6 +7,8 @@ def clip_indices(frames: int, length: int, scales: Sequence[int]) -> list[list[i
     """Return `sum(scales)` clips of `length` frame numbers. A short video repeats frames."""
     if frames < length:
         return [[number * frames // length for number in range(length)]] * sum(scales)
+    if sum(scales) == 1:  # the method's whole strides would leave out up to half of the video
+        return [[(2 * number + 1) * frames // (2 * length) for number in range(length)]]
     clips = []
     for scale in scales:
         stride = max(1, frames // length // scale)

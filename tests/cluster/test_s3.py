@@ -17,7 +17,7 @@ import raytrain as api
 from raytrain import s3
 from raytrain.errors import UsageError
 from raytrain.launch.loopback import ray_environment
-from raytrain.runs import segments
+from raytrain.runs import bucket, segments
 from raytrain.runs.bucket import folder_at
 from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.folder import SCRAP
@@ -88,6 +88,41 @@ def test_of_many_who_create_a_folder_exactly_one_does(place):
         won = list(pool.map(create, range(6)))
     assert won.count(True) == 1
     assert place.read("one/a") == place.read("one/run.json") == b"%d" % won.index(True)
+
+
+@pytest.mark.parametrize("names", [("status.json",), ("config.yaml", "run.json")])
+def test_a_request_that_outlasts_its_claim_makes_no_second_owner(url, monkeypatch, names):
+    folder, won = folder_at(s3.parse(url)) / "one", []
+    monkeypatch.setattr(bucket, "CLAIM_S", 4)
+
+    def held_up(send):
+        def late(*arguments):
+            if not won:
+                won.append(None)
+                won.append(folder.create(dict.fromkeys(names, b"second")))
+            return send(*arguments)
+
+        return late
+
+    for name in ("copy", "put_new"):
+        monkeypatch.setattr(s3, name, held_up(getattr(s3, name, None)), raising=False)
+    assert (folder.create(dict.fromkeys(names, b"first")), won[1]) == (False, True)
+    assert folder.exists()
+    assert {folder.read(name) for name in names} == {b"second"}
+
+
+def test_a_journal_is_rewritten_alike_in_both_places(place):
+    def line(number):
+        return b'{"time": %d}\n' % number
+
+    tail = Tail(place, "m.jsonl")
+    for number in (1, 2, 3):
+        place.append("m.jsonl", line(number))
+    assert len(tail.read()) == 3
+    place.rewrite("m.jsonl", line(1))
+    for number in (4, 5, 6):
+        place.append("m.jsonl", line(number))
+    assert ([each["time"] for each in tail.read()], tail.rewritten) == ([1, 4, 5, 6], True)
 
 
 def test_a_folder_that_a_crash_left_half_filled_is_hidden_and_can_be_removed(url, monkeypatch):

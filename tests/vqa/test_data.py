@@ -52,7 +52,7 @@ def test_the_fingerprint_follows_contents_and_media_decodes_once(monkeypatch):
     assert prepare("data.path=moved")[1].fingerprint == clean
     shutil.copy("clips/1.gif", "moved/clips/0.gif")
     assert prepare("data.path=moved")[1].fingerprint != clean
-    assert len(calls) == 12 + 12 + 1
+    assert len(calls) == 12, "a copy is known by its contents"
     before, after = (
         split(f"data.path={path} {ALL}").clips(np.arange(12)) for path in ("all.csv", "moved")
     )

@@ -1,9 +1,9 @@
 """Sampling and decoding."""
 
 import io
-import struct
 import select
 import socket
+import struct
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,13 @@ def test_sampling_by_hand():
         [11, 13, 15, 17, 19],
     ]
     assert SAMPLER(2) == [[0, 0, 0, 1, 1]] * 3
+
+
+@given(st.integers(1, 2000), st.integers(1, 40))
+def test_one_clip_has_a_frame_of_each_equal_part_of_the_video(frames, length):
+    [clip] = clip_indices(frames, length, [1])
+    for part, frame in enumerate(clip):
+        assert part * frames / length - 1 < frame < (part + 1) * frames / length
 
 
 @given(st.integers(1, 2000), st.integers(1, 9), st.lists(st.integers(1, 6), min_size=1, max_size=3))
@@ -170,3 +177,26 @@ def test_a_playlist_opens_no_file_and_no_url_even_if_its_format_gets_in(kind, fo
             with pytest.raises(BadMediaError, match="cannot be decoded"):
                 decode(playlist, 16, SAMPLER)
         assert not select.select([server], [], [], 0)[0]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((0, 1, 1, 0), lambda pixels: pixels.swapaxes(0, 1)),
+        ((0, -1, -1, 0), lambda pixels: np.rot90(pixels, 2).swapaxes(0, 1)),
+        ((0, 1, -1, 0), lambda pixels: np.rot90(pixels, -1)),
+        ((-1, 0, 0, -1), lambda pixels: np.rot90(pixels, 2)),
+    ],
+)
+def test_a_mirrored_video_is_decoded_as_a_player_shows_it(matrix, shown):
+    buffer, pixels = io.BytesIO(), np.zeros((48, 48, 3), np.uint8)
+    pixels[:12, :30] = 255
+    with av.open(buffer, "w", "mp4") as output:
+        stream = output.add_stream("mpeg4", Fraction(10), width=48, height=48)
+        output.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels)), *stream.encode()])
+    data, (a, b, c, d) = bytearray(buffer.getvalue()), (each << 16 for each in matrix)
+    plain = read(bytes(data)).frames[0]
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, a, b, 0, c, d)
+    np.testing.assert_array_equal(read(bytes(data)).frames[0], shown(plain))

@@ -1,0 +1,41 @@
+"""Refusing what cannot fit a disk, before any of it is written."""
+
+import shutil
+from pathlib import Path
+
+from raytrain.errors import RaytrainError
+
+REMEDY = "Make room (`raytrain clean` helps), or put RAYTRAIN_HOME on a larger disk."
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def free(path: Path) -> float:
+    """Return the bytes that can be written at a path, which need not exist yet."""
+    usage = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists()))
+    return usage.free if usage.total else float("inf")  # some network file systems tell nothing
+
+
+def shortage(path: Path, needed: float, what: str) -> str | None:
+    """Say that something does not fit, with both sizes. None if it does."""
+    if needed <= (room := free(path)):
+        return None
+    return f"{what} needs {size(needed)}, and the disk of {path} has {size(room)} free."
+
+
+def require_room(path: Path, needed: float, what: str) -> None:
+    if told := shortage(path, needed, what):
+        raise RaytrainError(f"{told} {REMEDY}")
+
+
+def filled_by(draft: Path, what: str) -> RaytrainError:
+    """Return the error for a folder that has filled the disk, and is about to be removed."""
+    room = free(draft) + sum(each.lstat().st_size for each in draft.rglob("*"))
+    told = f"needs more than the {size(room)} that the disk of {draft.parent} has free."
+    return RaytrainError(f"{what} {told} {REMEDY}")

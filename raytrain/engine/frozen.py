@@ -1,0 +1,70 @@
+"""The weights that training leaves alone, which a run stores once for all its checkpoints."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from raytrain import disk
+from raytrain.data import cache
+from raytrain.runs import weights
+from raytrain.runs.checkpoints import FROZEN, WEIGHTS, Checkpoint, write_manifest
+from raytrain.runs.folder import Folder
+from raytrain.task import Weights
+
+LEAST_BYTES = 1 << 16
+"""Less than this stays in each checkpoint, which is then one plain file of weights."""
+
+
+def likely_frozen(state: Weights) -> list[str]:
+    """Name the parameters without a gradient and the large buffers, of a `keep_vars` state."""
+    names = [
+        name
+        for name, each in state.items()
+        if not each.requires_grad and (isinstance(each, nn.Parameter) or each.nbytes >= LEAST_BYTES)
+    ]
+    return names if weights.size({name: state[name] for name in names}) >= LEAST_BYTES else []
+
+
+def _digest(tensor: Tensor) -> str:
+    data = hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
+    return cache.digest(data, str(tensor.dtype), tensor.shape)
+
+
+class Frozen:
+    """Values are compared at each save, since an EMA teacher has no gradient and still changes."""
+
+    def __init__(self, folder: Folder, origin: Checkpoint | None) -> None:
+        """`origin` is the checkpoint that the model was loaded from."""
+        self.folder = folder
+        self.decided = bool(origin and FROZEN in origin.manifest())
+        self.stored = origin.frozen() if origin else None
+        if self.stored and not (own := folder / self.stored.folder.path.name).exists():
+            self.stored.folder.copy_to(own)  # from another trial
+        self.digests: dict[str, str] = self.stored.manifest()["tensors"] if self.stored else {}
+
+    def split(self, whole: Weights, likely: list[str]) -> tuple[Weights, str | None]:
+        """Return what a checkpoint must hold itself, and the name of the folder with the rest."""
+        if not self.decided and likely:
+            self._store({name: whole[name] for name in likely})
+            same = set(likely)
+        else:
+            same = {
+                k for k, known in self.digests.items() if k in whole and _digest(whole[k]) == known
+            }
+        self.decided = True
+        if not (same and self.stored):
+            self.stored, self.digests = None, {}
+            return whole, None
+        own = {name: each for name, each in whole.items() if name not in same}
+        return own, self.stored.folder.path.name
+
+    def _store(self, frozen: Weights) -> None:
+        self.digests = {name: _digest(each) for name, each in frozen.items()}
+        self.stored = Checkpoint(self.folder / f"{FROZEN}-{cache.digest(self.digests)}")
+        if not self.stored.folder.exists() or self.stored.damage():
+            with self.stored.folder.staged() as directory:
+                disk.require_room(directory, weights.size(frozen), "Storing the frozen weights")
+                weights.write(frozen, directory / WEIGHTS)
+                write_manifest(directory, {"tensors": self.digests})
+                self.stored.folder.remove()

@@ -1,0 +1,41 @@
+"""Training mode, in which a part that its task left in eval mode stays so, as a teacher must."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import nn
+
+
+def _set(modes: Mapping[nn.Module, bool]) -> None:
+    for module, training in modes.items():  # parents come first, and `train` recurses
+        if module.training != training:
+            module.train(training)
+
+
+def begin_training(model: nn.Module) -> list[str]:
+    """Return the parts that stay in eval mode although they have weights to train.
+
+    A model that is in eval mode as a whole, as `from_pretrained` returns it, has chosen nothing.
+    """
+    left = {name: each for name, each in model.named_modules() if model.training > each.training}
+    model.train()
+    learning = [
+        name
+        for name, each in left.items()
+        if each.training
+        and name.rpartition(".")[0] not in left
+        and any(weight.requires_grad for weight in each.parameters())
+    ]
+    idle = set(left.values())
+    _set({each: each.training and each not in idle for each in model.modules()})
+    return learning
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {each: each.training for each in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        _set(modes)

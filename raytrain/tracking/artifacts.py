@@ -1,0 +1,103 @@
+"""Uploading the files of a run that has ended."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from raytrain.runs import home
+from raytrain.runs.checkpoints import WEIGHTS, Checkpoint
+from raytrain.runs.folder import SCRAP, OutsideError
+from raytrain.runs.run import Run
+from raytrain.search.ranking import standing_for
+from raytrain.search.record import parent_of
+from raytrain.tracking.client import Patient
+
+BEST = "best_checkpoint"
+ASSEMBLY_BYTES = 20_000_000
+"""Importing torch, to assemble weights, is given as long as an upload of this size."""
+
+
+class Artifacts:
+    def __init__(
+        self,
+        run: Run,
+        client: Patient,
+        run_id: str,
+        on_upload: Callable[[int], object],
+        warn: Callable[[str], object],
+    ) -> None:
+        self.run, self.client, self.run_id = run, client, run_id
+        self.on_upload, self.warn = on_upload, warn
+        self._errors: list[Exception] = []
+
+    def upload(self, finished: bool) -> None:
+        """Every file is tried. Raises the store's first error, so that `sync` tries again."""
+        if self.run.identity.kind == "search":
+            self._reports()
+        else:
+            self._file("config.yaml")
+            with self._alone():
+                for name in (self.run.folder / "code").files():
+                    if name.endswith(".py"):
+                        self._file(f"code/{name}", str(Path("code", name).parent))
+            if finished and self._wanted():
+                self._reports()
+                self._model()
+        if self._errors:
+            raise self._errors[0]
+
+    def _wanted(self) -> bool:
+        """Of a search's many weights, the store gets those that were tested or have won."""
+        standing, parent = self.run.standing(), parent_of(self.run)
+        if not standing or standing.best_step is None:
+            return False
+        tested = self.run.folder.exists("reports")
+        return not parent or tested or standing_for(parent).name == self.run.name
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        try:
+            yield
+        except OutsideError as error:
+            self.warn(str(error))
+        except Exception as error:  # noqa: BLE001 (raised after the other files have gone)
+            self._errors.append(error)
+
+    def _reports(self) -> None:
+        with self._alone():
+            reports = (self.run.folder / "reports").names()
+            for name in reports:
+                self._file(f"reports/{name}")
+            # The tag that log_table sets. log_table itself appends, so it cannot be repeated.
+            tables = [{"path": name, "type": "table"} for name in reports if ".table." in name]
+            self.client.set_tag(self.run_id, "mlflow.loggedArtifacts", json.dumps(tables))
+
+    def _model(self) -> None:
+        with self._alone():
+            for name in (self.run.folder / "assets").names():
+                self._file(f"assets/{name}", BEST)
+        with self._alone():
+            if (best := self.run.best()) and best.folder.exists(WEIGHTS):
+                self._weights(best)
+
+    def _weights(self, best: Checkpoint) -> None:
+        """MLflow gets one plain file, whatever the run's checkpoints share."""
+        if best.self_contained():
+            self._send(best.weights, BEST)
+            return
+        self.on_upload(
+            ASSEMBLY_BYTES + sum(each.folder.size() for each in (best, best.frozen()) if each)
+        )
+        home.cache().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=SCRAP, dir=home.cache()) as scratch:
+            self._send(best.assemble(Path(scratch)), BEST)
+
+    def _file(self, name: str, folder: str | None = None) -> None:
+        with self._alone():
+            self._send(self.run.folder.local(name), folder)
+
+    def _send(self, file: Path, folder: str | None) -> None:
+        self.on_upload(file.stat().st_size)
+        self.client.log_artifact(self.run_id, str(file), folder)
