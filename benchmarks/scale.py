@@ -42,11 +42,17 @@ def task_file(home: Path) -> str:
 
 def steps() -> None:
     """Every step validates, so a run has as many validations as steps."""
-    each_step = "train.eval_every=1", "train.log_every=1", "train.threads=1"
+    each_step = "train.eval_every=1", "train.log_every=1", "train.eval_batch_size=100"
     step_ms, save_ms, first_s, again_s = [], [], [], []
     for size in SIZES:
         with scratch_home() as home:
-            job = task_file(home), *each_step, "train.patience=99999", "optim.schedule=plateau"
+            job = (
+                task_file(home),
+                *each_step,
+                "train.threads=1",
+                "train.patience=99999",
+                "optim.schedule=plateau",
+            )
             raytrain(
                 "submit", *job, f"train.steps={size}", "checkpoint.every=99999", "--name", "run"
             )

@@ -184,6 +184,9 @@ class TrainConfig(Section):
     compile: bool = setting(
         False, "Train through torch.compile. It needs a C or C++ compiler.", resumable=True
     )
+    keep_eval_mode: bool = setting(
+        True, "Parts that the task leaves in eval mode, such as a frozen teacher, stay in it."
+    )
     clip_norm: float = setting(0.0, "Largest norm of the gradient. 0 is off.", ge=0)
     overfit: Int = setting(
         0, "Train and validate on the first this many training examples. 0 is off.", ge=0

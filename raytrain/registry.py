@@ -102,6 +102,11 @@ def configure(given: Mapping[str, Any], code: Code | None = None) -> AnyTask:
     return task(resolve(task, {**given, "task": name}))
 
 
+def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
+    """Return the task of stored settings, which behaves as it did before later ones existed."""
+    return task(resolve(task, {"train.keep_eval_mode": False, **task.unrecorded, **recorded}))
+
+
 def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
     """Return the same task, with these settings changed."""
     given = {**values(task.config), **changes, "task": task.config.task}

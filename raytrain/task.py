@@ -189,6 +189,8 @@ class Task(ABC, Generic[C, D, M]):
     settings: ClassVar[type[Config]] = Config
     defaults: ClassVar[Mapping[str, Any]] = {}
     """This task's defaults for shared settings, by dotted key."""
+    unrecorded: ClassVar[Mapping[str, Any]] = {}
+    """For settings that came later: the value of a stored run that has none, if not the default."""
     loss_unit: ClassVar[str | None] = None
     """What `Loss.items` counts, like "tokens", if that has a throughput of its own."""
     adjustable: ClassVar[Sequence[str]] = ()

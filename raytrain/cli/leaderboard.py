@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.cli.display import Display
-from raytrain.cli.output import columns, duration, metrics_table, naming
+from raytrain.cli.output import columns, duration, metrics_table, naming, scores_of
 from raytrain.launch import frames
 from raytrain.runs.attempt import Pulse
 from raytrain.runs.journal import record_text
@@ -76,7 +76,8 @@ def search_text(search: Search, summary: Mapping[str, Any], reference: str) -> s
         title = "Winner" if search.winner() else "Leading"
         lines.append(f"{title}: {', '.join(best['runs'])}, with {listed(best['params'])}")
         lines += ["Scores on synthetic data (the built-in sample):"] if summary["synthetic"] else []
-        lines.append(metrics_table({key: mean for key, (mean, _) in ranked[0].means().items()}))
+        means = {key: mean for key, (mean, _) in ranked[0].means().items()}
+        lines.append(metrics_table(scores_of({**summary, "metrics": means})))
         if len(best["runs"]) > 1:
             lines.append(f"  These are means over {len(best['runs'])} seeds.")
         commands.append((f"raytrain compare {name}", "a table of all trials"))

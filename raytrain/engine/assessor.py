@@ -13,8 +13,9 @@ from raytrain.engine.progress import Validation
 from raytrain.engine.reports import write_reports
 from raytrain.engine.session import Session
 from raytrain.engine.update import DivergedError
-from raytrain.runs.checkpoints import stored
+from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints, stored
 from raytrain.runs.journal import FINAL
+from raytrain.runs.run import EARLIER_CODE
 
 
 class Assessor:
@@ -39,10 +40,7 @@ class Assessor:
         scores, _ = self._score("val")
         if scores is None:
             return False
-        for name in ("val/loss", train.monitor):
-            if not math.isfinite(scores.get(name, 0.0)):
-                raise DivergedError(f"metric {name}", progress.step)
-        cost = scores[train.monitor] * (1 if train.mode == "min" else -1)
+        cost = self._cost(scores, progress.step)
         scheduled = self.plan.due(train.eval_every, progress.step)
         progress.add_validation(
             Validation(progress.step, cost, scheduled), self.config.checkpoint.kept
@@ -52,6 +50,42 @@ class Assessor:
             self.session.note(
                 f"Stopping early: no better {train.monitor} in {train.patience} validations."
             )
+        return True
+
+    def _cost(self, scores: Mapping[str, float], step: int) -> float:
+        monitor = self.config.train.monitor
+        for name in ("val/loss", monitor):
+            if not math.isfinite(scores.get(name, 0.0)):
+                raise DivergedError(f"metric {name}", step)
+        return float(scores[monitor] * (1 if self.config.train.mode == "min" else -1))
+
+    def follow_code(self) -> bool:
+        """Validate the kept checkpoints again if other code scored them. False if interrupted."""
+        session, progress, folder = self.session, self.progress, self.session.run.folder
+        mendings = len(folder.read_json(EARLIER_CODE) or ())
+        if mendings == progress.mendings:
+            return True
+        kept = [each.step for each in checkpoints(folder)] if session.group.leader else []
+        steps = [step for step in progress.ranking() if step in kept]
+        steps = session.group.share(
+            [s for s in steps if not Checkpoint.at(folder, s).damage(WEIGHTS)]
+        )
+        if steps:
+            session.note("The code has changed, so the kept checkpoints are validated again.")
+        session.group.pulse.phase, costs = "validating", {}
+        for step in steps:
+            load_weights(session.model, Checkpoint.at(folder, step).load())
+            if (scores := self._score("val")[0]) is None:
+                break
+            costs[step] = self._cost(scores, step)
+            if session.journal:
+                session.journal.restate(step, step / self.plan.per_epoch, scores)
+        load_weights(session.model, Checkpoint.at(folder, progress.step).load())
+        if len(costs) < len(steps):
+            return False
+        progress.rescore(costs)
+        progress.mendings = mendings
+        session.save()
         return True
 
     def _score(

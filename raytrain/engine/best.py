@@ -73,6 +73,8 @@ def _store_mean(session: Session, members: list[Checkpoint]) -> None:
     with target.staged() as directory:
         disk.require_room(directory, weights.size(mean), "The mean of the best checkpoints")
         weights.write(mean, directory / WEIGHTS)
-        write_manifest(directory, {"steps": steps, FROZEN: frozen})
+        write_manifest(
+            directory, {"steps": steps, FROZEN: frozen, "changing": session.progress.changing}
+        )
         session.attempt.check_current()
         target.remove()

@@ -1,6 +1,6 @@
 """A model's buffers: telling cheaply whether one was written, and putting values back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -65,14 +65,76 @@ def buffers_of(model: nn.Module) -> list[Buffer]:
     ]
 
 
-def affordable(buffers: Iterable[Buffer]) -> list[Buffer]:
-    """Return those that can be copied just in case, smallest first."""
-    chosen, total = [], 0
-    for each in sorted(buffers, key=lambda each: each.now.numel()):
-        total += (size := each.now.numel())
-        if 0 < size <= LARGE and total <= 4 * LARGE and each.now.is_contiguous():
-            chosen.append(each)
-    return chosen
+def _settings(module: nn.Module) -> dict[str, object]:
+    plain = (bool, int, type(None))
+    return {name: value for name, value in vars(module).items() if isinstance(value, plain)}
+
+
+def _as_bytes(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([each.detach().reshape(-1).view(torch.uint8) for each in tensors])
+
+
+class Watch:
+    """Looks for writes into buffers that have been constant. It never waits for a GPU.
+
+    Version counters show most writes, but none through `.data`. So values are compared too: those
+    of small buffers in every step, and those of larger ones in a run's first.
+    """
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self.buffers = buffers
+        self.late: set[Buffer] = set()
+        """Written after a step's last forward pass, and so reported in the next."""
+        self._flat: Tensor | None = None
+
+    def begin(self, first: bool) -> None:
+        self._first, spare = first, 4 * LARGE if first else 0
+        for each in self.buffers:
+            size = each.now.numel()
+            if size <= SMALL or (size <= min(LARGE, spare) and each.now.is_contiguous()):
+                spare -= size
+                if each.before is None or each.touched():
+                    each.before, self._flat = each.now.detach().clone(), None
+            elif each.before is not None:
+                each.before = self._flat = None
+            each.mark()
+        self._settings = {module: _settings(module) for module in {b.module for b in self.buffers}}
+
+    def suspects(self) -> list[Buffer]:
+        """After a forward pass. On a GPU, in the first step, any that could be averaged may be."""
+
+        def suspect(each: Buffer) -> bool:
+            if (old := each.before) is None:
+                return False
+            if old.is_cpu:
+                return not each.now.equal(old)
+            return self._first and old.is_floating_point() and each.now.is_contiguous()
+
+        return [
+            each for each in self.buffers if each.touched() or each in self.late or suspect(each)
+        ]
+
+    def on_gpu(self) -> list[Buffer]:
+        known = (each for each in self.buffers if each.before is not None and each.before.is_cuda)
+        return [each for each in known if each.fits() and each.shape.numel()]
+
+    def unseen(self) -> Tensor | bool:
+        """Whether any of those differs from its copy, in a few kernels for them all."""
+        if not (known := self.on_gpu()):
+            return False
+        now = _as_bytes(each.now for each in known)
+        if self._flat is None or self._flat.shape != now.shape:
+            self._flat = _as_bytes(each.before for each in known if each.before is not None)
+        return now.ne(self._flat).any()
+
+    def attributes_changed(self, buffer: Buffer) -> list[object]:
+        """Return the former values of its module's flags and counts that this step has changed."""
+        now = vars(buffer.module)
+        return [
+            old
+            for name, old in self._settings.get(buffer.module, {}).items()
+            if type(new := now.get(name)) is not type(old) or new != old
+        ]
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -85,25 +147,22 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 class Unchanged:
-    """Undoes what an evaluation's batches write into the model's state, as an EMA does that never
-    asks whether it is training. Other buffers are left alone, because they may be caches."""
+    """Undoes what an evaluation writes into buffers that change in training.
 
-    def __init__(self, model: nn.Module, changing: Iterable[str] = ()) -> None:
-        found, changing = buffers_of(model), set(changing)
-        maybe = affordable(each for each in found if each.persistent and each.name not in changing)
-        kept = [*maybe, *(each for each in found if each.name in changing and each.now.numel())]
-        self._kept = [(each, each.now.detach().clone()) for each in kept]
-        small = (each for each in maybe if each.now.numel() <= SMALL and not is_norm(each))
-        self._suspect = changing | {each.name for each in small}
+    An EMA may never ask whether it is training. Other buffers are left alone: they may be caches.
+    """
+
+    def __init__(self, model: nn.Module, changing: Iterable[str]) -> None:
+        names = set(changing)
+        found = (each for each in buffers_of(model) if each.name in names) if names else ()
+        self._kept = [(each, each.now.detach().clone()) for each in found]
 
     def restore(self) -> None:
         for each, value in self._kept:
-            if not each.fits():
-                each.replace(value, value.device)
-            elif each.touched():
+            if each.fits():
                 each.put(value)
-            elif each.name in self._suspect and not (value.is_cpu and each.now.equal(value)):
-                each.put(value)  # on a GPU, looking would wait for it
+            else:
+                each.replace(value, value.device)
 
 
 def is_norm(buffer: Buffer) -> bool:

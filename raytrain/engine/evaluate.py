@@ -85,7 +85,9 @@ def predict_portion(
 
     model = saved.model(group.device)
     with matmul_precision(group.device, saved.task.config.train.precision):
-        return data, predict_split(saved.task, model, data, portion.examples, group, tell)
+        return data, predict_split(
+            saved.task, model, data, portion.examples, group, tell, saved.changing
+        )
 
 
 def _table(columns: Mapping[str, Any], rows: int) -> pa.Table:

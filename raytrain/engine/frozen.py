@@ -12,6 +12,8 @@ from raytrain.runs.checkpoints import FROZEN, WEIGHTS, Checkpoint, write_manifes
 from raytrain.runs.folder import Folder
 from raytrain.task import Weights
 
+CONSIDERED = "frozen_names"
+"""In a manifest: a digest of the names that were likely to stay frozen."""
 LEAST_BYTES = 1 << 16
 """Less than this stays in each checkpoint, which is then one plain file of weights."""
 
@@ -37,27 +39,31 @@ class Frozen:
     def __init__(self, folder: Folder, origin: Checkpoint | None) -> None:
         """`origin` is the checkpoint that the model was loaded from."""
         self.folder = folder
-        self.decided = bool(origin and FROZEN in origin.manifest())
+        self.considered: str | None = origin.manifest().get(CONSIDERED) if origin else None
         self.stored = origin.frozen() if origin else None
         if self.stored and not (own := folder / self.stored.folder.path.name).exists():
             self.stored.folder.copy_to(own)  # from another trial
         self.digests: dict[str, str] = self.stored.manifest()["tensors"] if self.stored else {}
 
-    def split(self, whole: Weights, likely: list[str]) -> tuple[Weights, str | None]:
-        """Return what a checkpoint must hold itself, and the name of the folder with the rest."""
-        if not self.decided and likely:
+    def decided(self, likely: list[str]) -> bool:
+        """False at first, and when mended code freezes other weights."""
+        return self.considered == cache.digest(sorted(likely))
+
+    def split(self, whole: Weights, likely: list[str]) -> tuple[Weights, dict[str, str | None]]:
+        """Return what a checkpoint must hold itself, and what its manifest says of the rest."""
+        if likely and not self.decided(likely):
             self._store({name: whole[name] for name in likely})
             same = set(likely)
         else:
             same = {
                 k for k, known in self.digests.items() if k in whole and _digest(whole[k]) == known
             }
-        self.decided = True
+        self.considered = cache.digest(sorted(likely))
         if not (same and self.stored):
             self.stored, self.digests = None, {}
-            return whole, None
         own = {name: each for name, each in whole.items() if name not in same}
-        return own, self.stored.folder.path.name
+        folder = self.stored.folder.path.name if self.stored else None
+        return own, {FROZEN: folder, CONSIDERED: self.considered}
 
     def _store(self, frozen: Weights) -> None:
         self.digests = {name: _digest(each) for name, each in frozen.items()}

@@ -28,6 +28,7 @@ class Loop:
         session, progress, assessor = self.session, self.progress, self.assessor
         load = partial(session.step.load, session.data["train"], self.plan)
         steps = range(progress.step + 1, self.plan.steps + 1)
+        self.stopping = not assessor.follow_code()
         with closing(ahead(load, steps, session.group.device)) as batches:
             while True:
                 # This comes first because a run can stop between a step and its validation.

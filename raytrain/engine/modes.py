@@ -12,12 +12,16 @@ def _set(modes: Mapping[nn.Module, bool]) -> None:
             module.train(training)
 
 
-def begin_training(model: nn.Module) -> list[str]:
+def begin_training(model: nn.Module, keep: bool = True) -> list[str]:
     """Return the parts that stay in eval mode although they have weights to train.
 
     A model that is in eval mode as a whole, as `from_pretrained` returns it, has chosen nothing.
     """
-    left = {name: each for name, each in model.named_modules() if model.training > each.training}
+    left = {
+        name: each
+        for name, each in model.named_modules()
+        if keep and model.training > each.training
+    }
     model.train()
     learning = [
         name

@@ -7,19 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.buffers import SMALL, Buffer, affordable, buffers_of, is_norm
+from raytrain.engine.buffers import Buffer, Watch, buffers_of, is_norm
 from raytrain.engine.group import Group
 
-KINDS = AVERAGED, COUNTER, QUEUE, CACHE, RESIZED = (
-    "averaged",
-    "counter",
-    "queue",
-    "cache",
-    "resized",
-)
+KINDS = AVERAGED, COUNTER, ONCE, QUEUE, RESIZED, CACHE = (
+    "averaged", "counter", "once", "queue", "resized", "cache"
+)  # fmt: skip
 """Of what changes. Where ranks see different kinds, the later one holds."""
 QUEUE_NAME = re.compile(r"queue|bank|fifo", re.IGNORECASE)
-PROBE_EVERY = 100
 
 
 class _Together:
@@ -49,23 +44,23 @@ class _Together:
 
 
 class _Averaged(_Together):
-    """The slices' changes are averaged, by their shares of the batch."""
+    """Each value becomes the mean over the slices that changed it, by their shares of the batch."""
 
     def begin(self, values: Sequence[Tensor] = ()) -> None:
         super().begin(values)
-        self.base = self.start.nan_to_num(0, 0, 0)  # a running minimum begins at infinity
-        self.change = torch.zeros_like(self.start)
+        self.sums = self.start.new_zeros(2, len(self.start))
 
     def collect(self, share: float) -> None:
         if share:
-            now = self._read()
-            self.change += share * (now - self.base).where(now != self.start, 0)
+            changed = (now := self._read()) != self.start
+            self.sums.add_(torch.stack([now.where(changed, 0), changed.double()]), alpha=share)
         self._write(self.start)
 
     def finish(self) -> None:
         with self.group.waiting():
-            self.group.start_sum(self.change)()
-        self._write((self.base + self.change).where(self.change != 0, self.start))
+            self.group.start_sum(self.sums)()
+        total, shares = self.sums
+        self._write((total / shares).where(shares > 0, self.start))
 
 
 class _Counters(_Together):
@@ -100,9 +95,7 @@ class RunningStatistics:
     - A counter gets the value on which all slices agree.
     - A queue, or anything else that differs, goes through a rank's slices in order, and then all
       ranks take rank 0's, as under plain DDP. That resumes exactly, but follows the worker count.
-
-    A constant buffer costs a look at its version counter, on the host. Writes through `.data` do
-    not show there, so values are compared too: in step 1, and small ones every PROBE_EVERY steps.
+    - What is filled as one of its module's flags is set cannot be undone, and stays.
     """
 
     def __init__(self, model: nn.Module, group: Group) -> None:
@@ -117,41 +110,34 @@ class RunningStatistics:
             return [b for b in self.all if not is_norm(b) and self.kinds.get(b.name) in kinds]
 
         norms = [each for each in self.all if is_norm(each) and each.now.numel()]
-        self.watched, self.queues, self.resized = of(None), of(QUEUE), of(RESIZED)
+        self.watch, self.queues, self.resized = Watch(of(None)), of(QUEUE), of(RESIZED)
         self.tracked = of(AVERAGED, COUNTER, QUEUE)
         self.counters = _Counters(of(COUNTER), self.group)
         both = _Averaged([*norms, *of(AVERAGED)], self.group), self.counters
         self.parts = [each for each in both if each.buffers]
         self._found: dict[Buffer, tuple[str, _Averaged | _Counters | None]] = {}
 
-    def begin(self, step: int = 0) -> None:
+    def begin(self) -> None:
         self._found, self._differs, self._passes = {}, dict[Buffer, Tensor | bool](), 0
-        self._probing: set[Buffer] = set()
-        if not self.probed or step % PROBE_EVERY == 0:
-            small = (each for each in self.watched if not self.probed or each.now.numel() <= SMALL)
-            self._probing = set(affordable(small))
-        for each in self.watched:
-            small_one = each.now.numel() <= SMALL
-            if each in self._probing or (small_one and (each.before is None or each.touched())):
-                each.before = each.now.detach().clone()
-            elif not small_one:
-                each.before = None
-            each.mark()
+        self.watch.begin(first=not self.probed)
         for part in self.parts:
             for each in part.buffers:
                 each.mark()
             part.begin()
         self.probed = True
 
-    def _kind(self, buffer: Buffer, queues: set[nn.Module]) -> str:
-        named = QUEUE_NAME.search(buffer.name)
-        if not buffer.fits():
-            return RESIZED if buffer.persistent or named else CACHE
+    def _kind(self, buffer: Buffer) -> str:
+        named, attributes = QUEUE_NAME.search(buffer.name), self.watch.attributes_changed(buffer)
+        if not buffer.fits():  # a table that grows has its length in an attribute
+            return RESIZED if named or (buffer.persistent and not attributes) else CACHE
         if named or buffer.now.is_complex():
             return QUEUE
+        if any(old is None or isinstance(old, bool) for old in attributes):
+            return ONCE
         if buffer.now.is_floating_point():
             return AVERAGED
-        return QUEUE if buffer.module in queues else COUNTER  # a queue's pointer goes with it
+        beside_queue = any(map(QUEUE_NAME.search, buffer.module._buffers))
+        return QUEUE if beside_queue else COUNTER  # a queue's pointer goes with it
 
     def _part(
         self, buffer: Buffer, kind: str, start: Tensor | None
@@ -164,21 +150,15 @@ class RunningStatistics:
             part.last = part.start  # as the earlier slices left it
         return part
 
-    def notice(self) -> Tensor | bool:
+    def notice(self, last: bool) -> Tensor | bool:
         """After a forward pass: whether a buffer has changed in a new way. It never waits."""
-        new = [each for each in self.tracked if not each.fits()]
-        for each in self.watched:
-            old = each.before if each in self._probing else None
-            if each.touched() or (old is not None and not (old.is_cpu and each.now.equal(old))):
-                new.append(each)
-        queues = {b.module for b in self.all if QUEUE_NAME.search(b.name)} if new else set()
-        for each in new:
+        for each in [*(each for each in self.tracked if not each.fits()), *self.watch.suspects()]:
             if each not in self._found or not each.fits():
-                kind = self._kind(each, queues)
-                self._found[each] = kind, self._part(each, kind, each.before)
-        news: Tensor | bool = False
+                kind, start = self._kind(each), None if each in self.watch.late else each.before
+                self._found[each] = kind, self._part(each, kind, start)
+        news = self.watch.unseen() if last else False
         for each in self._found:
-            old = each.before if each.fits() else None
+            old = each.before if each.fits() and each not in self.watch.late else None
             differs = True if old is None else each.now.ne(old).any()
             self._differs[each] = self._differs.get(each, False) | differs
             news = news | self._differs[each]
@@ -187,6 +167,7 @@ class RunningStatistics:
     def collect(self, share: float) -> None:
         """After a slice's backward pass: keep its change, and undo it."""
         self._passes += 1
+        self.watch.late |= {b for b in self.watch.buffers if b.touched() and b not in self._found}
         for part in (*self.parts, *(part for _, part in self._found.values() if part)):
             part.collect(share)
 
@@ -214,23 +195,27 @@ class RunningStatistics:
         if not (noticed or apart):
             return {}
         before = dict(self.kinds)
-        own = {  # a kind, and whether the step's start is known
-            each.name: (KINDS.index(kind), part is None)
-            for each, (kind, part) in self._found.items()
-            if self._differs[each]
-        }
+        found = {each: found for each, found in self._found.items() if self._differs[each]}
+        for each in self.watch.on_gpu():
+            if (
+                each not in self._found
+                and each.before is not None
+                and each.now.ne(each.before).any()
+            ):
+                found[each] = self._kind(each), None
+        # With each kind goes whether the slices' changes were not kept apart.
+        own = {each.name: (KINDS.index(kind), not part) for each, (kind, part) in found.items()}
         seen = self.group.share(self.group.gather(own))
         for each in self.all:
             if reports := [rank[each.name] for rank in seen if each.name in rank]:
                 number, unmerged = max(reports)
-                self.kinds[each.name] = kind = KINDS[number]
+                if (kind := KINDS[number]) != ONCE:
+                    self.kinds[each.name] = kind
                 if not unmerged:
-                    part = self._found.get(each, (kind, None))[1] or self._part(
-                        each, kind, each.now
-                    )
+                    part = found[each][1] if each in found else self._part(each, kind, each.now)
                     assert part
                     apart += [each] * any(part.finish() or ())
-                elif kind != CACHE:
+                if kind != CACHE:
                     self._take_rank_0s(each)
                 each.before = None
         for each in self.all:

@@ -1,7 +1,8 @@
 """The loop's own state, and the choices that follow from the validations so far."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from raytrain.config import Config
@@ -56,6 +57,10 @@ class Progress:
     train_s: float = 0.0
     evaluate_s: float = 0.0
     folded: Streaks = Streaks()
+    mendings: int = 0
+    """How often the task's code had been replaced when the validations were scored."""
+    changing: list[str] = field(default_factory=list)
+    """The buffers that training writes."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Progress":
@@ -84,6 +89,14 @@ class Progress:
         self.validations = [
             each for each in self.validations if each.step in best or each.step >= latest[0].step
         ]
+
+    def rescore(self, costs: Mapping[int, float]) -> None:
+        """Keep only these validations, with these costs. Patience counts from their best."""
+        self.folded = self.streaks()
+        known = (each for each in self.validations if each.step in costs)
+        self.validations = [each._replace(cost=costs[each.step]) for each in known]
+        best = min((each.cost for each in self.validations if each.scheduled), default=None)
+        self.folded = replace(self.folded, best=best)
 
     def begin_point(self) -> None:
         self.loss_total = self.loss_items = 0.0

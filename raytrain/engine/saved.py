@@ -4,7 +4,7 @@ import json
 import os
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from raytrain.engine.buffers import load_weights
 from raytrain.engine.group import Group
 from raytrain.engine.initial import new_model
 from raytrain.errors import RaytrainError, UsageError, quote
-from raytrain.resolve import parse_yaml, resolve
+from raytrain.resolve import parse_yaml
 from raytrain.runs import home
 from raytrain.runs import weights as weights_file
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
@@ -67,12 +67,12 @@ def _chosen(run: Run, wanted: str | int) -> Checkpoint:
 def _configured(kind: str, settings: Mapping[str, Any], code: Code) -> AnyTask:
     """An installed task is named by its class, since an export brings code and no entry point."""
     if code:
-        return registry.configure(settings, code)
+        return registry.as_recorded(registry.load(settings["task"], code), settings)
     try:
         task: type[AnyTask] = pkgutil.resolve_name(kind)
     except (ImportError, AttributeError) as error:
         raise UsageError(f"The model's task, {kind}, cannot be imported: {error}.") from None
-    return task(resolve(task, settings))
+    return registry.as_recorded(task, settings)
 
 
 def _cut(value: Any) -> Any:
@@ -99,6 +99,8 @@ class Saved:
     weights: Weights
     steps: list[int]
     """The checkpoint's step, or those of which the weights are the mean."""
+    changing: Sequence[str] = ()
+    """The buffers that training writes, and so an evaluation might."""
 
     @classmethod
     def of(cls, run: Run, changes: Changes = None, checkpoint: str | int = "best") -> Self:
@@ -107,8 +109,12 @@ class Saved:
         task, found = adjusted(run.task(), changes), _chosen(run, checkpoint)
         if damage := found.damage(WEIGHTS):
             raise RaytrainError(damage)
-        steps = found.manifest().get("steps") if found.folder.path.name == "mean" else None
-        return cls(task, run.assets(), found.load(), sorted(steps or [found.step]))
+        manifest = found.manifest()
+        steps, changing = (
+            manifest.get("steps"),
+            manifest.get("progress", manifest).get("changing", ()),
+        )
+        return cls(task, run.assets(), found.load(), sorted(steps or [found.step]), changing)
 
     @classmethod
     def find(cls, reference: str, changes: Changes = None, checkpoint: str | int = "best") -> Self:
@@ -160,16 +166,16 @@ class Saved:
         """Rank 0 sends, while the others `receive`. So they need no access to the run."""
         task = self.task
         described = self._kind(), values(task.config), dict(registry.code_of(task))
-        group.share((described, dict(self.assets), list(self.weights), self.steps))
+        group.share((described, dict(self.assets), list(self.weights), self.steps, self.changing))
         for tensor in self.weights.values():
             group.share(tensor)
 
     @classmethod
     def receive(cls, group: Group) -> Self:
         nothing: Any = None
-        described, assets, names, steps = group.share(nothing)
+        described, assets, names, steps, changing = group.share(nothing)
         weights = {name: group.share(nothing) for name in names}
-        return cls(_configured(*described), assets, weights, steps)
+        return cls(_configured(*described), assets, weights, steps, changing)
 
     def model(self, device: torch.device) -> nn.Module:
         with torch.random.fork_rng(devices=[]):  # a notebook's own draws go on as they would have

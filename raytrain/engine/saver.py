@@ -24,7 +24,6 @@ from raytrain.runs import root
 from raytrain.runs import weights as weights_file
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.checkpoints import (
-    FROZEN,
     MANIFEST,
     STATE,
     WEIGHTS,
@@ -143,9 +142,10 @@ class Saver:
     def check_room(self, weights: Weights, state_bytes: int) -> str | None:
         """Refuse a run whose checkpoint cannot be stored. Warns if all that it keeps cannot."""
         folder = self.run.folder
-        frozen = weights_file.size({name: weights[name] for name in likely_frozen(weights)})
+        likely = likely_frozen(weights)
+        frozen = weights_file.size({name: weights[name] for name in likely})
         one = weights_file.size(weights) - frozen + state_bytes
-        first = 0 if self._frozen.decided else frozen
+        first = 0 if self._frozen.decided(likely) else frozen
         where = folder.path if folder.on_disk else root.cache()
         disk.require_room(where, first + one, "A checkpoint of this model")
         if not folder.on_disk:
@@ -218,7 +218,7 @@ class Saver:
     ) -> None:
         checkpoint = Checkpoint.at(self.run.folder, progress.step)
         self.run.folder.sync(METRICS)  # a checkpoint never outlives the record of its steps
-        files[WEIGHTS], about[FROZEN] = self._frozen.split(files[WEIGHTS], likely)
+        files[WEIGHTS], frozen = self._frozen.split(files[WEIGHTS], likely)
         needed = sum(
             [*map(weights_file.size, files.values()), *(a.nbytes for a in mapped.values())]
         )
@@ -229,7 +229,7 @@ class Saver:
             save_file(files[STATE], directory / STATE)
             for name, array in mapped.items():
                 np.save(directory / name, array)
-            write_manifest(directory, {"progress": asdict(progress), **about})
+            write_manifest(directory, {"progress": asdict(progress), **about, **frozen})
             self.attempt.check_current()
             checkpoint.folder.remove()  # a damaged one, which this attempt went back behind
         self._settle(progress)

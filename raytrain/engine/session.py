@@ -66,7 +66,7 @@ class Session:
         train = self.data["train"]
         self.plan = Plan(task.config, len(train), train.lengths(), run.identity.steps_per_epoch)
         self.model = new_model(task, run.assets()).to(group.device)
-        if learning := begin_training(self.model):
+        if learning := begin_training(self.model, task.config.train.keep_eval_mode):
             self.note(
                 f"These parts stay in eval mode, as the task left them: {', '.join(learning)}. "
                 "They have weights to train: for dropout and BatchNorm there, call their train()."
@@ -114,7 +114,8 @@ class Session:
         if step and self.compiled.methods:
             self._compile_as_at_first(weights)
         load_weights(self.model, weights)
-        if BY_POSITION in state["step"] and (order := self.run.folder.read_json(PARAMETER_ORDER)):
+        order = self.run.folder.read_json(PARAMETER_ORDER)
+        if order and isinstance(self.step, GradientStep) and BY_POSITION in state["step"]:
             state["step"] = named(state["step"], order)
         self.step.load_state_dict(state["step"])
         own = self.task.state_dict() if device.type == "cuda" else {}
@@ -153,6 +154,7 @@ class Session:
         finite = torch.stack(flags).all() if flags else True
         if self.saver:
             state = {"step": self.step.state_dict(), "task": self.task.state_dict()}
+            self.progress.changing = list(self.step.changing_buffers())
             self.saver.save(self.model.state_dict(keep_vars=True), state, self.progress, finite)
             if wait:
                 self.saver.wait()

@@ -114,7 +114,7 @@ class GradientStep(Update[Work]):
         rows = torch.zeros(self.group.size, 3 + len(message), dtype=torch.float64)
         rows[self.group.rank, 3:] = torch.tensor(message, dtype=torch.float64)
         rows = rows.to(self.group.device, non_blocking=True)
-        self.statistics.begin(step)
+        self.statistics.begin()
         self._accumulate(work.passes, rows)
         flags = self.statistics.finish()
         norm, penalty = self._finish_gradients(rows[:, 1].sum())
@@ -180,7 +180,7 @@ class GradientStep(Update[Work]):
                 if each.share:
                     rows[self.group.rank, 0] += total.detach()
                     rows[self.group.rank, 1] += items
-                if (news := self.statistics.notice()) is not False:
+                if (news := self.statistics.notice(last)) is not False:
                     rows[self.group.rank, 2] += news
                 if last:
                     wait = self.group.start_sum(rows)  # overlaps the backward pass

@@ -143,6 +143,23 @@ class Journal:
             self._named |= unnamed.keys()
             note(self.attempt.run, f"At step {step:,}: {not_finite_text(unnamed)}", "warning")
 
+    def restate(self, step: int, epoch: float, metrics: Mapping[str, float]) -> None:
+        """Replace the validation of an earlier step."""
+        self.flush()
+        records = (each for each in Tail(self.attempt.run, METRICS).read() if each["step"] == step)
+        old = {
+            k: x
+            for each in records
+            for k, x in all_metrics_of(each).items()
+            if k.startswith("val/")
+        }
+        self.recorded |= {(step, key): value for key, value in old.items()}
+        if old.keys() != metrics.keys() or not all(
+            _agree(k, old[k], x) for k, x in metrics.items()
+        ):
+            self._remove(lambda at, key: at == step and key in old)
+        self.write(step, epoch, metrics)
+
     def conclude(self, step: int, kinds: tuple[str, ...]) -> None:
         """At a run's end, remove what earlier attempts wrote after it, or at it of these kinds."""
         self._remove(lambda at, key: at > step or (at == step and key.startswith(kinds)))

@@ -118,7 +118,8 @@ class Run:
 
     def task(self, changes: Mapping[str, Any] | None = None) -> AnyTask:
         """Return the run's task, as recorded but for these changes."""
-        task = registry.configure(self.settings(), self.code())
+        settings = self.settings()
+        task = registry.as_recorded(registry.load(str(settings.get("task")), self.code()), settings)
         return registry.amend(task, changes) if changes else task
 
     def code_digests(self) -> list[str]:
@@ -188,6 +189,7 @@ class Run:
             raise UsageError(f"Another command has just taken {self.name} over.")
         if self.format < FORMAT:  # or an earlier release would misread what is added now
             self.folder.write("run.json", to_json({"format": FORMAT, **asdict(self.identity)}))
+            self.format = FORMAT
         for name in (METRICS, EVENTS):
             self.folder.drop_torn_line(name)
         return attempt

@@ -32,7 +32,7 @@ def _final_metrics(journal: bytes, steps: int, standing: Standing) -> dict[str, 
     wanted = {"train/loss", *(key.replace("val/", "train/", 1) for key in scores)}
     trained = (each for each in _lines_with(journal, b'"train/loss"') if each["step"] <= steps)
     latest = {k: x for k, x in all_metrics_of(next(trained, {})).items() if k in wanted}
-    return latest | scores | (_at(journal, steps, FINAL) if standing.concluded else {})
+    return latest | scores | (_at(journal, standing.step, FINAL) if standing.concluded else {})
 
 
 def summarise(run: Run) -> dict[str, Any]:

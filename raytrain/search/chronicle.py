@@ -5,7 +5,7 @@ import time
 from itertools import pairwise
 
 from raytrain.runs.attempt import Attempt
-from raytrain.runs.journal import Journal, curve, note
+from raytrain.runs.journal import Journal, curve, not_finite_text, note
 from raytrain.search import plots, tables
 from raytrain.search.ranking import Point, Ranking, Row
 from raytrain.search.record import BEST, Search
@@ -19,6 +19,7 @@ class Chronicle:
         self.search, self.spec, self.attempt = search, search.spec, attempt
         self.ranking = Ranking(search)
         self._told = {row.trial for row in self.ranking.rows() if row.settled}
+        self._named: set[str] = set()
         self._generations = len(search.generations())
         self._journal = Journal(attempt, 0)
         self._charted, self._best, self._updated_at = 0, list[float](), 0.0
@@ -54,6 +55,9 @@ class Chronicle:
         score = "no score" if row.score is None else f"{self.spec.objective} {row.score:.4f}"
         cut = f"  (stopped at step {row.steps:,})" if row.status == "stopped" else ""
         note(self.search.folder, f"{head}  {score}  {listed(row.params)}{cut}")
+        if new := {key: text for key, text in row.not_finite.items() if key not in self._named}:
+            self._named |= new.keys()
+            note(self.search.folder, f"In {row.trial.name}: {not_finite_text(new)}", "warning")
 
     def _chart(self, point: Point) -> None:
         self._charted += 1
@@ -95,7 +99,8 @@ class Chronicle:
         self._warn(ranked)
         if search.winner() is not None:
             means = {key: mean for key, (mean, _) in ranked[0].means().items()}
-            # A step's first record stands, so an extended search's new winner needs a new step.
+            means |= {key: float(text) for key, text in ranked[0].not_finite().items()}
+            # MLflow keeps the former winner's point, so an extended search's gets a new step.
             step, score = max(curve(folder, self.spec.objective).items(), default=(0, None))
             if score != means.get(self.spec.objective):
                 step = max(step + 1, len(points))

@@ -96,7 +96,9 @@ def _fill_in(entries: Sequence[Entry]) -> None:
                 defaults[kind] = {}
                 with suppress(UsageError):  # its task may not be installed here
                     config = (
-                        Config(task=task) if registry.is_file(task) else entry.run.task().config
+                        Config(task=task)
+                        if registry.is_file(task)
+                        else registry.configure(entry.run.settings()).config
                     )
                     defaults[kind] = parse_yaml(dump(config), entry.run.name)
             entry.settings.update({k: shown(v) for k, v in defaults[kind].items() if k in missing})

@@ -34,10 +34,11 @@ class Row:
     score: float | None = None
     settled: bool = False
     """Whether the search has done with it, apart from a test."""
+    not_finite: Mapping[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         name, point, seed = self.trial
-        own = ("status", "steps", "params", "metrics", "score", "reason")
+        own = ("status", "steps", "params", "metrics", "not_finite", "score", "reason")
         return {
             "run": name,
             **{key: getattr(self, key) for key in own},
@@ -76,6 +77,9 @@ class Point:
             row.status == "finished" for row in self.rows
         )
 
+    def not_finite(self) -> dict[str, str]:
+        return {key: text for row in self.rows for key, text in row.not_finite.items()}
+
     def means(self) -> dict[str, tuple[float, float | None]]:
         """Return each metric that all seeds have."""
         keys = [key for key in self.rows[0].metrics if all(key in r.metrics for r in self.rows)]
@@ -109,7 +113,17 @@ class Ranking:
         score = score_of(metrics, self.spec.objective)
         if status == "failed" or (status == "stopped" and ending and ending != CUT):
             score = None
-        row = Row(trial, params, status, reason, summary["steps"], metrics, score, settled)
+        row = Row(
+            trial,
+            params,
+            status,
+            reason,
+            summary["steps"],
+            metrics,
+            score,
+            settled,
+            summary["not_finite"],
+        )
         if settled:
             self._settled[trial.name] = run, (attempts, ending), row
         return row
@@ -154,6 +168,7 @@ def describe(run: Run) -> dict[str, Any]:
     return summary | {
         "steps": sum(row.steps for row in rows),
         "metrics": best["metrics"] if best else {},
+        "not_finite": ranked[0].not_finite() if best else {},
         **{"objective": spec.objective, "mode": spec.mode},
         **{"search": spec.method, "scheduler": spec.scheduler},
         "space": {key: str(each) for key, each in spec.space.items()},

@@ -4,18 +4,22 @@ It runs as a script, and imports only the standard library before it has set its
 catches honest dependencies, and is no sandbox.
 """
 
+import ctypes
 import errno
 import json
 import os
 import pickle
+import re
+import struct
 import subprocess
 import sys
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/nix", "/proc", "/sys", "/usr", "/System")
+SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/nix", "/proc", "/sys", "/System")
 VARIABLES = (
     "PATH",
     "LD_",
@@ -49,12 +53,29 @@ def _libraries() -> list[str]:
     ]
 
 
+def _machine() -> list[str]:
+    """The system's folders, and those of the shared libraries that answering has loaded here."""
+    folders = [
+        *SYSTEM,
+        sys.prefix,
+        sys.base_prefix,
+        *os.environ.get("LD_LIBRARY_PATH", "").split(":"),
+    ]
+    folders += [str(each) for each in Path("/usr").glob("*") if each.name != "src"]
+    with suppress(OSError):
+        mapped = (
+            line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+        )
+        folders += {str(Path(file).parent) for file in mapped if re.search(r"/lib[^/]*\.so", file)}
+    return list(filter(None, folders))
+
+
 def ask(export: Path, model: str, request: Mapping[str, Any], room: Path) -> Result:
     """Have the export answer one request. `room` is a new folder."""
     room.mkdir()
     environment = {name: text for name, text in os.environ.items() if name.startswith(VARIABLES)}
     environment |= {"HOME": str(room), "TMPDIR": str(room), "HF_HUB_OFFLINE": "1"}
-    job = export, model, dict(request), _libraries(), [sys.prefix, sys.base_prefix]
+    job = export, model, dict(request), _libraries(), _machine(), sys.prefix
     done = subprocess.run(
         [sys.executable, "-I", "-S", __file__],
         input=pickle.dumps(job),
@@ -69,7 +90,25 @@ def ask(export: Path, model: str, request: Mapping[str, Any], room: Path) -> Res
     return Result(*json.loads((room / "result.json").read_text()))
 
 
+def _landlock(allowed: list[str]) -> None:
+    """Keep compiled code, which no audit hook sees, from reading other files. See landlock(7)."""
+    create, add_rule, restrict, no_new_privileges, read_file, refer = 444, 445, 446, 38, 4, 1 << 13
+    libc, word = ctypes.CDLL(None), ctypes.c_long
+    # Before its second version, Landlock forbids moving any file to another folder.
+    if libc.syscall(word(create), None, word(0), word(1)) < 2:
+        return
+    rules = libc.syscall(word(create), struct.pack("Q", read_file | refer), word(8), word(0))
+    for folder in allowed:
+        with suppress(OSError):
+            beneath = struct.pack("=Qi", read_file | refer, opened := os.open(folder, os.O_PATH))
+            libc.syscall(word(add_rule), word(rules), word(1), beneath, word(0))
+            os.close(opened)
+    libc.prctl(no_new_privileges, *map(word, (1, 0, 0, 0)))
+    libc.syscall(word(restrict), word(rules), word(0))
+
+
 def _fence(allowed: list[str], lacking: list[str]) -> None:
+    """Refuse and note what Python code asks for."""
     inside = tuple(
         f"{form(each).rstrip('/')}/" for each in allowed for form in (str, os.path.realpath)
     )
@@ -89,12 +128,14 @@ def _fence(allowed: list[str], lacking: list[str]) -> None:
 
 
 def _main() -> None:
-    export, model, request, libraries, prefixes = pickle.load(sys.stdin.buffer)
+    export, model, request, libraries, machine, prefix = pickle.load(sys.stdin.buffer)
     room, lacking = Path.cwd(), list[str]()
     sys.path[:], sys.dont_write_bytecode = [str(export / "code"), *libraries], True
-    sys.prefix = sys.exec_prefix = prefixes[0]
-    linked = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    _fence([str(export), str(room), *libraries, *prefixes, *linked, *SYSTEM], lacking)
+    sys.prefix = sys.exec_prefix = prefix
+    allowed = [str(export), str(room), *libraries, *machine]
+    if sys.platform == "linux":
+        _landlock(allowed)
+    _fence(allowed, lacking)
     try:
         from raytrain.engine.inference import Trained
         from raytrain.engine.saved import Saved

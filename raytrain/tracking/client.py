@@ -1,6 +1,7 @@
 """Talking to a store so that neither a rate limit nor one refused entry costs the rest."""
 
 import hashlib
+import math
 import re
 import time
 from collections import Counter
@@ -14,8 +15,10 @@ LIMITED = re.compile(
     r"too many 429 |error code 429 |^429 |REQUEST_LIMIT_EXCEEDED|RESOURCE_EXHAUSTED"
 )
 REFUSED = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
+PASSING = re.compile(r"(?i)QueuePool|timed out|connection")
+"""MLflow calls any error of its database a bad request, even these."""
 STRIKES = 5
-"""A name of which this many entries in a row were refused is not tried again."""
+"""Refusals in a row after which a name's finite values, or its others, are not tried again."""
 
 
 class Patient:
@@ -58,6 +61,10 @@ def legal_text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")[:6000]
 
 
+def _sort_of(kind: str, entry: Any) -> object:
+    return kind, entry.key, kind == "metrics" and math.isfinite(entry.value)
+
+
 class Batches:
     """Logs a run's entries. A store refuses a whole batch for one, so that one is searched for."""
 
@@ -65,22 +72,22 @@ class Batches:
         self, client: Patient, run_id: str, on_refusal: Callable[[str, Exception], object]
     ):
         self.client, self.run_id, self.on_refusal = client, run_id, on_refusal
-        self._strikes = Counter[tuple[str, str]]()
+        self._strikes = Counter[object]()
 
     def log(self, kind: str, entries: Sequence[Any]) -> None:
         """`kind` is metrics, params or tags."""
         from mlflow.exceptions import MlflowException
 
-        entries = [each for each in entries if self._strikes[kind, each.key] < STRIKES]
+        entries = [each for each in entries if self._strikes[_sort_of(kind, each)] < STRIKES]
         if not entries:
             return
         try:
             self.client.log_batch(self.run_id, **{kind: entries})
         except MlflowException as error:
-            if error.error_code not in REFUSED or self.deleted():
+            if error.error_code not in REFUSED or PASSING.search(str(error)) or self.deleted():
                 raise
             if len(entries) == 1:
-                self._strikes[kind, entries[0].key] += 1
+                self._strikes[_sort_of(kind, entries[0])] += 1
                 self.on_refusal(entries[0].key, error)
                 return
             by_key = groupby(sorted(entries, key=lambda each: each.key), lambda each: each.key)
@@ -89,8 +96,8 @@ class Batches:
             for part in parts if len(parts) > 1 else (entries[:half], entries[half:]):
                 self.log(kind, part)
         else:
-            for key in {each.key for each in entries}:
-                del self._strikes[kind, key]
+            for each in entries if self._strikes else ():
+                del self._strikes[_sort_of(kind, each)]
 
     def deleted(self) -> bool:
         return bool(self.client.get_run(self.run_id).info.lifecycle_stage == "deleted")

@@ -37,7 +37,10 @@ class Cursor:
         return replace(cursor, store=store) if label(cursor.store) == store else cls(store)
 
     def write(self, run: Run) -> None:
-        run.folder.write("tracking.json", to_json(asdict(self)), durable=False)
+        """A run that is still of format 1 gets its fields only. The others follow from them."""
+        later = ("last", "compare", "renamed") if run.format == 1 else ()
+        fields = {name: value for name, value in asdict(self).items() if name not in later}
+        run.folder.write("tracking.json", to_json(fields), durable=False)
 
 
 def own_uri(run: Run) -> str | None:
@@ -46,7 +49,8 @@ def own_uri(run: Run) -> str | None:
     Ask `trust.trusted` before sending anything there.
     """
     named, store = named_uri(), Cursor.read(run).store
-    return named if named and label(named) == label(store) else store
+    store = label(store)  # what looks like credentials could hide another host
+    return named if named and label(named) == store else store
 
 
 def behind(run: Run) -> bool:

@@ -34,6 +34,8 @@ from raytrain.tracking.store import QUIET, brief, connect, full_uri, redact
 ENTRIES = "entries.json"
 """Lists what the export wrote, since its folder may hold a user's own files too."""
 SCRATCH = ".export-"
+MOVING = "moving"
+"""In a scratch folder: its export had begun to take the target's place."""
 TYPES = {
     "text": "string",
     "number": "double",
@@ -129,6 +131,7 @@ def _move_in(new: Path, target: Path, scratch: Path) -> None:
     entries = [*new.glob("code/*"), *new.glob("data/*"), *filter(Path.is_file, new.iterdir())]
     names = [entry.relative_to(new).as_posix() for entry in entries]
     (new / IN_EXPORT / ENTRIES).write_text(json.dumps(sorted(names)))
+    (scratch / MOVING).touch()
     for number, entry in enumerate(sorted(entries, key=lambda each: each.name == "MLmodel")):
         name = entry.relative_to(new)
         place = Folder(target).place(str(name.parent)) / name.name
@@ -155,7 +158,8 @@ def _replacing(target: Path) -> Iterator[Path]:
     new = not os.path.exists(target)
     names = os.listdir(target) if os.path.isdir(target) else None  # noqa: PTH208
     left = [target / name for name in names or () if name.startswith(SCRATCH)]
-    if not (new or names == [] or left or is_export(str(target))):
+    ours = names is not None and len(names) == len(left)
+    if not (new or ours or is_export(str(target)) or any((e / MOVING).exists() for e in left)):
         raise UsageError(f"{target} exists, and is not an export. Choose another folder with -o.")
     with ExitStack() as stack:
         try:

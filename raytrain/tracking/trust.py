@@ -23,12 +23,14 @@ def trusted(uri: str | None) -> bool:
     if (store := label(uri)) is None:
         return True
     note = _note_of(store)
-    with suppress(OSError):
-        if store == label(named_uri()) and not note.exists():
+    if uri == named_uri():
+        with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(f"{store}\n", errors="replace")
+            if not note.exists():
+                note.write_text(f"{store}\n", errors="replace")
+        return True
     with suppress(OSError):  # in a colleague's home, their notes do not count
-        return store == label(named_uri()) or note.lstat().st_uid == os.getuid()
+        return uri == store and note.lstat().st_uid == os.getuid()
     return False
 
 

@@ -55,6 +55,9 @@ class VideoData(DataConfig):
     scales: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], Listed] = setting(
         (3,), "Clips at each temporal scale, like 3 or 1,2,3.", min_length=1, max_length=16
     )
+    spread_one_clip: bool = setting(
+        True, "With scales=1, cover the whole video. LRCE's whole strides leave out its end."
+    )
     max_words: Int = setting(
         40,
         "Words, or a pretrained encoder's tokens, kept of a question with its choice.",

@@ -18,7 +18,7 @@ from raytrain.task import Indices, OnProgress
 from .config import VideoData
 from .media import BadMediaError, Pixels, decode
 from .rowstore import Item, RowStore, mapped
-from .sampling import clip_indices
+from .sampling import sampler_of
 
 VERSION = 3
 CHUNK = 64
@@ -57,16 +57,17 @@ def cached_frames(
 
     So a file that was touched, moved or copied is read again, and not decoded.
     """
-    kind = f"vqa-frames-{cache.digest(VERSION, data.frame_size, data.clip_frames, data.scales)[:8]}"
+    sampling = data.clip_frames, data.scales, data.spread_one_clip and sum(data.scales) == 1
+    kind = f"vqa-frames-{cache.digest(VERSION, data.frame_size, *sampling)[:8]}"
     store, keys = RowStore(root, kind), [cache.digest(stamp) for stamp in cache.stamps(files)]
     new = {key: file for key, file in zip(keys, files, strict=True) if key not in store.notes}
     _add(store, new, data, progress)
 
     index = np.zeros((len(keys), sum(data.scales), data.clip_frames), np.int64)
     digests: list[str | None] = [store.notes[key].get("digest") for key in keys]
-    for number, digest in enumerate(digests):
-        if digest:
-            index[number] = np.add(store.notes[digest]["clips"], store.notes[digest]["first"])
+    if good := {number: store.notes[digest] for number, digest in enumerate(digests) if digest}:
+        clips, firsts = ([note[part] for note in good.values()] for part in ("clips", "first"))
+        index[list(good)] = np.array(clips) + np.array(firsts)[:, None, None]
     problems = [store.notes[key].get("problem") for key in keys]
     stored = {"store": store.folder.name, "digests": digests, "problems": problems}
 
@@ -80,12 +81,11 @@ def cached_frames(
 
 def _read(store: RowStore, data: VideoData, key: str, path: Path) -> list[Item]:
     """Return what the store lacks of a file, or what is wrong with the file."""
-    sampler = partial(clip_indices, length=data.clip_frames, scales=data.scales)
     try:
         if (digest := cache.file_digest(path)) in store.notes:
             return [(key, {"digest": digest}, None)]
         with path.open("rb") as file:
-            decoded = decode(file, data.frame_size, sampler)
+            decoded = decode(file, data.frame_size, sampler_of(data))
     except BadMediaError as error:
         return [(key, {"problem": str(error)}, None)]
     except PermissionError as error:

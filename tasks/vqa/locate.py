@@ -26,6 +26,7 @@ class Locator:
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._listing = cache(self._list)
+        self._real = cache(os.path.realpath)
         self.find = cache(self._find)
         candidates = (
             self._walk(root, [name] if name else []) for root in roots for name in FOLDERS
@@ -47,9 +48,14 @@ class Locator:
             folder /= part if part in names else names[0]
         return folder
 
+    def _resolved(self, file: Path) -> Path:
+        """Like `resolve`, which would follow the folder's path anew for each of its files."""
+        folder, name = os.path.split(file)
+        return file.resolve() if file.is_symlink() else Path(self._real(folder), name)
+
     def _find(self, name: str) -> Path | None:
         if os.path.isfile(exact := self.folders[0] / os.path.expanduser(name)):
-            return exact.resolve()
+            return self._resolved(exact)
         parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
         if not parts or name.startswith("/"):
             return None
@@ -60,5 +66,5 @@ class Locator:
                 for extension in ("", *EXTENSIONS):
                     found = folded + extension in listing and self._walk(parent, [last + extension])
                     if found and found.is_file():
-                        return found.resolve()
+                        return self._resolved(found)
         return None

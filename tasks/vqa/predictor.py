@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from .media import BadMediaError, Decoded, decode
 from .metrics import whole_counts
 from .model import Lrce
 from .questions import MAX_CHOICES
-from .sampling import clip_indices
+from .sampling import sampler_of
 from .sources import read_unanswered
 from .tokens import Reader
 from .vocabulary import Vocabulary
@@ -120,7 +119,7 @@ class Answerer(Predictor[Asked]):
 
     def _decode(self, media: Path | bytes) -> Decoded:
         size = self.data.frame_size
-        sampler = partial(clip_indices, length=self.data.clip_frames, scales=self.data.scales)
+        sampler = sampler_of(self.data)
         if isinstance(media, bytes):
             return decode(io.BytesIO(media), size, sampler, REQUEST_PIXELS)
         try:

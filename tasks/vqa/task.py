@@ -31,6 +31,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     """Answer questions about videos and images, with LRCE."""
 
     settings = VqaConfig
+    unrecorded: ClassVar = {"data.spread_one_clip": False}
     mixed_precision = True
     # Compiled whole, the fusion would be unrolled into a copy of each layer for each clip.
     compiled_methods = ("video.forward", "text.forward", "fusion.layers.*.forward")

@@ -66,7 +66,8 @@ class Usable:
 def sift(splits: Splits, data: VideoData, root: Path, progress: OnProgress) -> Usable:
     """Decode the media, and refuse or skip what is bad."""
     strict = data.on_bad == "error"
-    files = sorted({q.file for split in splits.values() for q in split if q.file and not q.flaw})
+    named = {q.file for split in splits.values() for q in split if q.file and not q.flaw}
+    files = sorted(named, key=lambda file: file.parts)  # as paths sort, and quicker
     if strict and len(files) > QUICK_FILES and (problems := _problems(splits, {})):
         raise _refuse(problems, decoded=False)
     frames = cached_frames(root, files, data, progress)

@@ -16,7 +16,11 @@ _TYPOGRAPHY = str.maketrans("‘’“”–−", "''\"\"--")
 
 def plain(text: str) -> str:
     """`Yes`, `yes ` and `YES` are one answer, and so are `3` and `3.0`."""
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY).split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
+    text = " ".join(text.casefold().split() if text.isascii() else text.split())
+    if not text[-1:].isdecimal():
+        return text
     if re.fullmatch(r"-?[0-9](\.[0-9]+)?e\+[0-9]{2}", text) and float(text).is_integer():
         return str(int(float(text)))
     return re.sub(r"^(-?\d+)[.,]00?$", r"\1", text)

@@ -1,17 +1,21 @@
 """An export that reports success loads on another machine."""
 
+import ctypes
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import raytrain, refused, start
 from record_kit import kill, mine
+from safetensors.numpy import save_file
 
 WIDTH = "self.config.model.width, self"
 LACKING = {
-    "No module named 'ours'": "sys.path.append(HERE + '/library') or __import__('ours').WIDTH",
+    "library/ours.py": "sys.path.append(HERE + '/library') or __import__('ours').WIDTH",
     "width.json": "json.loads(Path(__file__).with_name('width.json').read_text())",
     "work/width.json": "json.loads(Path(HERE, 'width.json').read_text())",
+    "width.safetensors": "len(load_file(HERE + '/width.safetensors')['width'])",
     "acme/tiny": (
         "__import__('transformers').AutoConfig.from_pretrained("
         "'acme/tiny', cache_dir=os.environ.get('CACHE'), local_files_only=True).hidden_size"
@@ -24,6 +28,9 @@ def test_what_an_export_would_lack_is_named(lack, monkeypatch):
     Path("library").mkdir()
     Path("library/ours.py").write_text("WIDTH = 8")
     Path("width.json").write_text("8")
+    save_file({"width": np.zeros(8)}, "width.safetensors")
+    if lack == "width.safetensors" and ctypes.CDLL(None).syscall(444, None, 0, 1) < 2:
+        pytest.skip("needs a kernel with Landlock")
     cached = Path("hub/hub/models--acme--tiny").absolute()
     for name, text in {
         "refs/main": "0" * 40,
@@ -33,7 +40,8 @@ def test_what_an_export_would_lack_is_named(lack, monkeypatch):
         (cached / name).write_text(text)
     source = LACKING[lack]
     monkeypatch.setenv("CACHE", str(cached.parent))
-    more = f"import json, os, sys\nfrom pathlib import Path\nHERE = {str(Path.cwd())!r}"
+    more = "import json, os, sys\nfrom pathlib import Path\nfrom safetensors.numpy import load_file"
+    more += f"\nHERE = {str(Path.cwd())!r}"
     raytrain(f"{mine((WIDTH, f'{source}, self'), more=more)} --name run")
     named = "huggingface.co" if lack == "acme/tiny" else lack
     refused("export run -o model", "would not work on another machine", named)
@@ -56,6 +64,10 @@ def test_a_killed_export_does_not_block_its_folder_and_a_linked_one_is_not_read(
     kill(command)
     raytrain("export run -o model")
     assert not list(Path("model").glob(".export-*"))
+
+    Path("project/.export-left").mkdir(parents=True)
+    Path("project/requirements.txt").touch()
+    refused("export run -o project", "is not an export")
 
     facts = Path("model/data/model/assets/facts.json")
     facts.symlink_to(facts.rename("facts.json").absolute())

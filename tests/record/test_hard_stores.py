@@ -11,7 +11,8 @@ import pytest
 from harness import curve, folder, raytrain, reach, start, until
 from hypothesis import given
 from hypothesis import strategies as st
-from mlflow.entities import ViewType
+from mlflow.entities import Metric, ViewType
+from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import _validate_metric
 from record_kit import JOB, SCORES, in_mlflow, kill, kill_after, listener, mine
 from test_tracking import Server, assert_mirrored, cursor
@@ -69,6 +70,24 @@ def test_a_server_that_limits_and_refuses_still_gets_all_the_rest(tmp_path, empt
         assert client.list_artifacts(run.info.run_id, "best_checkpoint")
     finally:
         server.kill()
+
+
+def test_refused_values_cost_no_other_value_of_their_name(store):
+    from raytrain.tracking.client import Batches
+
+    class Picky:
+        get_run = store.get_run
+
+        def log_batch(self, run_id, metrics):
+            if any(each.value != each.value for each in metrics):
+                raise MlflowException.invalid_parameter_value("no NaN here")
+            store.log_batch(run_id, metrics)
+
+    run_id, refused = store.create_run("0").info.run_id, []
+    points = [Metric("a", float("nan") if step < 9 else 1, 0, step) for step in range(20)]
+    Batches(Picky(), run_id, lambda key, error: refused.append(key)).log("metrics", points)
+    assert [each.step for each in store.get_metric_history(run_id, "a")] == list(range(9, 20))
+    assert set(refused) == {"a"}
 
 
 def test_mlflow_s_tls_settings_hold_for_the_doctor_and_the_writer(monkeypatch):

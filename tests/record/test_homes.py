@@ -66,14 +66,22 @@ def test_a_run_of_format_1_opens_and_goes_on(name, expected):
         assert now[key] == then[key]
     for key, value in evaluated(name, "test").items():
         assert value == pytest.approx(then["metrics"][key], abs=1e-4)
+    raytrain(f"sync {name}")
+    assert "last" not in json.loads((folder(name) / "tracking.json").read_text())
     raytrain(f"resume {name} train.steps=9")
+    settings = (folder(name) / "config.yaml").read_text()
+    assert "keep_eval_mode: false" in settings
+    assert name != "vqa" or "spread_one_clip: false" in settings
     assert list(curve(name).values()) == pytest.approx(expected["losses"][name], abs=1e-4)
     assert json.loads((folder(name) / "run.json").read_text())["format"] == 2
 
 
 def test_a_search_an_export_and_a_store_of_format_1_open(expected, home, tmp_path):
     then = expected["summaries"]["search"]
-    assert raytrain("show search --json").json["trials"] == then["trials"]
+    for now, trial in zip(
+        raytrain("show search --json").json["trials"], then["trials"], strict=True
+    ):
+        assert now.items() >= trial.items()
     assert len(raytrain("compare search --json").json) == 2
     assert evaluated("search", "test") == pytest.approx(
         {key: x for key, x in then["metrics"].items() if key.startswith("test/")}, abs=1e-4

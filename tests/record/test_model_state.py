@@ -45,7 +45,7 @@ class Net(nn.Module):
             self.unsaved.lerp_(mean, 0.1)
             self.calls += 1
             if self.calls > 3 and mean[0] > 0:  # in some micro-batches only
-                self.late.lerp_(mean, 0.4)
+                self.late.data.lerp_(mean, 0.4)
             x = x - self.unsaved
         shift = self.centre + self.bound + self.hidden + self.late + self.mask.exp()
         return self.head(self.body(x - shift).tanh())
@@ -105,6 +105,42 @@ def test_and_so_on_a_simulated_gpu_with_one_wait_a_step(machine):
     waits = gpu.events("wait", "Loop._update").total()
     assert waits - gpu.events("wait", "RunningStatistics.learn").total() == 12
     assert waits < 24, "only the step that finds them waits for each"
+
+    late = f"{own_network(STATISTICS)} train.micro_batches=3"
+    assert "micro-batches: late." in gpu.raytrain(late).out
+
+
+LAZY = """
+class Net(nn.Module):
+    def __init__(self, head, width):
+        super().__init__()
+        self.body, self.head, self.ready, self.length = nn.Linear(2, width), head, False, 0
+        self.register_buffer("table", torch.zeros(2))
+        self.rows, self.extremes = nn.Module(), nn.Module()
+        self.rows.length = 0
+        self.rows.register_buffer("ones", torch.ones(0, 1))
+        self.extremes.register_buffer("least", torch.tensor(torch.finfo().max))
+        self.extremes.register_buffer("pull", torch.zeros(()))
+
+    def forward(self, x):
+        if not self.ready:
+            self.ready = self.table.fill_(1) is not None
+        if len(x) > self.rows.length:
+            self.rows.ones, self.rows.length = torch.ones(len(x), 1), len(x)
+        assert self.table.eq(1).all()
+        out = self.head(self.body(x * self.rows.ones[: len(x)]).tanh())
+        if self.training:
+            self.extremes.least.clamp_(max=0.5)
+            out.register_hook(lambda pull: self.extremes.pull.lerp_(pull.norm(), 0.5) and None)
+        return out + self.extremes.pull
+"""
+
+
+def test_tables_that_are_filled_or_grown_on_demand_stay_as_the_model_made_them():
+    err = resumed_and_unbroken(f"{own_network(LAZY)} train.micro_batches=2", 2)
+    assert "Warning" not in err
+    assert weights("run")["extremes.least"] == 0.5
+    raytrain(f"{own_network(LAZY)} train.micro_batches=4")
 
 
 def test_queues_are_named_and_resume_exactly():
@@ -203,6 +239,11 @@ def test_tied_and_frozen_weights_are_stored_once(store, home):
     (folder("again") / "attempts/0001/status.json").unlink()
     raytrain("resume again")
     assert_same_bits("run", "again")
+    own_network(ADAPTER.replace(".requires_grad_(False)", ""))
+    raytrain(f"{line} train.steps=2 --name thawed")
+    own_network(ADAPTER)
+    raytrain("resume thawed task=mine.py train.steps=4")
+    assert (checkpoint("thawed") / "model.safetensors").stat().st_size < 10_000
     next(folder("run").glob("checkpoints/frozen-*/model.safetensors")).write_bytes(b"")
     assert "is damaged" in raytrain("evaluate run", status=1).err
 

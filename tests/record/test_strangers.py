@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -111,7 +112,7 @@ def test_reading_runs_none_of_a_folder_s_code():
     for seed in (0, 1):
         raytrain(f"{line} seed={seed} --name run{seed}")
     config = folder("run0") / "config.yaml"
-    config.write_text(config.read_text().replace("  compile: false\n", ""))  # as in format 1
+    config.write_text(re.sub("  patience: .*\n", "", config.read_text()))  # as if it were newer
     for line in ("show", "logs", "stop", "compare run1", "clean", f"{JOB} train.init_from="):
         status = 2 if "init_from" in line else 0  # which has no tensor that fits
         raytrain(f"{line}{' ' * (not status)}run0", status=status, MARK="ran")
@@ -119,3 +120,13 @@ def test_reading_runs_none_of_a_folder_s_code():
     assert "±" in raytrain("compare run0 run1").out
     raytrain("evaluate run0", MARK="ran")
     assert Path("ran").exists()
+
+
+def test_a_known_store_s_name_cannot_hide_another_host():
+    raytrain(f"{JOB} --name run")
+    with listener() as known, listener() as other:
+        raytrain("sync run", status=1, MLFLOW_TRACKING_URI=known.uri)
+        disguised = f"{other.uri}?@{known.uri.removeprefix('http://')}"
+        (folder("run") / "tracking.json").write_text(json.dumps({"store": disguised}))
+        raytrain("sync run", status=1)
+        assert not other.requests

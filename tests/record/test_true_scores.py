@@ -24,7 +24,8 @@ from record_kit import (
 
 from raytrain.tracking.store import connect, full_uri
 
-RARELY_SAVED = "train.eval_every=5 checkpoint.every=10 checkpoint.keep=1"
+NOISY = "optim.lr=0.15 train.eval_every=2 checkpoint.every=99 checkpoint.keep=1"
+"""Many validations are no new best and so save nothing, until they are made again otherwise."""
 
 
 def assert_true(client, name="run"):
@@ -35,6 +36,9 @@ def assert_true(client, name="run"):
         for split in ("val", "test") if summary["status"] == "finished" else ("val",):
             for key, value in evaluated(name, split).items():
                 assert metrics[key.replace("val/", f"{mean}/")] == value, key
+    for step in set(summary["checkpoints"]) & curve(name, "val/loss").keys() - {best}:
+        scores = evaluated(f"{name} --checkpoint {step}", "val")
+        assert curve(name, "val/loss")[step] == scores["val/loss"]
     run = in_mlflow(client, name)
     status = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[summary["status"]]
     assert (run.info.status, run.data.tags["best_step"]) == (status, str(best).lower())
@@ -90,17 +94,17 @@ def test_a_run_that_ends_before_its_lost_steps_keeps_nothing_of_them(store):
     assert summary["steps"] < 60
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_sequence_of_accidents_leaves_a_true_record(seed, store, home, monkeypatch):
-    draws, steps, line = random.Random(seed), 0, f"{JOB} {RARELY_SAVED} --name run"
+    draws, steps, line = random.Random(seed), 0, f"{JOB} {NOISY} --name run"
     for number, ending in enumerate([*draws.choices(["kill", "kill", "stop", "finish"], k=3), ""]):
         steps += draws.randint(3, 14)
         changes = [
             f"train.micro_batches={draws.randint(1, 3)}",
             f"checkpoint.average={draws.randint(1, 2)}",
-            f"train.eval_every={draws.choice([2, 3, 5])}",
+            f"train.eval_every={draws.choice([1, 2, 3])}",
         ]
-        line += f" {' '.join(draws.sample(changes, draws.randint(0, 3)))}"
+        line += f" {' '.join(draws.sample(changes, draws.randint(1, 3)))}"
         if ending == "kill":
             command = start(f"{line} train.steps=99", TOY_FAULT=f"hang:0:{steps + 1}")
             command.wait_for(lambda at=steps: pulse("run").get("step") == at and running())
@@ -139,6 +143,23 @@ def test_a_score_that_is_not_finite_is_named_everywhere(store):
     assert math.isnan(in_mlflow(store).data.metrics["test/f1"])
     raytrain("sync run")
     assert len(store.get_metric_history(result.json["mlflow_run_id"], "test/odds")) == 1
+
+
+@pytest.mark.ray
+def test_and_so_in_a_search():
+    line = mine((SCORES, f'{SCORES} | {{"f1": float("nan")}}')).replace("submit", "tune")
+    assert "val/f1 is nan" in raytrain(f"{line} --trials 1 --name s").out
+    assert raytrain("show s --json").json["not_finite"] == {"val/f1": "nan", "test/f1": "nan"}
+    assert ["f1", "nan", "nan"] in [each.split() for each in raytrain("show s").out.splitlines()]
+
+
+def test_mended_code_scores_the_kept_checkpoints_again(store):
+    raytrain(f"{mine()} train.steps=40 --name run", tracked=True)
+    before = curve("run", "val/loss")
+    mine(("nn.ReLU", "nn.Tanh"))
+    raytrain("resume run task=mine.py train.steps=41", ranks=2, tracked=True)
+    assert_true(store)
+    assert curve("run", "val/loss")[40] != before[40]
 
 
 def rows(*names):
