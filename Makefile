@@ -21,7 +21,7 @@ demo: $(READY)
 	$(BIN)/raytrain submit task=vqa --workers 8
 
 docs: $(READY)
-	$(BIN)/python -m raytrain.cli.reference >docs/settings.md
+	$(BIN)/python -m raytrain.cli.display.reference >docs/settings.md
 
 bench: $(READY)
 	$(BIN)/python benchmarks/bench.py $(ARGS)

@@ -8,9 +8,9 @@ import numpy as np
 from common import scratch_home
 from torch.utils.flop_counter import FlopCounterMode
 
-from raytrain import registry
-from raytrain.engine.initial import new_model
-from raytrain.engine.preparing import prepare
+from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.prepare import prepare
+from raytrain.settings import registry
 
 RATE = 100e12
 """Operations a second that a GPU sustains."""

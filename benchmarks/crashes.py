@@ -47,7 +47,7 @@ class Victim:
     def attempts(self) -> int:
         return len(list(self.folder.glob("attempts/[0-9]*")))
 
-    def pulse(self, rank: int = 0) -> dict[str, Any]:
+    def heartbeat(self, rank: int = 0) -> dict[str, Any]:
         file = self.folder / f"attempts/{self.attempts():04d}/rank-{rank}.json"
         return json.loads(file.read_text()) if file.exists() else {}
 
@@ -60,7 +60,7 @@ class Victim:
     def kill(self, kind: str, rank: int) -> tuple[int, float, bool]:
         """Returns the steps lost, the seconds to the next step, and whether a save was cut."""
         attempt = self.attempts()
-        pid = self.command.pid if kind == "command" else self.pulse(rank)["pid"]
+        pid = self.command.pid if kind == "command" else self.heartbeat(rank)["pid"]
         if kind == "mid-save":
             self.until(self.saving)
         os.kill(pid, signal.SIGKILL)
@@ -71,8 +71,8 @@ class Victim:
         self.until(lambda: self.attempts() > attempt)
         cut = self.saving()
         lost = curve(self.folder)[-1][0] - self.saved()  # recorded, and to be done again
-        self.until(lambda: self.pulse().get("first_step_at"))
-        return lost, self.pulse()["first_step_at"] - killed, cut
+        self.until(lambda: self.heartbeat().get("first_step_at"))
+        return lost, self.heartbeat()["first_step_at"] - killed, cut
 
 
 def main() -> None:
@@ -90,7 +90,7 @@ def main() -> None:
         kinds = [KINDS[number % len(KINDS)] for number in range(args.kills)]
         draw.shuffle(kinds)
         for kind in kinds:
-            victim.until(lambda: victim.pulse().get("first_step_at") and curve(victim.folder))
+            victim.until(lambda: victim.heartbeat().get("first_step_at") and curve(victim.folder))
             time.sleep(draw.uniform(0, 1.5))
             rank = 0 if kind == "mid-save" else draw.randrange(args.workers)
             outcomes[kind].append(victim.kill(kind, rank))

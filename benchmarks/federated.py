@@ -17,11 +17,12 @@ from typing import Any
 import torch
 from common import FASHION_MNIST, FEDAVG, raytrain, scratch_home
 
-from raytrain import memory, registry
+from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.group import Group
-from raytrain.engine.initial import new_model
-from raytrain.resolve import parse_overrides
-from raytrain.runs.attempt import Pulse
+from raytrain.runs.attempt import Heartbeat
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_overrides
+from raytrain.system import memory
 
 COMMON = "task=federated train.threads=1 federated.loss=cross_entropy"
 TEXT = "federated.sampled=4 model.width=32 train.steps=100 optim.schedule=cosine"
@@ -52,7 +53,7 @@ def round_times(settings: dict[str, Any], cache: Path) -> Iterator[float]:
     task = registry.configure(settings)
     prepared = task.prepare(cache, lambda *_: None)
     data = task.open(prepared.folder, "train")
-    alone = Group(0, 1, torch.device("cpu"), Pulse(0, os.getpid()))
+    alone = Group(0, 1, torch.device("cpu"), Heartbeat(0, os.getpid()))
     update: Any = task.update(new_model(task, prepared.assets), alone)
     for step in count(1):
         start = time.process_time()

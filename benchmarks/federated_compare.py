@@ -17,8 +17,8 @@ from typing import Any
 from common import FASHION_MNIST, curve, scratch_home
 from federated_runs import trained
 
-from raytrain.tasks.federated.algorithms import ALGORITHMS
-from raytrain.tasks.federated.server import RATES
+from raytrain.tasks.federated.training.algorithms import ALGORITHMS
+from raytrain.tasks.federated.training.server import RATES
 
 JOB = {
     "model.name": "mlp",

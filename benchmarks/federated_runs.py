@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from raytrain import registry
-from raytrain.launch import driver, supervisor
-from raytrain.launch.crew import InProcess
+from raytrain.driver import submit, supervisor
+from raytrain.launch.base import InProcess
 from raytrain.runs.summary import summarise
+from raytrain.settings import registry
 
 
 class Silent:
@@ -28,10 +28,10 @@ class Silent:
 def trained(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Do what `raytrain submit` does, and yield its JSON. The run is removed afterwards."""
     task = registry.configure({"task": "federated", "train.threads": 1, **settings})
-    labels, crew, view = driver.Labels(), InProcess(), Silent()
+    labels, launcher, view = submit.Labels(), InProcess(), Silent()
     with mock.patch.object(supervisor, "Writer", Silent):
-        blueprint = driver.check_new(task, labels, crew, view)
-        run, _ = driver.submit(blueprint, labels, crew, view, time.time())
+        run_plan = submit.check_new(task, labels, launcher, view)
+        run, _ = submit.submit(run_plan, labels, launcher, view, time.time())
     try:
         yield summarise(run)
     finally:

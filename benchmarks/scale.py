@@ -30,8 +30,8 @@ def timed(*arguments: str) -> float:
 
 def row(what: str, figures: list[float], unit: str, limit: float | None = None) -> None:
     ratio = figures[1] / figures[0]
-    verdict = f"at most {limit:g}: {'met' if ratio <= limit else '**missed**'}" if limit else ""
-    cells = [what, *(f"{each:.3g} {unit}" for each in figures), f"{ratio:.2f}", verdict]
+    result = f"at most {limit:g}: {'met' if ratio <= limit else '**missed**'}" if limit else ""
+    cells = [what, *(f"{each:.3g} {unit}" for each in figures), f"{ratio:.2f}", result]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

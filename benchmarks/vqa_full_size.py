@@ -16,7 +16,7 @@ from pathlib import Path
 from common import RAYTRAIN, raytrain, scratch_home
 
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.folder import Folder
+from raytrain.storage.local import Folder
 
 ONE_STEP = (
     "data.on_bad=skip data.val=none data.test=none train.steps=1 train.batch_size=2 "

@@ -6,6 +6,7 @@ The names in `__all__` are the Python API. A task of your own also uses `raytrai
 
 from typing import TYPE_CHECKING, Any
 
+from raytrain import moved as moved
 from raytrain.errors import RaytrainError, UsageError
 
 if TYPE_CHECKING:

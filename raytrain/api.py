@@ -11,22 +11,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from raytrain import optional, registry
 from raytrain.config import flatten, values
-from raytrain.configs import read_configs
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
 from raytrain.runs import home, run
 from raytrain.runs.journal import METRICS, Feed, Level, Tail, all_metrics_of, record_text
 from raytrain.search import ranking
+from raytrain.settings import registry
+from raytrain.settings.files import read_configs
+from raytrain.system import optional
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from raytrain.engine.inference import Trained
-    from raytrain.launch.crew import Crew
-    from raytrain.launch.diagnosis import Verdict
-    from raytrain.launch.driver import Blueprint, Labels, Workers
-    from raytrain.launch.supervisor import View
+    from raytrain.driver.submit import Labels, RunPlan, Workers
+    from raytrain.driver.supervisor import Reporter
+    from raytrain.driver.watchdog import RunResult
+    from raytrain.inference.predict import InferenceModel
+    from raytrain.launch.base import Launcher
     from raytrain.task import AnyTask
 
 File: TypeAlias = "str | os.PathLike[str]"
@@ -35,7 +36,7 @@ File: TypeAlias = "str | os.PathLike[str]"
 class Model:
     """A trained model, from `Run.load_model`. It needs neither the training data nor the cache."""
 
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: InferenceModel) -> None:
         self._trained = trained
 
     @property
@@ -54,8 +55,8 @@ class Model:
 class Run:
     """A run or a search. Each call reads its folder as it is now."""
 
-    def __init__(self, stored: run.Run, verdict: Verdict | None = None) -> None:
-        self._stored, self._verdict = stored, verdict
+    def __init__(self, stored: run.RunDir, result: RunResult | None = None) -> None:
+        self._stored, self._result = stored, result
 
     def __repr__(self) -> str:
         return f"<raytrain.Run {self.name}: {self.status}>"
@@ -74,7 +75,7 @@ class Run:
 
         It runs the stored code of a task from a file.
         """
-        return values(ranking.standing_for(self._stored).task().config)
+        return values(ranking.best_run_of(self._stored).task().config)
 
     def summary(self) -> dict[str, Any]:
         """Return what `raytrain submit --json` prints, with the final scores under `metrics`."""
@@ -90,9 +91,9 @@ class Run:
 
     def load_model(self, settings: Mapping[str, Any] | None = None) -> Model:
         """Return the best model, or a search's winner's, with settings such as `predict.beam`."""
-        from raytrain.engine.inference import Trained
+        from raytrain.inference.predict import InferenceModel
 
-        return Model(Trained(self._stored, _dotted(settings)))
+        return Model(InferenceModel(self._stored, _dotted(settings)))
 
 
 class RunFailedError(RaytrainError):
@@ -104,7 +105,7 @@ class RunFailedError(RaytrainError):
 
 
 class _Printer:
-    """A `View` for a notebook or a script: messages and scores, as lines on stderr."""
+    """A `Reporter` for a notebook or a script: messages and scores, as lines on stderr."""
 
     def __init__(self, quiet: bool) -> None:
         self._quiet, self._synthetic = quiet, False
@@ -121,11 +122,11 @@ class _Printer:
     def progress(self, label: str, done: int, total: int) -> None:
         """There is no bar."""
 
-    def follow(self, run: run.Run) -> None:
+    def follow(self, run: run.RunDir) -> None:
         self._feed, self._synthetic = Feed(run.folder), run.identity.synthetic
         self._feed.read()
 
-    def refresh(self, pulse: object) -> None:
+    def refresh(self, heartbeat: object) -> None:
         for record in self._feed.read() if self._feed else []:
             self._show(record)
 
@@ -134,7 +135,7 @@ class _Printer:
 class _Watch:
     """Who watches, and since when. A command brings its own."""
 
-    view: View
+    reporter: Reporter
     started: float
 
 
@@ -153,7 +154,7 @@ def _given(task: File | None, settings: Mapping[str, Any] | None) -> dict[str, A
 
 
 def _labels(name: str | None, experiment: str | None, tags: Mapping[str, str] | None) -> Labels:
-    from raytrain.launch.driver import Labels
+    from raytrain.driver.submit import Labels
 
     return Labels(name, experiment, {str(key): str(value) for key, value in (tags or {}).items()})
 
@@ -165,14 +166,14 @@ def _whole(name: str, *numbers: object) -> None:
 
 
 @contextmanager
-def _crew(
+def _launcher(
     configure: Callable[[], AnyTask], workers: Workers | None, default: Workers = 1
-) -> Iterator[tuple[AnyTask, Crew]]:
+) -> Iterator[tuple[AnyTask, Launcher]]:
     """Under torchrun, only rank 0 comes back from here. The caller's torch is left as it was."""
     import torch
 
-    from raytrain.launch import private_ray
-    from raytrain.launch.driver import choose_crew
+    from raytrain.driver.submit import choose_launcher
+    from raytrain.launch.ray import connection
     from raytrain.launch.resources import under_torchrun
     from raytrain.launch.torchrun import Torchrun
 
@@ -181,43 +182,44 @@ def _crew(
         raise UsageError(f"workers={quote(workers)}: expected the least and the most, like (2, 8).")
     # Under torchrun the ranks meet first, so that a mistake in the settings is told once.
     task = None if under_torchrun() else configure()
-    crew = choose_crew(workers, default, task.config.train.device if task else "auto")
-    if not crew.separate:
-        private_ray.cancel()
-    if isinstance(crew, Torchrun) and crew.rank:
-        raise SystemExit(crew.follow())
-    with ExitStack() as afterwards, closing(crew):
+    launcher = choose_launcher(workers, default, task.config.train.device if task else "auto")
+    if not launcher.separate:
+        connection.cancel()
+    if isinstance(launcher, Torchrun) and launcher.rank:
+        raise SystemExit(launcher.follow())
+    with ExitStack() as afterwards, closing(launcher):
         afterwards.callback(torch.set_num_threads, torch.get_num_threads())
         afterwards.callback(
             torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode()
         )
-        if isinstance(crew, Torchrun) and workers and workers != crew.workers:
-            raise UsageError(f"--workers is {workers}, and torchrun started {crew.workers}.")
-        yield task or configure(), crew
+        if isinstance(launcher, Torchrun) and workers and workers != launcher.workers:
+            raise UsageError(f"--workers is {workers}, and torchrun started {launcher.workers}.")
+        yield task or configure(), launcher
 
 
 def _head_start(workers: Workers | None) -> AbstractContextManager[None]:
-    from raytrain.launch import frames, private_ray
+    from raytrain.launch.cluster import log_stream
+    from raytrain.launch.ray import connection
     from raytrain.launch.resources import cores, under_torchrun
 
-    if type(workers) is not int or workers < 2 or frames.inside() or under_torchrun():
+    if type(workers) is not int or workers < 2 or log_stream.inside() or under_torchrun():
         return nullcontext()
     if not optional.installed("ray"):
         return nullcontext()
-    return private_ray.starting(max(1, cores() // workers))
+    return connection.starting(max(1, cores() // workers))
 
 
-def _correct_record(view: View, spare: run.Run | None = None) -> None:
+def _correct_record(reporter: Reporter, spare: run.RunDir | None = None) -> None:
     from raytrain.tracking.sync import correct_killed
 
     for warning in correct_killed(spare, [spare] if spare else []):
-        view.say(warning, "warning")
+        reporter.say(warning, "warning")
 
 
-def _outcome(stored: run.Run, verdict: Verdict) -> Run:
-    if verdict.status == "failed":
-        raise RunFailedError(Run(stored, verdict), verdict.reason)
-    return Run(stored, verdict)
+def _outcome(stored: run.RunDir, result: RunResult) -> Run:
+    if result.status == "failed":
+        raise RunFailedError(Run(stored, result), result.reason)
+    return Run(stored, result)
 
 
 def submit(
@@ -239,13 +241,16 @@ def submit(
     """
     watch = _watch or _Watch(_Printer(quiet), time.time())
     given = _files(config) | _given(task, settings)
-    with _head_start(workers), _crew(lambda: registry.configure(given), workers) as (chosen, crew):
-        from raytrain.launch import driver
+    with (
+        _head_start(workers),
+        _launcher(lambda: registry.configure(given), workers) as (chosen, launcher),
+    ):
+        from raytrain.driver import submit as driver
 
         labels = _labels(name, experiment, tags)
-        _correct_record(watch.view)
-        blueprint = driver.check_new(chosen, labels, crew, watch.view)
-        ended = driver.submit(blueprint, labels, crew, watch.view, watch.started)
+        _correct_record(watch.reporter)
+        run_plan = driver.check_new(chosen, labels, launcher, watch.reporter)
+        ended = driver.submit(run_plan, labels, launcher, watch.reporter, watch.started)
     return _outcome(*ended)
 
 
@@ -287,18 +292,22 @@ def tune(
     request = gather(
         _files(config), None if space is None else os.fspath(space), _given(task, settings)
     )
-    from raytrain.launch import resources, tuning, vetting
+    from raytrain.launch import resources
+    from raytrain.tuning import submit as tuning
+    from raytrain.tuning import validate
 
     if resources.under_torchrun():
         raise UsageError("A search starts its own workers. Run it without torchrun.")
-    _correct_record(watch.view)
+    _correct_record(watch.reporter)
     labels = _labels(name, experiment, tags)
-    options = vetting.Options(
+    options = validate.Options(
         search, scheduler, trials, seconds, seeds, interval, parallel, test_all
     )
     device = str(request.fixed.get("train.device", "auto"))
-    with closing(tuning.search_crew(workers, device)) as crew:
-        return _outcome(*tuning.tune(request, options, labels, crew, watch.view, watch.started))
+    with closing(tuning.search_launcher(workers, device)) as launcher:
+        return _outcome(
+            *tuning.tune(request, options, labels, launcher, watch.reporter, watch.started)
+        )
 
 
 def _one_of(name: str, value: str, known: list[str]) -> None:
@@ -313,26 +322,26 @@ def open_run(reference: File) -> Run:
 
 
 def _plan(
-    given: Mapping[str, Any], workers: Workers | None, labels: tuple[Any, ...], view: View
-) -> Blueprint:
+    given: Mapping[str, Any], workers: Workers | None, labels: tuple[Any, ...], reporter: Reporter
+) -> RunPlan:
     """Make all the checks of `submit`, and start nothing."""
-    from raytrain.launch import driver
+    from raytrain.driver import submit as driver
 
-    with _crew(lambda: registry.configure(given), workers) as (task, crew):
-        _correct_record(view)
-        return driver.check_new(task, _labels(*labels), crew, view)
+    with _launcher(lambda: registry.configure(given), workers) as (task, launcher):
+        _correct_record(reporter)
+        return driver.check_new(task, _labels(*labels), launcher, reporter)
 
 
 def _resume(
-    found: run.Run, changes: Mapping[str, Any], workers: Workers | None, watch: _Watch
+    found: run.RunDir, changes: Mapping[str, Any], workers: Workers | None, watch: _Watch
 ) -> Run:
     last = found.state()
     usual = last.elastic or last.workers
     with _head_start(workers or usual), ExitStack() as stack:
-        from raytrain.launch.resume import changed_task, resume
+        from raytrain.driver.resume import changed_task, resume
 
         configure = partial(changed_task, found, changes)
-        _, crew = stack.enter_context(_crew(configure, workers, usual))
-        _correct_record(watch.view, found)
-        verdict = resume(found, changes, crew, watch.view, watch.started)
-    return _outcome(found, verdict)
+        _, launcher = stack.enter_context(_launcher(configure, workers, usual))
+        _correct_record(watch.reporter, found)
+        result = resume(found, changes, launcher, watch.reporter, watch.started)
+    return _outcome(found, result)

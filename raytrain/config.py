@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from raytrain import s3
+from raytrain.storage import s3
 
 
 def setting(default: Any, help: str, *, resumable: bool = False, **bounds: Any) -> Any:

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from raytrain.data import labelled
 from raytrain.data.records import checked, plain
 from raytrain.data.typed import Record, as_table, read_rows
-from raytrain.engine.failures import out_of_memory
 from raytrain.engine.loading import to_device
+from raytrain.engine.monitor.failures import out_of_memory
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.task import (
     Assets,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from raytrain.config import Config
 from raytrain.errors import UsageError
+from raytrain.storage.cache import OnProgress as OnProgress
 
 if TYPE_CHECKING:  # commands that only read a run should not wait for these
     import pyarrow as pa
@@ -28,8 +29,6 @@ Seeds: TypeAlias = NDArray[np.uint64]
 Weights: TypeAlias = "dict[str, Tensor]"
 Assets: TypeAlias = Mapping[str, bytes]
 """Small files, such as a vocabulary, that a model needs beside its config and weights."""
-OnProgress: TypeAlias = Callable[[str, int, int], None]
-"""Takes a label, how much is done and how much there is."""
 
 
 class Loss(NamedTuple):

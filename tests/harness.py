@@ -24,7 +24,7 @@ import psutil
 import pytest
 
 from raytrain.runs.checkpoints import Checkpoint
-from raytrain.runs.folder import Folder
+from raytrain.storage.local import Folder
 
 BIN = Path(sys.executable).parent
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -212,7 +212,7 @@ def predictions(name):
     return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
-def pulse(name, rank=0):
+def heartbeat(name, rank=0):
     """A rank's pulse in the latest attempt, or {}."""
     attempts = sorted(folder(name).glob("attempts/[0-9]*"))
     file = attempts[-1] / f"rank-{rank}.json" if attempts else None

@@ -26,13 +26,13 @@ from harness import (
     suspended,
 )
 
-from raytrain import registry
+from raytrain.cli.display.output import printable, size
 from raytrain.cli.main import run
-from raytrain.cli.output import printable, size
 from raytrain.errors import UsageError
-from raytrain.launch import spinning
 from raytrain.launch.resources import cores, place
 from raytrain.runs.run import FORMAT
+from raytrain.settings import registry
+from raytrain.system import openmp
 
 JOB = "submit task=toy train.steps=14"
 
@@ -71,13 +71,13 @@ def test_another_tool_s_habit_is_told_what_to_type(line, remedy, capsys):
 
 def test_beside_other_work_threads_spin_only_briefly(monkeypatch):
     monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": "active"})
-    monkeypatch.setattr(spinning, "cores", os.cpu_count)
+    monkeypatch.setattr(openmp, "cores", os.cpu_count)
     endless = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
     with subprocess.Popen(endless, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        spinning.shorten_if_busy()
+        openmp.shorten_if_busy()
         as_told, os.environ = os.environ, {}
-        spinning.shorten_if_busy()
+        openmp.shorten_if_busy()
         other.kill()
     assert (as_told, os.environ) == ({"OMP_WAIT_POLICY": "active"}, {"GOMP_SPINCOUNT": "1000"})
 

@@ -12,15 +12,15 @@ import torch
 from harness import assert_same_bits, curve, folder, raytrain, refused, weights
 from model_zoo import line_of
 
-from raytrain import registry
-from raytrain.engine.compiling import Compiled
+from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.compile import Compiled
 from raytrain.engine.group import Group
-from raytrain.engine.initial import new_model
 from raytrain.engine.plan import Plan
-from raytrain.engine.preparing import prepare
+from raytrain.engine.prepare import prepare
 from raytrain.engine.step import GradientStep
-from raytrain.resolve import parse_overrides
-from raytrain.runs.attempt import Pulse
+from raytrain.runs.attempt import Heartbeat
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_overrides
 
 BATCHES = {
     "vqa": "",
@@ -58,7 +58,7 @@ def losses_of(line, compiled, after_step=lambda: None):
     prepared = prepare(task, lambda *progress: None)
     task = registry.amend(task, prepared.settings)
     data, model = task.open(prepared.folder, "train"), new_model(task, prepared.assets)
-    group = Group(0, 1, torch.device("cpu"), Pulse(0, os.getpid()))
+    group = Group(0, 1, torch.device("cpu"), Heartbeat(0, os.getpid()))
     update = task.update(model, group) or GradientStep(task, model, group)
     plan, methods = Plan(task.config, len(data), data.lengths()), Compiled(task, model)
     for step in range(1, 13):

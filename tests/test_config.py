@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain import registry
 from raytrain.config import fields, in_steps
 from raytrain.errors import UsageError
-from raytrain.resolve import dump, parse_overrides, parse_yaml
+from raytrain.settings import registry
+from raytrain.settings.resolve import dump, parse_overrides, parse_yaml
 
 
 def configure(*arguments, yaml=None):

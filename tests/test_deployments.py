@@ -17,7 +17,7 @@ import yaml
 from click.testing import CliRunner
 from harness import needs, refused
 
-from raytrain.cli.deploy import init
+from raytrain.cli.commands.deploy import init
 from raytrain.cluster import source
 from raytrain.errors import UsageError
 

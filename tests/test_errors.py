@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from harness import folder, raytrain
 
-from raytrain.engine.failures import explain, hardware_fault, lost_contact, out_of_memory
+from raytrain.engine.monitor.failures import explain, hardware_fault, lost_contact, out_of_memory
 
 BROKEN = """
 import torch.distributed as dist

@@ -27,11 +27,11 @@ from harness import (
     suspended,
 )
 
-from raytrain.engine import saver
-from raytrain.engine.progress import Progress
-from raytrain.runs.attempt import State
+from raytrain.engine.checkpoint import checkpointer
+from raytrain.engine.state import TrainState
+from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 
 JOB = "submit task=toy train.steps=40 checkpoint.every=5 train.eval_every=10"
 
@@ -150,7 +150,7 @@ def test_kills_in_the_middle_of_saves_leave_only_whole_checkpoints():
         command.wait_for(lambda old=before: half_written("run") - old)
         os.kill(command.pid, signal.SIGKILL)
         command.wait()
-        assert not any(each.damage() for each in checkpoints(Run(folder("run")).folder))
+        assert not any(each.damage() for each in checkpoints(RunDir(folder("run")).folder))
     assert "damaged" not in raytrain("resume run").out
     assert_same_bits("unbroken", "run")
     assert not list(folder("run").glob("checkpoints/.partial-*"))
@@ -182,7 +182,7 @@ def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(small_disk, room, ra
     err = command.wait().expect(1).err
     assert "No space left on device" in err
     assert "Traceback" not in err
-    assert not any(each.damage() for each in checkpoints(Run(folder("run")).folder))
+    assert not any(each.damage() for each in checkpoints(RunDir(folder("run")).folder))
     assert raytrain("show run --json").json["status"] == "failed"
     (small_disk / ".filler").unlink()
     raytrain("resume run", ranks=ranks)
@@ -191,16 +191,16 @@ def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(small_disk, room, ra
 
 def test_a_save_returns_before_its_write_and_keeps_a_copy(monkeypatch):
     raytrain(f"{JOB} train.steps=1 --name run")
-    run, gate, write = Run(folder("run")), threading.Event(), saver.save_file
-    monkeypatch.setattr(saver, "save_file", lambda *args: (gate.wait(60), write(*args)))
+    run, gate, write = RunDir(folder("run")), threading.Event(), checkpointer.save_file
+    monkeypatch.setattr(checkpointer, "save_file", lambda *args: (gate.wait(60), write(*args)))
     state = {"a": [1, (2.5, -float("inf")), None], 3: {"tensor": torch.ones(2), "b": True}}
-    writer, tensor = saver.Saver(run, run.attempts()[-1], 2, None), torch.zeros(3)
-    writer.save({"tied": tensor, "too": tensor}, state, Progress(step=2))
+    writer, tensor = checkpointer.Checkpointer(run, run.attempts()[-1], 2, None), torch.zeros(3)
+    writer.save({"tied": tensor, "too": tensor}, state, TrainState(step=2))
     tensor += 1
     assert saved_steps("run")[-1] == 1
     gate.set()
     writer.wait()
-    weights, restored, progress = saver.read(checkpoints(run.folder)[0])
+    weights, restored, progress = checkpointer.read(checkpoints(run.folder)[0])
     assert (weights["tied"].sum(), weights["too"].sum(), progress.step) == (0, 0, 2)
     assert restored[3].pop("tensor").equal(state[3].pop("tensor"))
     assert restored == state
@@ -208,10 +208,10 @@ def test_a_save_returns_before_its_write_and_keeps_a_copy(monkeypatch):
 
 def test_a_run_does_not_look_ended_while_one_attempt_gives_way_to_the_next(monkeypatch):
     raytrain(f"{JOB} train.steps=1 --name run")
-    run = Run(folder("run"))
+    run = RunDir(folder("run"))
     listed = run.attempts()
-    run.take_over(listed[-1], State(1, 1, "cpu", time.time()))
-    monkeypatch.setattr(Run, "attempts", lambda self: listed)  # from just before that
+    run.take_over(listed[-1], AttemptStatus(1, 1, "cpu", time.time()))
+    monkeypatch.setattr(RunDir, "attempts", lambda self: listed)  # from just before that
     assert run.state().status == "running"
 
 

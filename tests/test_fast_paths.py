@@ -11,14 +11,14 @@ import torch
 
 from raytrain.config import OptimConfig
 from raytrain.engine import loading
-from raytrain.engine.largest import largest
-from raytrain.engine.optimiser import build_optimiser, parameter_groups
+from raytrain.engine.optim.optimizer import build_optimizer, parameter_groups
+from raytrain.nn.topk import topk
 
 
-def step(model, optimiser):
-    optimiser.zero_grad()
+def step(model, optimizer):
+    optimizer.zero_grad()
     model(torch.arange(6.0).view(2, 3)).sin().sum().backward()
-    optimiser.step()
+    optimizer.step()
 
 
 @pytest.mark.parametrize(
@@ -30,16 +30,16 @@ def step(model, optimiser):
         ("sgd", torch.optim.SGD, {"momentum": 0.0}),
     ],
 )
-def test_the_optimiser_has_the_bits_and_the_state_of_torch_s_own(name, kind, options):
+def test_the_optimizer_has_the_bits_and_the_state_of_torch_s_own(name, kind, options):
     optim = OptimConfig(name=name, lr=0.1, weight_decay=0.2, **options)
     plain = torch.nn.Linear(3, 4)
     fresh = copy.deepcopy(plain)
     theirs = kind(parameter_groups(plain, optim), optim.lr, fused=True, **options)
-    pairs = [(plain, theirs), (fresh, build_optimiser(fresh, optim))]
+    pairs = [(plain, theirs), (fresh, build_optimizer(fresh, optim))]
     for pair in pairs * 2:
         step(*pair)
     resumed = copy.deepcopy(plain)
-    pairs.append((resumed, build_optimiser(resumed, optim)))
+    pairs.append((resumed, build_optimizer(resumed, optim)))
     pairs[-1][1].load_state_dict(theirs.state_dict())
     for pair in pairs * 2:
         step(*pair)
@@ -51,7 +51,7 @@ def test_a_step_does_not_import_torch_s_compiler():
     code = """
 import sys, torch
 from raytrain.config import OptimConfig
-from raytrain.engine.optimiser import build_optimiser
+from raytrain.engine.optim.optimizer import build_optimiser
 for name in ("adamw", "sgd"):
     optimiser = build_optimiser(model := torch.nn.Linear(1, 1), OptimConfig(name=name))
     optimiser.zero_grad()
@@ -70,11 +70,13 @@ def test_slow_loads_move_to_a_thread_and_keep_their_order(costs, inline, monkeyp
     clock = itertools.chain.from_iterable((0, cost) for cost in costs)
     monkeypatch.setattr(loading, "perf_counter", lambda: next(clock))
     keys, here = range(len(costs)), threading.get_ident()
-    loaded = loading.ahead(lambda n: (n, threading.get_ident() == here), keys, torch.device("cpu"))
+    loaded = loading.prefetch(
+        lambda n: (n, threading.get_ident() == here), keys, torch.device("cpu")
+    )
     assert list(loaded) == [(key, key < inline) for key in keys]
 
 
 @pytest.mark.parametrize(("width", "k"), [(5, 5), (256, 1), (1000, 10), (1000, 70), (40_001, 10)])
 def test_largest_is_topk(width, k):
     scores = torch.stack([torch.randperm(width), torch.arange(width), -torch.arange(width)]).float()
-    torch.testing.assert_close(largest(scores, k), tuple(scores.topk(k)), rtol=0, atol=0)
+    torch.testing.assert_close(topk(scores, k), tuple(scores.topk(k)), rtol=0, atol=0)

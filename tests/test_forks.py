@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raytrain.launch import fork_server
-from raytrain.launch.ray_host import ACTORS_IMPORT
+from raytrain.launch.ray import fork_server
+from raytrain.launch.ray.host import ACTORS_IMPORT
 
 SCRIPT = """
 import json, os, sys

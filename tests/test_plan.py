@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain import registry
+from raytrain.engine.optim.scheduler import rate_factor
 from raytrain.engine.plan import Plan
-from raytrain.engine.schedule import rate_factor
+from raytrain.settings import registry
 
 
 def plan(examples=50, **settings):
@@ -19,16 +19,16 @@ def plan(examples=50, **settings):
 
 
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 9), st.integers(0, 3))
-def test_an_epoch_has_each_example_once_however_it_is_sliced(examples, size, slices, epoch):
+def test_an_epoch_has_each_example_once_however_it_is_sliced(examples, size, micro_batches, epoch):
     whole = plan(examples, train__batch_size=size)
-    sliced = plan(examples, train__batch_size=size, train__micro_batches=slices)
+    sliced = plan(examples, train__batch_size=size, train__micro_batches=micro_batches)
     seen = []
     for step in range(epoch * whole.per_epoch + 1, (epoch + 1) * whole.per_epoch + 1):
         indices, seeds = whole.batch(step)
-        parts = sliced.slices(step)
+        parts = sliced.micro_batches(step)
         assert np.array_equal(np.concatenate([part.indices for part in parts]), indices)
         assert np.array_equal(np.concatenate([part.seeds for part in parts]), seeds)
-        assert len({part.dropout_seed for part in parts}) == min(slices, len(indices))
+        assert len({part.dropout_seed for part in parts}) == min(micro_batches, len(indices))
         seen += indices.tolist()
     assert sorted(seen) == list(range(examples))
 

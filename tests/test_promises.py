@@ -9,8 +9,8 @@ import harness  # noqa: F401 (it says what the fork server loads)
 import pytest
 import yaml
 
-from raytrain import registry
 from raytrain.selftest import cases
+from raytrain.settings import registry
 from raytrain.testing import Case, Promises
 
 SETTINGS = {name: {"settings": each.settings} for name, each in cases.built_in().items()}

@@ -19,8 +19,8 @@ from harness import (
     curve,
     each_living,
     folder,
+    heartbeat,
     needs,
-    pulse,
     raytrain,
     reach,
     saved_steps,
@@ -45,13 +45,13 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
         f"{JOB} --workers 3 --name run", TOY_FAULT="hang:0:70", TOY_SLEEP=0.05
     )
     reach(command, "run", 24)
-    os.kill(pulse("run", 1)["pid"], signal.SIGKILL)
+    os.kill(heartbeat("run", 1)["pid"], signal.SIGKILL)
     command.wait_for(lambda: "Going on from" in command.text("out"))
     reach(command, "run", 55)
-    assert psutil.Process(pulse("run")["pid"]).nice() == psutil.Process().nice()
-    assert psutil.Process(pulse("run")["pid"]).parent().cmdline()[3].endswith("fork_server")
-    assert int(Path(f"/proc/{pulse('run')['pid']}/oom_score_adj").read_text()) == 1000
-    scratch = Path(psutil.Process(pulse("run")["pid"]).environ()["RAY_TMPDIR"])
+    assert psutil.Process(heartbeat("run")["pid"]).nice() == psutil.Process().nice()
+    assert psutil.Process(heartbeat("run")["pid"]).parent().cmdline()[3].endswith("fork_server")
+    assert int(Path(f"/proc/{heartbeat('run')['pid']}/oom_score_adj").read_text()) == 1000
+    scratch = Path(psutil.Process(heartbeat("run")["pid"]).environ()["RAY_TMPDIR"])
     os.kill(command.pid, signal.SIGKILL)
     out = command.wait().expect(-signal.SIGKILL).out
     assert "Rank 1 died near step" in out

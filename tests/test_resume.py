@@ -9,7 +9,7 @@ from harness import (
     checkpoint,
     curve,
     folder,
-    pulse,
+    heartbeat,
     raytrain,
     reach,
     refused,
@@ -62,7 +62,7 @@ def test_a_signal_saves_the_last_finished_step(number, status, reason):
     os.kill(command.pid, number)
     result = command.wait().expect(status)
     assert (result.json["status"], result.json["reason"]) == ("stopped", f"Stopped by {reason}.")
-    assert result.json["steps"] == saved_steps("run")[-1] == pulse("run")["step"]
+    assert result.json["steps"] == saved_steps("run")[-1] == heartbeat("run")["step"]
     assert "raytrain resume run" in result.err
     raytrain("resume run")
     assert_same_bits("unbroken", "run")
@@ -73,7 +73,7 @@ def test_a_stop_does_not_wait_for_an_evaluation_and_loses_none(phase, sizes):
     line = f"{JOB} train.steps=20 train.eval_every=10 data.sizes={sizes} train.eval_batch_size=1"
     raytrain(f"{line} --name unbroken", ranks=2)
     command = start(f"{line} --name run", ranks=2, TOY_EVAL_SLEEP=0.08)
-    command.wait_for(lambda: pulse("run").get("phase") == phase)
+    command.wait_for(lambda: heartbeat("run").get("phase") == phase)
     os.kill(command.processes[1].pid, signal.SIGTERM)  # any rank may be the one that is told
     command.wait().expect(0)
     assert not curve("run", "val/loss" if phase == "validating" else "test/loss")
@@ -136,7 +136,7 @@ def test_what_would_change_the_past_is_refused_by_name(tmp_path):
     raytrain(f"resume run train.steps=20 optim.lr=2e-2 data.path={tmp_path}/moved")
 
 
-def test_a_resume_keeps_the_slices_and_warns_of_idle_workers():
+def test_a_resume_keeps_the_micro_batches_and_warns_of_idle_workers():
     raytrain(f"{JOB} train.steps=4 --name run")
     out = raytrain("resume run train.steps=8", ranks=2).out
     assert "Only 1 of 2 workers" in out

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from harness import BIN, curve, raytrain, start_installed, strays, until
 
-from raytrain import registry
 from raytrain.engine.devices import Gpus
 from raytrain.selftest import suite
 from raytrain.selftest.promises import TOLERANCES, Check, Trial
 from raytrain.selftest.speed import Speed, time_step
+from raytrain.settings import registry
 from raytrain.testing.commands import Commands
 
 TASK = """

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from harness import curve, folder, raytrain, refused
 
-from raytrain import registry, taskfile
 from raytrain.errors import UsageError
+from raytrain.settings import registry, taskfile
 
 TASK = """
 from toy_task import Toy

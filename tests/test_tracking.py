@@ -27,7 +27,7 @@ from harness import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import connect, full_uri
 
@@ -144,7 +144,7 @@ def test_sending_again_adds_no_run_and_no_point(store):
 def test_a_push_ends_although_the_run_outpaces_the_store(store, monkeypatch):
     command = start(f"{JOB} train.steps=99999 --name run", TOY_SLEEP=0.01)
     reach(command, "run", 2)
-    mirror = Mirror(Run(folder("run")), None)
+    mirror = Mirror(RunDir(folder("run")), None)
     send, sent = mirror.client.log_batch, []
 
     def slowly(*arguments, **options):

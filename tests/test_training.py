@@ -20,9 +20,9 @@ from harness import (
 from safetensors.torch import save_file
 from toy_task import Net, Points, ToyModel
 
-from raytrain import registry
-from raytrain.engine.initial import new_model
+from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.plan import Plan
+from raytrain.settings import registry
 
 TOY = "submit task=toy"
 
@@ -41,7 +41,7 @@ def test_the_step_is_that_of_a_plain_torch_loop(name):
         for key, p in model.named_parameters()
     ]
     kinds = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
-    optimiser = kinds[name](groups) if name in kinds else torch.optim.SGD(groups, momentum=0.9)
+    optimizer = kinds[name](groups) if name in kinds else torch.optim.SGD(groups, momentum=0.9)
     for step in range(1, 10):
         batch = data.batch(*plan.batch(step))
         total, items = task.loss(
@@ -51,7 +51,7 @@ def test_the_step_is_that_of_a_plain_torch_loop(name):
             parameter.grad = torch.zeros_like(parameter)
         (total / items + task.penalty(model)).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 2)
-        optimiser.step()
+        optimizer.step()
         assert curve("run")[step] == pytest.approx((total / items).item(), abs=1e-10)
         assert curve("run", "train/grad_norm")[step] == pytest.approx(norm.item(), abs=1e-10)
     torch.testing.assert_close(weights("run"), dict(model.state_dict()), atol=1e-10, rtol=0)

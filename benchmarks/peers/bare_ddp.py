@@ -14,12 +14,12 @@ import torch.distributed as dist
 from prepared import of_run
 from torch import Tensor, nn
 
-from raytrain import memory
-from raytrain.engine.initial import new_model
-from raytrain.engine.optimiser import build_optimiser
+from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.optim.optimizer import build_optimizer
+from raytrain.engine.optim.scheduler import rate_factor
 from raytrain.engine.plan import Plan
-from raytrain.engine.schedule import rate_factor
 from raytrain.launch.resources import cores
+from raytrain.system import memory
 from raytrain.task import AnyTask
 
 
@@ -40,19 +40,19 @@ def main(run: str) -> None:
     torch.set_num_threads(max(1, cores() // dist.get_world_size()))
     plan, model = Plan(config, len(data), data.lengths()), new_model(task, prepared.assets)
     shared = nn.parallel.DistributedDataParallel(MeanLoss(task, model))
-    optimiser = build_optimiser(model, config.optim)
+    optimizer = build_optimizer(model, config.optim)
     memory.tune_for_training()
     times, losses = [], []
     for step in range(1, plan.steps + 1):
-        own = plan.slices(step)[dist.get_rank()]
-        for group in optimiser.param_groups:
+        own = plan.micro_batches(step)[dist.get_rank()]
+        for group in optimizer.param_groups:
             group["lr"] = group["peak"] * rate_factor(plan, step)
         torch.default_generator.manual_seed(own.dropout_seed)
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss = shared(data.batch(own.indices, own.seeds))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), config.train.clip_norm, foreach=True)
-        optimiser.step()
+        optimizer.step()
         losses.append(loss.item())
         times.append(time.time())
     dist.all_reduce(mean := torch.tensor(losses) / dist.get_world_size())

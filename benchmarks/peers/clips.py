@@ -16,9 +16,9 @@ from pathlib import Path
 import av
 import numpy as np
 
-from raytrain import registry
 from raytrain.engine.plan import Plan
-from raytrain.tasks.vqa.sampling import clip_indices
+from raytrain.settings import registry
+from raytrain.tasks.vqa.data.sampling import clip_indices
 
 SIZE, FRAMES, SCALES = 224, 5, (3,)
 

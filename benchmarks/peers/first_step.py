@@ -13,9 +13,9 @@ RESULT = Path("result.json").resolve()
 
 def step() -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-    optimiser = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(4, 8)).sum().backward()
-    optimiser.step()
+    optimizer.step()
     if torch.distributed.get_rank() == 0:
         RESULT.write_text(json.dumps({"time": time.time()}))
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from raytrain.engine.preparing import prepare
-from raytrain.runs.run import Run
+from raytrain.engine.prepare import prepare
+from raytrain.runs.run import RunDir
 from raytrain.task import AnyTask, Prepared
 
 
 def of_run(folder: str) -> tuple[AnyTask, Prepared]:
-    task = Run(Path(folder)).task()
+    task = RunDir(Path(folder)).task()
     return task, prepare(task, lambda *_: None)

@@ -64,7 +64,7 @@ def _figure(side: Mapping[str, Any] | None, unit: str) -> str:
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
 
 
-def _verdict(row: Row, peer: Mapping[str, Any] | None, ours: Mapping[str, Any]) -> list[str]:
+def _result(row: Row, peer: Mapping[str, Any] | None, ours: Mapping[str, Any]) -> list[str]:
     if peer is None:
         ratio, target, met = "", f"at most {row.at_most} s", ours["figure"] <= row.at_most
     else:
@@ -85,7 +85,7 @@ def line(name: str, result: Mapping[str, Any]) -> str:
     else:
         sides = [result["peer"], result["raytrain"]]
         quality = " / ".join(side["quality"] for side in sides if side and side["quality"])
-        cells += [*(_figure(side, row.unit) for side in sides), *_verdict(row, *sides)]
+        cells += [*(_figure(side, row.unit) for side in sides), *_result(row, *sides)]
         cells.append(quality and f"{quality} {result['quality']}")
         cells.append(" / ".join(f"{side['megabytes']:,.0f}" for side in sides if side))
     return f"| {' | '.join(cells)} |"

@@ -8,7 +8,7 @@ from measure import Measured, measure, script, submit
 from peers.environments import CACHE, UNPICKLE, python_of
 from peers.joey_settings import SPLITS, lines
 
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 
 from .record import Bench, Comparison, Side, points, times_of
 
@@ -26,7 +26,7 @@ def trained(bench: Bench) -> Path:
         new = [*MULTI30K.split(), f"data.path={bench.data / 'multi30k'}", "train.epochs=4"]
         line = ["resume", RUN.name] if RUN.exists() else ["submit", *new, "--name", RUN.name]
         measure(bench.work, "model", RAYTRAIN, *line, RAYTRAIN_HOME=str(HOME))
-    if (best := Run(RUN).best()) is None:
+    if (best := RunDir(RUN).best()) is None:
         raise RuntimeError(f"{RUN} has no checkpoint. Remove it.")
     return best.weights
 

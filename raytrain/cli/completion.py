@@ -17,12 +17,12 @@ def files(context: click.Context, parameter: click.Parameter, typed: str) -> lis
 def run_names(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
     """A run, or an export, may also be named by its path."""
     from raytrain.errors import UsageError
-    from raytrain.runs import root
-    from raytrain.runs.folder import Folder
-    from raytrain.s3 import S3Path
+    from raytrain.storage import paths
+    from raytrain.storage.local import Folder
+    from raytrain.storage.s3 import S3Path
 
     try:
-        storage = root.storage()
+        storage = paths.storage()
         names = [] if isinstance(storage, S3Path) else Folder(storage / "runs").names()
     except (UsageError, OSError):
         names = []

@@ -66,7 +66,7 @@ def _remedy(words: tuple[str, ...], loose: int, command: click.Command) -> str |
         return f"Did you mean --data {shlex.quote(word)}?" if os.path.exists(word) else None
     if "--config" not in options:
         return None
-    from raytrain import registry
+    from raytrain.settings import registry
 
     if word in registry.names() or registry.is_file(word):
         return f"Did you mean task={shlex.quote(word)}?"

@@ -12,10 +12,12 @@ from types import FrameType
 
 import click
 
-from raytrain import __version__, memory
-from raytrain.cli import cluster, hints, manage, new, search, selftest, tools, train, use
-from raytrain.cli.output import printable
+from raytrain import __version__
+from raytrain.cli import hints
+from raytrain.cli.commands import cluster, model, new, runs, search, selftest, tasks, train
+from raytrain.cli.display.output import printable
 from raytrain.errors import RaytrainError
+from raytrain.system import memory
 
 
 @click.group(
@@ -37,12 +39,12 @@ def cli(context: click.Context) -> None:
     eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
     if context.invoked_subcommand in ("submit", "resume", "evaluate", "predict"):
-        from raytrain.launch import spinning
+        from raytrain.system import openmp
 
-        spinning.shorten_if_busy()
+        openmp.shorten_if_busy()
 
 
-for _module in (train, search, use, new, manage, cluster, selftest, tools):
+for _module in (train, search, model, new, runs, cluster, selftest, tasks):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 
@@ -92,7 +94,7 @@ def main(
         sys.stdout.flush()
         sys.stderr.flush()
     on_end(status)
-    busy = ("worker", "loader", "saver")
+    busy = ("worker", "loader", "checkpointer")
     if status and any(thread.name.startswith(busy) for thread in threading.enumerate()):
         # A hung or abandoned worker would block the interpreter's exit, or crash in it.
         os._exit(status)

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from raytrain.cli.completion import files, run_names, task_setting
+from raytrain.cli.display.output import WHERE
 from raytrain.cli.hints import check_settings
-from raytrain.cli.output import WHERE
 from raytrain.errors import UsageError, quote
 
 settings_argument = click.argument(
@@ -67,7 +67,7 @@ def anywhere(command: click.Command) -> click.Command:
 
     def callback(address: str | None = None, detach: bool = False, **values: Any) -> Any:
         if address:
-            from raytrain.cli.remote import forward
+            from raytrain.cli.remote.client import forward
 
             return forward(str(command.name), values, address, detach)
         if detach:

@@ -15,13 +15,14 @@ from typing import Any
 
 import click
 
-from raytrain.cli import main, manage
-from raytrain.cli.output import WHERE, echo
+from raytrain.cli import main
+from raytrain.cli.commands import runs
+from raytrain.cli.display.output import WHERE, echo
 from raytrain.errors import RaytrainError
-from raytrain.launch import frames
-from raytrain.launch.link import FORWARDED, Link
-from raytrain.launch.loopback import USER_HOME
-from raytrain.runs import root
+from raytrain.launch.cluster import log_stream
+from raytrain.launch.ray.env import USER_HOME
+from raytrain.launch.ray.link import FORWARDED, Link
+from raytrain.storage import paths
 from raytrain.tracking.store import redact
 
 ORDER, FILES, CODE = "order.json", "files", "code"
@@ -36,7 +37,7 @@ class _Framed(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        frames.send(self.kind, bytes(data).decode(errors="replace"))
+        log_stream.send(self.kind, bytes(data).decode(errors="replace"))
         return len(data)
 
 
@@ -49,8 +50,8 @@ def _take_environment(theirs: dict[str, str]) -> None:
         if not (own and (tunnelled or redact(own) == value)):
             os.environ[name] = value
             taken.append(name)
-    os.environ[root.STORAGE] = str(root.storage())
-    os.environ[FORWARDED] = " ".join({*taken, root.STORAGE})
+    os.environ[paths.STORAGE] = str(paths.storage())
+    os.environ[FORWARDED] = " ".join({*taken, paths.STORAGE})
 
 
 def _unpack(order: dict[str, Any], here: Path) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _unpack(order: dict[str, Any], here: Path) -> dict[str, Any]:
     if "space" in values:
         values["space"] = carried(values["space"])
     if task := order["task"]:
-        from raytrain import registry
+        from raytrain.settings import registry
 
         code = {name: (here / CODE / name).read_bytes() for name in task["files"]}
         registry.CARRIED[task["typed"]] = task["path"], code
@@ -74,17 +75,17 @@ def _unpack(order: dict[str, Any], here: Path) -> dict[str, Any]:
 
 def _runs(storages: list[str]) -> None:
     found = []
-    for storage in dict.fromkeys([os.environ[root.STORAGE], *storages]):
-        os.environ[root.STORAGE] = storage
+    for storage in dict.fromkeys([os.environ[paths.STORAGE], *storages]):
+        os.environ[paths.STORAGE] = storage
         try:
-            found += manage.summaries()
+            found += runs.summaries()
         except (RaytrainError, OSError) as error:
             echo(f"Warning: {error}", err=True)
-    frames.send("value", found)
+    log_stream.send("value", found)
 
 
 def _carry_out(order: dict[str, Any], here: Path) -> int | None:
-    from raytrain.cli.display import Display
+    from raytrain.cli.display.progress import Display
 
     started = time.time() - order["elapsed"]
     _take_environment(order["environment"])
@@ -106,8 +107,8 @@ def _carry_out(order: dict[str, Any], here: Path) -> int | None:
 def relay() -> None:
     here = Path.cwd()
     order = json.loads((here / ORDER).read_bytes())
-    frames.open_channel()
-    frames.send("here", str(here))
+    log_stream.open_channel()
+    log_stream.send("here", str(here))
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(_Framed(kind), "utf-8", "backslashreplace", line_buffering=True)  # type: ignore[type-var]
         for kind in ("out", "err")
@@ -118,7 +119,7 @@ def relay() -> None:
         os.environ["HOME"] = os.environ[USER_HOME]
     with suppress(OSError):  # on a shared disk, relative paths then mean what they did
         os.chdir(order["cwd"])
-    main.main(lambda: _carry_out(order, here), lambda status: frames.send("exit", status))
+    main.main(lambda: _carry_out(order, here), lambda status: log_stream.send("exit", status))
 
 
 if __name__ == "__main__":

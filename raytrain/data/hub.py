@@ -13,8 +13,8 @@ from functools import cache as once
 from pathlib import Path
 from typing import Any
 
-from raytrain.data import cache
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
+from raytrain.storage import cache
 from raytrain.task import Assets
 
 CONFIG = "config.json"

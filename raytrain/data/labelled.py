@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 from pydantic import create_model
 
-from raytrain import disk
 from raytrain.config import Config, DataConfig, Encoding, setting
-from raytrain.data import cache, numbers, unusable
+from raytrain.data import numbers, unusable
 from raytrain.data.records import checked, with_files
 from raytrain.data.splits import complete_splits, pick_split
 from raytrain.data.typed import Record, find_tables, mark_of, media_files, read_rows, write_arrow
 from raytrain.errors import UsageError, listing
+from raytrain.storage import cache, disk
 from raytrain.task import BadInput, Field, NewData
 
 VERSION = 2

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from raytrain.engine.failures import first_line, out_of_memory
+from raytrain.engine.monitor.failures import first_line, out_of_memory
 
 CPU = torch.device("cpu")
 DRIVER = Path("/proc/driver/nvidia/gpus")

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from raytrain.engine.buffers import Unchanged
 from raytrain.engine.group import Group
-from raytrain.engine.loading import ahead, autocast, to_device
+from raytrain.engine.loading import autocast, prefetch, to_device
 from raytrain.engine.modes import evaluating
 from raytrain.engine.plan import derive_seed
 from raytrain.engine.precision import matmul_precision
-from raytrain.engine.saved import Saved
 from raytrain.errors import RaytrainError, UsageError
+from raytrain.inference.model import SavedModel
 from raytrain.task import AnyTask, Dataset, OnProgress
 
 
-class Portion(NamedTuple):
+class SplitView(NamedTuple):
     """The first examples of a prepared split."""
 
     folder: Path
@@ -48,13 +48,13 @@ def predict_split(
     size = train.eval_batch_size or train.batch_size
     starts = range(0, examples, size)
     own = starts[group.rank :: group.size]
-    group.pulse.done, group.pulse.total = 0, len(own)
+    group.heartbeat.done, group.heartbeat.total = 0, len(own)
 
     def load(start: int) -> Any:
         return data.batch(np.arange(start, min(start + size, examples)), None)
 
     tables, buffers = {}, Unchanged(model, changing)
-    with closing(ahead(load, own, group.device)) as batches, evaluating(model), torch.no_grad():
+    with closing(prefetch(load, own, group.device)) as batches, evaluating(model), torch.no_grad():
         for start, batch in zip(own, batches, strict=True):
             if interrupted():
                 break
@@ -63,30 +63,32 @@ def predict_split(
                 columns = task.predict(model, to_device(batch, group.device, train.precision))
             tables[start] = _table(columns, min(size, examples - start))
             buffers.restore()
-            group.pulse.done += 1
-            group.pulse.moves += 1
+            group.heartbeat.done += 1
+            group.heartbeat.moves += 1
     tables = {start: table for part in group.gather(tables) for start, table in part.items()}
     if len(tables) < len(starts):
         return None
     return pa.concat_tables([tables[start] for start in starts], promote_options="permissive")
 
 
-def predict_portion(
-    saved: Saved, portion: Portion, group: Group, progress: OnProgress = lambda *_: None
+def predict_view(
+    saved: SavedModel, split_view: SplitView, group: Group, progress: OnProgress = lambda *_: None
 ) -> tuple[Dataset, pa.Table | None]:
     """Like `predict_split`, outside training. Also returns the split."""
-    if not portion.folder.exists():
-        raise UsageError(f"Rank {group.rank} lacks {portion.folder}. All need one RAYTRAIN_HOME.")
-    data = saved.task.open(portion.folder, portion.split)
+    if not split_view.folder.exists():
+        raise UsageError(
+            f"Rank {group.rank} lacks {split_view.folder}. All need one RAYTRAIN_HOME."
+        )
+    data = saved.task.open(split_view.folder, split_view.split)
 
     def tell() -> bool:
-        progress("Scoring batches", group.pulse.done, group.pulse.total)
+        progress("Scoring batches", group.heartbeat.done, group.heartbeat.total)
         return False
 
     model = saved.model(group.device)
     with matmul_precision(group.device, saved.task.config.train.precision):
         return data, predict_split(
-            saved.task, model, data, portion.examples, group, tell, saved.changing
+            saved.task, model, data, split_view.examples, group, tell, saved.changing
         )
 
 

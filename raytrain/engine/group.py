@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raytrain.engine.stragglers import Stopwatch
-from raytrain.runs.attempt import Pulse
+from raytrain.engine.monitor.stragglers import Stopwatch
+from raytrain.runs.attempt import Heartbeat
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Group:
     rank: int
     size: int
     device: torch.device
-    pulse: Pulse
+    heartbeat: Heartbeat
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     forced: bool = False
     """Whether a single rank has a process group too, as under torchrun."""
@@ -30,13 +30,13 @@ class Group:
         return self.size > 1 or self.forced
 
     @property
-    def leader(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def begin_wait(self) -> None:
         """Mark a wait that the end of the next `waiting` block ends."""
         if self.distributed:
-            self.pulse.waiting = True
+            self.heartbeat.waiting = True
             self.stopwatch.pause()
 
     @contextmanager
@@ -44,9 +44,9 @@ class Group:
         """Mark a wait for the others. An error leaves the mark, which shows whose fault it is."""
         self.begin_wait()
         yield
-        self.stopwatch.go_on()
-        self.pulse.waiting = False
-        self.pulse.moves += 1
+        self.stopwatch.resume()
+        self.heartbeat.waiting = False
+        self.heartbeat.moves += 1
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Start to sum a tensor over the ranks, in place. Returns the call that waits for it."""
@@ -66,7 +66,7 @@ class Group:
             dist.all_gather(parts, padded)
         return torch.stack(parts, 1).flatten(0, 1)[:count]
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Return rank 0's value."""
         box = [value]
         if self.distributed:
@@ -74,7 +74,7 @@ class Group:
                 dist.broadcast_object_list(box)
         return box[0]
 
-    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Give these tensors rank 0's values, in place."""
         for tensor in tensors if self.distributed else ():
             if tensor.layout == torch.strided and tensor.numel():
@@ -88,7 +88,7 @@ class Group:
         """Return all ranks' values on rank 0, and nothing elsewhere."""
         if not self.distributed:
             return [value]
-        values: list[Any] = [None] * self.size if self.leader else []
+        values: list[Any] = [None] * self.size if self.is_rank_zero else []
         with self.waiting():
             dist.gather_object(value, values or None)
         return values
@@ -98,3 +98,6 @@ class Group:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+    # The earlier names, which stored task code uses.
+    leader, share, pulse = is_rank_zero, broadcast, property(lambda self: self.heartbeat)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from raytrain import s3
 from raytrain.runs.attempt import Attempt
-from raytrain.runs.bucket import folder_at
+from raytrain.storage import s3
+from raytrain.storage.s3_folder import folder_at
 
 STARTUP_S = 600.0
 """Workers get at least this long to start, however short `train.timeout` is."""
@@ -26,7 +26,7 @@ class Job:
     threads: int
     device: str
     test: bool = True
-    holds: Sequence[int] = ()
+    pause_points: Sequence[int] = ()
     """Counts of scheduled validations, after which the workers wait to be released or stopped."""
 
     @property

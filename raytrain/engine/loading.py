@@ -63,7 +63,7 @@ def _pinned(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
-def ahead(load: Callable[[K], V], keys: Iterable[K], device: torch.device) -> Generator[V]:
+def prefetch(load: Callable[[K], V], keys: Iterable[K], device: torch.device) -> Generator[V]:
     """Yield `load(key)` in order. Close it when done.
 
     Loads go to a thread, unless the device is the CPU and most so far have been quick.

@@ -35,7 +35,7 @@ def stream(seed: int, start: int, count: int) -> Seeds:
 
 
 @dataclass(frozen=True)
-class Slice:
+class MicroBatch:
     """The part of a batch that one forward pass takes."""
 
     indices: Indices
@@ -125,13 +125,17 @@ class Plan:
         seeds = stream(derive_seed(self.config.seed, "example"), position, end - start)
         return order[start:end], seeds
 
-    def slices(self, step: int) -> list[Slice]:
+    def micro_batches(self, step: int) -> list[MicroBatch]:
         """Cut a step's batch into at most `train.micro_batches` slices, none empty."""
         indices, seeds = self.batch(step)
         count = min(self.config.train.micro_batches or 1, len(indices))
         size, longer = divmod(len(indices), count)
         edges = [number * size + min(number, longer) for number in range(count + 1)]
         return [
-            Slice(indices[a:b], seeds[a:b], derive_seed(self.config.seed, "dropout", step, number))
+            MicroBatch(
+                indices[a:b], seeds[a:b], derive_seed(self.config.seed, "dropout", step, number)
+            )
             for number, (a, b) in enumerate(pairwise(edges))
         ]
+
+    slices = micro_batches  # the earlier name, which stored task code uses

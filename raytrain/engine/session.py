@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
-from raytrain.engine import saver
 from raytrain.engine.buffers import load_weights
-from raytrain.engine.compiling import Compiled
+from raytrain.engine.checkpoint import checkpointer
+from raytrain.engine.checkpoint.init import load_first_weights, new_model
+from raytrain.engine.compile import Compiled
 from raytrain.engine.group import Group
-from raytrain.engine.initial import load_first_weights, new_model
 from raytrain.engine.modes import begin_training
-from raytrain.engine.optimiser import BY_POSITION, named
+from raytrain.engine.optim.optimizer import BY_POSITION, named
 from raytrain.engine.plan import Plan
-from raytrain.engine.progress import Progress
+from raytrain.engine.state import TrainState
 from raytrain.engine.step import GradientStep
 from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import PREEMPTION, Attempt
 from raytrain.runs.checkpoints import Checkpoint, adopted
 from raytrain.runs.journal import Journal, Level, note
-from raytrain.runs.run import PARAMETER_ORDER, Run
+from raytrain.runs.run import PARAMETER_ORDER, RunDir
 from raytrain.task import AnyTask, Dataset, Weights
 
 
@@ -44,7 +44,7 @@ class Session:
     def __init__(
         self,
         task: AnyTask,
-        run: Run,
+        run: RunDir,
         attempt: Attempt,
         prepared: Path,
         group: Group,
@@ -75,42 +75,46 @@ class Session:
         self.step: Update[Any] = own or GradientStep(task, self.model, group)
         self.compiled = Compiled(task, self.model)
         self._unchecked = task.config.train.compile
-        self.progress = Progress()
+        self.progress = TrainState()
         restored = self._restore(prepared)
-        self.saver = self.journal = None
-        if group.leader:
-            self.saver = saver.Saver(run, attempt, task.config.checkpoint.kept, restored)
+        self.checkpointer = self.journal = None
+        if group.is_rank_zero:
+            self.checkpointer = checkpointer.Checkpointer(
+                run, attempt, task.config.checkpoint.kept, restored
+            )
             self.journal = Journal(attempt, self.progress.step)
             weights = self.model.state_dict(keep_vars=True)
             if self.progress.step < self.plan.steps and (
-                warning := self.saver.check_room(weights, self.step.state_bytes())
+                warning := self.checkpointer.check_room(weights, self.step.state_bytes())
             ):
                 self.note(warning, "warning")
-        group.pulse.step, group.pulse.steps = self.progress.step, self.plan.steps
+        group.heartbeat.step, group.heartbeat.steps = self.progress.step, self.plan.steps
         if restored is None:
             self.save(wait=True)
 
     def _restore(self, prepared: Path) -> int | None:
         """Load the newest whole checkpoint and return its step, or None for a new run."""
         step = None
-        if self.group.leader:
-            checkpoint, problems = saver.resume_point(self.run)
+        if self.group.is_rank_zero:
+            checkpoint, problems = checkpointer.resume_point(self.run)
             for problem in problems:
                 self.note(f"{problem} Using the one before it.", "warning")
             step = checkpoint.step if checkpoint else None
-        if (step := self.group.share(step)) is None:
+        if (step := self.group.broadcast(step)) is None:
             self.task.load_pretrained(self.model, prepared)
             if self.task.config.train.init_from:
                 self.note(load_first_weights(self.task, self.model, self.run.assets()))
             # Each node loads from its own cache, and a task's own update has no DDP.
-            self.group.broadcast(self.model.state_dict().values())
+            self.group.broadcast_tensors(self.model.state_dict().values())
             return None
         device = self.group.device
-        weights, state, self.progress = saver.read(Checkpoint.at(self.run.folder, step), device)
+        weights, state, self.progress = checkpointer.read(
+            Checkpoint.at(self.run.folder, step), device
+        )
         if theirs := adopted(self.run.folder, step):
             if damage := theirs.damage():
                 raise RaytrainError(f"{damage} It was taken over from another trial.")
-            weights, state, _ = saver.read(theirs, device)
+            weights, state, _ = checkpointer.read(theirs, device)
         if step and self.compiled.methods:
             self._compile_as_at_first(weights)
         load_weights(self.model, weights)
@@ -152,41 +156,43 @@ class Session:
         # A finite gradient can still overflow the weights, and those must not push out good ones.
         flags = [each.isfinite().all() for each in self.model.parameters() if each.requires_grad]
         finite = torch.stack(flags).all() if flags else True
-        if self.saver:
+        if self.checkpointer:
             state = {"step": self.step.state_dict(), "task": self.task.state_dict()}
             self.progress.changing = list(self.step.changing_buffers())
-            self.saver.save(self.model.state_dict(keep_vars=True), state, self.progress, finite)
+            self.checkpointer.save(
+                self.model.state_dict(keep_vars=True), state, self.progress, finite
+            )
             if wait:
-                self.saver.wait()
+                self.checkpointer.wait()
         elif not finite:
             raise DivergedError("model", self.progress.step)
 
     def save_overdue(self) -> bool:
         """Whether rank 0's clock asks for a checkpoint. Raises if the last write failed."""
-        if not self.saver:
+        if not self.checkpointer:
             return False
-        self.saver.check()
+        self.checkpointer.check()
         minutes: float = self.task.config.checkpoint.minutes
-        return 0 < minutes * 60 < time.monotonic() - self.saver.saved_at
+        return 0 < minutes * 60 < time.monotonic() - self.checkpointer.saved_at
 
     def preempted(self) -> bool:
         with self.group.waiting():
             preempted = self._notice()
-        if preempted and self.group.leader:
+        if preempted and self.group.is_rank_zero:
             self.attempt.request_stop(PREEMPTION)
         return preempted
 
     def hold(self, count: int) -> bool:
         """Wait until the attempt is released, which returns True, or asked to stop."""
-        pulse, attempt = self.group.pulse, self.attempt
-        if self.group.leader:
+        heartbeat, attempt = self.group.heartbeat, self.attempt
+        if self.group.is_rank_zero:
             self.flush()
-            pulse.held = count
+            heartbeat.held = count
             while not (attempt.released(count) or attempt.stop_reason()):
-                pulse.moves += 1
+                heartbeat.moves += 1
                 time.sleep(attempt.run.pace / 10)
-            pulse.held = 0
-        return self.group.share(attempt.released(count))
+            heartbeat.held = 0
+        return self.group.broadcast(attempt.released(count))
 
     def log(self, metrics: Mapping[str, float]) -> None:
         if self.journal:
@@ -198,6 +204,6 @@ class Session:
             self.journal.flush()
 
     def note(self, text: str, level: Level = "info") -> None:
-        if self.group.leader:
+        if self.group.is_rank_zero:
             self.attempt.check_current()
             note(self.run.folder, text, level)

@@ -14,10 +14,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from raytrain.engine.buffer_sync import BufferSync, describe
 from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast, to_device, to_host
-from raytrain.engine.norms import RunningStatistics, describe
-from raytrain.engine.optimiser import BY_NAME, build_optimiser, named, state_bytes, trained_names
+from raytrain.engine.optim.optimizer import (
+    BY_NAME,
+    build_optimizer,
+    named,
+    state_bytes,
+    trained_names,
+)
 from raytrain.engine.plan import Plan
 from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.task import AnyTask, Dataset
@@ -72,13 +78,13 @@ class GradientStep(Update[Work]):
         self.model = model
         self.group = group
         self.train = task.config.train
-        self.optimiser = build_optimiser(model, task.config.optim)
-        self.parameters = [p for each in self.optimiser.param_groups for p in each["params"]]
+        self.optimizer = build_optimizer(model, task.config.optim)
+        self.parameters = [p for each in self.optimizer.param_groups for p in each["params"]]
         # The loss is a sum, so the usual first scale of 65,536 would overflow for many steps.
         self.scaler = torch.amp.GradScaler(
             group.device.type, init_scale=256, enabled=self.train.precision == "fp16"
         )
-        self.statistics = RunningStatistics(model, group)
+        self.statistics = BufferSync(model, group)
         self.objective: nn.Module = _Objective(task, model)
         self._skipped = False
         if group.distributed:
@@ -96,16 +102,16 @@ class GradientStep(Update[Work]):
             self.objective.register_comm_hook(group, _sum_bucket)
 
     def load(self, data: Dataset, plan: Plan, step: int) -> Work:
-        slices = plan.slices(step)
-        examples = sum(len(each.indices) for each in slices)
-        own = slices[self.group.rank :: self.group.size]
+        micro_batches = plan.micro_batches(step)
+        examples = sum(len(each.indices) for each in micro_batches)
+        own = micro_batches[self.group.rank :: self.group.size]
         passes = [
             Pass(
                 data.batch(each.indices, each.seeds),
                 each.dropout_seed,
                 len(each.indices) / examples if own else 0.0,
             )
-            for each in own or slices[:1]
+            for each in own or micro_batches[:1]
         ]
         return Work(passes, examples)
 
@@ -121,9 +127,9 @@ class GradientStep(Update[Work]):
         extras = [norm] if penalty is None else [norm, penalty]
         figures = to_host([torch.cat([rows.flatten(), torch.stack([*extras, *flags]).double()])])
         # A GPU decides by itself whether to skip, and so has work while the host reads and goes on.
-        if queued := norm.is_cuda and hasattr(self.optimiser, "found_inf"):
+        if queued := norm.is_cuda and hasattr(self.optimizer, "found_inf"):
             sound = norm.isfinite() & rows[:, 0].sum().isfinite()
-            vars(self.optimiser)["found_inf"] = sound.logical_not().float()
+            vars(self.optimizer)["found_inf"] = sound.logical_not().float()
             self._descend(rate, norm)
         with self.group.waiting():  # the step's one wait for the device, and so for NCCL
             flat = figures()[0].tolist()
@@ -170,7 +176,7 @@ class GradientStep(Update[Work]):
     def _accumulate(self, passes: list[Pass], rows: Tensor) -> None:
         """Sum the gradients and `rows` over all slices of all ranks."""
         device, precision = self.group.device, self.train.precision
-        self.optimiser.zero_grad()
+        self.optimizer.zero_grad()
         for number, each in enumerate(passes, 1):
             last = number == len(passes)
             self.group.seed(each.dropout_seed)
@@ -186,7 +192,7 @@ class GradientStep(Update[Work]):
                     wait = self.group.start_sum(rows)  # overlaps the backward pass
                 self.scaler.scale(total if each.share else total * 0).backward()
             self.statistics.collect(each.share)
-            self.group.pulse.moves += 1
+            self.group.heartbeat.moves += 1
         with self.group.waiting():
             wait()
 
@@ -197,7 +203,7 @@ class GradientStep(Update[Work]):
             if parameter.grad is None:  # unused in this batch, which must not depend on slicing
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        self.scaler.unscale_(self.optimiser)
+        self.scaler.unscale_(self.optimizer)
         torch._foreach_div_(gradients, torch.where(items > 0, items, 1).to(gradients[0].dtype))
         if (penalty := self.task.penalty(self.model)) is not None:
             extra = torch.autograd.grad(penalty, self.parameters, materialize_grads=True)
@@ -209,9 +215,9 @@ class GradientStep(Update[Work]):
     def _descend(self, rate: float, norm: Tensor) -> None:
         if self.train.clip_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.train.clip_norm, norm, True)
-        for each in self.optimiser.param_groups:
+        for each in self.optimizer.param_groups:
             each["lr"] = each["peak"] * rate
-        self.optimiser.step()
+        self.optimizer.step()
 
     def release(self) -> None:
         """Drop DDP, before the process group goes.
@@ -230,7 +236,7 @@ class GradientStep(Update[Work]):
         return state_bytes(self.parameters, self.task.config.optim)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.optimiser.state_dict()["state"]
+        state = self.optimizer.state_dict()["state"]
         names = trained_names(self.model, self.task.config.optim)
         return {
             BY_NAME: {names[index]: value for index, value in state.items()},
@@ -247,7 +253,7 @@ class GradientStep(Update[Work]):
             for name, parameter in self.model.named_parameters(remove_duplicate=False)
             if name in by_name and parameter in places
         }
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         self.scaler.load_state_dict(stored["scaler"])
         self.statistics.load_state_dict(
             stored.get("buffers", {"probed": False, "kinds": {}, "values": {}})

@@ -12,25 +12,25 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from raytrain import memory
 from raytrain.config import TrainConfig
 from raytrain.engine import devices
-from raytrain.engine.failures import explain, hardware_fault, lost_contact
 from raytrain.engine.group import Group
 from raytrain.engine.job import PREPARING, STARTUP_S, Job
-from raytrain.engine.loop import Loop
+from raytrain.engine.monitor.failures import explain, hardware_fault, lost_contact
 from raytrain.engine.precision import matmul_precision
-from raytrain.engine.preparing import on_this_node
+from raytrain.engine.prepare import on_this_node
 from raytrain.engine.session import Session
+from raytrain.engine.trainer import Trainer
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
-from raytrain.runs.attempt import Attempt, Pulse
-from raytrain.runs.run import Run
+from raytrain.runs.attempt import Attempt, Heartbeat
+from raytrain.runs.run import RunDir
+from raytrain.system import memory
 from raytrain.task import AnyTask
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A worker's place, as its launcher sees it."""
 
     rank: int
@@ -48,10 +48,10 @@ class Seat:
 class _Reporter(threading.Thread):
     """Publishes the pulse and looks out for a stop request, so that the loop touches no file."""
 
-    def __init__(self, attempt: Attempt, pulse: Pulse) -> None:
+    def __init__(self, attempt: Attempt, heartbeat: Heartbeat) -> None:
         super().__init__(name="pulse", daemon=True)
         self.attempt = attempt
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.stop = threading.Event()
         self._over = threading.Event()
         self._writing = threading.Lock()
@@ -63,15 +63,15 @@ class _Reporter(threading.Thread):
                     self.attempt.request_stop("SIGTERM")
                 if self.attempt.stop_reason():
                     self.stop.set()
-                if self.pulse.beats % 5 == 0 or self.pulse.held:
+                if self.heartbeat.beats % 5 == 0 or self.heartbeat.held:
                     self.publish()
-            self.pulse.beats += 1
+            self.heartbeat.beats += 1
             if self._over.wait(self.attempt.run.pace):
                 return
 
     def publish(self) -> None:
         with self._writing, suppress(OSError):
-            self.attempt.write_pulse(self.pulse)
+            self.attempt.write_heartbeat(self.heartbeat)
 
     def close(self) -> None:
         self._over.set()
@@ -79,98 +79,100 @@ class _Reporter(threading.Thread):
         self.publish()
 
 
-def work(job: Job, seat: Seat) -> Pulse:
+def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
     """Train this rank's part of a job. Never raises: the returned pulse holds the outcome."""
-    pulse = Pulse(seat.rank, os.getpid())
-    pulse.node = seat.node or pulse.node
-    reporter = _Reporter(job.attempt, pulse)
+    heartbeat = Heartbeat(rank_info.rank, os.getpid())
+    heartbeat.node = rank_info.node or heartbeat.node
+    reporter = _Reporter(job.attempt, heartbeat)
     reporter.start()
     session = None
     try:
-        run = Run(job.attempt.run.path)
+        run = RunDir(job.attempt.run.path)
         task = run.task()
-        group = Group(seat.rank, job.workers, seat.device, pulse, forced=bool(seat.backend))
-        if seat.device.type == "cuda":
-            torch.cuda.set_device(seat.device)
-            devices.try_out(seat.device)
-        data = Path(job.data) if job.data else _own_data(job, task, run, seat, group)
-        _set_up(job, task.config.train, seat, group)
-        with matmul_precision(seat.device, task.config.train.precision):
-            session = Session(task, run, job.attempt, data, group, reporter.stop, seat.notice)
+        group = Group(
+            rank_info.rank, job.workers, rank_info.device, heartbeat, forced=bool(rank_info.backend)
+        )
+        if rank_info.device.type == "cuda":
+            torch.cuda.set_device(rank_info.device)
+            devices.try_out(rank_info.device)
+        data = Path(job.data) if job.data else _own_data(job, task, run, rank_info, group)
+        _set_up(job, task.config.train, rank_info, group)
+        with matmul_precision(rank_info.device, task.config.train.precision):
+            session = Session(task, run, job.attempt, data, group, reporter.stop, rank_info.notice)
             memory.tune_for_training()
-            pulse.phase = "training"
+            heartbeat.phase = "training"
             reporter.publish()  # at once: a stop kills workers that are starting, without a save
-            outcome = Loop(session, job.test, job.holds).run()
+            outcome = Trainer(session, job.test, job.pause_points).run()
         session.flush()
         group.gather(None)  # no rank leaves while rank 0 still writes
-        group.share(None)
-        pulse.outcome = outcome
+        group.broadcast(None)
+        heartbeat.outcome = outcome
         if group.distributed:
             session.step.release()
             dist.destroy_process_group()
     except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
-        pulse.reason = explain(error, seat.rank, pulse.step)
-        pulse.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
-        lost = pulse.waiting and lost_contact(error)
+        heartbeat.reason = explain(error, rank_info.rank, heartbeat.step)
+        heartbeat.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
+        lost = heartbeat.waiting and lost_contact(error)
         if session:
             with suppress(RaytrainError, OSError):
                 session.flush()
             with suppress(RaytrainError, RuntimeError):
-                if session.saver:
-                    session.saver.wait()  # the checkpoint being written is from before the failure
+                if session.checkpointer:
+                    session.checkpointer.wait()  # what it writes is from before the failure
                 if isinstance(error, DivergedError):
-                    session.group.share(None)
-        pulse.outcome = "hardware" if hardware_fault(error) else "lost" if lost else "failed"
+                    session.group.broadcast(None)
+        heartbeat.outcome = "hardware" if hardware_fault(error) else "lost" if lost else "failed"
         reporter.publish()  # freeing the error's tensors may abort a process whose GPU is broken
     reporter.close()
-    return pulse
+    return heartbeat
 
 
-def _own_data(job: Job, task: AnyTask, run: Run, seat: Seat, group: Group) -> Path:
+def _own_data(job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: Group) -> Path:
     """Prepare the data on this node, and wait for all nodes, however long that takes."""
     done = threading.Event()
 
     def keep_moving() -> None:
         while not done.wait(1.0):
-            group.pulse.moves += 1
+            group.heartbeat.moves += 1
 
     threading.Thread(target=keep_moving, daemon=True).start()
     try:
-        folder = on_this_node(task, run, job.number, lambda *progress: None, _nearby(seat))
+        folder = on_this_node(task, run, job.number, lambda *progress: None, _nearby(rank_info))
     except RaytrainError as error:
-        raise type(error)(f"On {group.pulse.node}: {error}") from None
+        raise type(error)(f"On {group.heartbeat.node}: {error}") from None
     finally:
         done.set()
-    if seat.store and job.workers > 1:
+    if rank_info.store and job.workers > 1:
         with group.waiting():
-            seat.store.set(f"prepared/{seat.rank}", "")
-            seat.store.wait([f"prepared/{rank}" for rank in range(job.workers)], PREPARING)
+            rank_info.store.set(f"prepared/{rank_info.rank}", "")
+            rank_info.store.wait([f"prepared/{rank}" for rank in range(job.workers)], PREPARING)
     return folder
 
 
-def _nearby(seat: Seat) -> list[torch.device]:
+def _nearby(rank_info: RankInfo) -> list[torch.device]:
     """Return the devices of this node's workers. Ray shows each the GPUs of them all, no others."""
-    if seat.device.type != "cuda":
-        return [seat.device]
+    if rank_info.device.type != "cuda":
+        return [rank_info.device]
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
-def _set_up(job: Job, train: TrainConfig, seat: Seat, group: Group) -> None:
+def _set_up(job: Job, train: TrainConfig, rank_info: RankInfo, group: Group) -> None:
     torch.set_num_threads(job.threads)
-    cuda = seat.device.type == "cuda"
+    cuda = rank_info.device.type == "cuda"
     # On a CPU it costs little, and without it threads may add in any order.
     torch.set_deterministic_debug_mode("error" if train.deterministic else 0 if cuda else "warn")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if group.distributed:
-        backend = seat.backend or ("nccl" if cuda else "gloo")
+        backend = rank_info.backend or ("nccl" if cuda else "gloo")
         # The driver's watchdog fires first, because it can name the rank that hangs.
         patience = max(train.timeout, STARTUP_S) + 60 if train.timeout else 1e7
         with group.waiting():
             dist.init_process_group(
                 backend,
-                store=seat.store,
-                rank=seat.rank,
+                store=rank_info.store,
+                rank=rank_info.rank,
                 world_size=job.workers,
                 timeout=timedelta(seconds=patience),
-                device_id=seat.device if backend == "nccl" else None,
+                device_id=rank_info.device if backend == "nccl" else None,
             )

@@ -1,1 +1,1 @@
-"""Starting and supervising workers. Only this package knows Ray."""
+"""Launchers, which start the ranks of a function: on this machine, under torchrun or on Ray."""

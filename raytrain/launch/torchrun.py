@@ -8,9 +8,9 @@ from dataclasses import asdict
 import torch.distributed as dist
 
 from raytrain.engine.job import PREPARING, Job
-from raytrain.engine.worker import Seat
-from raytrain.launch.crew import InProcess, device_of
-from raytrain.launch.loopback import keep_on_loopback
+from raytrain.engine.worker import RankInfo
+from raytrain.launch.base import InProcess, device_of
+from raytrain.launch.ray.env import keep_on_loopback
 from raytrain.launch.signals import Signals
 
 
@@ -23,11 +23,11 @@ class Torchrun(InProcess):
         if self.here == workers:
             keep_on_loopback(os.environ)
 
-    def seat(self, job: Job) -> Seat:
+    def rank_info(self, job: Job) -> RankInfo:
         """NCCL refuses two ranks on one GPU, so ranks that share GPUs talk over gloo."""
         device = device_of(int(os.environ["LOCAL_RANK"]), job.device)
         apart = job.device == "cuda" and self.here <= self.gpus()
-        return Seat(self.rank, device, self.store, backend="nccl" if apart else "gloo")
+        return RankInfo(self.rank, device, self.store, backend="nccl" if apart else "gloo")
 
     def start(self, job: Job) -> None:
         self.store.set("job", json.dumps(asdict(job)))
@@ -54,4 +54,4 @@ class Torchrun(InProcess):
                 if signals.reason:
                     job.attempt.request_stop(signals.reason)
                 InProcess.close(self)
-        return 0 if ending and ending.pulses[0].outcome in ("finished", "stopped") else 1
+        return 0 if ending and ending.heartbeats[0].outcome in ("finished", "stopped") else 1

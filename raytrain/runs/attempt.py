@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeAlias
 import psutil
 
 from raytrain.errors import RaytrainError
-from raytrain.runs.folder import Folder, to_json
+from raytrain.storage.local import Folder, to_json
 
 Status: TypeAlias = Literal["queued", "running", "finished", "stopped", "failed"]
 BY_COMMAND = "raytrain stop"
@@ -61,7 +61,7 @@ def _stopped(pid: int) -> bool:
 
 
 @dataclass(frozen=True)
-class State:
+class AttemptStatus:
     """The contents of an attempt's status.json. Times are seconds since the epoch."""
 
     workers: int
@@ -102,7 +102,7 @@ class Attempt:
     def folder(self) -> Folder:
         return self.run / f"attempts/{self.number:04d}"
 
-    def state(self) -> State:
+    def state(self) -> AttemptStatus:
         """Return the state. An attempt whose owner died has failed, whatever its file says."""
         state = self._read()
         if state.ended or state.owner_alive():
@@ -115,16 +115,18 @@ class Attempt:
             self.folder.write("status.json", to_json(asdict(state)))
         return state
 
-    def _read(self) -> State:
+    def _read(self) -> AttemptStatus:
         stored = self.folder.read_json("status.json")
         if stored is None:  # a loss of power during a heartbeat
-            return State(1, 1, "cpu", 0.0, "failed", "Its status was lost.", heartbeat=0.0, pid=0)
-        return State(**stored)
+            return AttemptStatus(
+                1, 1, "cpu", 0.0, "failed", "Its status was lost.", heartbeat=0.0, pid=0
+            )
+        return AttemptStatus(**stored)
 
-    def claim(self, state: State) -> bool:
+    def claim(self, state: AttemptStatus) -> bool:
         return self.folder.create({"status.json": to_json(asdict(state))})
 
-    def update(self, state: State, **changes: Any) -> State:
+    def update(self, state: AttemptStatus, **changes: Any) -> AttemptStatus:
         """Record a heartbeat, with any changes."""
         state = replace(state, heartbeat=time.time(), **changes)
         self.folder.write("status.json", to_json(asdict(state)), durable=state.ended)
@@ -152,7 +154,9 @@ class Attempt:
             silent = not state.ended and time.time() - state.heartbeat > 5 * HEARTBEAT_S
             told = f"is silent on {state.machine.split()[0]}: it may be suspended, or dead."
             return f"{told} After {SILENCE_S:.0f} s of that it counts as ended." if silent else None
-        ranks = (each.pid for each in self.pulses().values() if each.node == socket.gethostname())
+        ranks = (
+            each.pid for each in self.heartbeats().values() if each.node == socket.gethostname()
+        )
         if pids := " ".join(
             str(pid) for pid in dict.fromkeys([state.pid, *ranks]) if _stopped(pid)
         ):
@@ -166,18 +170,18 @@ class Attempt:
     def released(self, hold: int) -> bool:
         return self.folder.exists(f"released-{hold}")
 
-    def write_pulse(self, pulse: "Pulse") -> None:
-        self.folder.write(f"rank-{pulse.rank}.json", to_json(asdict(pulse)), durable=False)
+    def write_heartbeat(self, heartbeat: "Heartbeat") -> None:
+        self.folder.write(f"rank-{heartbeat.rank}.json", to_json(asdict(heartbeat)), durable=False)
 
-    def pulses(self) -> dict[int, "Pulse"]:
+    def heartbeats(self) -> dict[int, "Heartbeat"]:
         names = (name for name in self.folder.names() if name.startswith("rank-"))
         with ThreadPoolExecutor(16) as pool:
             stored = list((map if self.run.on_disk else pool.map)(self.folder.read_json, names))
-        return {pulse["rank"]: Pulse(**pulse) for pulse in stored if pulse}
+        return {heartbeat["rank"]: Heartbeat(**heartbeat) for heartbeat in stored if heartbeat}
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """Where one rank is. Each rank rewrites its own twice a second, or less often in S3."""
 
     rank: int

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytrain import disk
-from raytrain.data import cache
-from raytrain.runs import root, weights
-from raytrain.runs.folder import Folder, OutsideError, to_json
+from raytrain.runs import weights
+from raytrain.storage import cache, disk, paths
+from raytrain.storage.local import Folder, OutsideError, to_json
 
 if TYPE_CHECKING:
     from raytrain.task import Weights
@@ -90,7 +89,7 @@ class Checkpoint:
         if self.self_contained():
             return self.folder.local(WEIGHTS)
         key = self.manifest()["files"][WEIGHTS], self.manifest().get(FROZEN)
-        return cache.entry(root.cache(), "weights", key, self.assemble) / WEIGHTS
+        return cache.entry(paths.cache(), "weights", key, self.assemble) / WEIGHTS
 
     def manifest(self) -> dict[str, Any]:
         """Return the manifest, or raise ValueError if it is damaged."""
@@ -179,7 +178,7 @@ def checkpoints(run: Folder) -> list[Checkpoint]:
     return sorted(found, key=lambda each: -each.step)
 
 
-def first_whole(candidates: list[Checkpoint]) -> tuple[Checkpoint | None, list[str]]:
+def first_intact(candidates: list[Checkpoint]) -> tuple[Checkpoint | None, list[str]]:
     """Return the first whole checkpoint, and what is wrong with those before it."""
     problems: list[str] = []
     for each in candidates:

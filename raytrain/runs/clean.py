@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from raytrain.data import cache
 from raytrain.runs import home
-from raytrain.runs.attempt import State
+from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.folder import Folder
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
+from raytrain.storage import cache
+from raytrain.storage.local import Folder
 
 SETTLED_S = 60.0
 """A half-made run folder younger than this may belong to a command that is starting."""
@@ -25,12 +25,12 @@ class Removal:
     """Returns False if the thing has come into use since it was listed."""
 
 
-def _within(run: Run, kind: str, folder: Folder) -> Removal:
+def _within(run: RunDir, kind: str, folder: Folder) -> Removal:
     last = run.require_ended()
 
     def remove() -> bool:
         if folder == run.folder:  # claimed, so that no resume can start in a vanishing folder
-            unchanged = last.next().claim(State(1, 1, "cpu", time.time()))
+            unchanged = last.next().claim(AttemptStatus(1, 1, "cpu", time.time()))
         else:
             unchanged = not last.next().folder.exists()
         if unchanged:
@@ -40,20 +40,20 @@ def _within(run: Run, kind: str, folder: Folder) -> Removal:
     return Removal(kind, folder, folder.size(), remove)
 
 
-def whole_run(run: Run) -> Removal:
+def whole_run(run: RunDir) -> Removal:
     return _within(run, "run", run.folder)
 
 
-def leftovers(run: Run) -> list[Removal]:
-    return [_within(run, "leftover", scrap) for scrap in run.folder.scraps()]
+def leftovers(run: RunDir) -> list[Removal]:
+    return [_within(run, "leftover", temporary) for temporary in run.folder.temporaries()]
 
 
-def spare_checkpoints(run: Run) -> list[Removal]:
+def spare_checkpoints(run: RunDir) -> list[Removal]:
     """All but the best and the last, of a finished run whose last is whole."""
-    found, standing = checkpoints(run.folder), run.standing()
-    if run.state().status != "finished" or not standing or not found or found[0].damage():
+    found, run_progress = checkpoints(run.folder), run.run_progress()
+    if run.state().status != "finished" or not run_progress or not found or found[0].damage():
         return []
-    spare = [each for each in found[1:] if each.step != standing.best_step]
+    spare = [each for each in found[1:] if each.step != run_progress.best_step]
     return [_within(run, "checkpoint", each.folder) for each in spare]
 
 
@@ -63,9 +63,11 @@ def _remove(folder: Folder) -> bool:
 
 
 def stray_leftovers() -> Iterator[Removal]:
-    staging = Folder(home.cache()).old_scraps(86400)  # checkpoints that were on their way to S3
-    for scrap in [*home.runs_folder().old_scraps(SETTLED_S), *staging]:
-        yield Removal("leftover", scrap, scrap.size(), partial(_remove, scrap))
+    staging = Folder(home.cache()).old_temporaries(
+        86400
+    )  # checkpoints that were on their way to S3
+    for temporary in [*home.runs_folder().old_temporaries(SETTLED_S), *staging]:
+        yield Removal("leftover", temporary, temporary.size(), partial(_remove, temporary))
 
 
 def idle_caches() -> Iterator[Removal]:

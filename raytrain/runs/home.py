@@ -6,14 +6,14 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain import s3
 from raytrain.errors import RaytrainError, UsageError, listing, quote, suggest
-from raytrain.runs.bucket import folder_at
-from raytrain.runs.folder import Folder
-from raytrain.runs.root import cache as cache
-from raytrain.runs.root import home as home
-from raytrain.runs.root import storage
-from raytrain.runs.run import Run, name_in_use
+from raytrain.runs.run import RunDir, name_in_use
+from raytrain.storage import s3
+from raytrain.storage.local import Folder
+from raytrain.storage.paths import cache as cache
+from raytrain.storage.paths import home as home
+from raytrain.storage.paths import storage
+from raytrain.storage.s3_folder import folder_at
 
 NAME = r"\w[\w.+=-]*"
 
@@ -52,18 +52,18 @@ def new_path(name: str | None, task: str) -> Path:
     return runs.path / name
 
 
-def find(reference: str) -> Run:
+def find(reference: str) -> RunDir:
     """Open a run by its name, its path or a unique start of its name."""
     runs = runs_folder()
     plain = re.fullmatch(NAME, reference) and len(reference.encode()) <= 255
     if (plain and runs.exists(reference)) or reference in (names := runs.names()):
-        return Run(runs.path / reference)
+        return RunDir(runs.path / reference)
     with suppress(OSError, ValueError, RuntimeError):  # it is any text that a user may type
         if reference and folder_at(path := s3.location(reference, "RUN")).exists("run.json"):
-            return Run(path)
+            return RunDir(path)
     matches = [name for name in names if reference and name.startswith(reference)]
     if len(matches) == 1:
-        return Run(runs.path / matches[0])
+        return RunDir(runs.path / matches[0])
     if matches:
         raise UsageError(f"{quote(reference)} starts the name of several runs:{listing(matches)}")
     raise UsageError(
@@ -72,17 +72,17 @@ def find(reference: str) -> Run:
     )
 
 
-def reference_to(run: Run) -> str:
+def reference_to(run: RunDir) -> str:
     """Return what `find` takes for this run."""
     return run.name if run.folder.path.parent == runs_folder().path else str(run.folder.path)
 
 
-def all_runs() -> tuple[list[Run], list[str]]:
+def all_runs() -> tuple[list[RunDir], list[str]]:
     """Return the runs, oldest first, and why any other folder does not open."""
     runs, problems, folder = [], [], runs_folder()
     for name in folder.names():
         try:
-            runs.append(Run(folder.path / name))
+            runs.append(RunDir(folder.path / name))
         except (RaytrainError, OSError) as error:
             problems.append(str(error))
     return sorted(runs, key=lambda run: run.identity.created), problems

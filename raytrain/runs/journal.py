@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from raytrain.runs.attempt import Attempt
-from raytrain.runs.folder import Folder
+from raytrain.storage.local import Folder
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain.runs.folder import Folder
+from raytrain.storage.local import Folder
 
 LOG = "logs/workers.log"
 

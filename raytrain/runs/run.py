@@ -5,17 +5,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain import registry
 from raytrain.config import Config
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.resolve import dump, parse_yaml
-from raytrain.runs.attempt import Attempt, State
-from raytrain.runs.bucket import folder_at
+from raytrain.runs.attempt import Attempt, AttemptStatus
 from raytrain.runs.checkpoints import Checkpoint, checkpoints, stored
-from raytrain.runs.folder import to_json
 from raytrain.runs.journal import EVENTS, METRICS
+from raytrain.settings import registry
+from raytrain.settings.resolve import dump, parse_yaml
+from raytrain.settings.taskfile import Code, digest
+from raytrain.storage.local import to_json
+from raytrain.storage.s3_folder import folder_at
 from raytrain.task import AnyTask, Assets
-from raytrain.taskfile import Code, digest
 
 FORMAT = 2
 INSTALLED = "code.installed"
@@ -26,7 +26,7 @@ PARAMETER_ORDER = "parameter-order.json"
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunMetadata:
     """The contents of run.json, which never change."""
 
     id: str
@@ -50,7 +50,7 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunProgress:
     """The contents of progress.json: how far the run had come at its last checkpoint."""
 
     step: int = 0
@@ -65,7 +65,7 @@ class Standing:
     """False until the journal's final scores are those of these weights."""
 
 
-class Run:
+class RunDir:
     def __init__(self, path: Path) -> None:
         self.folder = folder_at(path)
         self.name = path.name
@@ -79,7 +79,7 @@ class Run:
                 "Upgrade raytrain to open it."
             )
         try:
-            self.identity = Identity(**recorded)
+            self.identity = RunMetadata(**recorded)
         except TypeError as error:
             raise RaytrainError(f"{path / 'run.json'} is damaged: {error}.") from None
 
@@ -87,12 +87,12 @@ class Run:
     def create(
         cls,
         path: Path,
-        identity: Identity,
+        identity: RunMetadata,
         config: Config,
         assets: Assets,
-        state: State,
+        state: AttemptStatus,
         more: Mapping[str, bytes] | None = None,
-    ) -> "Run":
+    ) -> "RunDir":
         """Create the folder, already owned by the caller as attempt 1."""
         files = {
             "run.json": to_json({"format": FORMAT, **asdict(identity)}),
@@ -128,8 +128,8 @@ class Run:
         return [*(self.folder.read_json(EARLIER_CODE) or []), digest(code)] if code else []
 
     def record_code(self, code: Code) -> None:
-        standing, digests = self.standing(), self.code_digests()
-        if standing and standing.step and digests and digests[-1] != digest(code):
+        run_progress, digests = self.run_progress(), self.code_digests()
+        if run_progress and run_progress.step and digests and digests[-1] != digest(code):
             self.folder.write(EARLIER_CODE, to_json(digests))
         for name in self.code().keys() - code.keys():
             (self.folder / f"code/{name}").remove()
@@ -143,33 +143,35 @@ class Run:
         folder = self.folder / "assets"
         return {name: folder.read(name) for name in folder.names()}
 
-    def standing(self) -> Standing | None:
+    def run_progress(self) -> RunProgress | None:
         """Return None before the first checkpoint."""
         recorded = self.folder.read_json("progress.json")
-        return Standing(**recorded) if recorded else None
+        return RunProgress(**recorded) if recorded else None
 
     def best(self) -> Checkpoint | None:
         """Return the weights that were tested, or else the best or the last so far."""
-        standing, found = self.standing(), checkpoints(self.folder)
-        if not standing or not found:
+        run_progress, found = self.run_progress(), checkpoints(self.folder)
+        if not run_progress or not found:
             return None
-        return stored(self.folder, standing.averaged or [standing.best_step or found[0].step])
+        return stored(
+            self.folder, run_progress.averaged or [run_progress.best_step or found[0].step]
+        )
 
-    def record_standing(self, standing: Standing) -> None:
-        self.folder.write("progress.json", to_json(asdict(standing)))
+    def record_progress(self, run_progress: RunProgress) -> None:
+        self.folder.write("progress.json", to_json(asdict(run_progress)))
 
     def attempts(self) -> list[Attempt]:
         numbers = sorted(int(name) for name in (self.folder / "attempts").names() if name.isdigit())
         return [Attempt(self.folder, number) for number in numbers or [1]]
 
-    def latest(self) -> tuple[Attempt, State]:
+    def latest(self) -> tuple[Attempt, AttemptStatus]:
         """Return the last attempt and its state, even if one gives way to the next meanwhile."""
         attempt = self.attempts()[-1]
         while (state := attempt.state()).ended and attempt.next().folder.exists():
             attempt = attempt.next()
         return attempt, state
 
-    def state(self) -> State:
+    def state(self) -> AttemptStatus:
         return self.latest()[1]
 
     def require_ended(self) -> Attempt:
@@ -182,7 +184,7 @@ class Run:
             )
         return last
 
-    def take_over(self, last: Attempt, state: State) -> Attempt:
+    def take_over(self, last: Attempt, state: AttemptStatus) -> Attempt:
         """Become the run's one writer, provided that nothing has happened since `last`."""
         attempt = last.next()
         if not attempt.claim(state):

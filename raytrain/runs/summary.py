@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raytrain.runs.journal import FINAL, METRICS, Record, all_metrics_of, by_finiteness, parse
-from raytrain.runs.run import Run, Standing
+from raytrain.runs.run import RunDir, RunProgress
 
 _STEP = re.compile(rb'"step": ?(\d+)')
 
@@ -26,30 +26,32 @@ def _at(journal: bytes, step: int | None, kinds: tuple[str, ...]) -> dict[str, f
     }
 
 
-def _final_metrics(journal: bytes, steps: int, standing: Standing) -> dict[str, float]:
+def _final_metrics(journal: bytes, steps: int, run_progress: RunProgress) -> dict[str, float]:
     """The latest of training, the validation of the best checkpoint, and the test at the end."""
-    scores = _at(journal, standing.best_step, ("val/",))
+    scores = _at(journal, run_progress.best_step, ("val/",))
     wanted = {"train/loss", *(key.replace("val/", "train/", 1) for key in scores)}
     trained = (each for each in _lines_with(journal, b'"train/loss"') if each["step"] <= steps)
     latest = {k: x for k, x in all_metrics_of(next(trained, {})).items() if k in wanted}
-    return latest | scores | (_at(journal, standing.step, FINAL) if standing.concluded else {})
+    return (
+        latest | scores | (_at(journal, run_progress.step, FINAL) if run_progress.concluded else {})
+    )
 
 
-def summarise(run: Run) -> dict[str, Any]:
+def summarise(run: RunDir) -> dict[str, Any]:
     states = [attempt.state() for attempt in run.attempts()]
     state = states[-1]
-    standing = run.standing() or Standing()
+    run_progress = run.run_progress() or RunProgress()
     journal = run.folder.read(METRICS)
     journal = journal[: journal.rfind(b"\n") + 1]
-    steps = standing.step
+    steps = run_progress.step
     if state.status not in ("finished", "stopped"):
         steps = max([steps, *map(int, _STEP.findall(journal))])
-    metrics, not_finite = by_finiteness(_final_metrics(journal, steps, standing))
+    metrics, not_finite = by_finiteness(_final_metrics(journal, steps, run_progress))
 
     tracking = run.folder.read_json("tracking.json") or {}
-    done = {"examples": standing.examples}
+    done = {"examples": run_progress.examples}
     if unit := run.identity.loss_unit:
-        done[unit] = standing.items
+        done[unit] = run_progress.items
     return {
         "run": run.name,
         "task": run.identity.task,
@@ -57,8 +59,8 @@ def summarise(run: Run) -> dict[str, Any]:
         "reason": state.reason,
         "workers": state.workers,
         "steps": steps,
-        "best_step": standing.best_step,
-        "averaged_steps": sorted(standing.averaged),
+        "best_step": run_progress.best_step,
+        "averaged_steps": sorted(run_progress.averaged),
         "metrics": metrics,
         "not_finite": not_finite,
         "protocol": dict(run.identity.protocol),
@@ -66,12 +68,14 @@ def summarise(run: Run) -> dict[str, Any]:
         "examples": dict(run.identity.examples),
         "seconds": {
             "first_step": state.first_step_s,
-            "train": round(standing.train_s, 3),
-            "evaluate": round(standing.evaluate_s, 3),
+            "train": round(run_progress.train_s, 3),
+            "evaluate": round(run_progress.evaluate_s, 3),
             "total": round(sum(each.heartbeat - each.started for each in states), 3),
         },
         "throughput": {
-            f"{name}_per_s": round(count / standing.train_s, 1) if standing.train_s else None
+            f"{name}_per_s": round(count / run_progress.train_s, 1)
+            if run_progress.train_s
+            else None
             for name, count in done.items()
         },
         "created": run.identity.created,

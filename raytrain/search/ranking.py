@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from raytrain.errors import RaytrainError
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.runs.summary import summarise
 from raytrain.search.record import BEST, CUT, Search, Trial, search_of
 from raytrain.search.space import Params
@@ -91,7 +91,7 @@ class Ranking:
 
     def __init__(self, search: Search) -> None:
         self.search, self.spec = search, search.spec
-        self._settled: dict[str, tuple[Run, object, Row]] = {}
+        self._settled: dict[str, tuple[RunDir, object, Row]] = {}
 
     def row(self, trial: Trial) -> Row:
         known, ending = self._settled.get(trial.name), self.search.ending(trial.name)
@@ -150,7 +150,7 @@ class Ranking:
         return sorted(self.points(), key=place)
 
 
-def describe(run: Run) -> dict[str, Any]:
+def describe(run: RunDir) -> dict[str, Any]:
     """Return the JSON of a run, or of a search."""
     summary = summarise(run)
     if (search := search_of(run)) is None:
@@ -177,7 +177,7 @@ def describe(run: Run) -> dict[str, Any]:
     }
 
 
-def standing_for(run: Run) -> Run:
+def best_run_of(run: RunDir) -> RunDir:
     """Return a run itself, or a search's winner."""
     if (search := search_of(run)) is None or (point := search.winner()) is None:
         return run

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 from raytrain.errors import RaytrainError
-from raytrain.runs.folder import to_json
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.search.space import Dimension, Params
+from raytrain.storage.local import to_json
 
 SPEC = "search.json"
 BEST = "reports/best.yaml"
@@ -64,7 +64,7 @@ CUT = Ending("stopped", "Stopped by ASHA.")
 
 
 class Search:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunDir) -> None:
         self.run, self.folder = run, run.folder
         try:
             stored = self.folder.read_json(SPEC)
@@ -100,13 +100,13 @@ class Search:
                 suffix = f"-s{seed}" if len(seeds) > 1 else ""
                 yield Trial(f"{self.run.name}-{point:03d}{suffix}", point, seed)
 
-    def open(self, name: str) -> Run | None:
+    def open(self, name: str) -> RunDir | None:
         """Return a trial's run, which lies beside the search, or None if it has not begun."""
         folder = self.folder.beside(name)
-        run = Run(folder.path) if folder.exists("run.json") else None
+        run = RunDir(folder.path) if folder.exists("run.json") else None
         return run if run and run.identity.parent == self.run.identity.id else None
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunDir]:
         return [run for trial in self.trials() if (run := self.open(trial.name))]
 
     def params(self, trial: Trial) -> Params:
@@ -154,20 +154,20 @@ class Search:
         return self.spec.seconds - sum(state.heartbeat - state.started for state in states)
 
 
-def search_of(run: Run) -> Search | None:
+def search_of(run: RunDir) -> Search | None:
     """Return the search that a run is, if it is one."""
     return Search(run) if run.identity.kind == "search" else None
 
 
-def trials_of(run: Run) -> list[Run]:
+def trials_of(run: RunDir) -> list[RunDir]:
     """Return a search's trials that have begun. Any other run has none."""
     return search.runs() if (search := search_of(run)) else []
 
 
-def parent_of(run: Run) -> Run | None:
+def parent_of(run: RunDir) -> RunDir | None:
     """Return the search that a run is a trial of, if that is still there."""
     name = run.identity.tags.get("search") if run.identity.parent else None
     if not name or not run.folder.beside(name).exists("run.json"):
         return None
-    parent = Run(run.folder.path.with_name(name))
+    parent = RunDir(run.folder.path.with_name(name))
     return parent if parent.identity.id == run.identity.parent else None

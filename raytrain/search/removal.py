@@ -5,20 +5,20 @@ from dataclasses import replace
 
 from raytrain.errors import UsageError
 from raytrain.runs import clean
-from raytrain.runs.folder import Folder
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.search.record import Ending, Search, parent_of, trials_of
+from raytrain.storage.local import Folder
 
 
-def with_trials(runs: Iterable[Run]) -> dict[Folder, Run]:
-    found: dict[Folder, Run] = {}
+def with_trials(runs: Iterable[RunDir]) -> dict[Folder, RunDir]:
+    found: dict[Folder, RunDir] = {}
     for run in runs:
         (parent_of(run) or run).require_ended()
         found |= {each.folder: each for each in (*trials_of(run), run)}
     return found
 
 
-def whole(run: Run, going: Container[Folder]) -> clean.Removal:
+def whole(run: RunDir, going: Container[Folder]) -> clean.Removal:
     """A trial whose search stays is dropped from it, and so is not trained again."""
     removal, parent = clean.whole_run(run), parent_of(run)
     if parent is None or parent.folder in going:

@@ -8,11 +8,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from raytrain import registry
 from raytrain.data.text import read_text
 from raytrain.errors import UsageError, quote, suggest
-from raytrain.resolve import MAX_BYTES, parse_yaml
 from raytrain.search.space import Dimension, Params, separate
+from raytrain.settings import registry
+from raytrain.settings.resolve import MAX_BYTES, parse_yaml
 
 FIRST, GENERAL = "recommendation", "general"
 """The task of a bare `raytrain tune`, and the space of a task that has none."""

@@ -18,14 +18,14 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from raytrain import memory
 from raytrain.config import OptimConfig
-from raytrain.engine.initial import new_model
+from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.loading import autocast, to_device
 from raytrain.engine.plan import Plan
 from raytrain.engine.precision import matmul_precision
-from raytrain.engine.preparing import prepare
-from raytrain.runs.run import Run
+from raytrain.engine.prepare import prepare
+from raytrain.runs.run import RunDir
+from raytrain.system import memory
 from raytrain.task import AnyTask
 
 MOST_BATCHES = 50
@@ -84,7 +84,7 @@ class Loop:
         return counter.get_total_flops()
 
 
-def measure(run: Run, steps: range, seconds: float) -> dict[str, float]:
+def measure(run: RunDir, steps: range, seconds: float) -> dict[str, float]:
     task, state = run.task(), run.state()
     device, train = torch.device(state.device), task.config.train
     torch.set_num_threads(state.threads)
@@ -117,4 +117,4 @@ def measure(run: Run, steps: range, seconds: float) -> dict[str, float]:
 if __name__ == "__main__":
     _run, _first, _last, _duration = sys.argv[1:5]
     _steps = range(int(_first), int(_last) + 1)
-    print(json.dumps(measure(Run(Path(_run)), _steps, float(_duration))))
+    print(json.dumps(measure(RunDir(Path(_run)), _steps, float(_duration))))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from raytrain import registry
+from raytrain.settings import registry
 
 
 @dataclass(frozen=True)

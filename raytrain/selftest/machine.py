@@ -10,7 +10,8 @@ import torch
 
 from raytrain import __version__
 from raytrain.engine.devices import Gpus
-from raytrain.launch import probe, resources
+from raytrain.launch import resources
+from raytrain.launch.cluster import probe
 
 PACKAGES = ("numpy", "transformers", "triton", "ray", "mlflow")
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.testing.commands import Commands
 from raytrain.testing.recorded import COMMON, Recorded
 
@@ -90,7 +90,7 @@ class Trial:
                 command.wait_for(lambda: checkpoints(folder)[0].step == SAVED)
             finally:
                 command.kill()
-            dead = Run(folder.path).state().status
+            dead = RunDir(folder.path).state().status
             return dead, self.commands.run(f"resume {self.name}-killed", self.ranks)["status"]
 
     def workers(self) -> None:

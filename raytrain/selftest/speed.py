@@ -5,10 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 
-from raytrain.runs.folder import Folder
 from raytrain.runs.journal import METRICS, Record, Tail
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.selftest.promises import explain
+from raytrain.storage.local import Folder
 from raytrain.testing.commands import Commands
 
 ENDLESS = (
@@ -70,7 +70,7 @@ def time_step(speed: Speed, settings: str, seconds: float, commands: Commands) -
                 for key in ("perf/examples_per_s", "perf/data_wait_share")
             )
             speed.step_ms = 1000 * taken / (last["step"] - first["step"])
-            speed.precision = Run(folder.path).settings()["train.precision"]
+            speed.precision = RunDir(folder.path).settings()["train.precision"]
             line = f"{shlex.quote(str(folder.path))} {first['step'] + 1} {last['step']} {seconds}"
             bare = commands.run(line, module="raytrain.selftest.bare")
         speed.bare_examples_per_s, peak = bare["examples_per_s"], bare["peak_flops"]

@@ -78,7 +78,7 @@ class _Rank:
             write(journal, step, *rest)
 
         with ExitStack() as patches:
-            for user in () if self.tracked else ("launch.supervisor", "tracking.sync"):
+            for user in () if self.tracked else ("driver.supervisor", "tracking.sync"):
                 patches.enter_context(mock.patch(f"raytrain.{user}.Writer", _NoWriter))
             if self.halt_at:
                 patches.enter_context(mock.patch.object(Journal, "write", slowly))

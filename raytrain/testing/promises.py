@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import pytest
 import torch
 
-from raytrain import optional
+from raytrain.system import optional
 from raytrain.testing.commands import FORKS, PRELOAD, Commands
 from raytrain.testing.recorded import COMMON, Recorded
 from raytrain.tracking.store import connect, sqlite_uri

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from raytrain.runs.checkpoints import STATE, WEIGHTS, Checkpoint, checkpoints
-from raytrain.runs.folder import Folder
 from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.storage.local import Folder
 from raytrain.testing.commands import Commands
 
 COMMON = (

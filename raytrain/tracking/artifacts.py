@@ -8,10 +8,10 @@ from pathlib import Path
 
 from raytrain.runs import home
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint
-from raytrain.runs.folder import SCRAP, OutsideError
-from raytrain.runs.run import Run
-from raytrain.search.ranking import standing_for
+from raytrain.runs.run import RunDir
+from raytrain.search.ranking import best_run_of
 from raytrain.search.record import parent_of
+from raytrain.storage.local import TEMPORARY, OutsideError
 from raytrain.tracking.client import Patient
 
 BEST = "best_checkpoint"
@@ -22,7 +22,7 @@ ASSEMBLY_BYTES = 20_000_000
 class Artifacts:
     def __init__(
         self,
-        run: Run,
+        run: RunDir,
         client: Patient,
         run_id: str,
         on_upload: Callable[[int], object],
@@ -50,11 +50,11 @@ class Artifacts:
 
     def _wanted(self) -> bool:
         """Of a search's many weights, the store gets those that were tested or have won."""
-        standing, parent = self.run.standing(), parent_of(self.run)
-        if not standing or standing.best_step is None:
+        run_progress, parent = self.run.run_progress(), parent_of(self.run)
+        if not run_progress or run_progress.best_step is None:
             return False
         tested = self.run.folder.exists("reports")
-        return not parent or tested or standing_for(parent).name == self.run.name
+        return not parent or tested or best_run_of(parent).name == self.run.name
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -91,7 +91,7 @@ class Artifacts:
             ASSEMBLY_BYTES + sum(each.folder.size() for each in (best, best.frozen()) if each)
         )
         home.cache().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=SCRAP, dir=home.cache()) as scratch:
+        with tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=home.cache()) as scratch:
             self._send(best.assemble(Path(scratch)), BEST)
 
     def _file(self, name: str, folder: str | None = None) -> None:

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from raytrain.runs.journal import METRICS, Tail, all_metrics_of
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 
 
 class Board:
@@ -13,7 +13,7 @@ class Board:
     A run in S3 gets the events when it ends.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunDir) -> None:
         self.folder = run.folder / "tensorboard"
         self.tail = Tail(run.folder, METRICS)
         self._begin()

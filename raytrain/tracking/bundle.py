@@ -10,13 +10,24 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from raytrain import registry
 from raytrain.errors import UsageError
+from raytrain.settings import registry
 from raytrain.task import AnyTask
 
 MAPPED = ("tasks", "tune_spaces", "cluster")
 """Packages that lie apart from raytrain's own folder in an editable install."""
-SERVING = ("engine", "data", "runs", "simple", "registry", "resolve", "task", "config", "s3")
+SERVING = (
+    "inference",
+    "engine",
+    "nn",
+    "data",
+    "runs",
+    "settings",
+    "storage",
+    "simple",
+    "task",
+    "config",
+)
 """The parts of raytrain whose imports a served model needs, beside its task's."""
 SHIPPED = (".py", ".yaml", ".j2", ".typed")
 

@@ -137,11 +137,11 @@ def _main() -> None:
         _landlock(allowed)
     _fence(allowed, lacking)
     try:
-        from raytrain.engine.inference import Trained
-        from raytrain.engine.saved import Saved
+        from raytrain.inference.model import SavedModel
+        from raytrain.inference.predict import InferenceModel
 
         lacking.clear()
-        trained = Trained(Saved.read(export / model))
+        trained = InferenceModel(SavedModel.read(export / model))
         [answer] = trained.answer([trained.request(request)])
         result = Result(answer, answer.get("error"), lacking)
     except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)

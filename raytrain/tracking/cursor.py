@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass, field, replace
 
-from raytrain.runs.folder import to_json
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
+from raytrain.storage.local import to_json
 from raytrain.tracking.store import label, named_uri
 
 
@@ -27,23 +27,23 @@ class Cursor:
     """MLflow's names for those that it would refuse."""
 
     @classmethod
-    def read(cls, run: Run) -> "Cursor":
+    def read(cls, run: RunDir) -> "Cursor":
         return cls(**run.folder.read_json("tracking.json") or {"store": None})
 
     @classmethod
-    def for_store(cls, run: Run, uri: str | None) -> "Cursor":
+    def for_store(cls, run: RunDir, uri: str | None) -> "Cursor":
         """Return the cursor if it belongs to this store, or else a new one."""
         cursor, store = cls.read(run), label(uri)
         return replace(cursor, store=store) if label(cursor.store) == store else cls(store)
 
-    def write(self, run: Run) -> None:
+    def write(self, run: RunDir) -> None:
         """A run that is still of format 1 gets its fields only. The others follow from them."""
         later = ("last", "compare", "renamed") if run.format == 1 else ()
         fields = {name: value for name, value in asdict(self).items() if name not in later}
         run.folder.write("tracking.json", to_json(fields), durable=False)
 
 
-def own_uri(run: Run) -> str | None:
+def own_uri(run: RunDir) -> str | None:
     """Return the store that the run's folder names, with the environment's credentials if they fit.
 
     Ask `trust.trusted` before sending anything there.
@@ -53,12 +53,12 @@ def own_uri(run: Run) -> str | None:
     return named if named and label(named) == store else store
 
 
-def behind(run: Run) -> bool:
+def behind(run: RunDir) -> bool:
     """Whether the run has ended and its store lacks some of it."""
     last = run.attempts()[-1]
     return last.state().ended and Cursor.read(run).settled != last.number
 
 
-def unattempted(run: Run) -> bool:
+def unattempted(run: RunDir) -> bool:
     """Whether the run is behind and its store has not refused the end either."""
     return behind(run) and Cursor.read(run).abandoned != run.attempts()[-1].number

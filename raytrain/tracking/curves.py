@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrain.runs.journal import FINAL, METRICS, Record, Tail, all_metrics_of
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.tracking.client import Batches, legal_name
 from raytrain.tracking.cursor import Cursor
 
@@ -32,7 +32,7 @@ def _same(stored: float, value: float) -> bool:
 
 
 class Curves:
-    def __init__(self, run: Run, batches: Batches) -> None:
+    def __init__(self, run: RunDir, batches: Batches) -> None:
         self.run, self.batches = run, batches
         self._stored: dict[str, History] = {}
 

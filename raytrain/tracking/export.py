@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from filelock import FileLock, Timeout
 
-from raytrain import __version__, optional
+from raytrain import __version__
 from raytrain.data.records import fields_of
 from raytrain.data.writing import NOTES
-from raytrain.engine import served
-from raytrain.engine.inference import Trained
-from raytrain.engine.saved import IN_EXPORT, Changes, Saved, is_export
 from raytrain.errors import RaytrainError, UsageError, listing, quote
-from raytrain.runs.folder import Folder
-from raytrain.runs.run import Run
-from raytrain.search.ranking import standing_for
+from raytrain.inference.model import IN_EXPORT, Changes, SavedModel, is_export
+from raytrain.inference.predict import InferenceModel
+from raytrain.runs.run import RunDir
+from raytrain.search.ranking import best_run_of
+from raytrain.storage.local import Folder
+from raytrain.system import optional
 from raytrain.task import Field
 from raytrain.tracking import bundle, clean_room, sync
 from raytrain.tracking.client import Patient
@@ -74,9 +74,9 @@ class _Tried(NamedTuple):
     pins: list[str]
 
 
-def _trial(saved: Saved) -> _Tried:
+def _trial(saved: SavedModel) -> _Tried:
     """Answer the task's example here, which shows what the model takes, gives and imports."""
-    trained = Trained(saved)
+    trained = InferenceModel(saved)
     if not trained.predictor.takes:
         raise UsageError("The task cannot be exported: its predictor does not say what it `takes`.")
     example = dict(trained.predictor.example())
@@ -181,11 +181,13 @@ def _remove_if_empty(folder: Path | None) -> None:
             folder.rmdir()
 
 
-def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | int = "best") -> None:
+def export(
+    run: RunDir, target: Path, changes: Changes = None, checkpoint: str | int = "best"
+) -> None:
     """Write the model into a new or empty folder, or over an earlier export."""
     optional.require("mlflow", "An export")
-    run = standing_for(run)
-    saved = Saved.of(run, changes, checkpoint)
+    run = best_run_of(run)
+    saved = SavedModel.of(run, changes, checkpoint)
     with _replacing(target) as scratch:
         saved.write(folder := scratch / Path(IN_EXPORT).name)
         tried = _trial(saved)
@@ -198,7 +200,7 @@ def export(run: Run, target: Path, changes: Changes = None, checkpoint: str | in
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         mlflow.pyfunc.save_model(
             scratch / "export",
-            loader_module=served.__name__,
+            loader_module="raytrain.engine.served",  # the same in every release: see moved.py
             data_path=str(folder),
             code_paths=[str(each) for each in bundle.stage(saved.task, scratch / "code")],
             signature=ModelSignature(
@@ -222,9 +224,9 @@ def check_name(name: str) -> None:
         )
 
 
-def register(run: Run, folder: Path, name: str) -> str:
+def register(run: RunDir, folder: Path, name: str) -> str:
     """Log an export under the run, in the run's store, as the next version. Returns its URI."""
-    run = standing_for(run)
+    run = best_run_of(run)
     uri = full_uri(sync.trusted_target(run))
     try:
         run_id = sync.sync(run, again=False).run_id

@@ -11,13 +11,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from raytrain import registry
-from raytrain.runs.attempt import State
-from raytrain.runs.folder import OutsideError
+from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.home import home
-from raytrain.runs.run import Run
-from raytrain.search.ranking import standing_for
+from raytrain.runs.run import RunDir
+from raytrain.search.ranking import best_run_of
 from raytrain.search.record import Search, parent_of, search_of, trials_of
+from raytrain.settings import registry
+from raytrain.storage.local import OutsideError
 from raytrain.tracking.artifacts import Artifacts
 from raytrain.tracking.client import Batches, Patient, legal_name, legal_text
 from raytrain.tracking.cursor import Cursor
@@ -39,7 +39,7 @@ def _text(value: object) -> str:
 
 
 def _search_tags(search: Search) -> dict[str, str]:
-    spec, winner = search.spec, standing_for(search.run)
+    spec, winner = search.spec, best_run_of(search.run)
     facts = {
         **{"method": spec.method, "scheduler": spec.scheduler, "objective": spec.objective},
         **{"points": spec.points, "seconds": spec.seconds, "seeds": list(spec.seeds)},
@@ -59,7 +59,7 @@ class Mirror:
 
     def __init__(
         self,
-        run: Run,
+        run: RunDir,
         uri: str | None,
         on_upload: Callable[[int], object] = lambda size: None,
         on_warning: Callable[[str], object] = lambda text: None,
@@ -239,12 +239,12 @@ class Mirror:
         self._created = True
         return str(created.info.run_id)
 
-    def _describe(self, batches: Batches, state: State) -> None:
+    def _describe(self, batches: Batches, state: AttemptStatus) -> None:
         from mlflow.entities import Param, RunTag
 
         identity = self.run.identity
         settings = {key: _text(value) for key, value in self.run.settings().items()}
-        standing = self.run.standing()
+        run_progress = self.run.run_progress()
         changing = [*identity.resumable, "train.compile"]  # which older runs do not list
         tags = {
             **identity.provenance,
@@ -256,7 +256,7 @@ class Mirror:
             "workers": str(state.workers),
             "device": state.device,
             "threads": str(state.threads),
-            "best_step": _text(standing and standing.best_step),
+            "best_step": _text(run_progress and run_progress.best_step),
             "raytrain.status": state.status,
             "raytrain.reason": _text(state.reason)[:4000],
             "raytrain.path": str(self.run.folder.path),
@@ -282,13 +282,13 @@ class Mirror:
         if not state.ended:
             self.client.update_run(batches.run_id, status="RUNNING")
 
-    def _end(self, run_id: str, state: State) -> None:
+    def _end(self, run_id: str, state: AttemptStatus) -> None:
         self.client.set_terminated(run_id, STATUS[state.status], milliseconds(state.heartbeat))
 
-    def _conclude(self, curves: Curves, state: State, cursor: Cursor) -> None:
-        run_id, standing = curves.batches.run_id, self.run.standing()
-        if state.status == "finished" and standing:
-            curves.conclude(cursor, standing.step)
+    def _conclude(self, curves: Curves, state: AttemptStatus, cursor: Cursor) -> None:
+        run_id, run_progress = curves.batches.run_id, self.run.run_progress()
+        if state.status == "finished" and run_progress:
+            curves.conclude(cursor, run_progress.step)
         self._end(run_id, state)
         for other in self._own_runs(self._experiment_id):
             if other != run_id:  # from a request that timed out here and went through there

@@ -12,8 +12,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from raytrain import registry, taskfile
 from raytrain.runs.run import INSTALLED
+from raytrain.settings import registry, taskfile
 from raytrain.task import AnyTask
 
 PACKAGES = ("raytrain", "torch", "ray", "mlflow", "numpy", "pyarrow")

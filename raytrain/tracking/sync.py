@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from raytrain import optional
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs import home
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.search.record import parent_of
+from raytrain.system import optional
 from raytrain.tracking.cursor import Cursor, behind, own_uri, unattempted
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import brief, follow_home, full_uri, named_uri, redact
@@ -17,7 +17,7 @@ from raytrain.tracking.trust import refusal, trusted
 from raytrain.tracking.writer import HURRIED_S, Writer
 
 
-def correct_killed(spare: Run | None = None, among: list[Run] | None = None) -> list[str]:
+def correct_killed(spare: RunDir | None = None, among: list[RunDir] | None = None) -> list[str]:
     """Give MLflow the end of each run whose command died before it could. Returns warnings.
 
     Each end is tried once, briefly, and then waits for `sync`, so no store slows every command.
@@ -43,7 +43,7 @@ def correct_killed(spare: Run | None = None, among: list[Run] | None = None) -> 
     return [*warnings, *strange.values()]
 
 
-def _waiting(run: Run) -> bool:
+def _waiting(run: RunDir) -> bool:
     if not unattempted(run) or not optional.installed("mlflow"):
         return False
     if (parent := parent_of(run)) and (behind(parent) or not parent.state().ended):
@@ -51,7 +51,7 @@ def _waiting(run: Run) -> bool:
     return not run.state().owner_alive()  # or else it is sending the end itself
 
 
-def _send_end(run: Run, uri: str | None) -> list[str]:
+def _send_end(run: RunDir, uri: str | None) -> list[str]:
     writer = Writer(run, uri, hurried=True)
     try:
         writer.finish()
@@ -62,24 +62,24 @@ def _send_end(run: Run, uri: str | None) -> list[str]:
     return list(iter(writer.warning, None))
 
 
-def target(run: Run) -> str | None:
+def target(run: RunDir) -> str | None:
     """Return the store that `sync` and `resume` use: the one named now, or else the run's own."""
     return named_uri() or own_uri(run)
 
 
-def lacking(run: Run) -> bool:
+def lacking(run: RunDir) -> bool:
     cursor = Cursor.for_store(run, target(run))
     return run.state().ended and (cursor.run_id is None or behind(run))
 
 
-def trusted_target(run: Run) -> str | None:
+def trusted_target(run: RunDir) -> str | None:
     """Like `target`, but refuses a store that only the run's folder names."""
     if not trusted(uri := target(run)):
         raise UsageError(refusal(uri, home.reference_to(run)))
     return uri
 
 
-def sync(run: Run, *, again: bool, warn: Callable[[str], object] = lambda text: None) -> Cursor:
+def sync(run: RunDir, *, again: bool, warn: Callable[[str], object] = lambda text: None) -> Cursor:
     uri = trusted_target(run)
     try:
         return Mirror(run, uri, on_warning=warn).push(again=again)

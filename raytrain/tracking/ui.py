@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from raytrain import optional
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.processes import Helper, attach
 from raytrain.runs.home import all_runs, ensure_writable, home
+from raytrain.system import optional
+from raytrain.system.subprocess import ManagedProcess, attach
 from raytrain.tracking.store import QUIET, connect, full_uri, named_uri, redact
 
 HOST = "127.0.0.1"
@@ -46,14 +46,14 @@ def serve(port: int, say: Callable[[str], object]) -> None:
     }
     log = home() / "ui.log"
     say(f"Starting MLflow on {redact(uri)}")
-    with closing(Helper(__name__, [str(port)], environment, log, cwd=home())) as helper:
-        while helper.alive and not _answers(port):
+    with closing(ManagedProcess(__name__, [str(port)], environment, log, cwd=home())) as process:
+        while process.alive and not _answers(port):
             time.sleep(0.2)
-        if helper.alive:
+        if process.alive:
             # Without this query, the UI opens on its pages for LLM traces.
-            page = f"#/{helper.reply()}?workflowType=machine_learning"
+            page = f"#/{process.reply()}?workflowType=machine_learning"
             say(f"Open http://{HOST}:{port}/{page}  (Ctrl-C ends it)")
-        while helper.alive:
+        while process.alive:
             time.sleep(0.2)
     raise RaytrainError(f"MLflow's server has ended. Its output is in {log}.")
 

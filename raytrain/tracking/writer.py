@@ -14,11 +14,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from raytrain import optional, s3
-from raytrain.processes import Helper, attach
 from raytrain.runs.home import home, reference_to
 from raytrain.runs.logs import Log
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
+from raytrain.storage import s3
+from raytrain.system import optional
+from raytrain.system.subprocess import ManagedProcess, attach
 from raytrain.tracking.board import Board
 from raytrain.tracking.cursor import Cursor
 from raytrain.tracking.mirror import Mirror
@@ -40,7 +41,7 @@ class Writer:
     """The command's end of the helper. It sends nothing to a store that is not trusted."""
 
     def __init__(
-        self, run: Run, uri: str | None, *, tensorboard: bool = False, hurried: bool = False
+        self, run: RunDir, uri: str | None, *, tensorboard: bool = False, hurried: bool = False
     ) -> None:
         """A `hurried` one gives the store HURRIED_S in all, whatever there is to send."""
         self.run = run
@@ -69,17 +70,17 @@ class Writer:
         self._start()
 
     def _start(self) -> None:
-        self.helper = Helper(
+        self.process = ManagedProcess(
             __name__, self._arguments, self._environment, self._log.path, cwd=home()
         )
 
     def _listen(self) -> None:
-        gone = not self.helper.alive
+        gone = not self.process.alive
         remedy = (
             f"Nothing is lost: `raytrain sync {self.run.name}` sends whatever it still lacks at "
             "the end."
         )
-        while line := self.helper.reply():
+        while line := self.process.reply():
             kind, text = json.loads(line)
             self._ended |= kind == "end"
             if kind == "warning":
@@ -105,22 +106,22 @@ class Writer:
         """Ask for the last push, from a new helper if it has died. `busy` ends within the grace."""
         self._listen()
         if self._died:
-            self.helper.close()
+            self.process.close()
             self._died = False
             self._start()
-        self.helper.send("finish")
+        self.process.send("finish")
 
     @property
     def busy(self) -> bool:
-        return self.helper.alive
+        return self.process.alive
 
     def close(self) -> None:
-        self.helper.close()
+        self.process.close()
         self._log.close()
 
 
 class _Process:
-    def __init__(self, run: Run, hurried: bool) -> None:
+    def __init__(self, run: RunDir, hurried: bool) -> None:
         self.run, self.hurried = run, hurried
         self.uri = named_uri()
         self.finishing = threading.Event()
@@ -190,5 +191,5 @@ class _Process:
 
 if __name__ == "__main__":
     options = sys.argv[2:]
-    process = _Process(Run(s3.parse(sys.argv[1])), "hurried" in options)
+    process = _Process(RunDir(s3.parse(sys.argv[1])), "hurried" in options)
     process.main("tensorboard" in options, "unsent" not in options)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from raytrain.task import Indices
 
-from .data import UNSEEN
-from .partition import Clients
+from .data.dataset import UNSEEN
+from .data.partition import Clients
 
 
 def hinge(scores: Tensor, labels: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ from raytrain.errors import UsageError
 from raytrain.task import Field, Predictor
 
 from .config import FederatedConfig
-from .data import pad_texts
-from .encode import number_texts
-from .readers import unlabelled
-from .readers.unlabelled import Input
-from .schema import Schema
-from .words import FIRST
+from .data.dataset import pad_texts
+from .data.encode import number_texts
+from .data.readers import unlabelled
+from .data.readers.unlabelled import Input
+from .data.schema import Schema
+from .data.words import FIRST
 
 
 def _takes(schema: Schema) -> list[Field]:
@@ -94,7 +94,7 @@ class Classifier(Predictor[Input]):
             if not row.isfinite().all():
                 yield {"error": "its values are too large for the model"}
                 continue
-            verdict = {"label": self.schema.classes[int(row.argmax())], name: round(sure, 4)}
+            result = {"label": self.schema.classes[int(row.argmax())], name: round(sure, 4)}
             if self.schema.kind == "text" and (example < FIRST).all():
-                verdict["warning"] = "the model knows none of its words"
-            yield verdict
+                result["warning"] = "the model knows none of its words"
+            yield result

@@ -11,24 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.data import cache
 from raytrain.data.lines import mended
 from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError
+from raytrain.storage import cache
 from raytrain.task import OnProgress, OwnSteps, Prepared
 
-from . import partition, sample
-from .algorithms import ALGORITHMS
+from . import sample
 from .config import FederatedConfig, Federation, LabelledData
-from .data import Examples
-from .encode import encode
+from .data import partition
+from .data.dataset import Examples
+from .data.encode import encode
+from .data.partition import Clients
+from .data.readers.locate import locate
+from .data.readers.source import Found
+from .data.schema import Schema
+from .data.splitting import split
 from .models.choice import build, choose
-from .partition import Clients
-from .readers.locate import locate
-from .readers.source import Found
-from .sampling import Sampler
-from .schema import Schema
-from .splitting import split
+from .training.algorithms import ALGORITHMS
+from .training.sampling import Sampler
 from .unused import unused_settings
 
 VERSION = 3

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from raytrain.data.images import png
 
-from .data import Examples
-from .partition import Clients
+from .data.dataset import Examples
+from .data.partition import Clients
 
 WIDTH, HEIGHT, SIZES, LEFT, TOP, LEGEND, LINE = 1000, 360, 80, 110, 50, 240, 24
 NAMED = 20

@@ -4,7 +4,7 @@ import numpy as np
 
 from raytrain.engine.plan import derive_seed
 
-from .readers.source import Part, Source
+from .data.readers.source import Part, Source
 
 SIDE = 12
 # Top, left, height and width of each segment, in a digit of 9 × 6 pixels.

@@ -16,17 +16,17 @@ from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Wei
 
 from . import metrics, report
 from .config import FederatedConfig
-from .data import UNSEEN, Batch, Examples, has_training
-from .encode import VECTORS
+from .data.dataset import UNSEEN, Batch, Examples, has_training
+from .data.encode import VECTORS
+from .data.newdata import prepare_new
+from .data.partition import Clients
+from .data.schema import Schema
+from .data.words import FIRST
 from .models.choice import build
 from .models.text import GAIN
-from .newdata import prepare_new
-from .partition import Clients
 from .predictor import Classifier
 from .prepare import clients_of, prepare
-from .round import Round
-from .schema import Schema
-from .words import FIRST
+from .training.round import Round
 
 ROUNDS = 200
 

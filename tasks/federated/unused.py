@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from .algorithms import ALGORITHMS
 from .config import FederatedConfig
+from .training.algorithms import ALGORITHMS
 
 
 def _uses(config: FederatedConfig) -> dict[str, dict[str, bool]]:

@@ -22,7 +22,7 @@ from raytrain.config import (
 from raytrain.errors import suggest
 
 from . import models
-from .recommender import Recommender
+from .models.base.recommender import Recommender
 
 Metric: TypeAlias = Literal[
     "ndcg", "recall", "mrr", "hit", "precision", "map", "coverage", "gini", "popularity", "tail"

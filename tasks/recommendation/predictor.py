@@ -12,13 +12,13 @@ from raytrain.engine.loading import to_device
 from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput, Field, Indices, Predictor
 
-from . import ranking
-from .catalogue import CONTEXT, TEST, TRAIN
 from .config import RecommendationConfig
-from .examples import make_query
-from .lists import Lists
-from .recommender import Recommender
-from .requests import Request, read_requests
+from .data.catalogue import CONTEXT, TEST, TRAIN
+from .data.dataset import make_query
+from .data.lists import Lists
+from .data.requests import Request, read_requests
+from .evaluation import ranking
+from .models.base.recommender import Recommender
 
 
 class Recommendations(Predictor[Request]):

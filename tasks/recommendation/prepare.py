@@ -8,21 +8,21 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from raytrain.data import cache
 from raytrain.data.splits import SPLITS
 from raytrain.engine.devices import CPU
 from raytrain.errors import UsageError
+from raytrain.storage import cache
 from raytrain.task import OwnSteps, Prepared
 
 from . import metrics, models
-from .account import Account
-from .build import build
-from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue
 from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, RecommenderModel, changed
-from .examples import Examples, example_of
-from .interactions import Needs
-from .recommender import ClosedForm
-from .sources import locate
+from .data.build import build
+from .data.catalogue import FILES, TEST, TRAIN, VAL, Catalogue
+from .data.dataset import Examples, example_of
+from .data.interactions import Needs
+from .data.sources import locate
+from .models.base.recommender import ClosedForm
+from .report import Account
 
 FORMAT = 2
 WINDOW_SETTINGS = ("window", "train_days", "test_days", "offset_days", "shift_days")

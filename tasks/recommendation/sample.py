@@ -6,8 +6,8 @@ import pyarrow as pa
 from raytrain.engine.plan import derive_seed, stream
 from raytrain.task import Indices
 
-from .interactions import Interactions
-from .lists import spans
+from .data.interactions import Interactions
+from .data.lists import spans
 
 GENRES = ("blues", "folk", "funk", "jazz", "metal", "opera", "punk", "rap", "soul", "techno")
 PER_GENRE = 40

@@ -12,15 +12,16 @@ from raytrain.engine.group import Group
 from raytrain.engine.update import Update
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
-from . import evaluation, models
-from .catalogue import FILES, Catalogue
+from . import models
 from .config import RecommendationConfig
-from .examples import Examples, Selection
+from .data.catalogue import FILES, Catalogue
+from .data.dataset import Examples, Selection
+from .data.newdata import prepare_new
+from .evaluation import evaluate
+from .models.base.recommender import Batch, ClosedForm, Recommender
 from .models.bpr import Bpr
-from .newdata import prepare_new
 from .predictor import Recommendations
 from .prepare import prepare
-from .recommender import Batch, ClosedForm, Recommender
 from .updates import Fit, NumberedStep, PairwiseStep
 
 
@@ -94,15 +95,15 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         return (PairwiseStep if plain and alone and eager else NumberedStep)(self, model, group)
 
     def predict(self, model: Recommender, batch: Selection) -> dict[str, Any]:
-        return evaluation.predict(model, batch.examples, batch.ranges)
+        return evaluate.predict(model, batch.examples, batch.ranges)
 
     def score(self, data: Examples, predictions: pa.Table) -> dict[str, float]:
         if (key := (data.part, len(predictions))) not in self._baselines:
-            self._baselines[key] = evaluation.baseline(data, len(predictions))
-        return evaluation.score(data, predictions) | self._baselines[key]
+            self._baselines[key] = evaluate.baseline(data, len(predictions))
+        return evaluate.score(data, predictions) | self._baselines[key]
 
     def report(self, data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
-        return evaluation.report(data, predictions)
+        return evaluate.report(data, predictions)
 
     def predictor(self, model: Recommender, assets: Assets) -> Recommendations:
         return Recommendations(model, self.config)

@@ -12,9 +12,9 @@ from raytrain.engine.plan import Plan
 from raytrain.engine.step import GradientStep, Work
 from raytrain.engine.update import DivergedError, Outcome, Update
 
-from .dots import gradients, products
-from .factors import Factors, uses
-from .recommender import Batch, ClosedForm, Recommender
+from .models.base.dots import gradients, products
+from .models.base.factors import Factors, uses
+from .models.base.recommender import Batch, ClosedForm, Recommender
 
 
 class NumberedStep(GradientStep):
@@ -44,7 +44,7 @@ class PairwiseStep(NumberedStep):
                 raise DivergedError(what, step)
         self.model.users.grad, self.model.items.grad = both
         self._descend(rate, torch.tensor(norm, dtype=both[0].dtype))
-        self.group.pulse.moves += 1
+        self.group.heartbeat.moves += 1
         return Outcome(work.examples, total, work.examples, [list(message)], {"grad_norm": norm})
 
     def _mean_gradients(self, batch: Batch) -> tuple[float, tuple[torch.Tensor, torch.Tensor]]:

@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.data import cache
 from raytrain.data.hub import locate as locate_model
 from raytrain.data.hub import pin
 from raytrain.data.splits import SPLITS
 from raytrain.data.text import open_bytes
 from raytrain.errors import UsageError, listing, quote
+from raytrain.storage import cache
 from raytrain.task import Assets, OnProgress, Prepared
 
-from . import hub, metrics, sample
+from . import metrics, sample
 from .config import PRESETS, ParallelData, TranslationConfig
-from .data import FACTS, facts_in
-from .encode import Writer
-from .holdout import Division, divide
-from .languages import script
-from .locate import Corpus, locate
-from .text import Tally, Text
-from .vocabulary import FILE, Pieces, Vocabulary, train_pieces
+from .data.dataset import FACTS, facts_in
+from .data.encode import Writer
+from .data.holdout import Division, divide
+from .data.languages import script
+from .data.locate import Corpus, locate
+from .data.text import Tally, Text
+from .data.vocabulary import FILE, Pieces, Vocabulary, train_pieces
+from .models import hub
 
 VERSION = 1
 MAX_VOCABULARY_BYTES = 1 << 28

@@ -7,8 +7,8 @@ agree with the noun in gender and number, its verbs with the subject, and its ob
 from collections.abc import Iterator
 from pathlib import Path
 
-from raytrain.data import cache
 from raytrain.engine.plan import derive_seed
+from raytrain.storage import cache
 
 VERSION = 1
 LANGUAGES = ("en", "qaa")
@@ -49,12 +49,12 @@ class _Dice:
         return list(words.items())[self.roll(len(words))]
 
 
-def _phrase(dice: _Dice, case: str) -> tuple[str, str, bool]:
-    (noun, own), plural = dice.pick(NOUNS), dice.roll(2) == 1
+def _phrase(rng: _Dice, case: str) -> tuple[str, str, bool]:
+    (noun, own), plural = rng.pick(NOUNS), rng.roll(2) == 1
     ending = own[-1] + "s" * plural
     english, invented = ["the"], [f"l{ending}{case}", own + "s" * plural]
-    if dice.roll(3):
-        adjective, stem = dice.pick(ADJECTIVES)
+    if rng.roll(3):
+        adjective, stem = rng.pick(ADJECTIVES)
         english.append(adjective)
         invented.append(stem + ending)
     return " ".join([*english, noun + "s" * plural]), " ".join(invented), plural
@@ -62,9 +62,9 @@ def _phrase(dice: _Dice, case: str) -> tuple[str, str, bool]:
 
 def pairs(count: int, seed: int) -> Iterator[tuple[str, str]]:
     for number in range(count):
-        dice = _Dice(seed, number)
-        (subject, who, plural), (thing, whom, _) = _phrase(dice, ""), _phrase(dice, "en")
-        (verb, stem), denied = dice.pick(VERBS), dice.roll(4) == 0
+        rng = _Dice(seed, number)
+        (subject, who, plural), (thing, whom, _) = _phrase(rng, ""), _phrase(rng, "en")
+        (verb, stem), denied = rng.pick(VERBS), rng.roll(4) == 0
         verb = f"{'do' if plural else 'does'} not {verb}" if denied else verb + "s" * (not plural)
         action = f"{'ne ' * denied}{stem}{'un' if plural else 'et'}"
         yield f"{subject} {verb} {thing}.".capitalize(), f"{who} {whom} {action}.".capitalize()

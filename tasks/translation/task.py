@@ -11,19 +11,20 @@ from torch.nn import functional
 from raytrain.data.rows import move_rows
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
-from . import hub, metrics
-from .batches import Batch
+from . import metrics
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
-from .data import Pairs, facts_in
+from .data.batches import Batch
+from .data.dataset import Pairs, facts_in
+from .data.newdata import prepare_new
+from .data.vocabulary import FILE, Pieces
+from .models import hub
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
 from .models.layers import any_lengths
 from .models.pretrained import Pretrained
 from .models.transformer import Transformer
-from .newdata import prepare_new
+from .predictor import Lines, translate
 from .prepare import load_vocabulary, prepare, stored_assets
-from .translate import Lines, translate
-from .vocabulary import FILE, Pieces
 
 
 class Translation(Task[TranslationConfig, Pairs, Translator]):

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from .data import Questions
-from .encode import IGNORED
-from .vocabulary import Head, Vocabulary
+from .data.dataset import Questions
+from .data.encode import IGNORED
+from .data.vocabulary import Head, Vocabulary
 
 MONITORS: Mapping[Head, Mapping[str, Literal["min", "max"]]] = {
     "open": {"accuracy": "max", "loss": "min"},

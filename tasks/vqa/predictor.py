@@ -15,19 +15,19 @@ from raytrain.data.tables import as_text
 from raytrain.errors import UsageError
 from raytrain.task import Assets, BadInput, Field, Predictor
 
-from .backbones import VideoBackbone, facts_of
 from .config import VqaConfig
-from .data import Batch, seen_rows
-from .features import encode_clips
-from .media import BadMediaError, Decoded, decode
+from .data.dataset import Batch, seen_rows
+from .data.features import encode_clips
+from .data.media import BadMediaError, Decoded, decode
+from .data.questions import MAX_CHOICES
+from .data.sampling import sampler_of
+from .data.sources import read_unanswered
+from .data.tokens import Reader
+from .data.vocabulary import Vocabulary
+from .data.words import UNKNOWN, plain
 from .metrics import whole_counts
-from .model import Lrce
-from .questions import MAX_CHOICES
-from .sampling import sampler_of
-from .sources import read_unanswered
-from .tokens import Reader
-from .vocabulary import Vocabulary
-from .words import UNKNOWN, plain
+from .models.backbones import VideoBackbone, facts_of
+from .models.lrce import Lrce
 
 REQUEST_PIXELS = 1 << 36
 """In all frames of a request's video: 18 minutes of 1080p. A small file can unpack to far more."""
@@ -144,12 +144,12 @@ class Answerer(Predictor[Asked]):
         [output] = self.model(Batch(nothing, tokens, segments, nothing, video)).double().cpu()
         if not output.isfinite().all():
             return {"error": "the model's output for it is not a number"}
-        reply = self._verdict(output, asked.choices)
+        reply = self._result(output, asked.choices)
         if self.vocabulary.words and (tokens <= UNKNOWN).all():
             reply["warning"] = "the model knows none of its words"
         return reply
 
-    def _verdict(self, output: Tensor, choices: Sequence[str]) -> dict[str, Any]:
+    def _result(self, output: Tensor, choices: Sequence[str]) -> dict[str, Any]:
         if self.model.kind == "count":
             [answer] = whole_counts([output.item()], self.vocabulary)
             return {"answer": answer, "count": round(output.item(), 4)}

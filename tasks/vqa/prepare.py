@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
-from raytrain.data import cache
 from raytrain.data.splits import complete_splits
 from raytrain.engine.devices import choose
+from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, Prepared
 
 from .config import VideoData, VqaConfig
-from .data import LINKS, seen_rows
-from .encode import VERSION, build_vocabulary, write_splits
-from .features import text_features, video_features, video_statistics
-from .heads import choose_head, fit_to_head
+from .data.dataset import LINKS, seen_rows
+from .data.encode import VERSION, build_vocabulary, write_splits
+from .data.features import text_features, video_features, video_statistics
+from .data.heads import choose_head, fit_to_head
+from .data.questions import Question, Splits, no_choices
+from .data.sources import Source, read_new, read_source
+from .data.usable import Usable, sift
+from .data.vocabulary import FILE, Vocabulary
+from .data.words import words
 from .metrics import MONITORS
-from .pretrained import Encoders, gather
-from .questions import Question, Splits, no_choices
+from .models.pretrained import Encoders, gather
 from .sample import sample_folder
-from .sources import Source, read_new, read_source
-from .usable import Usable, sift
-from .vocabulary import FILE, Vocabulary
-from .words import words
 
 STATISTICS_FILES = 512
 HEAD_NAMES = {"open": "open-ended", "choice": "multiple-choice", "count": "counting"}

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from raytrain.data.images import png
 
-from .data import Questions
+from .data.dataset import Questions
 from .metrics import answers
 
 EXAMPLES, FRAMES, CELL, GAP, CAPTION = 8, 5, 120, 8, 520
@@ -63,10 +63,8 @@ def example_picture(data: Questions, table: pa.Table) -> bytes:
                 Image.fromarray(frame).resize((CELL, CELL)), (GAP + column * (CELL + GAP), y)
             )
         question = textwrap.wrap(row["question"], 44, max_lines=3, placeholder=" ...")
-        verdict = f"Model: {row['prediction'][:32]} ({'right' if row['correct'] else 'wrong'})"
+        result = f"Model: {row['prediction'][:32]} ({'right' if row['correct'] else 'wrong'})"
         texts = [*((text, INK) for text in question), (f"Answer: {row['answer'][:40]}", INK)]
-        for place, (text, ink) in enumerate(
-            [*texts, (verdict, RIGHT if row["correct"] else WRONG)]
-        ):
+        for place, (text, ink) in enumerate([*texts, (result, RIGHT if row["correct"] else WRONG)]):
             canvas.text((left + GAP, y + 24 * place), text, ink, font)
     return png(picture)

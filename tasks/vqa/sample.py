@@ -12,7 +12,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from raytrain.data import cache
+from raytrain.storage import cache
 from raytrain.task import OnProgress
 
 VERSION = 1

@@ -14,14 +14,14 @@ from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Wei
 
 from . import metrics, report
 from .config import VqaConfig
-from .data import Batch, Questions, links_of
-from .encode import IGNORED
-from .fetch import WEIGHTS
-from .model import Lrce
+from .data.dataset import Batch, Questions, links_of
+from .data.encode import IGNORED
+from .data.vocabulary import Vocabulary
+from .data.words import UNKNOWN
+from .models.fetch import WEIGHTS
+from .models.lrce import Lrce
 from .predictor import Answerer
 from .prepare import prepare, prepare_new
-from .vocabulary import Vocabulary
-from .words import UNKNOWN
 
 FINE_TUNING_RATE = 2e-5
 """The rate that suits a new model would wipe out what a pretrained encoder knows."""

@@ -9,19 +9,20 @@ from forked import NoWriter
 from harness import folder, raytrain, refused
 
 from raytrain import api
-from raytrain.cli.parcel import Parcel, services
-from raytrain.cli.remote import _Remote
+from raytrain.cli.remote.client import _Remote
+from raytrain.cli.remote.request import RemoteRequest, services
 from raytrain.config import TrainConfig
-from raytrain.engine.stragglers import Spent, Stragglers
+from raytrain.driver import submit, supervisor
+from raytrain.driver.watchdog import classify_exit
+from raytrain.engine.monitor.stragglers import Spent, Stragglers
 from raytrain.errors import UsageError
-from raytrain.launch import driver, frames, probe, supervisor
-from raytrain.launch.crew import Ending, InProcess
-from raytrain.launch.diagnosis import judge
-from raytrain.launch.jobs import RemoteJob, full_address
-from raytrain.launch.local_ray import ending_from
-from raytrain.launch.preflight import Capacity, Node, autoscaling_limits, problems
-from raytrain.launch.staging import staged
-from raytrain.runs.attempt import Pulse
+from raytrain.launch.base import InProcess, LaunchResult
+from raytrain.launch.cluster import log_stream, probe
+from raytrain.launch.cluster.capacity import Capacity, Node, autoscaling_limits, problems
+from raytrain.launch.cluster.jobs import RemoteJob, full_address
+from raytrain.launch.cluster.staging import staged
+from raytrain.launch.ray.launcher import ending_from
+from raytrain.runs.attempt import Heartbeat
 from raytrain.tracking.store import redact
 
 
@@ -131,7 +132,7 @@ def test_mistakes_in_the_call_need_no_cluster():
     assert raytrain("runs --address local --json", RAYTRAIN_ADDRESS="127.0.0.1:1").json == []
 
 
-def test_on_one_machine_an_elastic_run_has_the_slices_of_its_most_workers():
+def test_on_one_machine_an_elastic_run_has_the_micro_batches_of_its_most_workers():
     plan = raytrain("submit task=toy --workers 1:64 --dry-run --json").json
     assert plan["config"]["train"]["micro_batches"] == 64
     assert 1 <= plan["workers"] <= 64
@@ -142,7 +143,9 @@ def test_the_package_and_the_named_files_travel_and_no_secret(monkeypatch, capsy
     for name in ("used.py", "unused.py", ".env"):
         Path(name).write_text("")
     Path("job.yaml").write_bytes("task: mine.py".encode("utf-16"))
-    parcel = Parcel("submit", {"files": ("job.yaml", "translation/multi30k"), "settings": ()})
+    parcel = RemoteRequest(
+        "submit", {"files": ("job.yaml", "translation/multi30k"), "settings": ()}
+    )
     with staged(parcel.packed()) as folder:
         names = {
             path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
@@ -173,21 +176,25 @@ def test_the_start_of_a_name_selects_no_job():
 
 
 def test_a_frame_is_found_after_other_output_on_its_line():
-    assert frames.parse(f'50%{frames.MARK}["exit", 2]') == ["exit", 2]
-    assert frames.parse(f"{frames.MARK}[half") == ["stray", f"{frames.MARK}[half"]
+    assert log_stream.parse(f'50%{log_stream.MARK}["exit", 2]') == ["exit", 2]
+    assert log_stream.parse(f"{log_stream.MARK}[half") == ["stray", f"{log_stream.MARK}[half"]
 
 
 def test_ranks_that_cannot_reach_each_other_are_not_restarted():
-    lost = Pulse(1, 11, outcome="lost", reason="Rank 1 failed:\nRuntimeError: Connection refused")
-    pulses, told = {0: Pulse(0, 10)}, {"pulses": [vars(lost)], "deaths": {}, "error": None}
-    verdict = judge(pulses, ending_from(told), 2)
-    assert not verdict.retry
-    assert "Rank 1 could not reach the others: RuntimeError: Connection refused" in verdict.reason
-    assert judge(pulses, ending_from(told | {"deaths": {"0": "ActorDiedError"}}), 2).retry
+    lost = Heartbeat(
+        1, 11, outcome="lost", reason="Rank 1 failed:\nRuntimeError: Connection refused"
+    )
+    heartbeats, told = {0: Heartbeat(0, 10)}, {"pulses": [vars(lost)], "deaths": {}, "error": None}
+    result = classify_exit(heartbeats, ending_from(told), 2)
+    assert not result.retry
+    assert "Rank 1 could not reach the others: RuntimeError: Connection refused" in result.reason
+    assert classify_exit(
+        heartbeats, ending_from(told | {"deaths": {"0": "ActorDiedError"}}), 2
+    ).retry
 
 
-def warnings(per_step, slices=3, seconds=1.0):
-    watch = Stragglers(["a", "b", "c"], slices)
+def warnings(per_step, micro_batches=3, seconds=1.0):
+    watch = Stragglers(["a", "b", "c"], micro_batches)
     totals, told = [Spent(0, 0)] * 3, []
     for step in range(1, 41):
         totals = [
@@ -203,7 +210,7 @@ def test_a_straggler_is_named_once_with_its_cause():
     [compute] = warnings(lambda step: [(0.01, 0.1), (0.01, 0.1), (0, 0.25)])
     assert "Rank 2 on c" in compute
     assert "The cause is compute: it computes for 250 ms a step, and they for 100 ms" in compute
-    [uneven] = warnings(lambda step: [(0, 0.2), (0, 0.1), (0, 0.1)], slices=4)
+    [uneven] = warnings(lambda step: [(0, 0.2), (0, 0.1), (0, 0.1)], micro_batches=4)
     assert "more of a batch's 4 slices" in uneven
     assert not warnings(lambda step: [(0.5, 0.1)] * 3), "all wait for their data"
     assert not warnings(lambda step: [(0, 0.1), (0, 9 if step == 8 else 0.1), (0, 0.11)]), "a blip"
@@ -256,9 +263,9 @@ def test_a_run_whose_room_another_job_takes_waits_again_and_loses_no_restart(mon
                 super().start(job)
 
         def poll(self):
-            return super().poll() if self.refusals < 0 else Ending(error="late", no_room=True)
+            return super().poll() if self.refusals < 0 else LaunchResult(error="late", no_room=True)
 
-    monkeypatch.setattr(driver, "InProcess", Crowded)
+    monkeypatch.setattr(submit, "InProcess", Crowded)
     monkeypatch.setattr(supervisor, "Writer", NoWriter)
     run = api.submit("toy", {"train.steps": 2, "train.restarts": 0}, name="run", quiet=True)
     assert (run.status, len(list(folder("run").glob("attempts/*")))) == ("finished", 4)

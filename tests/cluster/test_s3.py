@@ -14,15 +14,14 @@ from safetensors.torch import load_file
 from servers import KEYS, MAKE_BUCKET, SEAWEED, seaweed
 
 import raytrain as api
-from raytrain import s3
 from raytrain.errors import UsageError
-from raytrain.launch.loopback import ray_environment
-from raytrain.runs import bucket, segments
-from raytrain.runs.bucket import folder_at
+from raytrain.launch.ray.env import ray_environment
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.folder import SCRAP
 from raytrain.runs.journal import Tail, curve
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
+from raytrain.storage import s3, s3_folder, segments
+from raytrain.storage.local import TEMPORARY
+from raytrain.storage.s3_folder import folder_at
 
 JOB = "submit task=toy model.batch_norm=true train.steps=30 checkpoint.every=10"
 
@@ -72,7 +71,7 @@ def test_a_folder_behaves_the_same_in_both_places(place):
         (directory / "c").write_text("c")
     (run / "sub").remove()
     (run / "a").remove()
-    assert (run.names(), run.exists("sub"), run.scraps()) == (["copy", "empty"], False, [])
+    assert (run.names(), run.exists("sub"), run.temporaries()) == (["copy", "empty"], False, [])
     run.remove()
     assert (place.names(), run.exists()) == ([], False)
 
@@ -93,7 +92,7 @@ def test_of_many_who_create_a_folder_exactly_one_does(place):
 @pytest.mark.parametrize("names", [("status.json",), ("config.yaml", "run.json")])
 def test_a_request_that_outlasts_its_claim_makes_no_second_owner(url, monkeypatch, names):
     folder, won = folder_at(s3.parse(url)) / "one", []
-    monkeypatch.setattr(bucket, "CLAIM_S", 4)
+    monkeypatch.setattr(s3_folder, "CLAIM_S", 4)
 
     def held_up(send):
         def late(*arguments):
@@ -134,9 +133,9 @@ def test_a_folder_that_a_crash_left_half_filled_is_hidden_and_can_be_removed(url
             target.create({"manifest.json": b"{}", "model": b"weights"})
     assert f"checkpoints/{target.path.name}/model" in run.files()
     assert (checkpoints(run), target.exists()) == ([], False)
-    [scrap] = run.scraps()
-    assert (scrap.path.name, scrap.size()) == (SCRAP + target.path.name, 7)
-    scrap.remove()
+    [temporary] = run.temporaries()
+    assert (temporary.path.name, temporary.size()) == (TEMPORARY + target.path.name, 7)
+    temporary.remove()
     assert run.files() == []
 
 
@@ -197,7 +196,7 @@ def test_stop_saves_a_run_in_s3(url):
     stopping = start(f"stop run --storage '{url}'")
     command.wait().expect(0)
     stopping.wait().expect(0)
-    assert Run(run.path).state().status == "stopped"
+    assert RunDir(run.path).state().status == "stopped"
     assert checkpoints(run)[0].step == max(curve(run, "train/loss"))
 
 

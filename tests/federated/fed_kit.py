@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from raytrain import registry
+from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.group import Group
-from raytrain.engine.initial import new_model
-from raytrain.runs.attempt import Pulse
+from raytrain.runs.attempt import Heartbeat
+from raytrain.settings import registry
 
 
 def group(rank=0, size=1):
-    return Group(rank, size, torch.device("cpu"), Pulse(rank, os.getpid()))
+    return Group(rank, size, torch.device("cpu"), Heartbeat(rank, os.getpid()))
 
 
 def configure(line=""):

@@ -14,15 +14,16 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from raytrain.engine.update import DivergedError
 from raytrain.task import Dataset
-from raytrain.tasks.federated import dealing, metrics
-from raytrain.tasks.federated.algorithms import ALGORITHMS
-from raytrain.tasks.federated.data import Batch
-from raytrain.tasks.federated.gradients import InTurn, Together
+from raytrain.tasks.federated import metrics
+from raytrain.tasks.federated.data.dataset import Batch
+from raytrain.tasks.federated.data.partition import Clients
+from raytrain.tasks.federated.data.schema import Schema
 from raytrain.tasks.federated.models.dense import Dense
-from raytrain.tasks.federated.partition import Clients
-from raytrain.tasks.federated.round import Round
-from raytrain.tasks.federated.schema import Schema
-from raytrain.tasks.federated.variates import Remembered
+from raytrain.tasks.federated.training import assignment
+from raytrain.tasks.federated.training.algorithms import ALGORITHMS
+from raytrain.tasks.federated.training.gradients import InTurn, Together
+from raytrain.tasks.federated.training.round import Round
+from raytrain.tasks.federated.training.variates import Remembered
 
 
 class Rows(Dataset):
@@ -45,7 +46,7 @@ def round_of(line, model, data, losses=metrics.cross_entropy):
 def assert_mean_of_variates(update):
     if variates := update.variates:
         held = isinstance(variates, Remembered)
-        masses = update.dealer.masses if held else update.dealer.masses[variates.chosen]
+        masses = update.assigner.masses if held else update.assigner.masses[variates.chosen]
         mean = np.average(variates.rows, 0, masses)
         np.testing.assert_allclose(variates.mean, mean, rtol=0, atol=1e-11)
 
@@ -268,8 +269,8 @@ def test_the_figures_of_a_round(dense, data):
 def test_a_round_touches_only_its_sampled_clients(monkeypatch):
     line = "data.sample_examples=1000 model.name=logreg federated.clients=800 federated.sampled=3"
     training, loaded = Training(line).run(1), []
-    passes, before = dealing._passes, training.round.variates.rows.copy()
-    monkeypatch.setattr(dealing, "_passes", lambda *key: loaded.append(key) or passes(*key))
+    passes, before = assignment._passes, training.round.variates.rows.copy()
+    monkeypatch.setattr(assignment, "_passes", lambda *key: loaded.append(key) or passes(*key))
     changed = (training.run(1).round.variates.rows != before).any(1)
     assert len(loaded) == 3
     assert np.flatnonzero(changed).tolist() == training.round.sampler.draw(1).tolist()

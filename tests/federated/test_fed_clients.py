@@ -12,14 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import entropy
 
-from raytrain import registry
 from raytrain.config import flatten
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import UsageError
-from raytrain.tasks.federated import metrics, partition
-from raytrain.tasks.federated.draws import log_dirichlet
-from raytrain.tasks.federated.partition import Clients
-from raytrain.tasks.federated.sampling import Sampler
+from raytrain.settings import registry
+from raytrain.tasks.federated import metrics
+from raytrain.tasks.federated.data import partition
+from raytrain.tasks.federated.data.draws import log_dirichlet
+from raytrain.tasks.federated.data.partition import Clients
+from raytrain.tasks.federated.training.sampling import Sampler
 
 LABELS = np.arange(2000) % 10
 TINY = "data.sample_examples=100"

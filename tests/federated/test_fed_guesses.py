@@ -8,9 +8,9 @@ from fed_kit import configure, prepare
 from PIL import Image
 
 from raytrain.errors import UsageError
-from raytrain.tasks.federated.readers import unlabelled
-from raytrain.tasks.federated.readers.locate import locate
-from raytrain.tasks.federated.schema import Schema
+from raytrain.tasks.federated.data.readers import unlabelled
+from raytrain.tasks.federated.data.readers.locate import locate
+from raytrain.tasks.federated.data.schema import Schema
 
 
 def write(name, text):

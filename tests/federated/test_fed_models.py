@@ -6,11 +6,11 @@ import torch
 from fed_kit import configure
 
 from raytrain.engine.plan import stream
-from raytrain.tasks.federated.data import flip_and_crop
+from raytrain.tasks.federated.data.dataset import flip_and_crop
+from raytrain.tasks.federated.data.schema import Schema
+from raytrain.tasks.federated.data.words import FIRST, PAD
 from raytrain.tasks.federated.models.choice import build, choose
 from raytrain.tasks.federated.models.images import Thinned
-from raytrain.tasks.federated.schema import Schema
-from raytrain.tasks.federated.words import FIRST, PAD
 
 
 def images(side, channels, classes=10):

@@ -16,10 +16,10 @@ from harness import shared
 from PIL import Image
 
 from raytrain.errors import UsageError
-from raytrain.tasks.federated import words
-from raytrain.tasks.federated.readers import idx as idx_reader
-from raytrain.tasks.federated.readers.glove import read_vectors
-from raytrain.tasks.federated.readers.locate import locate
+from raytrain.tasks.federated.data import words
+from raytrain.tasks.federated.data.readers import idx as idx_reader
+from raytrain.tasks.federated.data.readers.glove import read_vectors
+from raytrain.tasks.federated.data.readers.locate import locate
 
 PIXELS = np.random.RandomState(0).randint(256, size=(20, 3072), dtype=np.uint8)
 TWEET = '"{}","17","Mon Apr 06 22:19:45 PDT 2009","NO_QUERY","{}","{}"\n'

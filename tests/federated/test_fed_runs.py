@@ -26,7 +26,7 @@ from harness import (
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from raytrain.tasks.federated.algorithms import ALGORITHMS
+from raytrain.tasks.federated.training.algorithms import ALGORITHMS
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 SUBMIT = "submit task=federated train.threads=1"

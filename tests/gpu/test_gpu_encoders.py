@@ -7,11 +7,11 @@ import torch
 from model_zoo import MODELS
 from torch.nn import functional
 
-from raytrain import registry
-from raytrain.engine.preparing import prepare
-from raytrain.resolve import parse_overrides
-from raytrain.tasks.vqa import features
-from raytrain.tasks.vqa.resizing import ResizingByProducts
+from raytrain.engine.prepare import prepare
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_overrides
+from raytrain.tasks.vqa.data import features
+from raytrain.tasks.vqa.models.resizing import ResizingByProducts
 
 
 def frozen(hub):

@@ -7,7 +7,7 @@ import torch
 from harness import assert_same_bits, curve, predictions, raytrain, reach, results, weights
 from model_zoo import MODELS, STEPS, line_of
 
-from raytrain import registry
+from raytrain.settings import registry
 
 ON_TWO = [
     *("vqa", "vqa-finetuned", "transformer", "hybrid", "bpr", "sasrec", "ease"),
@@ -215,7 +215,7 @@ def _submit_and_look(precision):
     from forked import NoWriter
 
     import raytrain as api
-    from raytrain.launch import supervisor
+    from raytrain.driver import supervisor
 
     supervisor.Writer = NoWriter
     api.submit("flags.py", {"train.steps": 2, "train.precision": precision}, name=precision)
@@ -232,7 +232,7 @@ def test_only_tf32_allows_tf32_and_the_caller_s_torch_stays_as_it_was(precision,
 def _blocks():
     import numpy as np
 
-    from raytrain.tasks.recommendation import ranking
+    from raytrain.tasks.recommendation.evaluation import ranking
 
     costs = np.full(1024, 1_000_000)
     assert len(ranking.pieces(costs)) == 256

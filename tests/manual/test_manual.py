@@ -8,10 +8,10 @@ import pytest
 from click.shell_completion import ShellComplete
 from manual_pages import PAGES, ROOT
 
-from raytrain import registry
-from raytrain.cli import reference
+from raytrain.cli.display import reference
 from raytrain.cli.main import cli
 from raytrain.config import fields
+from raytrain.settings import registry
 
 
 def commands(group=cli, path="raytrain"):

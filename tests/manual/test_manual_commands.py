@@ -21,11 +21,11 @@ from manual_files import provide
 from manual_pages import PAGES, ROOT, Shown, blocks, commands_in, files_in, keys_in
 
 import raytrain as api
-from raytrain import registry
 from raytrain.config import fields
-from raytrain.engine.inference import Trained
-from raytrain.launch import supervisor
+from raytrain.driver import supervisor
+from raytrain.inference.predict import InferenceModel
 from raytrain.runs.home import all_runs
+from raytrain.settings import registry
 
 CLUSTER = "cluster/test_cluster.py::test_"
 ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that runs their like
@@ -153,7 +153,7 @@ def check_requests(text):
     for _, body in blocks(text):
         for model, sent in re.findall(r"models serve -m (\S+).*? -d '(.*?)'", body, re.DOTALL):
             records = json.loads(sent)["dataframe_records"]
-            answers = Trained.load(model).predict(records)
+            answers = InferenceModel.load(model).predict(records)
             assert len(answers) == len(records)
             assert not [each for each in answers if each.keys() & {"error", "warning", "fallback"}]
 

@@ -8,11 +8,11 @@ import subprocess
 import sys
 import traceback
 
-FORKED_HELPERS = (
+FORKED_SUBPROCESSES = (
     "raytrain.tracking.writer",
-    "raytrain.launch.fork_server",
-    "raytrain.launch.ray_host",
-    "raytrain.launch.tune_host",
+    "raytrain.launch.ray.fork_server",
+    "raytrain.launch.ray.host",
+    "raytrain.tuning.tuner",
 )
 
 
@@ -34,7 +34,7 @@ class Popen(subprocess.Popen):
     """
 
     def __init__(self, args, *more, **options):
-        if isinstance(args, list) and args[1:3] == ["-P", "-m"] and args[3] in FORKED_HELPERS:
+        if isinstance(args, list) and args[1:3] == ["-P", "-m"] and args[3] in FORKED_SUBPROCESSES:
             options["preexec_fn"] = lambda: _become(args[3:], options["env"])
         super().__init__(args, *more, **options)
 
@@ -82,7 +82,7 @@ def mlflow(arguments, environment, cwd, output):
 def command(arguments, environment, cwd, output, tracked):
     _enter(environment, cwd, output)
     from raytrain.cli.main import main
-    from raytrain.launch import supervisor
+    from raytrain.driver import supervisor
     from raytrain.tracking import sync
 
     if not tracked:

@@ -10,8 +10,13 @@ import forked
 MODULES = [
     *("pytest", "pandas", "pyarrow.pandas_compat", "torch._dynamo"),
     *("mlflow.store.tracking.sqlalchemy_store", "alembic.command", "sqlalchemy.dialects.sqlite"),
-    *("raytrain.cli.main", "raytrain.cli.display", "raytrain.engine.inference", "raytrain.simple"),
-    *("raytrain.launch.resume", "raytrain.launch.scoring", "raytrain.launch.tuning"),
+    *(
+        "raytrain.cli.main",
+        "raytrain.cli.display.progress",
+        "raytrain.inference.predict",
+        "raytrain.simple",
+    ),
+    *("raytrain.driver.resume", "raytrain.driver.evaluate", "raytrain.tuning.submit"),
     "raytrain.testing.commands",
     *(point.module for point in entry_points(group="raytrain.tasks")),
 ]

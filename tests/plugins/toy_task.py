@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import nn
 
 from raytrain.config import Config, DataConfig, Listed, ModelConfig, setting
-from raytrain.data import cache
+from raytrain.storage import cache
 from raytrain.task import Dataset, Loss, Prepared, Task
 
 

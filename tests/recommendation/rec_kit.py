@@ -6,18 +6,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from raytrain import registry
 from raytrain.config import values
 from raytrain.data.splits import SPLITS
+from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.evaluate import predict_split
 from raytrain.engine.group import Group
-from raytrain.engine.inference import Trained
-from raytrain.engine.initial import new_model
 from raytrain.engine.plan import Plan
-from raytrain.engine.saved import Saved
 from raytrain.errors import UsageError
-from raytrain.resolve import parse_overrides
-from raytrain.runs.attempt import Pulse
+from raytrain.inference.model import SavedModel
+from raytrain.inference.predict import InferenceModel
+from raytrain.runs.attempt import Heartbeat
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_overrides
 
 MODELS = "pop bpr neumf lightgcn multivae ease gru4rec sasrec narm stamp".split()  # noqa: SIM905
 SEQUENTIAL = MODELS[6:]
@@ -46,7 +46,7 @@ class Job:
         self.task = registry.configure(values(task.config) | dict(self.prepared.settings))
         self.model = new_model(self.task, self.prepared.assets)
         self.catalogue = self.model.catalogue
-        self.group = Group(0, 1, torch.device("cpu"), Pulse(0, 0))
+        self.group = Group(0, 1, torch.device("cpu"), Heartbeat(0, 0))
         self.told = "\n".join([*self.prepared.notes, *self.prepared.warnings])
 
     def open(self, split):
@@ -83,8 +83,8 @@ class Job:
         return self.task.score(self.open(split), self.predictions(split))
 
     def answers(self, content):
-        saved = Saved(self.task, self.prepared.assets, self.model.state_dict(), [0])
-        return list(Trained(saved).answers(Path(write("asked", content))))
+        saved = SavedModel(self.task, self.prepared.assets, self.model.state_dict(), [0])
+        return list(InferenceModel(saved).answers(Path(write("asked", content))))
 
 
 def refuses(line, *fragments):

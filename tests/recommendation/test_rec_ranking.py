@@ -6,8 +6,9 @@ import torch
 from rec_kit import SMALL, Job, refuses, write_histories
 from sklearn import metrics as sklearn
 
-from raytrain.tasks.recommendation import metrics, ranking
-from raytrain.tasks.recommendation.lists import Lists
+from raytrain.tasks.recommendation import metrics
+from raytrain.tasks.recommendation.data.lists import Lists
+from raytrain.tasks.recommendation.evaluation import ranking
 
 ACCURACY = ("recall", "precision", "mrr", "ndcg", "map", "hit")
 

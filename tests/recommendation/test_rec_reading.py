@@ -14,8 +14,8 @@ from rec_kit import Job, refuses, write
 
 from raytrain.data import columns
 from raytrain.tasks.recommendation.config import InteractionData
-from raytrain.tasks.recommendation.interactions import Needs, read
-from raytrain.tasks.recommendation.sources import locate
+from raytrain.tasks.recommendation.data.interactions import Needs, read
+from raytrain.tasks.recommendation.data.sources import locate
 
 ROWS = [
     ("007", "10", 4.5, 1705276800),

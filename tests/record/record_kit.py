@@ -20,7 +20,7 @@ SCORES = '{"accuracy": (answers["label"] == truth["label"]).mean()}'
 
 def mine(*changes, more="", name="mine"):
     """Write the task of `raytrain new`, with each (old, new) replaced and `more` at its end."""
-    from raytrain.cli.new import TEMPLATE
+    from raytrain.cli.commands.new import TEMPLATE
 
     text = TEMPLATE.format(kind="Mine", file="mine.py")
     for old, new in changes:

@@ -17,7 +17,7 @@ from mlflow.utils.validation import _validate_metric
 from record_kit import JOB, SCORES, in_mlflow, kill, kill_after, listener, mine
 from test_tracking import Server, assert_mirrored, cursor
 
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import connect, reachable
 
@@ -148,7 +148,7 @@ def test_sending_again_sends_only_what_is_missing_and_may_be_interrupted(store, 
     raytrain(f"{JOB} --name run", tracked=True)
     with (folder("run") / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 30, "epoch": 1, "test/late": 1.0, "time": 1.0}) + "\n")
-    mirror, before, sent = Mirror(Run(folder("run")), None), cursor("run"), []
+    mirror, before, sent = Mirror(RunDir(folder("run")), None), cursor("run"), []
 
     def interrupted(run_id, metrics=(), **others):
         sent.extend(each.key for each in metrics)

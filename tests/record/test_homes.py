@@ -99,7 +99,7 @@ def test_a_search_an_export_and_a_store_of_format_1_open(expected, home, tmp_pat
     assert client.get_model_version_download_uri("mine", "1").startswith(home.as_uri())
 
 
-def test_optimiser_state_of_format_1_survives_reordered_code(expected):
+def test_optimizer_state_of_format_1_survives_reordered_code(expected):
     reordered = """
         layers = nn.Linear(2, width), nn.ReLU(), nn.Dropout(dropout), head
         net = nn.Sequential(*layers)

@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 
 import raytrain as api
 from raytrain.config import Config
-from raytrain.engine.progress import Progress, Validation
+from raytrain.engine.state import TrainState, Validation
 
 STATISTICS = """
 class Net(nn.Module):
@@ -185,7 +185,7 @@ class Net(nn.Module):
 """
 
 
-def test_optimiser_state_follows_its_parameter_through_reordered_code():
+def test_optimizer_state_follows_its_parameter_through_reordered_code():
     line = f"{own_network(ORDERED.replace('ORDER', 'abcd'))} train.precision=fp64"
     raytrain(f"{line} --name unbroken")
     raytrain(f"{line} train.steps=4 --name run")
@@ -252,7 +252,7 @@ def test_tied_and_frozen_weights_are_stored_once(store, home):
 def test_what_a_run_remembers_of_its_validations_is_bounded_and_enough(scores, patience):
     optim = {"schedule": "plateau", "plateau_patience": patience}
     config = Config(task="toy", optim=optim, train={"patience": patience})
-    progress, best, drought, plateaus = Progress(), float("inf"), 0, 0
+    progress, best, drought, plateaus = TrainState(), float("inf"), 0, 0
     costs = {step: cost - step // 9 for step, (cost, _) in enumerate(scores, 1)}
     for (step, cost), (_, scheduled) in zip(costs.items(), scores, strict=True):
         progress.add_validation(Validation(step, cost, scheduled), 3)

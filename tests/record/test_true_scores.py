@@ -9,7 +9,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import curve, folder, pulse, raytrain, reach, records, start, until
+from harness import curve, folder, heartbeat, raytrain, reach, records, start, until
 from record_kit import (
     JOB,
     SCORES,
@@ -107,11 +107,11 @@ def test_any_sequence_of_accidents_leaves_a_true_record(seed, store, home, monke
         line += f" {' '.join(draws.sample(changes, draws.randint(1, 3)))}"
         if ending == "kill":
             command = start(f"{line} train.steps=99", TOY_FAULT=f"hang:0:{steps + 1}")
-            command.wait_for(lambda at=steps: pulse("run").get("step") == at and running())
+            command.wait_for(lambda at=steps: heartbeat("run").get("step") == at and running())
             kill(command)
         elif ending == "stop":
             command = start(f"{line} train.steps=99", TOY_FAULT=f"await_stop:0:{steps}")
-            command.wait_for(lambda at=steps: pulse("run").get("step") == at - 1 and running())
+            command.wait_for(lambda at=steps: heartbeat("run").get("step") == at - 1 and running())
             raytrain("stop run")
             command.wait().expect(0)
         else:

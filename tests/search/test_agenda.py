@@ -7,45 +7,48 @@ from pathlib import Path
 import pytest
 from harness import Quiet, curve, folder, raytrain, refused
 
-from raytrain.launch import driver, vetting
-from raytrain.launch.crew import InProcess
-from raytrain.launch.trial import TrialRun
-from raytrain.launch.tune_host import _scheduler
-from raytrain.launch.tuning import _judge
-from raytrain.resolve import parse_overrides
-from raytrain.runs.run import Run
-from raytrain.search.agenda import Agenda
-from raytrain.search.chronicle import Chronicle
+from raytrain.driver import submit
+from raytrain.launch.base import InProcess
+from raytrain.runs.run import RunDir
 from raytrain.search.ranking import describe
 from raytrain.search.record import CUT, SPEC, Search
+from raytrain.search.report.reporter import SearchReporter
 from raytrain.search.request import gather
+from raytrain.search.scheduler import TrialScheduler
+from raytrain.settings.resolve import parse_overrides
+from raytrain.tuning import validate
+from raytrain.tuning.submit import _judge
+from raytrain.tuning.trial import TrialRun
+from raytrain.tuning.tuner import _scheduler
 
 
 def create(line, **options):
     request = gather({}, None, parse_overrides(f"task=toy {line}".split()))
-    labels = driver.Labels()
-    spec, first = vetting.vet(request, vetting.Options(**options), labels, InProcess(), Quiet())
-    identity = replace(driver.identify(first, labels, {}), kind="search")
+    labels = submit.Labels()
+    spec, first = validate.validate_search(
+        request, validate.Options(**options), labels, InProcess(), Quiet()
+    )
+    identity = replace(submit.identify(first, labels, {}), kind="search")
     state, more = first.state(time.time()), {SPEC: spec.encoded()}
-    return Search(Run.create(folder("s"), identity, first.task.config, {}, state, more))
+    return Search(RunDir.create(folder("s"), identity, first.task.config, {}, state, more))
 
 
-def carry_out(agenda, order, cut=False):
-    def on_hold(count):
+def carry_out(scheduler, order, cut=False):
+    def on_pause(count):
         if cut:
-            agenda.search.end(order.trial.name, CUT)
-        elif agenda.spec.scheduler == "asha":
-            trial.go_on()
+            scheduler.search.end(order.trial.name, CUT)
+        elif scheduler.spec.scheduler == "asha":
+            trial.resume()
 
-    trial = TrialRun(Search(agenda.search.run), order, on_hold)
+    trial = TrialRun(Search(scheduler.search.run), order, on_pause)
     trial.carry_out(InProcess())
-    agenda.done(order.trial, None)
+    scheduler.done(order.trial, None)
 
 
 def run_all(search, cut=lambda order: False):
-    agenda = Agenda(search)
-    for order in agenda.orders():
-        carry_out(agenda, order, cut(order))
+    scheduler = TrialScheduler(search)
+    for order in scheduler.orders():
+        carry_out(scheduler, order, cut(order))
     return describe(search.run)
 
 
@@ -58,12 +61,12 @@ def test_a_combination_that_cannot_run_is_recorded_and_never_wins():
 
 
 def test_a_trial_that_diverges_after_the_best_score_does_not_win(monkeypatch):
-    agenda = Agenda(create("optim.lr=grid:1e-5,2e-2 train.epochs=3 train.monitor=fit"))
-    for order in agenda.orders():
+    scheduler = TrialScheduler(create("optim.lr=grid:1e-5,2e-2 train.epochs=3 train.monitor=fit"))
+    for order in scheduler.orders():
         monkeypatch.setenv("TOY_FAULT", "nan:0:20" if order.trial.point == 2 else "none:0:0")
-        carry_out(agenda, order)
+        carry_out(scheduler, order)
     assert max(curve("s-002", "val/fit").values()) > max(curve("s-001", "val/fit").values())
-    assert describe(agenda.search.run)["best"]["run"] == "s-001"
+    assert describe(scheduler.search.run)["best"]["run"] == "s-001"
 
 
 @pytest.mark.parametrize("other", [0, 5])
@@ -85,7 +88,7 @@ def test_a_winner_whose_seeds_were_cut_short_is_trained_to_its_end():
 def test_a_resumed_asha_knows_what_the_earlier_trials_reached():
     search = create("optim.lr=grid:1e-2,2e-2 train.epochs=4", scheduler="asha")
     run_all(search)
-    scheduler, newcomer = _scheduler(Agenda(search)), type("Trial", (), {"trial_id": "new"})
+    scheduler, newcomer = _scheduler(TrialScheduler(search)), type("Trial", (), {"trial_id": "new"})
     scheduler.on_trial_add(None, newcomer)
     first, third = (min(curve(f"s-00{n}", "val/loss")[step] for n in (1, 2)) for step in (7, 21))
     assert scheduler.on_trial_result(None, newcomer, {"validations": 1, "cost": first}) != "STOP"
@@ -97,25 +100,25 @@ def test_a_resumed_asha_knows_what_the_earlier_trials_reached():
 def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
     monkeypatch.setenv("TOY_SLEEP", "0.01")
     search = create("optim.lr=uniform:0.01,0.02 train.epochs=1e6", seconds=3600)
-    agenda = Agenda(search)
-    orders = agenda.orders()
+    scheduler = TrialScheduler(search)
+    orders = scheduler.orders()
     order = next(orders)
     assert order.deadline == pytest.approx(search.run.state().started + 3600)
-    monkeypatch.setattr(TrialRun, "refresh", lambda self, pulse: late(self))
+    monkeypatch.setattr(TrialRun, "refresh", lambda self, heartbeat: late(self))
 
     def late(trial):
         if curve("s-001", "val/loss"):
-            agenda.deadline = 1
+            scheduler.deadline = 1
             trial.order = replace(order, deadline=1)
 
-    carry_out(agenda, order)
+    carry_out(scheduler, order)
     assert list(orders) == []
     [trial] = describe(search.run)["trials"]
     assert (trial["status"], trial["reason"]) == ("stopped", "Stopped by the search's time limit.")
     assert "is not tested" in _judge(search).reason
 
 
-def test_pbt_s_changed_values_reach_the_optimiser_and_stay_in_range():
+def test_pbt_s_changed_values_reach_the_optimizer_and_stay_in_range():
     line = "optim.lr=loguniform:1e-5,3e-2 optim.weight_decay=uniform:0,0.1 train.epochs=4"
     search = create(line, scheduler="pbt", trials=4)
     run_all(search)
@@ -131,21 +134,21 @@ def test_pbt_s_changed_values_reach_the_optimiser_and_stay_in_range():
 
 
 def test_a_cut_leader_that_diverges_later_gives_way_to_the_next(monkeypatch):
-    agenda = Agenda(create("optim.lr=grid:1e-5,2e-2 train.epochs=3", scheduler="asha"))
-    for order in agenda.orders():
+    scheduler = TrialScheduler(create("optim.lr=grid:1e-5,2e-2 train.epochs=3", scheduler="asha"))
+    for order in scheduler.orders():
         monkeypatch.setenv("TOY_FAULT", "nan:0:20" if order.trial.point == 2 else "none:0:0")
-        carry_out(agenda, order, cut=True)
-    summary = describe(agenda.search.run)
+        carry_out(scheduler, order, cut=True)
+    summary = describe(scheduler.search.run)
     assert [each["status"] for each in summary["trials"]] == ["finished", "failed"]
-    assert (agenda.search.winner(), "test/loss" in summary["best"]["metrics"]) == (1, True)
+    assert (scheduler.search.winner(), "test/loss" in summary["best"]["metrics"]) == (1, True)
 
 
 def test_an_error_before_training_leaves_no_trial_running(monkeypatch):
-    agenda = Agenda(create("optim.lr=grid:1e-2"))
-    monkeypatch.setattr(driver, "oversee", lambda *anything: 1 / 0)
+    scheduler = TrialScheduler(create("optim.lr=grid:1e-2"))
+    monkeypatch.setattr(submit, "supervise", lambda *anything: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        carry_out(agenda, next(agenda.orders()))
-    assert Run(folder("s-001")).state().status == "failed"
+        carry_out(scheduler, next(scheduler.orders()))
+    assert RunDir(folder("s-001")).state().status == "failed"
 
 
 def test_an_extended_search_records_its_new_winner_and_keeps_its_trials_whole():
@@ -155,7 +158,7 @@ def test_an_extended_search_records_its_new_winner_and_keeps_its_trials_whole():
         search.spec = replace(search.spec, points=points)
         search.choose(None)
         best = run_all(search)["best"]
-        Chronicle(search, attempt).conclude()
+        SearchReporter(search, attempt).conclude()
         for key in ("val/loss", "test/loss"):
             assert curve("s", key)[points] == best["metrics"][key]
     refused("clean s-001", "s is running")
@@ -170,11 +173,13 @@ def test_an_extended_search_records_its_new_winner_and_keeps_its_trials_whole():
 @pytest.mark.parametrize("cut", [True, False])
 def test_data_that_changes_before_the_leader_s_last_order_fails_the_search(cut):
     Path("data").write_text("first")
-    agenda = Agenda(create("optim.lr=grid:1e-2 data.path=data train.epochs=2", scheduler="asha"))
-    orders = agenda.orders()
-    carry_out(agenda, next(orders), cut)
+    scheduler = TrialScheduler(
+        create("optim.lr=grid:1e-2 data.path=data train.epochs=2", scheduler="asha")
+    )
+    orders = scheduler.orders()
+    carry_out(scheduler, next(orders), cut)
     Path("data").write_text("second")
-    carry_out(agenda, next(orders))
+    carry_out(scheduler, next(orders))
     assert next(orders, "end") == "end"
-    verdict = _judge(agenda.search)
-    assert (verdict.exit_status, "has changed" in verdict.reason) == (1, True)
+    result = _judge(scheduler.search)
+    assert (result.exit_status, "has changed" in result.reason) == (1, True)

@@ -12,7 +12,7 @@ from harness import folder, raytrain, refused
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from raytrain.search import plots, tables
+from raytrain.search.report import plots, tables
 
 AWKWARD = "=SUM(A1)|<b>x</b> *y* $z_1$ \\input{a} 50% [l](u)\n#&~^"
 

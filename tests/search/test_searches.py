@@ -11,7 +11,7 @@ import torch
 from harness import (
     curve,
     folder,
-    pulse,
+    heartbeat,
     raytrain,
     refused,
     results,
@@ -23,7 +23,7 @@ from harness import (
 )
 from safetensors.torch import load_file
 
-from raytrain.runs.run import Run
+from raytrain.runs.run import RunDir
 
 pytestmark = pytest.mark.ray
 TUNE = "tune task=toy --name s --json"
@@ -36,7 +36,7 @@ def attempts(name):
 def freeze_at(command, name, step):
     """Suspend a trial's actor, so that the trial cannot finish before what comes next."""
     command.wait_for(lambda: max(curve(name), default=0) >= step)
-    pid = Run(folder(name)).state().pid
+    pid = RunDir(folder(name)).state().pid
     os.kill(pid, signal.SIGSTOP)
     return pid
 
@@ -44,7 +44,7 @@ def freeze_at(command, name, step):
 def frozen_at(command, name, step):
     """Wait until a trial's actor has suspended itself there."""
     command.wait_for(lambda: max(curve(name), default=0) >= step)
-    pid = Run(folder(name)).state().pid
+    pid = RunDir(folder(name)).state().pid
     command.wait_for(lambda: suspended(pid))
     return pid
 
@@ -129,7 +129,7 @@ def test_asha_stops_a_weak_trial_of_two_workers_and_nothing_is_left():
     strong, weak = summary["trials"]
     assert (strong["status"], strong["steps"], summary["best"]["run"]) == ("finished", 70, "s-001")
     assert (weak["status"], weak["steps"], weak["reason"]) == ("stopped", 7, "Stopped by ASHA.")
-    assert pulse("s-002", 1)["outcome"] == "stopped"
+    assert heartbeat("s-002", 1)["outcome"] == "stopped"
     assert ("test/loss" in strong["metrics"], "test/loss" in weak["metrics"]) == (True, False)
 
 

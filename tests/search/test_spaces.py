@@ -8,17 +8,18 @@ from harness import Quiet, refused
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain import registry
 from raytrain.cli.options import seconds_in
+from raytrain.driver import submit
 from raytrain.errors import UsageError
-from raytrain.launch import driver, vetting
-from raytrain.launch.crew import InProcess
-from raytrain.launch.tuning import at_once
-from raytrain.resolve import parse_overrides
-from raytrain.search.points import dice, next_point
-from raytrain.search.population import explore
+from raytrain.launch.base import InProcess
+from raytrain.search.pbt import explore
 from raytrain.search.request import gather, shipped
+from raytrain.search.sampler import next_point, rng_for
 from raytrain.search.space import Dimension, separate
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_overrides
+from raytrain.tuning import validate
+from raytrain.tuning.submit import at_once
 
 
 def request(line, space=None):
@@ -27,8 +28,10 @@ def request(line, space=None):
 
 def vet(line, space=None, workers=1, **options):
     asked = request(f"task=toy {line}", space)
-    crew = InProcess(workers)
-    return vetting.vet(asked, vetting.Options(**options), driver.Labels(), crew, Quiet())[0]
+    launcher = InProcess(workers)
+    return validate.validate_search(
+        asked, validate.Options(**options), submit.Labels(), launcher, Quiet()
+    )[0]
 
 
 def draw(space, count, method="random", cost=None):
@@ -79,9 +82,9 @@ def test_the_command_line_wins_over_the_space_and_that_over_a_config():
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_space_is_valid(name):
     asked = request("task=toy" if name == "general" else "", name)
-    companions = vetting._companions(asked)
+    companions = validate._companions(asked)
     for key in asked.space:
-        vetting._typed(asked, key, companions)
+        validate._typed(asked, key, companions)
     for point in companions:
         registry.configure(asked.fixed | point)
 
@@ -102,8 +105,8 @@ def test_the_space_suits_the_model(line, name):
 
 def test_what_pbt_leaves_out_of_a_shipped_space_keeps_the_user_s_value():
     asked = gather({"task": "recommendation", "model.width": "8"}, None, {})
-    options = vetting.Options(scheduler="pbt")
-    spec, _ = vetting.vet(asked, options, driver.Labels(), InProcess(), Quiet())
+    options = validate.Options(scheduler="pbt")
+    spec, _ = validate.validate_search(asked, options, submit.Labels(), InProcess(), Quiet())
     assert ("model.width" not in spec.space, spec.fixed["model.width"]) == (True, 8)
 
 
@@ -172,7 +175,7 @@ def test_times():
 )
 def test_draws_and_pbt_s_changes_stay_in_range(kind, low, ratio, share):
     low, high = (int(low), int(low * ratio) + 1) if kind == "int" else (low, low * ratio)
-    dimension, draws = Dimension(kind, (low, high)), dice(share)
+    dimension, draws = Dimension(kind, (low, high)), rng_for(share)
     value = dimension.at(share)
     for _ in range(20):
         assert low <= value <= high
@@ -211,8 +214,8 @@ def test_optuna_closes_in_on_each_cell_s_own_best_and_avoids_failures():
 
 
 def test_concurrency_follows_the_resources(monkeypatch):
-    for module in ("tuning", "resources"):
-        monkeypatch.setattr(f"raytrain.launch.{module}.cores", lambda: 4)
+    for module in ("tuning.submit", "launch.resources"):
+        monkeypatch.setattr(f"raytrain.{module}.cores", lambda: 4)
     assert [at_once(vet("", workers=n), "cpu", 0) for n in (1, 2, 3, 8)] == [4, 2, 1, 1]
     assert at_once(vet("train.threads=2"), "cpu", 0) == 2
     assert at_once(vet("", trials=3), "cpu", 0) == 3

@@ -8,10 +8,10 @@ import pytest
 import torch
 from harness import BIN, curve, folder, predictions, raytrain, refused, start_installed, weights
 
-from raytrain.engine.inference import Trained
+from raytrain.inference.predict import InferenceModel
 from raytrain.runs import home
 from raytrain.tasks.translation import sample
-from raytrain.tasks.translation.vocabulary import FILE, Pieces
+from raytrain.tasks.translation.data.vocabulary import FILE, Pieces
 
 SMALL = "model.width=32 model.layers=1 model.feedforward=32 model.heads=2 train.threads=1"
 
@@ -151,7 +151,7 @@ def test_a_hugging_face_model_starts_from_its_weights_and_decodes_as_its_library
         assert row["hypothesis"] == tokenizer.decode(found[0], skip_special_tokens=True)
 
     Path(kind).rename("gone")
-    predictor = Trained(home.find("run"), {"predict.beam": 3}).predictor
+    predictor = InferenceModel(home.find("run"), {"predict.beam": 3}).predictor
     sources = [row["source"] for row in rows]
     with torch.no_grad():
         assert predictor.answer(sources) == [predictor.answer([each])[0] for each in sources]

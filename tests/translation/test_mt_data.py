@@ -15,11 +15,12 @@ import pytest
 import sentencepiece
 from harness import shared
 
-from raytrain import registry
 from raytrain.errors import UsageError
-from raytrain.tasks.translation import sample, text
-from raytrain.tasks.translation.locate import locate
-from raytrain.tasks.translation.vocabulary import FILE, Pieces
+from raytrain.settings import registry
+from raytrain.tasks.translation import sample
+from raytrain.tasks.translation.data import text
+from raytrain.tasks.translation.data.locate import locate
+from raytrain.tasks.translation.data.vocabulary import FILE, Pieces
 
 PAIRS = [
     ('"Stop," he said.', "„Halt“, sagte er."),

@@ -8,15 +8,15 @@ import pytest
 import torch
 from torch.nn import functional
 
-from raytrain import registry
-from raytrain.engine.dropout import Dropout
+from raytrain.nn.dropout import Dropout
+from raytrain.settings import registry
 from raytrain.tasks.translation import metrics
-from raytrain.tasks.translation.batches import Sentences, make_batch
+from raytrain.tasks.translation.data.batches import Sentences, make_batch
+from raytrain.tasks.translation.data.vocabulary import Marks, Vocabulary
 from raytrain.tasks.translation.models import output
+from raytrain.tasks.translation.models.beam_search import search
 from raytrain.tasks.translation.models.hybrid import Hybrid
 from raytrain.tasks.translation.models.transformer import Transformer
-from raytrain.tasks.translation.search import search
-from raytrain.tasks.translation.vocabulary import Marks, Vocabulary
 
 END, WORDS = 1, (4, 5, 6)
 SOURCES = [[4], [5, 6, 4, 4, 6, 5, 5], [6, 6, 5], [5, 4]]

@@ -6,7 +6,7 @@ import pytest
 from harness import raytrain, reach, refused, start
 
 from raytrain.data.tables import read_table
-from raytrain.engine.inference import Trained
+from raytrain.inference.predict import InferenceModel
 
 
 def test_a_row_to_answer_is_not_taken_for_a_comment_or_a_header():
@@ -28,7 +28,7 @@ def run():
 
 def test_new_data_is_read_and_scored_as_training_was(run):
     Path("ask.csv").write_text("x;y\n1.250;2\n")
-    trained = Trained.load("run")
+    trained = InferenceModel.load("run")
     assert [row["x"] for row in trained.predictor.read(Path("ask.csv"))] == [1250]
 
     Path("known.csv").write_text("x;y;label\n1;2;a\n3;4;b\n")
@@ -56,7 +56,7 @@ def test_predict_says_where_it_wrote_and_whether_the_run_had_finished(run):
 
 
 def test_a_row_that_the_model_cannot_take_fails_alone(run, monkeypatch):
-    trained = Trained.load("run")
+    trained = InferenceModel.load("run")
     forward = trained.task.forward
 
     def picky(model, batch):

@@ -7,10 +7,10 @@ import pytest
 from harness import Quiet, raytrain, refused
 from use_kit import SETTINGS, read_lines, run, trained, write_data, write_lines
 
-from raytrain.engine.inference import Trained
+from raytrain.driver.evaluate import Choice, evaluate
 from raytrain.errors import UsageError
-from raytrain.launch.scoring import Choice, evaluate
-from raytrain.launch.team import Team
+from raytrain.inference.predict import InferenceModel
+from raytrain.launch.local import Team
 from raytrain.runs import home
 from raytrain.runs.journal import METRICS, Tail
 
@@ -83,7 +83,7 @@ def test_unknown_users_and_items_are_counted_and_new_sessions_are_scored():
 
     summary = scored("sasrec", "new.csv", **{"eval.k": "17"})
     assert (summary["examples"]["test"], summary["examples"]["skipped"]) == (3, 1)
-    model = Trained.load(run("sasrec"), {"predict.k": 17, "predict.exclude_seen": False})
+    model = InferenceModel.load(run("sasrec"), {"predict.k": 17, "predict.exclude_seen": False})
     histories = [[f"i{n}" for n in range(3, 10)], ["i1"], ["i1", "i2"]]
     lists = [each["items"] for each in model.predict({"history": each} for each in histories)]
     ranks = [1 + items.index(item) for items, item in zip(lists, ("i12", "i2", "i3"), strict=True)]

@@ -14,8 +14,8 @@ from harness import raytrain, refused
 from serving import served
 from use_kit import asked, run, verdicts
 
-from raytrain.engine.inference import Trained
 from raytrain.errors import UsageError
+from raytrain.inference.predict import InferenceModel
 from raytrain.runs import home
 from raytrain.tracking.export import export
 
@@ -49,7 +49,7 @@ def body(records, form="dataframe_records"):
 def exported(name):
     """Export a copy of the run, and delete that. Returns requests, and `predict`'s answers."""
     file, records = asked(name)
-    expected = verdicts(Trained.load(run(name)).answers(file))
+    expected = verdicts(InferenceModel.load(run(name)).answers(file))
     export(home.find(shutil.copytree(run(name), f"secret/{name}")), Path(name).absolute())
     shutil.rmtree("secret"), shutil.rmtree(f"{name}-data")
     return records, expected
@@ -85,7 +85,7 @@ def test_each_tasks_export_answers_alone_and_tells_nothing_of_this_machine(monke
     assert json.loads(signature["inputs"]) == [
         {"type": "binary", "name": "image", "required": True}
     ]
-    assert Trained.load("mine").predict(cases["mine"][0]) == cases["mine"][1]
+    assert InferenceModel.load("mine").predict(cases["mine"][0]) == cases["mine"][1]
 
 
 def test_a_served_model_takes_media_as_bytes_and_opens_no_path(tmp_path):
@@ -118,7 +118,7 @@ def test_an_export_is_registered_and_replaces_only_an_export(store):
 
     Path("copy-model/data/notes.txt").write_text("mine")
     export(home.find("copy"), Path("copy-model").absolute())
-    assert len(Trained.load("copy-model").predict(["u1"])[0]["items"]) > 2
+    assert len(InferenceModel.load("copy-model").predict(["u1"])[0]["items"]) > 2
     assert Path("copy-model/data/notes.txt").exists() and not list(Path().rglob(".export*"))
     with pytest.raises(UsageError, match="is not an export"):
         export(home.find("copy"), Path.cwd())

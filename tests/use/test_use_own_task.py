@@ -10,11 +10,11 @@ import pytest
 from harness import Quiet, raytrain, refused
 from use_kit import write_data
 
-from raytrain import registry
-from raytrain.engine.inference import Trained
-from raytrain.engine.preparing import prepare
+from raytrain.engine.prepare import prepare
 from raytrain.errors import UsageError
+from raytrain.inference.predict import InferenceModel
 from raytrain.runs import home
+from raytrain.settings import registry
 from raytrain.simple import COMMA
 from raytrain.testing import Case, Promises
 from raytrain.testing.commands import Commands
@@ -84,7 +84,7 @@ def test_the_manuals_example_runs_as_written():
     assert float(re.search(r"mae +([\d.]+)", scores)[1]) < 100
     assert json.loads(answer)["rent"] == pytest.approx(1000, rel=0.1)
     flat = {"area": 50, "district": "harbour"}
-    assert Trained.load("rent-model").predict([flat]) == [json.loads(answer)]
+    assert InferenceModel.load("rent-model").predict([flat]) == [json.loads(answer)]
 
 
 class TestTheManualsExample(Promises):
@@ -162,7 +162,7 @@ def test_an_installed_task_takes_media_and_its_export_carries_its_package(monkey
     Path("data/media/bad.png").write_text("no image")
     names = ("test0.png,1|2", "bad.png", "gone.png", "test1.png")
     Path("data/new.csv").write_text("video,hints\n" + "".join(f"media/{n}\n" for n in names))
-    dark, bad, gone, light = Trained.load("run").answers(Path("data/new.csv"))
+    dark, bad, gone, light = InferenceModel.load("run").answers(Path("data/new.csv"))
     assert (dark, light) == ({"light": False, "hints": 3}, {"light": True, "hints": 0})
     assert "cannot identify image" in bad["error"] and "line 4: there is no file" in gone["error"]
 

@@ -19,15 +19,15 @@ from use_kit import asked, read_lines, run, verdicts
 from raytrain.data import writing
 from raytrain.data.records import checked
 from raytrain.data.tables import read_table
-from raytrain.engine.inference import Trained
 from raytrain.errors import RaytrainError, UsageError
+from raytrain.inference.predict import InferenceModel
 from raytrain.task import Field
 
 
 @pytest.mark.parametrize("name", ["text", "images", "sasrec", "translation", "vqa"])
 def test_eleven_inputs_on_two_ranks_are_answered_in_order(name):
     file, requests = asked(name)
-    model = Trained.load(run(name))
+    model = InferenceModel.load(run(name))
     assert model.predictor.chunk < 11
     answers = read_lines(raytrain(f"predict {run(name)} {file} --format jsonl", ranks=2).out)
     assert answers == list(model.answers(file))
@@ -46,7 +46,7 @@ def test_workers_keep_bad_rows_in_their_places():
     Path("in.csv").write_text("\n".join(["X,Y", *rows]))
     done = raytrain(f"predict {run('mine')} in.csv --workers 2")
     answers = read_lines(done.out)
-    assert answers == list(Trained.load(run("mine")).answers(Path("in.csv")))
+    assert answers == list(InferenceModel.load(run("mine")).answers(Path("in.csv")))
     assert [each.get("label", "")[:1] for each in answers] == [*"oo", "", *"==", "", "", *"===="]
     assert answers[2]["error"].startswith("line 4: y is 'lots', not a number")
     assert "line 7: 3 cells" in answers[5]["error"] and "line 8: a quote" in answers[6]["error"]
@@ -74,13 +74,13 @@ def test_a_workers_failure_is_told_and_leaves_no_output():
 
 
 @pytest.mark.parametrize("victim", ["helper", "command"])
-def test_a_killed_helper_is_named_and_an_interrupt_leaves_nothing(victim):
+def test_a_killed_process_is_named_and_an_interrupt_leaves_nothing(victim):
     Path("in.csv").write_text("x,y\n" + "1,2\n" * 20_000)
     command = start(f"predict {run('mine')} in.csv -o out.jsonl --workers 2")
     command.wait_for(lambda: any(file.stat().st_size for file in Path().glob(".out*")))
     if victim == "helper":
-        [helper] = psutil.Process(command.pid).children()
-        helper.kill()
+        [process] = psutil.Process(command.pid).children()
+        process.kill()
         assert "Rank 1 died" in command.wait().expect(1).err
     else:
         os.kill(command.pid, signal.SIGINT)
@@ -90,7 +90,7 @@ def test_a_killed_helper_is_named_and_an_interrupt_leaves_nothing(victim):
 
 def test_a_files_name_chooses_its_format():
     Path("in").write_text('{"user": "u1"}\n{"user": []}\n{"user": "=1+1"}\n')
-    expected = list(Trained.load(run("bpr"), {"predict.k": 2}).answers(Path("in")))
+    expected = list(InferenceModel.load(run("bpr"), {"predict.k": 2}).answers(Path("in")))
     for suffix in ("csv", "parquet"):
         assert not raytrain(f"predict {run('bpr')} in predict.k=2 -o out.{suffix}").out
     stored = pq.read_table("out.parquet").to_pylist()
@@ -103,7 +103,7 @@ def test_a_files_name_chooses_its_format():
 
 
 def test_translation_reads_a_table_only_by_its_name_and_header():
-    model = Trained.load(run("translation"))
+    model = InferenceModel.load(run("translation"))
     expected = model.predict(["the dog, a cat", "text"])
     Path("a.csv").write_text('id,EN\n1,"the dog, a cat"\n2,text\n3,too,many\n')
     *answers, bad = model.answers(Path("a.csv"))
@@ -114,7 +114,7 @@ def test_translation_reads_a_table_only_by_its_name_and_header():
 
 def test_one_input_can_be_given_as_options():
     _, [request, *_] = asked("vqa")
-    [expected] = Trained.load(run("vqa")).predict([request])
+    [expected] = InferenceModel.load(run("vqa")).predict([request])
     line, video = f"predict {run('vqa')}", "vqa-data/media/test0.png"
     assert raytrain(f"{line} --image {video} --question 'How is it?'").json == expected
     assert raytrain(f"{line} {video} --question='How is it?' train.threads=1").json == expected
@@ -123,13 +123,13 @@ def test_one_input_can_be_given_as_options():
     refused(line, "--video, --question")
     refused(f"{line} 'How is it?'", "There is no file How is it?", "--video, --question")
     listed = raytrain(f"predict {run('sasrec')} predict.k=3 --history i1 --history i2").json
-    model = Trained.load(run("sasrec"), {"predict": {"k": 3}})
+    model = InferenceModel.load(run("sasrec"), {"predict": {"k": 3}})
     assert [listed] == model.predict([{"history": ["i1", "i2"]}]) and len(listed["items"]) == 3
 
 
 def test_python_records_take_several_forms_and_leave_the_generator_alone():
     before = torch.get_rng_state()
-    model = Trained.load(run("numbers"))
+    model = InferenceModel.load(run("numbers"))
     records = [{"x": 2, "y": np.float32(0)}, {"x": "-1", "y": 1.0, "note": "ignored"}]
     answers = model.predict(records)
     assert [each["label"] for each in answers] == ["=in", "out"]
@@ -141,7 +141,7 @@ def test_python_records_take_several_forms_and_leave_the_generator_alone():
 
     folder, _ = asked("images")
     file = folder / "dark/0.png"
-    by_path, by_bytes, named = Trained.load(run("images")).predict(
+    by_path, by_bytes, named = InferenceModel.load(run("images")).predict(
         [file, file.read_bytes(), str(file)]
     )
     assert by_path == by_bytes and "not a file's bytes" in named["error"]

@@ -14,9 +14,9 @@ from PIL import Image
 from vqa_kit import ALL, ROWS, draw_clips, prepare, split, table, task_for
 
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.tasks.vqa import frames, usable
-from raytrain.tasks.vqa.sources import read_source
-from raytrain.tasks.vqa.words import Tokeniser, plain, words
+from raytrain.tasks.vqa.data import frames, usable
+from raytrain.tasks.vqa.data.sources import read_source
+from raytrain.tasks.vqa.data.words import Tokeniser, plain, words
 
 
 @pytest.fixture(autouse=True)

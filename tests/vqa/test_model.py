@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from raytrain import registry
-from raytrain.tasks.vqa.data import Batch
-from raytrain.tasks.vqa.encode import IGNORED
-from raytrain.tasks.vqa.vocabulary import Vocabulary
+from raytrain.settings import registry
+from raytrain.tasks.vqa.data.dataset import Batch
+from raytrain.tasks.vqa.data.encode import IGNORED
+from raytrain.tasks.vqa.data.vocabulary import Vocabulary
 
 
 def assets(head="open", words="abcdefgh", answers="xyz"):

@@ -11,7 +11,7 @@ from harness import needs, raytrain
 from PIL import Image
 from vqa_kit import ALL, ROWS, draw_clips, prepare, split, table
 
-from raytrain.tasks.vqa import frames
+from raytrain.tasks.vqa.data import frames
 
 SETTINGS = f"data.path=q.csv {ALL} data.frame_size=64"
 

@@ -12,12 +12,13 @@ from harness import assert_same_bits, raytrain
 from safetensors.torch import load_file, save_file
 from vqa_kit import ALL, ROWS, draw_clips, prepare, table, task_for
 
-from raytrain import registry
 from raytrain.data import hub
-from raytrain.engine.inference import Trained
 from raytrain.errors import UsageError
-from raytrain.resolve import parse_yaml
-from raytrain.tasks.vqa import features, swin
+from raytrain.inference.predict import InferenceModel
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_yaml
+from raytrain.tasks.vqa.data import features
+from raytrain.tasks.vqa.models import swin
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 PATCHES = {**SMALL, "image_size": 8, "patch_size": 4}
@@ -161,7 +162,7 @@ def test_features_never_belong_to_other_weights_than_the_model_s(zoo):
         model(ready(settings)[1])
 
 
-def test_fine_tuning_reaches_both_encoders_and_does_not_depend_on_slices(zoo):
+def test_fine_tuning_reaches_both_encoders_and_does_not_depend_on_micro_batches(zoo):
     model, batch, _ = ready(f"{pair(zoo, 'resnet')} model.dropout=0")
     model.train().losses(model(batch), batch.labels).sum().backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
@@ -189,10 +190,10 @@ def test_a_run_resumes_exactly_without_its_cache_and_predicts_without_anything(z
     raytrain("resume broken train.steps=4")
     assert_same_bits("unbroken", "broken")
     questions = [{"video": Path("clips/0.gif"), "question": "What?", "choices": ["Red", "blue"]}]
-    answers = Trained.load("unbroken").predict(questions)
+    answers = InferenceModel.load("unbroken").predict(questions)
     for gone in (home / "cache", "own"):
         shutil.rmtree(gone)
-    assert Trained.load("broken").predict(questions) == answers
+    assert InferenceModel.load("broken").predict(questions) == answers
     assert answers[0]["answer"] in ("Red", "blue")
 
 

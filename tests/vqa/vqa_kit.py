@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from raytrain import registry
-from raytrain.resolve import parse_overrides
+from raytrain.settings import registry
+from raytrain.settings.resolve import parse_overrides
 
 ALL = "data.val=none data.test=none"
 ROWS = [(f"clips/{n % 12}.gif", f"What is {n % 5}?", "abc"[n % 3]) for n in range(36)]

@@ -5,7 +5,7 @@ from torch import nn
 from raytrain.errors import UsageError
 
 from ..config import ClassifierModel, ModelName
-from ..schema import Kind, Schema
+from ..data.schema import Kind, Schema
 from .dense import Dense
 from .images import cifar_resnet, cnn, resnet18
 from .text import Recurrent

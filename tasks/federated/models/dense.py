@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ..schema import Schema
+from ..data.schema import Schema
 
 
 class Standardise(nn.Module):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..schema import Schema
+from ..data.schema import Schema
 from .dense import Standardise
 
 

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from raytrain.engine.precision import recurrent
 
 from ..config import ClassifierModel
-from ..schema import Schema
-from ..words import FIRST, PAD
+from ..data.schema import Schema
+from ..data.words import FIRST, PAD
 
 CELLS = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}
 GAIN = 16.0

@@ -4,12 +4,13 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
-from ..recommender import Recommender
+from .base.recommender import Recommender
 
 
 @cache
 def names() -> list[str]:
-    return sorted(each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_")
+    files = (each.name for each in pkgutil.iter_modules(__path__) if not each.ispkg)
+    return sorted(name for name in files if name[0] != "_")
 
 
 @cache

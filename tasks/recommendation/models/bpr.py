@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ..factors import Factors
+from .base.factors import Factors
 
 
 class Bpr(Factors):

@@ -13,9 +13,9 @@ from torch.nn import functional
 from raytrain.errors import UsageError
 from raytrain.task import Loss
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import ClosedForm, Query
+from ..data.catalogue import Catalogue
+from .base.recommender import ClosedForm, Query
 
 MAX_ITEMS = 30_000
 BYTES_PER_PAIR = 20

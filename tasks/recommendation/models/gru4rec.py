@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from raytrain.engine.dropout import Dropout
 from raytrain.engine.precision import recurrent
+from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..sequential import Recurrent
+from ..data.catalogue import Catalogue
+from .base.sequential import Recurrent
 
 
 class Gru4Rec(Recurrent):

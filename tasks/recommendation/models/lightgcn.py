@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..factors import Factors
-from ..recommender import Batch
+from ..data.catalogue import Catalogue
+from .base.factors import Factors
+from .base.recommender import Batch
 
 
 class _Smooth(torch.autograd.Function):

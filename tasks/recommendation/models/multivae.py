@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.engine.dropout import Dropout
+from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import Batch, Objective, Query, Recommender, lookup, table
+from ..data.catalogue import Catalogue
+from .base.recommender import Batch, Objective, Query, Recommender, lookup, table
 
 
 class MultiVae(Recommender):

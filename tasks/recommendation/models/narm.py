@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.dropout import Dropout
 from raytrain.engine.precision import recurrent
+from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..sequential import Recurrent, additive_attention
+from ..data.catalogue import Catalogue
+from .base.sequential import Recurrent, additive_attention
 
 
 class Narm(Recurrent):

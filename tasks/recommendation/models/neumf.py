@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from raytrain.engine.devices import block_size
-from raytrain.engine.dropout import Dropout
+from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..dots import dots
-from ..recommender import Batch, Objective, Query, Recommender, lookup, table
+from ..data.catalogue import Catalogue
+from .base.dots import dots
+from .base.recommender import Batch, Objective, Query, Recommender, lookup, table
 
 PAIRS = 2048
 """That go through the MLP at once in `score_all` on a CPU, whose cache holds them."""

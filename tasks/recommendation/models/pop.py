@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from raytrain.task import Loss
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import ClosedForm, Query
+from ..data.catalogue import Catalogue
+from .base.recommender import ClosedForm, Query
 
 
 class Pop(ClosedForm):

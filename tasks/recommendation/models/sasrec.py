@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.dropout import Dropout
+from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import table
-from ..sequential import Sequential
+from ..data.catalogue import Catalogue
+from .base.recommender import table
+from .base.sequential import Sequential
 
 _init = partial(nn.init.normal_, std=0.02)
 _norm = partial(nn.LayerNorm, eps=1e-12)

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.dropout import Dropout
+from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
 from ..config import RecommenderModel
-from ..recommender import table
-from ..sequential import Sequential, additive_attention
+from ..data.catalogue import Catalogue
+from .base.recommender import table
+from .base.sequential import Sequential, additive_attention
 
 
 class Stamp(Sequential):

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..batches import Batch
-from ..vocabulary import Vocabulary
+from ..data.batches import Batch
+from ..data.vocabulary import Vocabulary
 from .output import tied_cross_entropy
 
 

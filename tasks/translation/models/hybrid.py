@@ -5,12 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.functional import leaky_relu
 
-from raytrain.engine.dropout import Dropout
 from raytrain.engine.precision import recurrent
+from raytrain.nn.dropout import Dropout
 
-from ..batches import Batch
 from ..config import TranslatorModel
-from ..vocabulary import Vocabulary
+from ..data.batches import Batch
+from ..data.vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
 from .layers import Attention, Cache
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches import Batch
-from ..vocabulary import Vocabulary
+from ..data.batches import Batch
+from ..data.vocabulary import Vocabulary
 from .base import Decoder, Translator
 
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.dropout import Dropout
+from raytrain.nn.dropout import Dropout
 
-from ..batches import Batch
 from ..config import TranslatorModel
-from ..vocabulary import Vocabulary
+from ..data.batches import Batch
+from ..data.vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
 from .layers import Attention, Cache
 

@@ -1,0 +1,353 @@
+"""The commands that manage runs: runs, show, logs, stop, sync and clean."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raytrain.cli.completion import run_names
+from raytrain.cli.display.output import (
+    columns,
+    duration,
+    echo,
+    echo_json,
+    json_option,
+    naming,
+    scores_of,
+    size,
+    summary_text,
+)
+from raytrain.cli.options import anywhere, run_argument
+from raytrain.errors import RaytrainError
+
+if TYPE_CHECKING:
+    from raytrain.runs.clean import Removal
+    from raytrain.runs.run import RunDir
+
+
+def correct_record(spare: RunDir | None = None, among: list[RunDir] | None = None) -> None:
+    """Record the end of runs whose command was killed, in their folders and in MLflow."""
+    from raytrain.tracking.sync import correct_killed
+
+    for warning in correct_killed(spare, among):
+        _warn(warning)
+
+
+def _warn(text: str) -> None:
+    echo(f"Warning: {text}", err=True)
+
+
+def reference_to(run: RunDir) -> str:
+    from raytrain.runs import home
+
+    return home.reference_to(run)
+
+
+def text_of(run: RunDir, summary: dict[str, Any]) -> str:
+    """Describe a run or a search, with the commands that a user may want next."""
+    from raytrain.search.record import search_of
+
+    if search := search_of(run):
+        from raytrain.cli.display.leaderboard import search_text
+
+        return search_text(search, summary, reference_to(run))
+    return summary_text(summary, reference_to(run))
+
+
+def _find(reference: str) -> RunDir:
+    from raytrain.runs import home
+
+    found = home.find(reference)
+    correct_record(among=[found])
+    return found
+
+
+def _all() -> list[RunDir]:
+    from raytrain.runs import home
+
+    found, problems = home.all_runs()
+    correct_record(among=found)
+    for problem in problems:
+        _warn(problem)
+    return found
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    for split in ("test/", "val/", "train/"):
+        for key, value in scores_of(summary).items():
+            if key.startswith(split):
+                return f"{key} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
+    return ""
+
+
+def summaries() -> list[dict[str, Any]]:
+    from raytrain.search.ranking import describe
+
+    found = []
+    for run in _all():
+        try:
+            found.append(describe(run))
+        except RaytrainError as error:
+            _warn(str(error))
+    return found
+
+
+@anywhere
+@click.command()
+@json_option
+def runs(as_json: bool) -> None:
+    """List the runs, oldest first.
+
+    \b
+    raytrain runs
+    raytrain runs --address http://head:8265
+    """
+    list_runs(summaries(), as_json)
+
+
+def list_runs(summaries: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        echo_json(summaries)
+    elif not summaries:
+        echo("There are no runs yet. Try: raytrain submit task=vqa")
+    else:
+        rows = [
+            [
+                *(each[key] for key in ("run", "task", "status")),
+                *(str(each["workers"] or ""), str(each["steps"])),
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
+                duration(each["seconds"]["total"]),
+                _headline(each),
+            ]
+            for each in summaries
+        ]
+        header = ["RUN", "TASK", "STATUS", "WORKERS", "STEPS", "STARTED", "TIME", "SCORE"]
+        echo(columns([header, *rows]))
+
+
+@anywhere
+@click.command()
+@run_argument
+@json_option
+def show(run: str, as_json: bool) -> None:
+    """Summarise a run. RUN is its name, the start of its name, or its path.
+
+    \b
+    raytrain show vqa-7f3a --json
+    """
+    from raytrain.runs.checkpoints import checkpoints
+    from raytrain.search.ranking import describe
+    from raytrain.tracking.cursor import behind
+
+    found = _find(run)
+    summary = describe(found)
+    steps = [each.step for each in reversed(checkpoints(found.folder))]
+    if as_json:
+        echo_json(summary | {"checkpoints": steps})
+        return
+    splits = ", ".join(f"{count:,} {split}" for split, count in summary["examples"].items())
+    mlflow = f"run {summary['mlflow_run_id']}" if summary["mlflow_run_id"] else "no run"
+    lag = f" (behind: raytrain sync {naming(found.name)})" if behind(found) else ""
+    facts = [
+        ("Folder", summary["path"]),
+        ("Examples", splits),
+        ("Space", ", ".join(f"{key}={each}" for key, each in summary["space"].items()))
+        if "space" in summary
+        else ("Checkpoints", f"steps {', '.join(map(str, steps))}" if steps else "none"),
+        ("MLflow", f"{mlflow} in experiment {summary['experiment']}{lag}"),
+    ]
+    echo(f"{columns(facts)}\n\n{text_of(found, summary)}")
+
+
+@anywhere
+@click.command()
+@run_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--raw", is_flag=True, help="Print the output of Ray and its workers instead.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array, when complete.")
+def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
+    """Print a run's messages and metrics.
+
+    \b
+    raytrain logs vqa-7f3a -f
+    """
+    from raytrain.runs.journal import Feed, record_text
+    from raytrain.runs.logs import LOG
+
+    if raw and as_json:
+        raise click.UsageError("--raw output is text, so it does not go with --json.")
+    found = _find(run)
+    feed, offset, records = Feed(found.folder), 0, []
+    monitor = found.settings()["train.monitor"]
+    while True:
+        state = found.state()  # first, so that an ended run's last lines are not missed
+        if raw:
+            data = found.folder.read(LOG, offset)
+            data = data if state.ended else data[: data.rfind(b"\n") + 1]
+            offset += len(data)
+            lines = data.decode(errors="replace").splitlines()
+        elif as_json:
+            records += feed.read()
+            lines = []
+        else:
+            lines = [
+                f"{time.strftime('%H:%M:%S', time.localtime(record['time']))}  {text}"
+                for record in feed.read()
+                if (text := record_text(record, found.identity.synthetic, monitor))
+            ]
+        for line in lines:
+            echo(line)
+        if state.ended or not follow:
+            break
+        time.sleep(3 * found.folder.pace)
+    if as_json:
+        echo_json(records)
+    elif state.ended and not raw:
+        echo(f"{found.name} {state.status}. {state.reason or ''}".rstrip())
+
+
+@anywhere
+@click.command()
+@run_argument
+@json_option
+def stop(run: str, as_json: bool) -> None:
+    """Make a run save its last finished step and end. Waits until it has.
+
+    \b
+    raytrain stop vqa-7f3a
+    """
+    from raytrain.runs.attempt import BY_COMMAND
+    from raytrain.search.ranking import describe
+    from raytrain.tracking.cursor import unattempted
+
+    found = _find(run)
+    if (state := found.state()).ended:
+        echo(f"{found.name} is not running: it has {state.status}.", err=as_json)
+    else:
+        echo(f"Asking {found.name} to save and stop.", err=as_json)
+    told = False
+    while not (latest := found.latest())[1].ended:
+        latest[0].request_stop(BY_COMMAND)
+        if not told and (why := latest[0].suspension()):
+            told = True
+            echo(f"{found.name} {why} The request stays if you leave with Ctrl-C.", err=as_json)
+        time.sleep(found.folder.pace)
+    alone = not found.identity.parent  # a trial's end is sent by its search, in its own time
+    while alone and unattempted(found) and found.state().owner_alive():  # MLflow is getting it
+        time.sleep(found.folder.pace)
+    if as_json:
+        echo_json(describe(found))
+    elif not state.ended:
+        echo(text_of(found, describe(found)))
+
+
+@anywhere
+@click.command(short_help="Send MLflow what it missed.")
+@click.argument("run", required=False, shell_complete=run_names)
+@json_option
+def sync(run: str | None, as_json: bool) -> int:
+    """Send MLflow what it missed, of one run or of all that have ended.
+
+    It goes to MLFLOW_TRACKING_URI if that is set, and else to the store that the run used, if you
+    have set that one before.
+
+    \b
+    raytrain sync vqa-7f3a
+    """
+    from raytrain.runs import home
+    from raytrain.system import optional
+    from raytrain.tracking import sync as tracking
+
+    optional.require("mlflow", "sync")
+    chosen = [home.find(run)] if run else list(filter(tracking.lacking, home.all_runs()[0]))
+    sent, status = [], 0
+    for each in chosen:
+        try:
+            cursor = tracking.sync(each, again=bool(run), warn=_warn)
+        except RaytrainError as error:
+            echo(f"Error: {error}", err=True)
+            status = error.exit_status
+        else:
+            sent.append({"run": each.name, "mlflow_run_id": cursor.run_id})
+            echo(f"{each.name} is in MLflow as {cursor.run_id}.", err=as_json)
+    if as_json:
+        echo_json(sent)
+    elif not chosen:
+        echo("No run is waiting to be sent. `raytrain sync RUN` sends all of one again.")
+    return status
+
+
+def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[Removal]:
+    from raytrain.runs import clean, home
+    from raytrain.search import removal
+    from raytrain.search.record import parent_of
+
+    ended = [run for run in _all() if (parent_of(run) or run).state().ended and run.state().ended]
+    chosen = list(map(home.find, names))
+    if checkpoints and chosen:
+        named = removal.with_trials(chosen)
+        return [each for run in named.values() for each in clean.spare_checkpoints(run)]
+    if failed:  # a trial goes with its search
+        chosen += [run for run in ended if run.state().status == "failed" and not parent_of(run)]
+    named = removal.with_trials(chosen)
+    removals = [removal.whole(run, named) for run in named.values()]
+    rest = [run for run in ended if run.folder not in named]
+    if checkpoints:
+        removals += [each for run in rest for each in clean.spare_checkpoints(run)]
+    if not (names or failed or checkpoints):
+        removals += [each for run in rest for each in clean.leftovers(run)]
+        removals += [*clean.stray_leftovers(), *clean.idle_caches()]
+    return removals
+
+
+@anywhere
+@click.command()
+@click.argument("names", nargs=-1, metavar="[RUN]...", shell_complete=run_names)
+@click.option("--failed", is_flag=True, help="The runs that have failed.")
+@click.option("--checkpoints", is_flag=True, help="Of finished runs, all but the best and last.")
+@click.option("-y", "--yes", is_flag=True, help="Remove without asking.")
+@json_option
+def clean(
+    names: tuple[str, ...], failed: bool, checkpoints: bool, yes: bool, as_json: bool
+) -> None:
+    """Show what can be removed, and with --yes remove it.
+
+    Alone: cached data that is not in use, and what crashes left. With RUN: that run's folder.
+    Running runs and MLflow's records are never touched.
+
+    \b
+    raytrain clean
+    raytrain clean --failed --yes
+    """
+    removals = _removals(names, failed, checkpoints)
+    total = size(sum(each.size for each in removals))
+    if removals and not as_json:
+        echo(columns([(each.kind, size(each.size), str(each.folder.path)) for each in removals]))
+        yes = yes or (sys.stdin.isatty() and click.confirm(f"Remove these ({total})?"))
+    removed = [yes and each.remove() for each in removals]
+    if as_json:
+        echo_json(
+            [
+                {
+                    "kind": each.kind,
+                    "path": str(each.folder.path),
+                    "bytes": each.size,
+                    "removed": gone,
+                }
+                for each, gone in zip(removals, removed, strict=True)
+            ]
+        )
+    elif not removals:
+        echo("There is nothing to remove.")
+    elif not yes:
+        echo(f"Nothing was removed. With --yes, this frees {total}.")
+    else:
+        freed = sum(each.size for each, gone in zip(removals, removed, strict=True) if gone)
+        kept = "" if all(removed) else f" Kept {removed.count(False)} that came into use."
+        echo(f"Removed {size(freed)}.{kept}")
+
+
+COMMANDS = (runs, show, logs, stop, sync, clean)

@@ -1,0 +1,148 @@
+"""Plain text and JSON for the terminal."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from raytrain.errors import UsageError
+from raytrain.launch.cluster import log_stream
+from raytrain.storage.disk import size as size
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+WHERE: dict[str, str] = {}
+"""The options that said where the runs are. The commands that are suggested repeat them."""
+
+
+def naming(reference: str) -> str:
+    """Return the arguments with which another command finds this run."""
+    return shlex.join([reference, *(word for pair in WHERE.items() for word in pair)])
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot steer the terminal."""
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
+    )
+
+
+def echo(text: str = "", *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def echo_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+@contextmanager
+def stdout_reserved(active: bool) -> Iterator[None]:
+    """Send all that anything prints to stderr, so that stdout holds only the JSON."""
+    if not active:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def written(name: str | None) -> Iterator[IO[bytes]]:
+    """Yield the output. A file takes its name only when it is whole."""
+    if name is None or name == "-":
+        yield sys.stdout.buffer
+        return
+    path = Path(os.path.expanduser(name)).resolve()
+    special = os.path.exists(path) and not os.path.isfile(path)
+    draft = path if special else path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
+    try:
+        file = draft.open("wb")
+    except OSError as error:
+        raise UsageError(f"Cannot write {name}: {error.strerror}.") from None
+    try:
+        with file:
+            yield file
+        if not special:
+            draft.replace(path)
+    finally:
+        if not special:
+            draft.unlink(missing_ok=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02d}m"
+    return f"{minutes}m{whole:02d}s" if minutes else f"{seconds:.{1 if seconds < 10 else 0}f}s"
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def summary_text(summary: Mapping[str, Any], reference: str) -> str:
+    """Describe a run, and the commands that a user may want next."""
+    seconds, best = summary["seconds"], summary["best_step"]
+    workers = f"{summary['workers']} worker{'s' if summary['workers'] > 1 else ''}"
+    lines = [f"{summary['run']} {summary['status']}: {summary['steps']:,} steps on {workers}"]
+    if best is not None:
+        lines[0] += f", best at step {best:,}"
+    if steps := summary["averaged_steps"]:
+        lines[0] += f", tested as the mean of the best {len(steps)}"
+    if summary["reason"]:
+        lines.append(summary["reason"])
+    if scores := scores_of(summary):
+        if summary["synthetic"]:
+            lines.append("Scores on synthetic data (the built-in sample):")
+        lines.append(metrics_table(scores))
+        lines += [f"  {name}: {text}" for name, text in summary["protocol"].items()]
+    times = [f"{duration(seconds['total'])} in all"]
+    if seconds["first_step"] is not None:
+        times.append(f"first step after {duration(seconds['first_step'])}")
+    name, rate = list(summary["throughput"].items())[-1]
+    if rate:
+        unit = name.removesuffix("_per_s")
+        times.append(f"training {duration(seconds['train'])} at {rate:,.0f} {unit}/s")
+    lines.append(f"Time: {', '.join(times)}.")
+    name = naming(reference)
+    uses = [
+        ("raytrain ui", "curves, settings and predictions"),
+        (f"raytrain predict {name} INPUT", "answer new inputs"),
+    ]
+    commands = {
+        "finished": [] if log_stream.inside() else uses,
+        "stopped": [(f"raytrain resume {name}", "go on from the last checkpoint")],
+        "failed": [(f"raytrain resume {name}", "go on from the last checkpoint")],
+    }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])
+    commands.append((f"raytrain logs {name}", "all that the run has reported"))
+    return "\n".join([*lines, "Next:", columns(commands, "  ")])
+
+
+def scores_of(summary: Mapping[str, Any]) -> dict[str, float]:
+    """Return all of a summary's metrics. JSON has those that are not finite apart, as text."""
+    scores = {**summary["metrics"], **summary.get("not_finite", {})}
+    return {name: float(value) for name, value in scores.items()}
+
+
+def metrics_table(metrics: Mapping[str, float]) -> str:
+    splits = list(dict.fromkeys(key.partition("/")[0] for key in metrics))
+    scored = [key for key in metrics if not key.startswith("train/")]
+    names = dict.fromkeys(key.partition("/")[2] for key in [*scored, *metrics])
+    cells = {key: f"{value:.4f}" for key, value in metrics.items()}
+    rows = [[name, *(cells.get(f"{split}/{name}", "") for split in splits)] for name in names]
+    return columns([["", *splits], *rows], "  ")

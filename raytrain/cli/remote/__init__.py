@@ -1,0 +1,1 @@
+"""A command with --address, which runs on a cluster's head."""

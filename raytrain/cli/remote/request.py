@@ -1,0 +1,83 @@
+"""Packing a command for a cluster: its values, the files that it names, and no secret."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from raytrain.cli.display.output import echo
+from raytrain.cli.relay import CODE, FILES, ORDER
+from raytrain.data.text import read_text
+from raytrain.launch.cluster.capacity import AUTOSCALE
+from raytrain.search.request import FIRST
+from raytrain.search.space import separate
+from raytrain.settings import registry
+from raytrain.settings.resolve import MAX_BYTES, parse_overrides, parse_yaml
+from raytrain.storage import s3
+from raytrain.tracking.store import named_uri, redact
+
+SERVICES = (
+    *("MLFLOW_TRACKING_URI", "MLFLOW_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", AUTOSCALE),
+)
+"""Ray shows a job's environment on its dashboard and in command lines, so keys stay behind."""
+GPU_SETTINGS = re.compile(
+    r"(TORCH_)?NCCL_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|CUDA_LAUNCH_BLOCKING|CUBLAS_WORKSPACE_CONFIG"
+)
+
+
+def services(*, warn: bool) -> dict[str, str]:
+    named = {name: os.environ.get(name) for name in SERVICES} | {SERVICES[0]: named_uri()}
+    named |= {name: value for name, value in os.environ.items() if GPU_SETTINGS.fullmatch(name)}
+    for name, value in named.items():
+        if warn and value and redact(value) != value:
+            told = f"The credentials in {name} stay on this machine: the cluster needs its own."
+            echo(f"Warning: {told}", err=True)
+    return {name: redact(value) for name, value in named.items() if value}
+
+
+class RemoteRequest:
+    def __init__(self, command: str, values: dict[str, Any]) -> None:
+        self.order: dict[str, Any] = {
+            "command": command,
+            "values": values,
+            "files": {},
+            "task": None,
+        }
+        self.files: dict[str, bytes] = {}
+        typed = parse_overrides(values.get("settings", ()))
+        given: dict[str, Any] = {}
+        for name in (*values.get("files", ()), values.get("space")):
+            given |= self._take(name)
+        given |= typed
+        for key, value in given.items():
+            if isinstance(value, str) and re.match(r"(?i)s3://", value):
+                s3.location(value, key)  # refuses one that holds a key
+        shipped = [name.partition("/")[0] for name in values.get("files", ()) if "/" in name]
+        known = [name for name in shipped if name in registry.names()]
+        task = str(given.get("task") or (known[-1] if known else FIRST))
+        self.task = registry.short_name(task)
+        if registry.is_file(task):
+            path, code = registry.read_file(task)
+            self.order["task"] = {"typed": task, "path": path, "files": list(code)}
+            self.files |= {f"{CODE}/{name}": source for name, source in code.items()}
+            own = Path(path).with_name("space.yaml")
+            if command == "tune" and not (values["space"] or separate(given)[1]) and own.is_file():
+                values["space"] = str(own)
+                self._take(str(own))
+
+    def _take(self, name: str | None) -> dict[str, Any]:
+        """A name that is no file here may be one that raytrain ships, or one on the cluster."""
+        if not name or not os.path.exists(path := Path(os.path.expanduser(name)).absolute()):
+            return {}
+        if path.is_dir():
+            return {}
+        text, path = read_text(path, MAX_BYTES), Path(os.path.normpath(path))
+        self.order["files"][name] = str(path)
+        self.files[f"{FILES}{path}"] = text.encode()
+        return parse_yaml(text, name)
+
+    def packed(self, **more: Any) -> dict[str, bytes]:
+        order = self.order | {"cwd": str(Path.cwd()), **more}
+        return self.files | {ORDER: json.dumps(order).encode()}

@@ -1,0 +1,1 @@
+"""Checking, starting and supervising a run."""

@@ -1,0 +1,120 @@
+"""Scoring a run's checkpoint on one of its splits, or on new data. The run is only read."""
+
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.data.splits import SPLITS
+from raytrain.driver.supervisor import Reporter
+from raytrain.engine.evaluate import SplitView, predict_view
+from raytrain.engine.prepare import prepare
+from raytrain.errors import UsageError
+from raytrain.inference.model import Changes, SavedModel
+from raytrain.launch.local import Team
+from raytrain.runs import home
+from raytrain.runs.journal import by_finiteness, not_finite_text
+from raytrain.runs.run import RunDir
+from raytrain.runs.summary import summarise
+from raytrain.search.ranking import best_run_of
+from raytrain.storage import download, s3
+
+
+@dataclass(frozen=True)
+class Choice:
+    split: str | None = None
+    """Absent: the test, or else the validation. Of new data, it picks among several splits."""
+    data: str | None = None
+    checkpoint: str | int = "best"
+    changes: Changes = None
+
+
+@dataclass(frozen=True)
+class _Material:
+    split_view: SplitView
+    examples: Mapping[str, int]
+    protocol: Mapping[str, str]
+    synthetic: bool
+
+
+def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Material:
+    sizes, config = run.identity.examples, saved.task.config
+    remedy = f"To score other data: raytrain evaluate {shlex.quote(run.name)} --data PATH"
+    if not sizes[split]:
+        others = " or ".join(each for each in SPLITS if sizes[each])
+        raise UsageError(f"{run.name} has no {split} split. Choose --split {others}. {remedy}")
+    moved = f"If the run's data has moved, give its place as data.path. {remedy}"
+    try:
+        prepared = prepare(saved.task, reporter.progress)
+    except UsageError as error:
+        raise UsageError(f"{error}\n{moved}") from None
+    if prepared.fingerprint != run.identity.fingerprint:
+        raise UsageError(
+            f"{config.data.path or 'The built-in sample'}, read with these settings, is not the "
+            f"data that {run.name} was trained on: the fingerprint is {prepared.fingerprint}, and "
+            f"was {run.identity.fingerprint}. {moved}"
+        )
+    source = "train" if config.train.overfit and split == "val" else split
+    split_view = SplitView(prepared.folder, source, sizes[split])
+    return _Material(split_view, sizes, prepared.protocol, prepared.synthetic)
+
+
+def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Material:
+    if isinstance(path, s3.S3Path):
+        path = download.data(path, home.cache(), reporter.progress)
+    elif not os.path.exists(path):
+        raise UsageError(f"--data: there is no file or folder {path}.")
+    new = saved.task.prepare_new(path, split, saved.assets, home.cache(), reporter.progress)
+    for line in new.notes:
+        reporter.say(line)
+    for line in new.warnings:
+        reporter.say(line, "warning")
+    if not new.examples:
+        raise UsageError(f"{path} has no example that can be scored.")
+    sizes = dict.fromkeys(SPLITS, 0) | {split: new.examples, "skipped": new.skipped}
+    return _Material(SplitView(new.folder, "test", new.examples), sizes, new.protocol, False)
+
+
+def evaluate(
+    run: RunDir, choice: Choice, team: Team, reporter: Reporter, started: float
+) -> dict[str, Any]:
+    """Return the run's summary, with the scores, sizes and times of this evaluation."""
+    run, data = best_run_of(run), choice.data
+    saved, sizes = SavedModel.of(run, choice.changes, choice.checkpoint), run.identity.examples
+    untested = data is None and sizes["val"] and not sizes["test"]
+    split = choice.split or ("val" if untested else "test")
+    if data is None:
+        path, material = saved.task.config.data.path, _own(run, saved, split, reporter)
+    else:
+        # A linked file stays where it was named, because what it refers to lies beside the link.
+        path = Path(data).absolute() if os.path.isfile(data) else s3.location(data, "--data")
+        material = _new(saved, path, split, reporter)
+    group = team.begin(saved, material.split_view)
+    for line in team.warnings:
+        reporter.say(line, "warning")
+    before = time.perf_counter()
+    examples, table = predict_view(saved, material.split_view, group, reporter.progress)
+    scored = saved.task.score(examples, table)
+    scores, broken = by_finiteness({f"{split}/{name}": float(x) for name, x in scored.items()})
+    seconds = time.perf_counter() - before
+    if broken:
+        reporter.say(not_finite_text(broken), "warning")
+    return summarise(run) | {
+        "workers": team.size,
+        "split": split,
+        "data": path and str(path),
+        "checkpoint_steps": saved.steps,
+        "metrics": scores,
+        "not_finite": broken,
+        "protocol": dict(material.protocol),
+        "synthetic": material.synthetic,
+        "examples": dict(material.examples),
+        "seconds": {
+            **{"first_step": None, "train": 0.0, "evaluate": round(seconds, 3)},
+            "total": round(time.time() - started, 3),
+        },
+        "throughput": {"examples_per_s": round(material.split_view.examples / seconds, 1)},
+    }

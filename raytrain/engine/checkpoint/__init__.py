@@ -1,0 +1,1 @@
+"""Saving, loading and averaging checkpoints, and a model's first weights."""

@@ -1,0 +1,75 @@
+"""The weights that training leaves alone, which a run stores once for all its checkpoints."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.runs import weights
+from raytrain.runs.checkpoints import FROZEN, WEIGHTS, Checkpoint, write_manifest
+from raytrain.storage import cache, disk
+from raytrain.storage.local import Folder
+from raytrain.task import Weights
+
+CONSIDERED = "frozen_names"
+"""In a manifest: a digest of the names that were likely to stay frozen."""
+LEAST_BYTES = 1 << 16
+"""Less than this stays in each checkpoint, which is then one plain file of weights."""
+
+
+def likely_frozen(state: Weights) -> list[str]:
+    """Name the parameters without a gradient and the large buffers, of a `keep_vars` state."""
+    names = [
+        name
+        for name, each in state.items()
+        if not each.requires_grad and (isinstance(each, nn.Parameter) or each.nbytes >= LEAST_BYTES)
+    ]
+    return names if weights.size({name: state[name] for name in names}) >= LEAST_BYTES else []
+
+
+def _digest(tensor: Tensor) -> str:
+    data = hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
+    return cache.digest(data, str(tensor.dtype), tensor.shape)
+
+
+class Frozen:
+    """Values are compared at each save, since an EMA teacher has no gradient and still changes."""
+
+    def __init__(self, folder: Folder, origin: Checkpoint | None) -> None:
+        """`origin` is the checkpoint that the model was loaded from."""
+        self.folder = folder
+        self.considered: str | None = origin.manifest().get(CONSIDERED) if origin else None
+        self.stored = origin.frozen() if origin else None
+        if self.stored and not (own := folder / self.stored.folder.path.name).exists():
+            self.stored.folder.copy_to(own)  # from another trial
+        self.digests: dict[str, str] = self.stored.manifest()["tensors"] if self.stored else {}
+
+    def decided(self, likely: list[str]) -> bool:
+        """False at first, and when mended code freezes other weights."""
+        return self.considered == cache.digest(sorted(likely))
+
+    def split(self, whole: Weights, likely: list[str]) -> tuple[Weights, dict[str, str | None]]:
+        """Return what a checkpoint must hold itself, and what its manifest says of the rest."""
+        if likely and not self.decided(likely):
+            self._store({name: whole[name] for name in likely})
+            same = set(likely)
+        else:
+            same = {
+                k for k, known in self.digests.items() if k in whole and _digest(whole[k]) == known
+            }
+        self.considered = cache.digest(sorted(likely))
+        if not (same and self.stored):
+            self.stored, self.digests = None, {}
+        own = {name: each for name, each in whole.items() if name not in same}
+        folder = self.stored.folder.path.name if self.stored else None
+        return own, {FROZEN: folder, CONSIDERED: self.considered}
+
+    def _store(self, frozen: Weights) -> None:
+        self.digests = {name: _digest(each) for name, each in frozen.items()}
+        self.stored = Checkpoint(self.folder / f"{FROZEN}-{cache.digest(self.digests)}")
+        if not self.stored.folder.exists() or self.stored.damage():
+            with self.stored.folder.staged() as directory:
+                disk.require_room(directory, weights.size(frozen), "Storing the frozen weights")
+                weights.write(frozen, directory / WEIGHTS)
+                write_manifest(directory, {"tensors": self.digests})
+                self.stored.folder.remove()

@@ -1,0 +1,99 @@
+"""A model's first weights: seeded, or taken from `train.init_from`."""
+
+import os
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from raytrain.engine.plan import derive_seed
+from raytrain.errors import UsageError, listing
+from raytrain.runs import home
+from raytrain.runs import weights as weights_file
+from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
+from raytrain.runs.run import RunDir
+from raytrain.search.ranking import best_run_of
+from raytrain.settings import registry
+from raytrain.storage import s3
+from raytrain.storage.s3_folder import folder_at
+from raytrain.task import AnyTask, Assets
+
+
+def new_model(task: AnyTask, assets: Assets) -> nn.Module:
+    torch.manual_seed(derive_seed(task.config.seed, "weights"))
+    model: nn.Module = task.build_model(assets)
+    return model.double() if task.config.train.precision == "fp64" else model
+
+
+def _is_file(path: Path) -> bool:
+    if isinstance(path, s3.S3Path):
+        return bool(s3.filesystem(path).get_file_info(path.key).is_file)
+    return os.path.isfile(path)
+
+
+def locate_weights(reference: str) -> Path:
+    """Return the safetensors file that a run, a checkpoint folder or a file name stands for."""
+    path = s3.location(reference, "train.init_from")
+    if _is_file(path / WEIGHTS):
+        path /= WEIGHTS
+    elif not _is_file(path):
+        try:
+            run = best_run_of(home.find(reference))
+        except UsageError as error:
+            raise UsageError(f"train.init_from: there is no such file. {error}") from None
+        if (best := run.best()) is None:
+            raise UsageError(f"train.init_from: {run.name} has no checkpoint.")
+        path = best.folder.path / WEIGHTS
+    if (checkpoint := _checkpoint_of(path)) and (damage := checkpoint.damage(WEIGHTS)):
+        raise UsageError(f"train.init_from: {damage}")
+    return path
+
+
+def _run_of(weights: Path) -> RunDir | None:
+    in_run = len(weights.parts) > 4 and _is_file(weights.parents[2] / "run.json")
+    return RunDir(weights.parents[2]) if in_run else None
+
+
+def _checkpoint_of(weights: Path) -> Checkpoint | None:
+    if weights.name != WEIGHTS or not folder_at(weights.parent).exists(MANIFEST):
+        return None
+    above = weights.parents[2] if _run_of(weights) else weights.parents[1]
+    return Checkpoint(folder_at(above) / "/".join(weights.parts[len(above.parts) : -1]))
+
+
+def _assets_of(weights: Path, task: str, ours: Assets) -> Assets:
+    """Find the assets that go with weights: their run's, or those beside them, as in MLflow."""
+    if run := _run_of(weights):
+        return run.assets() if run.identity.task == registry.short_name(task) else {}
+    beside = {name: folder_at(weights.parent).read(name) for name in ours}
+    return beside if all(beside.values()) else {}
+
+
+def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
+    """Load every tensor of `train.init_from` that fits by name and shape, and say which did not."""
+    path = s3.parse(task.config.train.init_from)
+    try:
+        if checkpoint := _checkpoint_of(path):
+            weights = checkpoint.load()
+        else:  # a user's own file may be a link, as in a hub's cache
+            on_disk = not isinstance(path, s3.S3Path)
+            weights = weights_file.read(
+                path if on_disk else folder_at(path.parent).local(path.name)
+            )
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"train.init_from: {path} is not a safetensors file: {error}.") from None
+    if theirs := _assets_of(path, task.config.task, assets):
+        weights = task.adapt(weights, theirs, model, assets)
+    own = model.state_dict()
+    fitting = {
+        key: value for key, value in weights.items() if key in own and own[key].shape == value.shape
+    }
+    if not fitting:
+        raise UsageError(f"train.init_from: no tensor in {path} fits this model.")
+    model.load_state_dict(fitting, strict=False)
+    fresh = [key for key in own if key not in fitting]
+    report = f"Starting from {len(fitting)} of {len(own)} tensors of {path}."
+    if assets and not theirs:
+        report += f" No {', '.join(assets)} came with them, so they are taken to match this run's."
+    return f"{report} These start anew:{listing(fresh, 5)}" if fresh else report

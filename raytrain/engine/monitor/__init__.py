@@ -1,0 +1,1 @@
+"""What a rank measures and reports: metrics, stragglers, failures and bandwidth."""

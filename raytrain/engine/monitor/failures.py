@@ -1,0 +1,95 @@
+"""Telling kinds of errors apart, and turning one into a message with its remedy."""
+
+import errno
+import re
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from raytrain.errors import RaytrainError
+
+MEMORY_REMEDY = (
+    "Raise train.micro_batches, which keeps the batch and needs less memory, "
+    "or lower train.eval_batch_size."
+)
+NETWORK_REMEDY = (
+    "Look at the firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. `raytrain doctor` tries the "
+    "connection."
+)
+HARDWARE = re.compile(
+    r"uncorrectable (ECC|NVLink) error|or a hardware error|fallen off the bus|\bXid\b"
+    r"|CUDA error: (unspecified launch failure|unknown error)"
+)
+"""CUDA's words for what the driver logs as an Xid."""
+PEER_GONE = re.compile(
+    r"gloo/transport|Gloo connectFullMesh failed"
+    r"|ncclRemoteError|remote process exit|NCCL communicator was aborted"
+    r"|Connection (closed|reset) by (remote )?peer|Broken pipe"
+)
+REMEDIES = {
+    HARDWARE: "That is a fault of the GPU or its driver: `dmesg` on that machine names the Xid.",
+    re.compile(r"Failed to find C compiler|No working C\+\+ compiler"): (
+        "Install gcc and g++ there. torch builds kernels with them, on a GPU even without "
+        "train.compile."
+    ),
+    re.compile(r"\bNCCL error"): f"NCCL_DEBUG=INFO logs more. {NETWORK_REMEDY}",
+    re.compile(r"device-side assert|illegal memory access"): (
+        "The usual cause is an index or a label out of range. CUDA reports it late: "
+        "train.device=cpu or CUDA_LAUNCH_BLOCKING=1 shows the line."
+    ),
+}
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    words = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+
+
+def hardware_fault(error: BaseException) -> bool:
+    """Whether the GPU is at fault, and not the code, so that a new process might get further."""
+    return isinstance(error, RuntimeError) and bool(HARDWARE.search(str(error)))
+
+
+def lost_contact(error: BaseException) -> bool:
+    """Whether an error in a collective only says that another rank has gone.
+
+    gloo raises a plain RuntimeError, and NCCL the same type as for its own faults, so the words
+    decide.
+    """
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    return isinstance(error, RuntimeError) and bool(PEER_GONE.search(str(error)))
+
+
+def _remedy(error: BaseException) -> str | None:
+    found = next((text for words, text in REMEDIES.items() if words.search(str(error))), None)
+    if not found and type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return "torch.compile failed. Resume with train.compile=false to train without it."
+    return found
+
+
+def explain(error: BaseException, rank: int, step: int) -> str:
+    if isinstance(error, RaytrainError):
+        return str(error)
+    where = f"Rank {rank} failed after step {step}"
+    if out_of_memory(error):
+        return f"{where}: out of memory ({first_line(error)}).\n{MEMORY_REMEDY}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{where}: {error.strerror}. Make room (`raytrain clean` helps) and resume."
+    trace = traceback.TracebackException.from_exception(error)
+    # Start at the task's own code: the way there is the same for every error.
+    core = (Path(__file__).parents[1], Path(torch.__file__).parent)
+    for number, frame in enumerate(trace.stack):
+        if not any(Path(frame.filename).is_relative_to(folder) for folder in core):
+            del trace.stack[:number]
+            break
+    remedy = None if lost_contact(error) else _remedy(error)
+    return "\n".join(filter(None, [f"{where}:", "".join(trace.format()).rstrip(), remedy]))

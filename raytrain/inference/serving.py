@@ -1,0 +1,128 @@
+"""What MLflow loads from an export. It imports no MLflow: only the names here are MLflow's."""
+
+import base64
+import os
+import pickle
+import queue
+import sys
+import threading
+import traceback
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain.engine.devices import choose
+from raytrain.errors import RaytrainError
+from raytrain.inference.model import SavedModel
+from raytrain.inference.predict import Answer, InferenceModel
+from raytrain.system import memory
+from raytrain.system.subprocess import ManagedProcess, attach
+
+
+def _decoded(value: Any) -> Any:
+    """MLflow undoes base64 only in a dataframe's binary column, and else hands on the text.
+
+    That may come as bytes too. No media file is valid base64 by chance.
+    """
+    if isinstance(value, list | np.ndarray):
+        return list(map(_decoded, value))
+    if isinstance(value, str | bytes):
+        with suppress(ValueError):
+            return base64.b64decode(value, validate=True)
+    return value
+
+
+class Served:
+    def __init__(self, trained: InferenceModel) -> None:
+        self.trained = trained
+
+    def predict(self, model_input: Any, params: Any = None) -> list[Answer]:
+        """MLflow has checked the signature, and made a DataFrame of the request."""
+        return self.answer(model_input.to_dict("records"))
+
+    def answer(self, rows: list[dict[str, Any]]) -> list[Answer]:
+        for field in self.trained.predictor.takes:
+            for row in rows if field.kind == "bytes" else ():
+                row[field.name] = _decoded(row.get(field.name))
+        return list(self.trained.answer(map(self.trained.request, rows)))
+
+
+def _packed(value: Any) -> str:
+    """For the pipe between a server and its own helper. Nothing else is ever unpickled."""
+    return base64.b64encode(pickle.dumps(value)).decode()
+
+
+def _unpacked(line: str) -> Any:
+    return pickle.loads(base64.b64decode(line))
+
+
+class OnGpu:
+    """Keeps the model in a process of its own, which is replaced after a CUDA fault.
+
+    That process first answers the request on the CPU, where only the bad rows fail.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._lock = path.absolute(), threading.Lock()
+        self._start()
+        self.answer([])  # a model that cannot load fails here, and not at the first request
+
+    def _start(self) -> None:
+        # An export's own copy of raytrain is on this path.
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._process = ManagedProcess(__name__, [str(self.path)], environment, None, Path.cwd())
+        self._close = weakref.finalize(self, self._process.close)
+
+    def _replace(self) -> None:
+        self._close()
+        self._start()
+
+    def predict(self, model_input: Any, params: Any = None) -> list[Answer]:
+        return self.answer(model_input.to_dict("records"))
+
+    def answer(self, rows: list[dict[str, Any]]) -> list[Answer]:
+        with self._lock:
+            if not self._process.alive:
+                self._replace()
+            sound = False
+            try:
+                self._process.send(_packed(rows))
+                if (line := self._process.await_reply()) is None:
+                    raise RaytrainError("The model's process has ended. Its output says why.")
+                answers, sound = _unpacked(line)
+            finally:  # also after an interrupt, or its reply would answer the next request
+                if not sound:
+                    self._replace()
+        if isinstance(answers, str):
+            raise RaytrainError(answers)
+        return list(answers)
+
+
+def _load_pyfunc(path: str) -> Served | OnGpu:
+    saved = SavedModel.read(Path(path))
+    if choose(saved.task.config.train.device).type == "cuda":
+        return OnGpu(Path(path))
+    return Served(InferenceModel(saved))
+
+
+def main() -> None:
+    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+    reply = attach(requests.put)
+    served = Served(InferenceModel(SavedModel.read(Path(sys.argv[1]))))
+    device = served.trained.device
+    memory.tune_for_training()
+    while True:
+        rows = _unpacked(requests.get())
+        try:
+            answers: list[Answer] | str = served.answer(rows)
+        except Exception as error:  # noqa: BLE001 (the process boundary: the server reports it)
+            traceback.print_exc()
+            answers = f"{type(error).__name__}: {error}"
+        reply(_packed((answers, served.trained.device == device)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A standing cluster: its nodes, its capacity and its jobs."""

@@ -1,0 +1,1 @@
+"""The Ray launcher, for a private Ray and for a cluster."""

@@ -1,0 +1,1 @@
+"""Fast layers and functions for any task's models."""

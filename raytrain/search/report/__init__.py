@@ -1,0 +1,1 @@
+"""What a search or a comparison shows: messages, tables and plots."""

@@ -1,0 +1,118 @@
+"""Finding tasks: by name, through the `raytrain.tasks` entry points, or in a user's file."""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import EntryPoints, distribution, entry_points
+from pathlib import Path
+from typing import Any, cast
+
+from raytrain.config import values
+from raytrain.errors import RaytrainError, UsageError, quote, suggest
+from raytrain.settings import taskfile
+from raytrain.settings.resolve import resolve
+from raytrain.settings.taskfile import Code
+from raytrain.task import AnyTask, Task
+
+GROUP = "raytrain.tasks"
+CARRIED: dict[str, tuple[str, Code]] = {}
+"""On a cluster: the path and the code that a job brought along, by what its user typed."""
+
+
+@cache
+def _scan(*path: str) -> EntryPoints:
+    """Reads every installed package's metadata, so it is done once for each import path."""
+    return entry_points(group=GROUP)
+
+
+def names() -> list[str]:
+    return sorted(_scan(*sys.path).names)
+
+
+def built_in() -> list[str]:
+    return sorted(distribution("raytrain").entry_points.select(group=GROUP).names)
+
+
+def is_file(name: str) -> bool:
+    return name.endswith(".py")
+
+
+def short_name(name: str) -> str:
+    """Return what a task's runs and experiment are called after."""
+    return re.sub(r"[^\w.+=-]", "_", Path(name).stem).lstrip(".+=-")[:60] if is_file(name) else name
+
+
+def read_file(name: str) -> tuple[str, Code]:
+    """Return the absolute path of a task's file, and its code as it is now."""
+    for typed, (path, code) in CARRIED.items():
+        if name in (typed, path):
+            return path, code
+    file = Path(os.path.expanduser(name)).absolute()
+    file = file.parent.resolve() / file.name
+    return str(file), taskfile.gather(file)
+
+
+def load(name: str, code: Code | None = None) -> type[AnyTask]:
+    """Return an installed task, or the one in a file, whose stored `code` may be given."""
+    if is_file(name):
+        path, code = (name, code) if code else read_file(name)
+        return cast(type[AnyTask], taskfile.subclass(Path(path), code, Task))
+    points = _scan(*sys.path)
+    if name not in points.names:
+        known = sorted(points.names)
+        hint = f" Did you mean {name}.py?" if os.path.isfile(f"{name}.py") else suggest(name, known)
+        raise UsageError(f"Unknown task {quote(name)}.{hint} The tasks are: {', '.join(known)}.")
+    task = points[name].load()
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise RaytrainError(f"The entry point {points[name].value} is not a raytrain.task.Task.")
+    return task
+
+
+def configs(name: str) -> dict[str, Path]:
+    """Return the configs that a task ships in `configs/` beside its module, as TASK/NAME."""
+    if is_file(name):
+        return {}
+    folder = Path(inspect.getfile(load(name))).parent / "configs"
+    return {f"{name}/{path.stem}": path for path in sorted(folder.glob("*.yaml"))}
+
+
+def config_file(reference: str) -> Path:
+    """Return a user's file, or else the shipped config that has this name."""
+    path, task = Path(os.path.expanduser(reference)), reference.partition("/")[0]
+    if os.path.exists(path) or path.suffix in (".yaml", ".yml") or task not in names():
+        return path
+    if reference not in (shipped := configs(task)):
+        raise UsageError(
+            f"{quote(reference)} is neither a file nor a config that comes with the task."
+            f"{suggest(reference, shipped)} It has: {', '.join(shipped) or 'none'}."
+        )
+    return shipped[reference]
+
+
+def configure(given: Mapping[str, Any], code: Code | None = None) -> AnyTask:
+    """Return the task that these settings name, with its checked config."""
+    if not given.get("task"):
+        raise UsageError(f"Name a task, like task=NAME. The tasks are: {', '.join(names())}.")
+    if is_file(name := str(given["task"])) and not code:
+        name, code = read_file(name)
+    task = load(name, code)
+    return task(resolve(task, {**given, "task": name}))
+
+
+def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
+    """Return the task of stored settings, which behaves as it did before later ones existed."""
+    return task(resolve(task, {"train.keep_eval_mode": False, **task.unrecorded, **recorded}))
+
+
+def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
+    """Return the same task, with these settings changed."""
+    given = {**values(task.config), **changes, "task": task.config.task}
+    return type(task)(resolve(type(task), given))
+
+
+def code_of(task: AnyTask) -> Code:
+    """Return the code of a task from a file. An installed task has none."""
+    return taskfile.code_of(type(task))

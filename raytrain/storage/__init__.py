@@ -1,0 +1,1 @@
+"""Folders and caches, on a disk or in S3."""

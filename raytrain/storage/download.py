@@ -1,0 +1,65 @@
+"""Local copies of what lies in S3, each made once on a machine."""
+
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+from raytrain.errors import UsageError
+from raytrain.storage import cache, disk, s3
+from raytrain.storage.cache import OnProgress
+
+PASSING = 16
+"""Files of runs that a process keeps its hold on. Each fetch removes the copies that none holds."""
+_held: deque[Path] = deque()
+
+
+def data(url: s3.S3Path, root: Path, progress: OnProgress) -> Path:
+    """Return a copy of a file or a folder. It is fetched again when anything in it has changed."""
+    try:
+        found = s3.filesystem(url).get_file_info(url.key)
+        listed = [found] if found.is_file else s3.entries(url, deep=True)
+        above = PurePosixPath(url.key).parent
+        files = {PurePosixPath(each.path).relative_to(above): each for each in listed}
+        files = {name: each for name, each in files.items() if each.is_file}
+        if not files:
+            raise UsageError(f"There is no file or folder {url}.")
+        if outside := [name for name in files if ".." in name.parts]:
+            raise UsageError(f"{url} holds a name that leads out of it: {outside[0]}.")
+
+        def fetch(folder: Path) -> None:
+            disk.require_room(root, sum(each.size for each in files.values()), f"A copy of {url}")
+
+            def one(name: PurePosixPath) -> None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                s3.copy(url.parent / name, folder / name)
+
+            with ThreadPoolExecutor(16) as pool:
+                for done, _ in enumerate(pool.map(one, files), 1):
+                    progress(f"Fetching {url}", done, len(files))
+
+        key = s3.endpoint(), [(each.path, each.size, each.mtime_ns) for each in files.values()]
+        return cache.entry(root, "s3", key, fetch) / url.name
+    except OSError as error:
+        if error.errno:  # this machine's own, such as a full disk
+            raise
+        raise UsageError(f"Cannot read {url}: {s3.cause(error)}") from None
+
+
+def passing(url: s3.S3Path, root: Path) -> Path:
+    """Return a copy of one file of a run, such as a checkpoint's weights, for use right now."""
+    found = s3.filesystem(url).get_file_info(url.key)
+    if not found.is_file:
+        raise FileNotFoundError(2, "No such file or directory", str(url))
+
+    def fetch(folder: Path) -> None:
+        for old in root.glob("fetched-*[0-9a-f]"):
+            cache.remove_if_idle(old)
+        disk.require_room(root, found.size, f"A copy of {url}")
+        s3.copy(url, folder / url.name)
+
+    key = s3.endpoint(), url.key, found.size, found.mtime_ns
+    if (folder := cache.entry(root, "fetched", key, fetch)) not in _held:
+        _held.append(folder)
+    if len(_held) > PASSING:
+        cache.release(_held.popleft())
+    return folder / url.name

@@ -1,0 +1,1 @@
+"""Reading, partitioning and caching the data."""

@@ -1,0 +1,137 @@
+"""From examples as they were read to the arrays of the cache."""
+
+import hashlib
+import json
+import re
+from array import array
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.data.lines import mended
+from raytrain.errors import UsageError, quote
+from raytrain.storage import cache, disk
+from raytrain.task import OnProgress
+
+from ..config import LabelledData
+from . import words
+from .dataset import UNSEEN
+from .readers.glove import read_vectors
+from .readers.source import Part, Source, Texts
+from .schema import FILE, Kind, Schema
+
+VECTORS = "vectors.npy"
+MAX_CLASSES = 10_000
+CHUNK = 4096
+
+
+def _by_value(name: str) -> tuple[float, str, str]:
+    number = float(name) if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) else np.inf
+    return number, name.casefold(), name
+
+
+def _classes(source: Source, train: Part) -> list[str]:
+    found = set(train.labels)
+    if len(found) < 2:
+        raise UsageError(
+            f"All {len(train):,} training examples have the label {quote(train.labels[0])}. "
+            "A classifier needs two classes or more."
+        )
+    if len(found) > MAX_CLASSES:
+        raise UsageError(
+            f"The training examples have {len(found):,} different labels, over the limit of "
+            f"{MAX_CLASSES:,}. In a table, name the column of classes with data.label."
+        )
+    return source.classes or sorted(found, key=_by_value)
+
+
+def _moments(inputs: NDArray[Any]) -> tuple[list[float], list[float]]:
+    """Return the mean and the spread along the last axis. A constant has spread 1."""
+    chunks = [
+        inputs[start : start + CHUNK].reshape(-1, inputs.shape[-1])
+        for start in range(0, len(inputs), CHUNK)
+    ]
+    count = sum(map(len, chunks))
+    mean = np.sum([chunk.sum(0, np.float64) for chunk in chunks], 0) / count
+    spread = np.sqrt(np.sum([np.square(chunk - mean).sum(0) for chunk in chunks], 0) / count)
+    return mean.tolist(), np.where(spread > 1e-30, spread, 1).tolist()
+
+
+def _with_words(
+    schema: Schema, texts: Texts, data: LabelledData, folder: Path, progress: OnProgress
+) -> Schema:
+    counts = Counter(word for row in texts for text in row for word in words.split(text, data))
+    ranked = sorted(counts, key=lambda word: (-counts[word], word))
+    if data.vectors is None:
+        # Words that occur once stay unknown, so that the vector for unknown words is trained too.
+        return replace(schema, words=[w for w in ranked[: data.vocabulary] if counts[w] > 1])
+    vectors = read_vectors(data.vectors, {*counts, *words.MARKERS}, progress)
+    known = [word for word in ranked if word in vectors]
+    if not known:
+        raise UsageError(f"{data.vectors} has a vector for none of the training words.")
+    matrix = np.stack(
+        [np.zeros_like(vectors[known[0]])] * words.FIRST + [vectors[w] for w in known]
+    )
+    for marker, row in words.MARKERS.items():
+        matrix[row] = vectors.get(marker, 0)
+    np.save(folder / VECTORS, matrix)
+    return replace(schema, words=known, frozen_width=matrix.shape[1])
+
+
+def number_texts(texts: Texts, schema: Schema, data: LabelledData) -> dict[str, NDArray[Any]]:
+    """Return all `words` in one run, and as `inputs` where each text starts and ends in it."""
+    numbering = words.Numbering(schema.words, bool(schema.frozen_width))
+    run, edges = array("i"), array("q", [0])
+    for text in (text for row in texts for text in row):
+        run.extend(numbering(words.split(text, data)))
+        edges.append(len(run))
+    spans = np.stack([edges[:-1], edges[1:]], 1).reshape(len(texts), -1, 2)
+    return {"words": np.array(run), "inputs": spans}
+
+
+def write_split(part: Part, name: str, schema: Schema, data: LabelledData, folder: Path) -> None:
+    inputs = part.inputs
+    arrays = number_texts(inputs, schema, data) if isinstance(inputs, list) else {"inputs": inputs}
+    numbers = {label: number for number, label in enumerate(schema.classes)}
+    arrays["labels"] = np.array([numbers.get(label, UNSEEN) for label in part.labels], np.int64)
+    if part.users:
+        numbers = {user: number for number, user in enumerate(sorted(set(part.users)))}
+        arrays["users"] = np.array([numbers[user] for user in part.users], np.int64)
+    for kind, values in arrays.items():
+        np.save(folder / f"{name}.{kind}.npy", np.ascontiguousarray(values))
+    if name != "train":
+        names = {"origin": list(map(mended, part.origins)), "label": part.labels}
+        (folder / f"{name}.json").write_text(json.dumps(names))
+
+
+def encode(
+    source: Source,
+    splits: Mapping[str, Part],
+    data: LabelledData,
+    folder: Path,
+    progress: OnProgress,
+) -> tuple[Schema, str]:
+    """Write the splits, none of them empty. Returns their schema and a digest of all arrays."""
+    train, classes = splits["train"].inputs, _classes(source, splits["train"])
+    if isinstance(train, list):
+        schema = Schema("text", [len(train[0])], classes, columns=source.columns)
+        schema = _with_words(schema, train, data, folder, progress)
+    else:
+        size = sum(getattr(part.inputs, "nbytes", 0) for part in splits.values())
+        disk.require_room(folder.parent, size, "The data's cache")
+        shape, (mean, spread) = list(train.shape[1:]), _moments(train)
+        kind: Kind = "images" if len(shape) == 3 else "numbers"
+        schema = Schema(kind, shape, classes, mean, spread, source.columns, decimal=source.decimal)
+    for done, (name, part) in enumerate(splits.items()):
+        progress("Encoding the splits", done, len(splits) if schema.kind == "text" else 0)
+        write_split(part, name, schema, data, folder)
+    (folder / FILE).write_bytes(schema.to_assets()[FILE])
+    # The same numbers are the same data, whichever mark they were written with.
+    assets = replace(schema, decimal=None).to_assets()[FILE]
+    arrays = {path.name: cache.file_digest(path) for path in sorted(folder.glob("*.npy"))}
+    return schema, cache.digest(hashlib.sha256(assets).hexdigest(), arrays)

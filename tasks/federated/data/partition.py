@@ -1,0 +1,155 @@
+"""Dividing the training examples among the clients. Each example goes to exactly one."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.engine.plan import derive_seed, shuffled
+from raytrain.errors import UsageError
+from raytrain.task import Indices
+
+from ..config import MAX_CLIENTS, Federation
+from .draws import log_dirichlet
+
+CLIENTS, HETEROGENEITY, ALPHA = 8, 0.7, 0.5
+
+
+class Mix(NamedTuple):
+    """The share of each label that a client has at all, ordered by client."""
+
+    client: Indices
+    label: Indices
+    share: NDArray[np.float64]
+
+
+class Clients:
+    """The clients that have examples, counted from 0 without gaps."""
+
+    def __init__(self, owners: Indices, labels: Indices) -> None:
+        self.numbers, self.owners, self.sizes = np.unique(
+            owners, return_inverse=True, return_counts=True
+        )
+        """`numbers` are those from before any empty client was left out."""
+        self._labels = labels
+        self._order = np.argsort(self.owners, kind="stable")
+        self._edges = np.append(0, self.sizes.cumsum())
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def examples(self, client: int) -> Indices:
+        return self._order[self._edges[client] : self._edges[client + 1]]
+
+    @cached_property
+    def mix(self) -> Mix:
+        classes = int(self._labels.max()) + 1
+        pairs, counts = np.unique(self.owners * classes + self._labels, return_counts=True)
+        client, label = np.divmod(pairs, classes)
+        return Mix(client, label, counts / self.sizes[client])
+
+
+def _classes(labels: Indices, seed: int) -> list[Indices]:
+    """Return each class's examples, shuffled."""
+    order = shuffled(derive_seed(seed, "partition"), len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    return np.split(order, np.bincount(labels).cumsum()[:-1])
+
+
+def _slice_pools(even: Indices, skewed: Indices, count: int) -> Indices:
+    """Give client j the j-th slice of each pool, and return the owner of each item.
+
+    One pool's remainder goes to the first clients and the other's to the last, so no client is
+    empty while there are enough items.
+    """
+    owners, clients = np.empty(len(even) + len(skewed), np.int64), np.arange(count)
+    for pool, queue in ((even, clients), (skewed, clients[::-1])):
+        owners[pool] = clients.repeat(len(pool) // count + (queue < len(pool) % count))
+    return owners
+
+
+def by_heterogeneity(labels: Indices, count: int, heterogeneity: float, seed: int) -> Indices:
+    """The partition of the EPISODE papers, after Karimireddy et al. 2020."""
+    cut = [
+        np.split(each, [round((1 - heterogeneity) * len(each))]) for each in _classes(labels, seed)
+    ]
+    even, skewed = (np.concatenate(parts) for parts in zip(*cut, strict=True))
+    return _slice_pools(even[shuffled(derive_seed(seed, "pool"), len(even))], skewed, count)
+
+
+def users_by_heterogeneity(
+    labels: Indices, users: Indices, count: int, heterogeneity: float, seed: int
+) -> Indices:
+    """Deal whole users, ordered by their mean label: of two classes, their share of the second."""
+    _, users, sizes = np.unique(users, return_inverse=True, return_counts=True)
+    order = shuffled(derive_seed(seed, "users"), len(sizes))
+    even, skewed = np.split(order, [round((1 - heterogeneity) * len(order))])
+    leaning = np.bincount(users, labels) / sizes
+    return _slice_pools(even, skewed[np.argsort(leaning[skewed], kind="stable")], count)[users]
+
+
+def by_dirichlet(labels: Indices, count: int, alpha: float, seed: int) -> Indices:
+    """Divide each class among the clients in shares drawn from Dir(alpha)."""
+    owners = np.empty(len(labels), np.int64)
+    for label, examples in enumerate(_classes(labels, seed)):
+        shares = np.exp(log_dirichlet(derive_seed(seed, "shares", label), alpha, count))
+        places = (np.arange(len(examples)) + 0.5) / max(1, len(examples))
+        owners[examples] = np.searchsorted(shares.cumsum()[:-1], places)
+    return owners
+
+
+def _kind(settings: Federation, users: int, natural: bool) -> str:
+    kind: str = settings.partition
+    if kind == "auto" and settings.alpha is not None:
+        kind = "dirichlet"
+    elif kind == "auto":
+        unasked = settings.clients is None and settings.heterogeneity is None
+        kind = "user" if users and natural and unasked else "heterogeneity"
+    for key, owner in (("heterogeneity", "heterogeneity"), ("alpha", "dirichlet")):
+        if getattr(settings, key) is not None and kind != owner:
+            raise UsageError(
+                f"federated.{key} belongs to federated.partition={owner}, and the partition is "
+                f"{kind}. Clear it with federated.{key}=none."
+            )
+    return kind
+
+
+def settle(settings: Federation, users: int, natural: bool) -> dict[str, Any]:
+    """Return the partition's settings, filled in. `natural` users are clients unless told."""
+    kind = _kind(settings, users, natural)
+    filled: dict[str, Any] = {"partition": kind, "clients": settings.clients or CLIENTS}
+    if kind == "dirichlet":
+        return filled | {"alpha": settings.alpha or ALPHA}
+    if kind == "heterogeneity":
+        if settings.clients == 1 and settings.heterogeneity:
+            raise UsageError("One client has all the data, so federated.heterogeneity must be 0.")
+        usual = HETEROGENEITY if filled["clients"] > 1 else 0.0
+        given = settings.heterogeneity
+        return filled | {"heterogeneity": usual if given is None else given}
+    if not users:
+        raise UsageError(
+            "federated.partition=user needs users, and this data has none. "
+            "In a table, name their column with data.user."
+        )
+    if users > MAX_CLIENTS or settings.clients not in (None, users):
+        raise UsageError(
+            f"federated.partition=user makes a client of each of the {users:,} training users, and "
+            f"may make {MAX_CLIENTS:,}. Clear federated.clients, or pool the users into that many "
+            "with federated.partition=heterogeneity."
+        )
+    return filled | {"clients": users}
+
+
+def divide(settings: Federation, labels: Indices, users: Indices | None, seed: int) -> Clients:
+    """Divide the examples by settings that `settle` has filled in."""
+    count, heterogeneity = settings.clients or CLIENTS, settings.heterogeneity or 0.0
+    if settings.partition == "dirichlet":
+        owners = by_dirichlet(labels, count, settings.alpha or ALPHA, seed)
+    elif users is None:
+        owners = by_heterogeneity(labels, count, heterogeneity, seed)
+    elif settings.partition == "user":
+        owners = users
+    else:
+        owners = users_by_heterogeneity(labels, users, count, heterogeneity, seed)
+    return Clients(owners, labels)

@@ -1,0 +1,93 @@
+"""SNLI (Bowman et al. 2015): its JSON lines, their tab-separated twins, or aligned text files."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from raytrain.data.splits import files_by_split
+from raytrain.data.tables import as_text, column_name
+from raytrain.data.text import read_text, split_lines
+from raytrain.errors import UsageError, quote
+from raytrain.task import OnProgress
+
+from ...config import LabelledData
+from .source import MAX_BYTES, Found, Source, Texts, text_part, wanted
+
+CLASSES = ["entailment", "neutral", "contradiction"]
+FIELDS = ("gold_label", "sentence1", "sentence2")
+UNDECIDED = "-"
+Row = tuple[int, list[object]]
+"""A line's number, and its FIELDS."""
+
+
+def _lines(path: Path, data: LabelledData) -> list[str]:
+    return split_lines(read_text(path, MAX_BYTES, data.encoding).rstrip(), path)
+
+
+def _distributed(path: Path, data: LabelledData) -> Iterator[Row]:
+    """The tab-separated form has no quoting, so a CSV reader would misread its quotation marks."""
+    lines = [(number, line) for number, line in enumerate(_lines(path, data), 1) if line.strip()]
+    header = [] if ".jsonl" in path.name else list(map(column_name, lines.pop(0)[1].split("\t")))
+    if header and not set(FIELDS) <= set(header):
+        raise UsageError(
+            f"{path} is not as SNLI is distributed: its first line should name "
+            f"{', '.join(FIELDS)}, with tabs between. Rename it to have it read as any other table."
+        )
+    for number, line in lines:
+        try:
+            record = (
+                dict(zip(header, line.split("\t"), strict=False)) if header else json.loads(line)
+            )
+            yield number, [record[name] for name in FIELDS]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            yield number, []
+
+
+def _aligned_files(labels: Path) -> list[Path]:
+    files = [labels, *(labels.with_name(f"s{n}{labels.suffix}") for n in (1, 2))]
+    for file in files:
+        if not file.is_file():
+            raise UsageError(f"{labels} has no {file.name} beside it.")
+    return files
+
+
+def _aligned(files: list[Path], data: LabelledData) -> Iterator[Row]:
+    columns = [_lines(file, data) for file in files]
+    if len(set(map(len, columns))) > 1:
+        sizes = ", ".join(f"{f.name} has {len(c):,}" for f, c in zip(files, columns, strict=True))
+        raise UsageError(f"The files in {files[0].parent} need equally many lines: {sizes}.")
+    return ((number, list(row)) for number, row in enumerate(zip(*columns, strict=True), 1))
+
+
+def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProgress) -> Source:
+    parts, problems, undecided = {}, [], 0
+    names = {name: name for name in CLASSES} | {str(n): name for n, name in enumerate(CLASSES)}
+    for split, files in wanted(splits, data).items():
+        texts: Texts = []
+        labels = []
+        for number, row in _aligned(files, data) if files[1:] else _distributed(files[0], data):
+            label, *pair = list(map(as_text, row)) or [""]
+            if len(pair) != 2 or not all(pair):
+                problems.append(f"{files[0]}, line {number}: expected {', '.join(FIELDS)}")
+            elif label == UNDECIDED:
+                undecided += 1
+            elif label.lower() not in names:
+                problems.append(f"{files[0]}, line {number}: {quote(label)} is not an SNLI label")
+            else:
+                texts.append(tuple(pair))
+                labels.append(names[label.lower()])
+        parts[split] = text_part(texts, labels)
+    return Source("SNLI", parts, CLASSES, list(FIELDS[1:]), unlabelled=undecided, problems=problems)
+
+
+def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
+    for pattern in (r"snli_.*\.jsonl(\.gz)?", r"snli_.*\.txt(\.gz)?", r"labels\.(train|dev|test)"):
+        if named := files_by_split(file for file in files if re.fullmatch(pattern, file.name)):
+            splits = {
+                split: _aligned_files(file) if file.stem == "labels" else [file]
+                for split, file in named.items()
+            }
+            return Found([f for each in splits.values() for f in each], partial(_read, splits))
+    return None

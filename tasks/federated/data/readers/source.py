@@ -1,0 +1,110 @@
+"""Examples as a reader returns them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.data.numbers import Mark
+from raytrain.errors import UsageError
+from raytrain.task import OnProgress
+
+from ...config import LabelledData
+
+MAX_BYTES = 4 << 30
+"""Of one file, unpacked, and of all images of class folders."""
+Texts: TypeAlias = list[tuple[str, ...]]
+T = TypeVar("T")
+NO_TEST = "To go without the test split, set data.test=none."
+
+
+@dataclass(frozen=True)
+class Part:
+    """The examples of a file or a split."""
+
+    inputs: NDArray[Any] | Texts
+    """Bytes (examples, height, width, channels), float32 (examples, numbers), or 1 or 2 texts."""
+    labels: list[str]
+    origins: list[str]
+    """How a report names each example."""
+    users: list[str] = field(default_factory=list)
+    """Empty if the data has none."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Sequence[int]) -> "Part":
+        def pick(column: list[Any]) -> list[Any]:
+            return [column[row] for row in rows] if column else []
+
+        inputs = pick(self.inputs) if isinstance(self.inputs, list) else self.inputs[list(rows)]
+        return Part(inputs, pick(self.labels), pick(self.origins), pick(self.users))
+
+    def form(self) -> str:
+        if isinstance(self.inputs, list):
+            return f"{len(self.inputs[0])} texts"
+        return f"{' × '.join(map(str, self.inputs.shape[1:]))} values"
+
+
+def join(named: Mapping[str, Part]) -> Part:
+    """Put parts one after another. It has users only if they all have."""
+    named = {name: part for name, part in named.items() if len(part)}
+    parts = list(named.values())
+    if not parts:
+        return Part([], [], [])
+    if len({part.form() for part in parts}) > 1:
+        forms = ", ".join(f"{part.form()} in {name}" for name, part in named.items())
+        raise UsageError(f"All examples must have one form, and these have {forms}.")
+    inputs: list[Any] = [part.inputs for part in parts]
+    text = isinstance(inputs[0], list)
+    return Part(
+        [row for each in inputs for row in each] if text else np.concatenate(inputs),
+        [label for part in parts for label in part.labels],
+        [origin for part in parts for origin in part.origins],
+        [user for part in parts for user in part.users] if all(p.users for p in parts) else [],
+    )
+
+
+def text_part(texts: Texts, labels: list[str], users: Sequence[str] = ()) -> Part:
+    return Part(texts, labels, [" | ".join(row)[:500] for row in texts], list(users))
+
+
+def wanted(splits: Mapping[str, T], data: LabelledData) -> dict[str, T]:
+    """Leave a test unread that `data.test=none` would drop, as it may have no labels."""
+    unread = "test" if data.test == "none" and len(splits) > 1 else None
+    return {split: each for split, each in splits.items() if split != unread}
+
+
+def numbered(path: Path, count: int) -> list[str]:
+    return [f"{path.name} #{number}" for number in range(count)]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    parts: Mapping[str, Part]
+    """By split."""
+    classes: list[str] = field(default_factory=list)
+    """Where the format fixes them. Otherwise they are those of the training split."""
+    columns: list[str] = field(default_factory=list)
+    natural_users: bool = True
+    """Whether any users are meant to be the clients."""
+    unlabelled: int = 0
+    """Examples that the data set's own rules leave out."""
+    problems: list[str] = field(default_factory=list)
+    """One for each example that could not be read."""
+    warnings: list[str] = field(default_factory=list)
+    files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    """What was read for each split, where the format leaves the names open."""
+    decimal: Mark | None = None
+    """The training table's mark, if it shows one."""
+
+
+class Found(NamedTuple):
+    """Data that has been recognised, and not read yet."""
+
+    files: Sequence[Path]
+    read: Callable[[LabelledData, OnProgress], Source]

@@ -1,0 +1,1 @@
+"""A federated round: sampling clients, their local steps and the server's update."""

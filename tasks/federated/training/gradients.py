@@ -1,0 +1,144 @@
+"""Gradients for a stack of clients, each at its own weights, which are the rows of a matrix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.engine.group import Group
+from raytrain.engine.loading import autocast, to_device
+from raytrain.task import Dataset, Indices, Seeds
+
+from ..data.dataset import Batch
+from ..models.dense import Dense
+
+Losses: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+"""From scores, whose second axis is the classes, and labels to each example's loss."""
+
+
+class Flat:
+    """Some of a model's tensors, seen as one vector."""
+
+    def __init__(self, tensors: Sequence[Tensor], like: Tensor) -> None:
+        self.tensors = list(tensors)
+        self.sizes = [each.numel() for each in tensors]
+        self.size = sum(self.sizes)
+        self._like = like
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Cut the last axis into the tensors' shapes."""
+        parts = zip(flat.split(self.sizes, -1), self.tensors, strict=True)
+        return [part.view(*flat.shape[:-1], *each.shape) for part, each in parts]
+
+    @torch.no_grad()
+    def read(self, into: Tensor | None = None) -> Tensor:
+        flat = self._like.new_empty(self.size) if into is None else into
+        if self.tensors:
+            torch._foreach_copy_(self.views(flat), self.tensors)
+        return flat
+
+    @torch.no_grad()
+    def write(self, flat: Tensor) -> None:
+        if self.tensors:
+            torch._foreach_copy_(self.tensors, self.views(flat))
+
+
+class Gradients(ABC):
+    """The model is a scratch pad here: whoever asks for gradients writes it anew afterwards."""
+
+    def __init__(self, model: nn.Module, losses: Losses, group: Group, precision: str) -> None:
+        self.model = model
+        self.losses = losses
+        self.group = group
+        self.precision = precision
+        trained = [each for each in model.parameters() if each.requires_grad]
+        running = [
+            buffer
+            for module in model.modules()
+            if getattr(module, "track_running_stats", False)
+            for buffer in module.buffers(recurse=False)
+        ]
+        self.weights = Flat(trained, trained[0])
+        self.statistics = Flat([each for each in running if each.is_floating_point()], trained[0])
+        self.counters = [each for each in running if not each.is_floating_point()]
+
+    @abstractmethod
+    def load(self, data: Dataset, indices: Indices, seeds: Seeds) -> Any:
+        """Load a batch for each client. Both arrays are (clients, examples)."""
+
+    @abstractmethod
+    def __call__(self, weights: Tensor, statistics: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+        """Return each client's gradient, and the summed loss and right answers of all.
+
+        A client's row of `statistics` moves as BatchNorm moves it.
+        """
+
+    def mean(
+        self, weights: Tensor, statistics: Tensor, batches: Sequence[Any]
+    ) -> tuple[Tensor, Tensor]:
+        """Do the same over several batches, with all clients at the one vector `weights`."""
+        rows = weights.repeat(len(statistics), 1)
+        total, tally = self(rows, statistics, batches[0])
+        for batch in batches[1:]:
+            gradient, more = self(rows, statistics, batch)
+            total += gradient
+            tally += more
+        return total.div_(len(batches)), tally
+
+    def _judge(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        losses = self.losses(scores.to(self.weights.tensors[0].dtype), labels)
+        right = scores.detach().max(1).indices == labels
+        tally = torch.stack([each.sum(dtype=torch.float64) for each in (losses.detach(), right)])
+        self.group.heartbeat.moves += 1
+        return losses.sum(), tally
+
+
+class InTurn(Gradients):
+    """Any model: one client after another."""
+
+    def load(self, data: Dataset, indices: Indices, seeds: Seeds) -> list[tuple[Batch, int]]:
+        pairs = zip(indices, seeds, strict=True)
+        return [(data.batch(own, drawn), int(drawn[0]) >> 1) for own, drawn in pairs]
+
+    def __call__(
+        self, weights: Tensor, statistics: Tensor, batch: list[tuple[Batch, int]]
+    ) -> tuple[Tensor, Tensor]:
+        device, gradients, tallies = self.group.device, torch.empty_like(weights), []
+        for row, (own, dropout_seed) in enumerate(batch):
+            inputs, labels = to_device(own, device, self.precision)
+            self.weights.write(weights[row])
+            self.statistics.write(statistics[row])
+            self.group.seed(dropout_seed)
+            with autocast(device, self.precision):
+                scores = self.model(inputs)
+            total, tally = self._judge(scores, labels)
+            parts = torch.autograd.grad(total / len(labels), self.weights.tensors)
+            torch._foreach_copy_(self.weights.views(gradients[row]), parts)
+            self.statistics.read(statistics[row])
+            tallies.append(tally)
+        return gradients, torch.stack(tallies).sum(0)
+
+
+class Together(Gradients):
+    """Linear layers without dropout: all clients in each matrix product."""
+
+    model: Dense
+
+    def load(self, data: Dataset, indices: Indices, seeds: Seeds) -> Any:
+        return data.batch(indices.ravel(), seeds.ravel())
+
+    def __call__(self, weights: Tensor, statistics: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        inputs, labels = to_device(batch, self.group.device, self.precision)
+        leaves = [view.detach().requires_grad_() for view in self.weights.views(weights)]
+        with autocast(self.group.device, self.precision):
+            scores = self.model.stacked(leaves, inputs)
+        total, tally = self._judge(scores, labels.view(len(weights), -1))
+        parts = torch.autograd.grad(total / scores.shape[2], leaves)
+        return torch.cat([part.flatten(1) for part in parts], 1), tally
+
+
+def gradients_of(model: nn.Module, losses: Losses, group: Group, precision: str) -> Gradients:
+    stacks = isinstance(model, Dense) and not model.dropout.p
+    return (Together if stacks else InTurn)(model, losses, group, precision)

@@ -1,0 +1,1 @@
+"""Reading, filtering, splitting and caching interactions."""

@@ -1,0 +1,169 @@
+"""A split as examples: each is a user and a range of that user's rows, which are its targets."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from raytrain.engine.plan import derive_seed, spread
+from raytrain.task import Dataset, Indices, Seeds
+
+from ..config import RecommendationConfig
+from ..models.base.recommender import Batch, Query, Targets
+from .catalogue import CONTEXT, TRAIN, Catalogue
+from .lists import Lists, contains, spans
+from .negatives import Negatives
+
+KEPT_NEGATIVES = 1 << 22
+"""With data this small, negatives are kept from one validation to the next."""
+
+
+class Ranges(NamedTuple):
+    user: Indices
+    first: Indices
+    end: Indices
+
+    def take(self, indices: Indices | slice) -> "Ranges":
+        return Ranges(self.user[indices], self.first[indices], self.end[indices])
+
+
+def make_query(user: Indices, history: Lists) -> Query:
+    users, items, lengths = map(torch.from_numpy, (user, history.item, history.sizes))
+    return Query(users, items, lengths, int(history.sizes.max()) if len(items) else 0)
+
+
+def _ranges(catalogue: Catalogue, part: int, config: RecommendationConfig) -> Ranges:
+    reads = config.kind.reads
+    first, end = catalogue.start(part), catalogue.end(part)
+    if reads == "sequence" and part == TRAIN:  # windows, cut from the latest row backwards
+        stride = config.model.stride or config.model.history
+        user, back = spans(np.zeros_like(end), -((first - end) // stride))
+        ends = end[user] - back * stride
+        return Ranges(user, np.maximum(first[user], ends - stride), ends)
+    if config.labelled or reads == "sequence" or (reads == "user" and part == TRAIN):
+        user, row = spans(first, end)
+        return Ranges(user, row, row + 1)
+    return Ranges(np.arange(catalogue.users), first, end).take(np.flatnonzero(end > first))
+
+
+def example_of(part: int, config: RecommendationConfig) -> str:
+    """Say what `_ranges` makes an example of."""
+    if config.sequences and part == TRAIN:
+        stride = config.model.stride or config.model.history
+        return f"a run of up to {stride:,} interactions" if stride > 1 else "an interaction"
+    single = config.labelled or config.sequences or (config.kind.reads == "user" and part == TRAIN)
+    return "an interaction" if single else "a user"
+
+
+class Examples(Dataset):
+    def __init__(self, catalogue: Catalogue, part: int, config: RecommendationConfig) -> None:
+        self.catalogue, self.part, self.config = catalogue, part, config
+        self.kind = config.kind
+        self.ranges = _ranges(catalogue, part, config)
+        pairwise = self.kind.objective(config.model) in ("bpr", "pointwise")
+        self.negatives = config.model.negatives if pairwise and not config.labelled else 0
+        """For each target of the loss."""
+        self._fixed: dict[tuple[bytes, int, bool], Indices] = {}
+
+    def __len__(self) -> int:
+        return len(self.ranges.user)
+
+    def lengths(self) -> Indices | None:
+        if self.kind.reads != "sequence":
+            return None
+        end = self.ranges.end - 1
+        return end - self._window_start(self.ranges.user, end)
+
+    def batch(self, indices: Indices, seeds: Seeds | None) -> "Batch | Selection":
+        if seeds is None:
+            return Selection(self, self.ranges.take(indices))
+        order = indices.argsort()  # by user, which keeps the searches for negatives in the cache
+        ranges = self.ranges.take(indices[order])
+        owner, rows = spans(ranges.first, ranges.end)
+        history, code = self.history(ranges.user, ranges.end - 1), owner
+        if self.kind.reads == "sequence":
+            code = history.sizes.cumsum()[owner] - (ranges.end[owner] - rows)
+        drawn = None
+        if self.negatives:
+            own = seeds[order][owner] + (rows - ranges.first[owner]).astype(np.uint64)
+            drawn = self._unseen.draw(ranges.user[owner], own, self.negatives)
+        return Batch(make_query(ranges.user, history), self.targets(code, rows, drawn))
+
+    def targets(self, code: Indices, rows: Indices, negatives: Indices | None) -> Targets:
+        items, labels = self.catalogue.item[rows].astype(np.int64)[:, None], self.catalogue.label
+        return Targets(
+            torch.from_numpy(code),
+            torch.from_numpy(items if negatives is None else np.hstack([items, negatives])),
+            None if labels is None else torch.from_numpy(labels[rows]),
+        )
+
+    def _window_start(self, user: Indices, end: Indices) -> Indices:
+        return np.maximum(self.catalogue.start(CONTEXT)[user], end - self.config.model.history)
+
+    def history(self, user: Indices, end: Indices) -> Lists:
+        """Return what the model reads: the rows before `end`, or the user's training items."""
+        catalogue = self.catalogue
+        if self.kind.reads == "sequence":
+            return catalogue.lists(self._window_start(user, end), end)
+        if self.kind.reads == "set":
+            return catalogue.lists(
+                catalogue.start(TRAIN)[user], catalogue.end(TRAIN)[user]
+            ).as_sets()
+        return Lists.empty(len(user))
+
+    def _sampler(self, seen: Lists, popular: bool) -> Negatives:
+        return Negatives(seen, self.catalogue.items, self.catalogue.counts if popular else None)
+
+    @cached_property
+    def _unseen(self) -> Negatives:
+        """Held-out items can be drawn: to leave them out would tell training what they are."""
+        seen = Lists(self.catalogue.users, *self.catalogue.graph())
+        return self._sampler(seen, self.config.model.sampling == "popular").tabulate()
+
+    def relevant(self, ranges: Ranges) -> Lists:
+        return self.catalogue.lists(ranges.first, ranges.end).as_sets()
+
+    def hidden(self, ranges: Ranges) -> Lists:
+        """Return the items that may not be listed: the user's earlier ones, but never a target."""
+        catalogue = self.catalogue
+        if not self.config.eval.exclude_seen:
+            return Lists.empty(len(ranges.user))
+        seen = catalogue.lists(catalogue.start(CONTEXT)[ranges.user], ranges.first)
+        if catalogue.repeats:
+            return seen.where(~contains(self.relevant(ranges).keys(), seen.keys()))
+        return seen
+
+    def fixed_negatives(self, ranges: Ranges, count: int, popular: bool) -> Indices:
+        """Draw for each target. The draws follow from `data.seed` and the target's row alone."""
+        if len(self.catalogue.item) * count > KEPT_NEGATIVES:
+            return self._draw_fixed(ranges, count, popular)
+        if (key := (np.stack(ranges).tobytes(), count, popular)) not in self._fixed:
+            self._fixed[key] = self._draw_fixed(ranges, count, popular)
+        return self._fixed[key]
+
+    def _draw_fixed(self, ranges: Ranges, count: int, popular: bool) -> Indices:
+        catalogue, (owner, rows) = self.catalogue, spans(ranges.first, ranges.end)
+        first = ranges.first
+        if self.config.eval.exclude_seen:
+            first = catalogue.start(CONTEXT)[ranges.user]
+        sampler = self._sampler(catalogue.lists(first, ranges.end).as_sets(), popular)
+        seed = np.uint64(derive_seed(self.config.data.seed, "negatives"))
+        return sampler.draw(owner, spread(seed + rows.astype(np.uint64), 1)[:, 0], count)
+
+    def candidates(self, ranges: Ranges) -> Lists:
+        """Return the targets with their sampled negatives."""
+        evaluation, own = self.config.eval, self.catalogue.lists(ranges.first, ranges.end)
+        drawn = self.fixed_negatives(ranges, evaluation.negatives, evaluation.mode[:3] == "pop")
+        items = np.column_stack([own.item, drawn])
+        lists = Lists(own.count, own.owner.repeat(items.shape[1]), items.ravel())
+        return lists.where(lists.item >= 0).as_sets()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A batch for evaluation. Its tensors are made piece by piece, which bounds their memory."""
+
+    examples: Examples
+    ranges: Ranges

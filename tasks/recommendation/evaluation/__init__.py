@@ -1,0 +1,1 @@
+"""Ranking items for held-out examples, and scoring the rankings."""

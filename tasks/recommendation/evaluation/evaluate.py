@@ -1,0 +1,142 @@
+"""Predicting for held-out examples, and scoring that beside the popularity baseline."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from raytrain.engine.loading import to_device
+from raytrain.task import Indices
+
+from .. import metrics
+from ..data.catalogue import CONTEXT, TEST
+from ..data.dataset import Examples, Ranges, make_query
+from ..data.lists import spans
+from ..models.base.recommender import Recommender
+from . import ranking
+
+REPORTED = 10_000
+"""Test examples in the table of predictions."""
+SHOWN = 20
+"""Items in one cell of that table."""
+
+
+def _length(data: Examples) -> int:
+    return min(max(data.config.eval.k), data.catalogue.items)
+
+
+def _costs(data: Examples, ranges: Ranges) -> Indices:
+    """Roughly the most numbers that each example needs at once, but for the model's own."""
+    config, catalogue = data.config, data.catalogue
+    targets = ranges.end - ranges.first
+    losses = targets * (1 + data.negatives) * config.model.width
+    costs = np.maximum(losses, ranges.end - catalogue.start(CONTEXT)[ranges.user])
+    if config.eval.mode == "full" or data.kind.objective(config.model) == "softmax":
+        costs = np.maximum(costs, catalogue.items)
+    return np.asarray(np.maximum(costs, _length(data) + 4 * targets * config.eval.negatives))
+
+
+def _predict_piece(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Tensor]:
+    config, columns = data.config, {}
+    query = make_query(ranges.user, data.history(ranges.user, ranges.first))
+    codes = model.encode(to_device(query, model.device, config.train.precision))
+    popular = config.model.sampling == "popular"
+    drawn = data.fixed_negatives(ranges, data.negatives, popular) if data.negatives else None
+    targets = data.targets(*spans(ranges.first, ranges.end), drawn)
+    targets = to_device(targets, model.device, config.train.precision)
+    if model.objective(config.model):
+        losses = model.losses(codes, targets).double()
+        columns["loss"] = losses.new_zeros(len(codes)).index_add_(0, targets.code, losses)
+    if config.labelled:
+        columns["estimate"] = model.estimates(model.score(codes, targets.code, targets.items)[:, 0])
+    elif config.eval.negatives:
+        columns["items"] = ranking.rank_among(model, codes, data.candidates(ranges), _length(data))
+    else:
+        columns["items"] = ranking.rank_all(model, codes, data.hidden(ranges), _length(data))[1]
+    return columns
+
+
+def predict(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Any]:
+    history = ranges.first - data.catalogue.start(CONTEXT)[ranges.user]
+    own = model.encoding_floats(min(int(history.max()), data.config.model.history))
+    with torch.autocast(model.device.type, enabled=False):  # 16 bits would tie many scores
+        parts = [
+            _predict_piece(model, data, ranges.take(piece))
+            for piece in ranking.pieces(np.maximum(_costs(data, ranges), own), model.device)
+        ]
+    columns: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    if (items := columns.get("items")) is not None:
+        flat = items.flatten().int().cpu().numpy()
+        columns["items"] = pa.FixedSizeListArray.from_arrays(flat, items.shape[1])
+    return columns
+
+
+def _listed(predictions: pa.Table) -> Indices:
+    flat = predictions["items"].combine_chunks().flatten().to_numpy()
+    return np.asarray(flat, np.int64).reshape(len(predictions), -1)
+
+
+def _scores(data: Examples, ranges: Ranges, answers: Any) -> dict[str, float]:
+    catalogue, evaluation = data.catalogue, data.config.eval
+    if catalogue.label is not None:
+        return metrics.of_labels(
+            catalogue.label[ranges.first].astype(float), answers, catalogue.binary
+        )
+    relevant = data.relevant(ranges)
+    return metrics.of_lists(answers, relevant, catalogue.counts, evaluation.metrics, evaluation.k)
+
+
+def _popular(data: Examples, ranges: Ranges) -> Indices:
+    order = data.catalogue.by_popularity
+    if data.config.eval.negatives:
+        return ranking.popular_among(order, data.candidates(ranges), _length(data))
+    return ranking.popular_unseen(order, data.hidden(ranges), _length(data))
+
+
+def baseline(data: Examples, count: int) -> dict[str, float]:
+    """Score popularity under the same protocol. Validation shows only the monitored metric."""
+    catalogue, ranges = data.catalogue, data.ranges.take(slice(count))
+    if data.config.labelled:
+        answers: Any = catalogue.item_means[catalogue.item[ranges.first]]
+    else:
+        parts = ranking.pieces(_costs(data, ranges))
+        answers = np.concatenate([_popular(data, ranges.take(piece)) for piece in parts])
+    scores = _scores(data, ranges, answers)
+    if data.part != TEST:
+        monitor = (data.config.train.monitor or "").removeprefix("val/")
+        name = monitor if monitor in scores else next(iter(scores))
+        scores = {name: scores[name]}
+    return {f"baseline/{name}": value for name, value in scores.items()}
+
+
+def score(data: Examples, predictions: pa.Table) -> dict[str, float]:
+    ranges = data.ranges.take(slice(len(predictions)))
+    answers = predictions["estimate"].to_numpy() if data.config.labelled else _listed(predictions)
+    scores = _scores(data, ranges, answers)
+    if "loss" in predictions.column_names:
+        scores["loss"] = predictions["loss"].to_numpy().sum() / (ranges.end - ranges.first).sum()
+    return scores
+
+
+def report(data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
+    catalogue, predictions = data.catalogue, predictions[:REPORTED]
+    ranges, ids = data.ranges.take(slice(len(predictions))), catalogue.item_ids
+
+    def names(items: Any) -> str:
+        shown = ", ".join(ids[item] for item in items[:SHOWN] if item >= 0)
+        return f"{shown}, …" if len(items) > SHOWN else shown
+
+    table: dict[str, Any] = {
+        "user": [catalogue.user_ids[user] for user in ranges.user],
+        "held_out": [names(catalogue.item[a:b]) for a, b in zip(*ranges[1:], strict=True)],
+    }
+    if catalogue.label is not None:
+        table |= {"label": catalogue.label[ranges.first], "estimate": predictions["estimate"]}
+    else:
+        lists = _listed(predictions)
+        table["recommended"] = list(map(names, lists))
+        table["hits"] = metrics.hits(lists, data.relevant(ranges)).sum(1)
+    return {"predictions": pa.table(table)}

@@ -1,0 +1,82 @@
+"""The best items for some queries. Of equal scores, the item that the data has first wins."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain.engine.devices import CPU, block_size
+from raytrain.nn.topk import topk
+from raytrain.task import Indices
+
+from ..data.lists import Lists, contains, spans
+from ..models.base.recommender import Recommender
+
+BUDGET = 1 << 22
+"""Numbers in the largest tensor of one piece of work on a CPU, unless a single query needs more."""
+DENSE_FROM = 1 / 16
+"""Share of the items from which it is faster to score all than to look each one up."""
+
+
+def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the best min(k, columns) scores of each row and their columns, with −1 for −∞."""
+    values, columns = topk(scores, min(k + 1, scores.shape[1]))
+    if scores.shape[1] > k:
+        tied = (values[:, k - 1] == values[:, k]) & (values[:, k] > -torch.inf)
+        if tied.any():  # the list ends among equals, and `topk` may have taken any of them
+            rows, last = scores[tied], values[tied, k, None]
+            above, equal = rows > last, rows == last
+            chosen = above | (equal & (equal.cumsum(1) <= k - above.sum(1, keepdim=True)))
+            columns[tied, :k] = chosen.byte().topk(k).indices
+    columns = columns[:, :k].sort().values
+    values, order = scores.gather(1, columns).sort(descending=True, stable=True)
+    return values, columns.gather(1, order).masked_fill(values == -torch.inf, -1)
+
+
+def rank_all(model: Recommender, codes: Tensor, hidden: Lists, k: int) -> tuple[Tensor, Tensor]:
+    scores = model.score_all(codes).contiguous()
+    places = torch.from_numpy(hidden.owner * scores.shape[1] + hidden.item).to(scores.device)
+    scores.view(-1).index_fill_(0, places, -torch.inf)
+    return top(scores, k)
+
+
+def rank_among(model: Recommender, codes: Tensor, candidates: Lists, k: int) -> Tensor:
+    """Return the best items of sorted sets."""
+    items = torch.from_numpy(candidates.padded(max(k, candidates.sizes.max()))).to(codes.device)
+    if len(candidates.item) >= DENSE_FROM * len(codes) * model.catalogue.items:
+        scores = model.score_all(codes).gather(1, items.clamp(min=0))
+    else:
+        step = max(1, block_size(codes.device, BUDGET) // 16 // codes.shape[1])
+        rows, own = (
+            torch.from_numpy(each).to(codes.device).split(step)
+            for each in (candidates.owner, candidates.item[:, None])
+        )
+        found = torch.cat([model.score(codes, *pair) for pair in zip(rows, own, strict=True)])
+        scores = found.new_zeros(items.shape).masked_scatter_(items >= 0, found)
+    columns = top(scores.masked_fill_(items < 0, -torch.inf), k)[1]
+    return items.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -1)
+
+
+def popular_unseen(by_popularity: Indices, hidden: Lists, k: int) -> Indices:
+    """Return the first k items that are not hidden, without a score for every item."""
+    needed = np.minimum(hidden.sizes + k, len(by_popularity))
+    owner, places = spans(np.zeros_like(needed), needed)
+    lists = Lists(hidden.count, owner, by_popularity[places])
+    return lists.where(~contains(np.sort(hidden.keys()), lists.keys())).padded(k)
+
+
+def popular_among(by_popularity: Indices, candidates: Lists, k: int) -> Indices:
+    ranks = np.empty_like(by_popularity)
+    ranks[by_popularity] = np.arange(len(ranks))
+    best = Lists(candidates.count, candidates.owner, ranks[candidates.item]).as_sets()
+    return Lists(best.count, best.owner, by_popularity[best.item]).padded(k)
+
+
+def pieces(costs: Indices, device: torch.device = CPU) -> list[slice]:
+    """Cut queries into runs whose length times their largest cost is within the budget."""
+    micro_batches, start, budget = [], 0, block_size(device, BUDGET)
+    while start < len(costs):
+        most = np.maximum.accumulate(costs[start : start + budget // int(costs[start]) + 1])
+        size = max(1, int((most * np.arange(1, len(most) + 1) <= budget).sum()))
+        micro_batches.append(slice(start, start + size))
+        start += size
+    return micro_batches

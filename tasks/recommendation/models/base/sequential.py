@@ -1,0 +1,99 @@
+"""Models that read a history in order, and predict the next item at every position in one pass."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...config import RecommenderModel
+from ...data.catalogue import Catalogue
+from .recommender import Batch, Objective, Query, Recommender, lookup, table
+
+BLOCK = {"cpu": 10, "cuda": 50}
+"""Positions that attend at once in `additive_attention`."""
+
+
+class Sequential(Recommender):
+    reads = "sequence"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "data.split": "leave_one_out",
+        "data.dedupe": "none",
+        "eval.exclude_seen": False,
+        "train.batch_tokens": 1024,
+        "train.patience": 5,
+    }
+    uses: ClassVar[tuple[str, ...]] = (
+        *("width", "dropout", "loss", "history", "stride", "negatives", "sampling"),
+    )
+    items: Tensor
+
+    @classmethod
+    def objective(cls, settings: RecommenderModel) -> Objective:
+        return settings.loss
+
+    def states(self, embedded: Tensor) -> Tensor:
+        """From (queries, positions, width) to the same. A position must not read later ones.
+
+        Padding comes after a history, so it needs no mask.
+        """
+        raise NotImplementedError
+
+    def _all_states(self, query: Query) -> tuple[Tensor, Tensor]:
+        """Return the states of the padded histories as rows, and the rows of the real positions."""
+        history, lengths = query.history, query.lengths
+        longest = int(lengths.max()) if query.longest is None else query.longest
+        padding = longest - lengths
+        before = (padding.cumsum(0) - padding).repeat_interleave(lengths, output_size=len(history))
+        real = before + torch.arange(len(history), device=history.device)
+        padded = history.new_zeros(len(lengths) * longest).scatter_(0, real, history)
+        states = self.states(lookup(self.items, padded.view(len(lengths), longest)))
+        return states.flatten(0, 1), real
+
+    def encode(self, query: Query) -> Tensor:
+        states, real = self._all_states(query)
+        return states[real[query.lengths.cumsum(0) - 1]]
+
+    def encoding_floats(self, length: int) -> int:
+        settings, block = self.settings, BLOCK[self.device.type]
+        return length * (block * max(settings.width, settings.hidden) + settings.heads * length)
+
+    def vectors(self) -> Tensor:
+        return self.items
+
+    def loss(self, batch: Batch) -> Tensor:
+        """In training, a target's code is that of a place in `query.history`."""
+        states, real = self._all_states(batch.query)
+        codes = lookup(states, real[batch.targets.code])
+        own = torch.arange(len(codes), device=codes.device)
+        return self.losses(codes, batch.targets._replace(code=own)).sum()
+
+
+class Recurrent(Sequential):
+    """Its states come from a GRU."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Sequential.defaults,
+        "train.batch_tokens": 2048,
+        "optim.lr": 5e-3,
+        "model.layers": 1,
+    }
+    uses = (*Sequential.uses, "hidden", "layers")
+
+    def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        width, hidden = settings.width, settings.hidden
+        self.items = table(catalogue.items, width, nn.init.xavier_normal_)
+        self.gru = nn.GRU(width, hidden, settings.layers, bias=False, batch_first=True)
+
+
+def additive_attention(queries: Tensor, keys: Tensor, values: Tensor, vector: Tensor) -> Tensor:
+    """At each position t, sum `vector · sigmoid(queries[t] + keys[s])` × `values[s]` over s ≤ t."""
+    if torch.compiler.is_compiling():  # a loop would be traced anew for each length
+        return ((queries[:, :, None] + keys[:, None]).sigmoid() * vector).sum(3).tril() @ values
+    sums, block = [], BLOCK[queries.device.type]
+    for start in range(0, queries.shape[1], block):  # blocks leave out most pairs with s > t
+        end = start + block
+        weights = (queries[:, start:end, None] + keys[:, None, :end]).sigmoid_() @ vector
+        sums.append(weights.tril(start) @ values[:, :end])
+    return torch.cat(sums, 1)

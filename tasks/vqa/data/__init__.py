@@ -1,0 +1,1 @@
+"""Reading questions, decoding media, and the caches of both."""

@@ -1,0 +1,95 @@
+"""A prepared split, and its batches."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from raytrain.task import Dataset, Indices, Seeds
+
+from ..config import VideoData
+from .features import Features
+from .frames import Frames
+from .media import Pixels
+from .tokens import Tokens
+from .vocabulary import FILE, Vocabulary
+
+LINKS = "links.json"
+"""All that a prepared folder holds: the names of the cache entries that make up the data."""
+
+
+class Batch(NamedTuple):
+    clips: Tensor
+    """(batch, clips, frames, height, width, 3), bytes. Empty if `video` is given."""
+    tokens: Tensor
+    """(batch, choices, words). Without choices, that axis has length 1."""
+    segments: Tensor
+    """Like `tokens`: 0 in the question, 1 in the choice."""
+    labels: Tensor
+    video: Tensor | None = None
+    """(batch, clips, steps, cells, width): the video encoder's output, if it is known already."""
+    text: Tensor | None = None
+    """(batch, choices, words, width): the text encoder's."""
+    origin: str | None = None
+    """Identifies the pretrained encoders that the tokens and features come from."""
+
+
+def links_of(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / LINKS).read_text()))
+
+
+def seen_rows(index: Indices, vocabulary: Vocabulary, data: VideoData) -> Indices:
+    """(files, clips, frames) sampled rows → those that the model sees."""
+    if vocabulary.clips == vocabulary.clip_frames == 1:  # a model of stills
+        clip, frame = (size // 2 for size in index.shape[1:])
+        index = index[:, clip : clip + 1, frame : frame + 1]
+    if data.frames == "shuffled":
+        flat = index.reshape(len(index), -1)
+        index = np.random.default_rng(data.seed).permuted(flat, axis=1).reshape(index.shape)
+    return index
+
+
+class Questions(Dataset):
+    def __init__(self, folder: Path, split: str, data: VideoData) -> None:
+        links, root = links_of(folder), folder.parent
+        texts = root / links["questions"]
+        self.table = pa.ipc.open_file(pa.memory_map(str(texts / f"{split}.arrow"))).read_all()
+        self.vocabulary = Vocabulary.from_assets({FILE: (texts / FILE).read_bytes()})
+        self.synthetic = data.path is None
+        self._frames = Frames(root / links["frames"])
+        self._tokens = np.load(texts / f"{split}.tokens.npy", mmap_mode="r")
+        self._firsts = np.load(texts / f"{split}.firsts.npy")
+        self._labels = self._integers("label")
+        self._media = self._integers("media_number")
+        self._blank = data.frames == "blank"
+        self._rows = seen_rows(self._frames.index, self.vocabulary, data)
+        self._video = Features(root / links["video"]) if "video" in links else None
+        self._text = Features(root / links["text"][split]) if "text" in links else None
+        self._origin = links.get("origin")
+
+    def _integers(self, column: str) -> Indices:
+        return np.array(self.table[column].to_pylist(), np.int64)  # to_numpy would import pandas
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def clips(self, indices: Indices) -> Pixels:
+        pixels = self._frames.take(self._rows[self._media[indices]])
+        return np.zeros_like(pixels) if self._blank else pixels
+
+    def batch(self, indices: Indices, seeds: Seeds | None) -> Batch:
+        tokens, segments = Tokens(self._tokens[indices], self._firsts[indices]).trimmed()
+        video, text = self._video, self._text
+        return Batch(
+            clips=torch.from_numpy(self.clips(indices[:0] if video else indices)),
+            tokens=torch.from_numpy(tokens),
+            segments=torch.from_numpy(segments),
+            labels=torch.from_numpy(self._labels[indices]),
+            video=torch.from_numpy(video.of_videos(self._media[indices])) if video else None,
+            text=torch.from_numpy(text.of_texts(indices, tokens)) if text else None,
+            origin=self._origin,
+        )

@@ -1,0 +1,1 @@
+"""LRCE and its encoders."""
