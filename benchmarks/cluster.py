@@ -1,4 +1,4 @@
-"""A cluster's longer trials, on the machines of tests/cluster/lab.py. It needs root.
+"""A cluster's longer trials, on the machines of tests/support/lab.py. It needs root.
 
 An elastic run of the default VQA model loses a node that dies, takes one that joins, lets one leave
 with notice, and must finish with a local run's losses. Then come the time of each refusal, a search
@@ -15,7 +15,7 @@ from pathlib import Path
 from common import curve
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-sys.path[:0] = [str(TESTS / name) for name in ("", "cluster", "plugins")]
+sys.path.insert(0, str(TESTS / "support"))
 
 from lab import ADDRESS, HEAD, Lab, Machine  # noqa: E402
 
@@ -123,7 +123,7 @@ def doctor(lab: Lab, there: str) -> None:
 def main() -> None:
     parts = {each.__name__: each for each in (elastic, refusals, search, queue, doctor)}
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(TEST_OUTPUT=folder, PYTHONPATH=str(TESTS / "plugins"), TOY_SLEEP="0.3")
+        os.environ.update(TEST_OUTPUT=folder, PYTHONPATH=str(TESTS / "support"), TOY_SLEEP="0.3")
         os.chdir(folder)
         lab = Lab(Path(folder), notices=True)
         try:

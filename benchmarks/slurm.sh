@@ -12,7 +12,7 @@ if (($$ != 1)); then
   exec unshare --net --mount --uts --pid --fork --kill-child --mount-proc bash "$0" "$@"
 fi
 
-plugins=$(cd "$(dirname "$0")/../tests/plugins" && pwd)
+plugins=$(cd "$(dirname "$0")/../tests/support" && pwd)
 mkdir -p "${work:=${1:-$(mktemp -d)}}"
 cd "$work"
 export HOME=$PWD RAYTRAIN_HOME=$PWD/home SLURM_CONF=$PWD/slurm.conf PYTHONPATH=$plugins

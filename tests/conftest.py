@@ -15,9 +15,9 @@ from hypothesis import settings
 
 from raytrain.tracking.store import QUIET, connect, full_uri
 
-PLUGINS = str(Path(__file__).parent / "plugins")
-sys.path.insert(0, PLUGINS)
-os.environ.update(QUIET, PYTHONPATH=PLUGINS, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
+SUPPORT = str(Path(__file__).parent / "support")
+sys.path.insert(0, SUPPORT)
+os.environ.update(QUIET, PYTHONPATH=SUPPORT, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same tests on any machine; gpu/ simulates its own
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile raytrain again
@@ -108,3 +108,25 @@ def machine(guard):
     from gpu_kit import Machine
 
     return partial(Machine, guard)
+
+
+@pytest.fixture(scope="module")
+def spared():
+    """The ids of servers that outlive a test, and so are not its strays; nor is what they start."""
+    import harness
+
+    ids, strays = set(), harness.strays
+
+    def others():
+        return [each for each in strays() if not ids & {each.pid, *_ancestors(each)}]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(harness, "strays", others)
+        yield ids
+
+
+def _ancestors(process):
+    try:
+        return [parent.pid for parent in process.parents()]
+    except psutil.Error:
+        return []

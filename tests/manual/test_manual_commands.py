@@ -27,7 +27,7 @@ from raytrain.inference.predict import InferenceModel
 from raytrain.runs.home import all_runs
 from raytrain.settings import registry
 
-CLUSTER = "cluster/test_cluster.py::test_"
+CLUSTER = "launch/cluster/test_cluster.py::test_"
 ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that runs their like
     r"raytrain cluster (start|join) ": (
         "need machines",
@@ -43,15 +43,15 @@ ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that 
     ),
     r"raytrain resume .*--storage s3://": (
         "needs a bucket",
-        "cluster/test_s3.py::test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits",
+        "storage/test_s3.py::test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits",
     ),
     r"raytrain selftest": (
         "takes minutes",
-        "test_without_ray.py::test_selftest_passes_alone_and_leaves_nothing",
+        "e2e/test_without_ray.py::test_selftest_passes_alone_and_leaves_nothing",
     ),
     r"raytrain ui$": (
         "serves on a fixed port until it is interrupted",
-        "test_tracking.py::test_ui_serves_the_store_on_loopback",
+        "tracking/test_tracking.py::test_ui_serves_the_store_on_loopback",
     ),
 }
 SETTINGS = {"train.steps": 2, "train.threads": 1}

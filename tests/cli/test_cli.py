@@ -266,7 +266,7 @@ def test_users_text_cannot_steer_the_terminal():
     assert printable("a\x1b[2J\r\x9bé\tb\n") == "a\\x1b[2J\\r\\x9bé\tb\n"
 
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def test_a_run_stored_in_format_1_opens_whole_and_goes_on(store):

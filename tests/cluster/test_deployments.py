@@ -21,7 +21,7 @@ from raytrain.cli.commands.deploy import init
 from raytrain.cluster import source
 from raytrain.errors import UsageError
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+CHECKOUT = Path(__file__).resolve().parents[2]
 AWKWARD = """a b'c"d $(touch x) `touch x` ${HOME} $$ \\ #: {{ 1 }} {## é😀"""
 CALLS = {
     "docker": "",

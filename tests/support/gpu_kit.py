@@ -1,4 +1,4 @@
-"""Running commands on simulated GPUs (tests/simulated). None of this is a test on a real GPU."""
+"""Running commands on simulated GPUs (simulated/). None of this is a test on a real GPU."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import harness
 import torch
 from filelock import FileLock
 
-SIMULATED = Path(__file__).parents[1] / "simulated"
+SIMULATED = Path(__file__).parent / "simulated"
 SERVER = forkserver.ForkServer()
 """The simulation must come before torch, so its commands have a fork server of their own."""
 SERVER.set_forkserver_preload(["preloaded"])

@@ -1,7 +1,7 @@
 """Running raytrain commands in real processes.
 
-`start` forks them from a server that has torch and MLflow loaded (plugins/preloaded.py), which
-saves five seconds each, and more for their helpers (plugins/forked.py). With `ranks` it sets the
+`start` forks them from a server that has torch and MLflow loaded (preloaded.py), which
+saves five seconds each, and more for their helpers (forked.py). With `ranks` it sets the
 variables that torchrun would. `start_installed` runs the installed command itself.
 """
 
@@ -27,7 +27,7 @@ from raytrain.runs.checkpoints import Checkpoint
 from raytrain.storage.local import Folder
 
 BIN = Path(sys.executable).parent
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["preloaded"])
 _FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
