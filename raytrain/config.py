@@ -154,7 +154,7 @@ class TrainConfig(Section):
     )
     micro_batches: Annotated[Count | None, Unset] = setting(
         None,
-        "Slices that a batch is cut into. More use less memory. Absent: one per worker.",
+        "Micro-batches that a batch is cut into. More use less memory. Absent: one per worker.",
         resumable=True,
     )
     epochs: float = setting(10, "Length of the run in epochs.", gt=0, le=1e9, resumable=True)
@@ -213,7 +213,7 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "The optimiser.")
+    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "The optimizer.")
     lr: float = setting(1e-3, "Peak learning rate.", gt=0)
     group_lr: dict[str, Annotated[float, Field(ge=0)]] = setting(
         {}, "Peak rates of parts of the model, like optim.group_lr.text=1e-5."

@@ -17,7 +17,7 @@ def _first(problems: Sequence[str], count: int, limit: int) -> str:
 
 def refusal(problems: Sequence[str], things: str, hint: str = "", count: int = 0) -> UsageError:
     count = count or len(problems)
-    remedy = f"{hint} Mend these, or skip them with data.on_bad=skip.".lstrip()
+    remedy = f"{hint} Fix these, or skip them with data.on_bad=skip.".lstrip()
     return UsageError(
         f"{count:,} of the {things} cannot be used:{_first(problems, count, LISTED)}\n{remedy}"
     )

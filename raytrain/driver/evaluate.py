@@ -10,9 +10,9 @@ from typing import Any
 
 from raytrain.data.splits import SPLITS
 from raytrain.driver.supervisor import Reporter
-from raytrain.engine.evaluate import SplitView, predict_view
 from raytrain.engine.prepare import prepare
 from raytrain.errors import UsageError
+from raytrain.inference.evaluate import SplitView, predict_view
 from raytrain.inference.model import Changes, SavedModel
 from raytrain.launch.local import Team
 from raytrain.runs import home

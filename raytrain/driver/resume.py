@@ -52,7 +52,7 @@ def changed_task(run: RunDir, changes: Mapping[str, Any]) -> AnyTask:
     if fixed:
         told = ", ".join(f"{key} (from {old.get(key)} to {new[key]})" for key in fixed)
         raise UsageError(
-            f"Changing {told} would change the steps already taken. To go on from these weights "
+            f"Changing {told} would change the steps already taken. To start from these weights "
             f"with other settings, submit a new run with train.init_from={run.name}. "
             f"A resume may change: {', '.join(free)}."
         )
@@ -62,10 +62,10 @@ def changed_task(run: RunDir, changes: Mapping[str, Any]) -> AnyTask:
 def _other_code(run: RunDir, task: AnyTask) -> list[str]:
     file, code = task.config.task, registry.code_of(task)
     if code != run.code():
-        return [f"The run goes on with {file} as it is now, and not as it began."]
+        return [f"The run resumes with {file} as it is now, and not as it began."]
     if code and os.path.isfile(file) and registry.read_file(file)[1] != code:
         return [
-            f"{file} has changed, and the run goes on with its own copy. To use the new one: "
+            f"{file} has changed, and the run resumes with its own copy. To use the new one: "
             f"raytrain resume {run.name} task={shlex.quote(file)}"
         ]
     return []
@@ -184,7 +184,7 @@ def resume(
             return RunResult("finished")
         if progress.out_of_patience(task.config):
             reporter.say(
-                f"{run.name} stopped early. To go on, raise train.patience or set it to 0."
+                f"{run.name} stopped early. To resume, raise train.patience or set it to 0."
             )
             return RunResult("finished")
 

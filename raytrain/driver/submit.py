@@ -34,6 +34,7 @@ from raytrain.runs import home
 from raytrain.runs.attempt import Attempt, AttemptStatus
 from raytrain.runs.journal import note
 from raytrain.runs.run import RunDir, RunMetadata, code_files
+from raytrain.search.ranking import best_run_of
 from raytrain.settings import registry
 from raytrain.settings.registry import amend
 from raytrain.system import optional
@@ -215,7 +216,8 @@ def check_new(task: AnyTask, labels: Labels, launcher: Launcher, reporter: Repor
     precision_given = "precision" in task.config.train.model_fields_set
     home.new_path(labels.name, registry.short_name(task.config.task))
     if reference := task.config.train.init_from:
-        task = amend(task, {"train.init_from": str(locate_weights(reference))})
+        weights = locate_weights(reference, lambda name: best_run_of(home.find(name)))
+        task = amend(task, {"train.init_from": str(weights)})
     run_plan = plan_run(task, launcher, reporter)
     if not precision_given and task.config.train.precision == "fp32":
         run_plan = _with_default_precision(run_plan)

@@ -232,7 +232,7 @@ class Supervisor:
         if self.launcher.on_cluster and reason in (GROWTH, PREEMPTION):
             if not self._moving and not self.signals.reason:
                 self._moving = True
-                self._note(f"There is {reason}: saving, to go on with other workers.")
+                self._note(f"There is {reason}: saving, to resume with other workers.")
             if not (reason := self.signals.reason):
                 return
         self._stop_reason = reason

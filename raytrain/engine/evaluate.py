@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,18 +14,8 @@ from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast, prefetch, to_device
 from raytrain.engine.modes import evaluating
 from raytrain.engine.plan import derive_seed
-from raytrain.engine.precision import matmul_precision
-from raytrain.errors import RaytrainError, UsageError
-from raytrain.inference.model import SavedModel
-from raytrain.task import AnyTask, Dataset, OnProgress
-
-
-class SplitView(NamedTuple):
-    """The first examples of a prepared split."""
-
-    folder: Path
-    split: str
-    examples: int
+from raytrain.errors import RaytrainError
+from raytrain.task import AnyTask, Dataset
 
 
 def predict_split(
@@ -69,27 +58,6 @@ def predict_split(
     if len(tables) < len(starts):
         return None
     return pa.concat_tables([tables[start] for start in starts], promote_options="permissive")
-
-
-def predict_view(
-    saved: SavedModel, split_view: SplitView, group: Group, progress: OnProgress = lambda *_: None
-) -> tuple[Dataset, pa.Table | None]:
-    """Like `predict_split`, outside training. Also returns the split."""
-    if not split_view.folder.exists():
-        raise UsageError(
-            f"Rank {group.rank} lacks {split_view.folder}. All need one RAYTRAIN_HOME."
-        )
-    data = saved.task.open(split_view.folder, split_view.split)
-
-    def tell() -> bool:
-        progress("Scoring batches", group.heartbeat.done, group.heartbeat.total)
-        return False
-
-    model = saved.model(group.device)
-    with matmul_precision(group.device, saved.task.config.train.precision):
-        return data, predict_split(
-            saved.task, model, data, split_view.examples, group, tell, saved.changing
-        )
 
 
 def _table(columns: Mapping[str, Any], rows: int) -> pa.Table:

@@ -16,6 +16,22 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class RankInfo:
+    """A worker's place, as its launcher sees it."""
+
+    rank: int
+    device: torch.device
+    store: dist.Store | None = None
+    """Where the ranks meet. Needed for more than one."""
+    notice: Callable[[], bool] = lambda: False
+    """Whether a machine is about to be taken away. All ranks call it together."""
+    node: str | None = None
+    """Its machine, where the host's name is not enough."""
+    backend: str | None = None
+    """Absent: NCCL on GPUs and else gloo, and no process group for a single rank."""
+
+
+@dataclass(frozen=True)
 class Group:
     rank: int
     size: int

@@ -124,7 +124,7 @@ class Session:
         self.step.load_state_dict(state["step"])
         own = self.task.state_dict() if device.type == "cuda" else {}
         self.task.load_state_dict(_placed_like(state["task"], own))
-        self.note(f"Going on from the checkpoint of step {step:,}.")
+        self.note(f"Resuming from the checkpoint of step {step:,}.")
         return step
 
     def _compile_as_at_first(self, weights: Weights) -> None:

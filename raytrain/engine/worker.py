@@ -3,9 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,7 +12,7 @@ import torch.distributed as dist
 
 from raytrain.config import TrainConfig
 from raytrain.engine import devices
-from raytrain.engine.group import Group
+from raytrain.engine.group import Group, RankInfo
 from raytrain.engine.job import PREPARING, STARTUP_S, Job
 from raytrain.engine.monitor.failures import explain, hardware_fault, lost_contact
 from raytrain.engine.precision import matmul_precision
@@ -29,27 +27,11 @@ from raytrain.system import memory
 from raytrain.task import AnyTask
 
 
-@dataclass(frozen=True)
-class RankInfo:
-    """A worker's place, as its launcher sees it."""
-
-    rank: int
-    device: torch.device
-    store: dist.Store | None = None
-    """Where the ranks meet. Needed for more than one."""
-    notice: Callable[[], bool] = lambda: False
-    """Whether a machine is about to be taken away. All ranks call it together."""
-    node: str | None = None
-    """Its machine, where the host's name is not enough."""
-    backend: str | None = None
-    """Absent: NCCL on GPUs and else gloo, and no process group for a single rank."""
-
-
 class _Reporter(threading.Thread):
     """Publishes the pulse and looks out for a stop request, so that the loop touches no file."""
 
     def __init__(self, attempt: Attempt, heartbeat: Heartbeat) -> None:
-        super().__init__(name="pulse", daemon=True)
+        super().__init__(name="heartbeat", daemon=True)
         self.attempt = attempt
         self.heartbeat = heartbeat
         self.stop = threading.Event()

@@ -81,7 +81,7 @@ class InferenceModel:
         if not (self._spare and (fault := fault_of(self.device))):
             return False
         logging.getLogger("raytrain").warning(
-            "Warning: an input broke this process's use of the GPU (%s). It goes on on the CPU.",
+            "Warning: an input broke this process's use of the GPU (%s). It continues on the CPU.",
             fault,
         )
         self._load(self._spare, CPU)

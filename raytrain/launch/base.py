@@ -10,8 +10,9 @@ import torch
 
 from raytrain.config import TrainConfig
 from raytrain.engine.devices import Gpus, find_gpus
+from raytrain.engine.group import RankInfo
 from raytrain.engine.job import Job
-from raytrain.engine.worker import RankInfo, run_worker
+from raytrain.engine.worker import run_worker
 from raytrain.errors import UsageError
 from raytrain.launch import resources
 from raytrain.runs.attempt import Heartbeat

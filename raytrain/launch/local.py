@@ -21,11 +21,11 @@ import torch
 import torch.distributed as dist
 
 from raytrain.engine.devices import Gpus, find_gpus
-from raytrain.engine.evaluate import SplitView, predict_view
 from raytrain.engine.group import Group
 from raytrain.engine.job import PREPARING
 from raytrain.engine.monitor.failures import lost_contact
 from raytrain.errors import RaytrainError, UsageError
+from raytrain.inference.evaluate import SplitView, predict_view
 from raytrain.inference.model import SavedModel
 from raytrain.inference.predict import InferenceModel
 from raytrain.launch import torchrun
@@ -135,9 +135,7 @@ class Team:
     def _death(self, rank: int) -> RaytrainError:
         assert self._scratch
         words = (self._scratch / f"{rank}.log").read_text(errors="replace")[-2000:].strip()
-        cause = (
-            f" Its last words:\n{words}" if words else " The machine may have run out of memory."
-        )
+        cause = f" The end of its log:\n{words}" if words else " It may have run out of memory."
         return RaytrainError(f"Rank {rank} died.{cause}")
 
     def _fault(self, error: BaseException) -> RaytrainError:

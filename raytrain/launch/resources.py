@@ -100,4 +100,4 @@ def idle_workers(train: TrainConfig, workers: int) -> list[str]:
         if workers <= largest
         else f"A batch has only {count(largest, 'example')}."
     )
-    return [f"Only {busy} of {workers} workers get a slice of each batch. {remedy}"]
+    return [f"Only {busy} of {workers} workers get a micro-batch. {remedy}"]

@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 import torch.distributed as dist
 
+from raytrain.engine.group import RankInfo
 from raytrain.engine.job import PREPARING, Job
-from raytrain.engine.worker import RankInfo
 from raytrain.launch.base import InProcess, device_of
 from raytrain.launch.ray.env import keep_on_loopback
 from raytrain.launch.signals import Signals

@@ -160,7 +160,7 @@ class Attempt:
         if pids := " ".join(
             str(pid) for pid in dict.fromkeys([state.pid, *ranks]) if _stopped(pid)
         ):
-            return f"is suspended, and can save only when it goes on: `fg`, or `kill -CONT {pids}`."
+            return f"is suspended, and can save only once it runs: `fg`, or `kill -CONT {pids}`."
         return None
 
     def release(self, hold: int) -> None:

@@ -24,7 +24,7 @@ def runs_folder() -> Folder:
 
 def ensure_writable() -> None:
     places = {home(): "Set RAYTRAIN_HOME."}
-    places.setdefault(storage(), "Mend that, or choose another --storage.")
+    places.setdefault(storage(), "Fix that, or choose another --storage.")
     for place, remedy in places.items():
         try:
             folder_at(place / "runs").ensure()

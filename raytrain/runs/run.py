@@ -203,5 +203,5 @@ def code_files(code: Code) -> dict[str, bytes]:
 
 def name_in_use(name: str) -> UsageError:
     return UsageError(
-        f"A run named {name} exists. Choose another --name, or go on: raytrain resume {name}"
+        f"A run named {name} exists. Choose another --name, or resume it: raytrain resume {name}"
     )

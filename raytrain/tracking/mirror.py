@@ -217,7 +217,7 @@ class Mirror:
                 self.client.restore_run(run_id)
                 self.client.set_terminated(run_id, "KILLED")
                 self.client.delete_run(run_id)
-            told = "was deleted in MLflow while it ran. Its record goes on in a new MLflow run."
+            told = "was deleted in MLflow while it ran. Its record continues in a new MLflow run."
             self._warn(run_id, f"{self.run.name} {told}")
 
     def _find_or_create(self) -> str:

@@ -70,7 +70,7 @@ class Federation(Section):
         "auto", "How examples are divided among clients. auto follows the data and the settings."
     )
     heterogeneity: Annotated[Annotated[float, Field(ge=0, le=1)] | None, Unset] = setting(
-        None, "heterogeneity: share of the examples that is dealt in label order. Absent: 0.7."
+        None, "heterogeneity: share of the examples that is assigned in label order. Absent: 0.7."
     )
     alpha: Annotated[Concentration | None, Unset] = setting(
         None, "dirichlet partition: concentration; lower is more skewed. Absent: 0.5."

@@ -94,7 +94,7 @@ def test_no_whole_checkpoint_is_an_error_and_never_a_fresh_start(removed):
         shutil.rmtree(each) if removed else truncate(each / "model.safetensors")
     before = records("run")
     err = raytrain("resume run", status=1).err
-    assert "no whole checkpoint" in err
+    assert "no intact checkpoint" in err
     assert removed or "step-00000025" in err
     assert records("run") == before
 

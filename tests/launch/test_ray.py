@@ -46,7 +46,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     )
     reach(command, "run", 24)
     os.kill(heartbeat("run", 1)["pid"], signal.SIGKILL)
-    command.wait_for(lambda: "Going on from" in command.text("out"))
+    command.wait_for(lambda: "Resuming from" in command.text("out"))
     reach(command, "run", 55)
     assert psutil.Process(heartbeat("run")["pid"]).nice() == psutil.Process().nice()
     assert psutil.Process(heartbeat("run")["pid"]).parent().cmdline()[3].endswith("fork_server")
@@ -55,7 +55,7 @@ def test_killing_a_worker_and_then_the_command_changes_no_bit(store):
     os.kill(command.pid, signal.SIGKILL)
     out = command.wait().expect(-signal.SIGKILL).out
     assert "Rank 1 died near step" in out
-    assert "Going on from the checkpoint of step" in out
+    assert "Resuming from the checkpoint of step" in out
     until(lambda: not strays() and not scratch.exists())
 
     summary = start("resume run --json", tracked=True).wait().expect(0).json

@@ -37,7 +37,7 @@ def test_a_run_keeps_its_code_and_goes_on_with_it():
     assert stored == ["my task.py", "scale.py"]
 
     write({"lab/parts/scale.py": "FACTOR = 3"})
-    assert "has changed, and the run goes on with its own copy" in (
+    assert "has changed, and the run resumes with its own copy" in (
         raytrain("resume run train.steps=14").out
     )
     shutil.move("lab", "moved")

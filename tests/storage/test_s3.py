@@ -171,7 +171,7 @@ def test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits(url, tmp_pat
     [listed] = raytrain(f"runs --storage '{url}' --json").json
     assert (listed["status"], listed["path"]) == ("failed", f"{url}/runs/run")
     out = raytrain(f"resume run --storage '{url}'", ranks=2).out
-    assert "Going on from the checkpoint" in out
+    assert "Resuming from the checkpoint" in out
     assert f"raytrain logs run --storage '{url}'" in out
     opened = api.open_run(f"{url}/runs/run")
     assert {key: opened.metrics()[key] for key in expected} == expected

@@ -87,7 +87,7 @@ def test_a_killed_search_goes_on_and_only_its_winner_is_tested(store, tmp_path):
     assert [each["status"] for each in trials] == ["finished", "failed", *["finished"] * 4]
     assert "not finite" in trials[1]["reason"]
     assert [attempts(f"s-00{n}") for n in (1, 3)] == [1, 2], "s-003 lost its actor once"
-    assert "Going on from the checkpoint of step" in raytrain("logs s-004").out
+    assert "Resuming from the checkpoint of step" in raytrain("logs s-004").out
     scored = [each for each in trials if each["status"] == "finished"]
     assert (
         best["run"] == min(scored, key=lambda each: each["metrics"]["val/loss"])["run"] == "s-004"

@@ -64,7 +64,7 @@ def _announce(node: NodeRecord, text: str, block: bool, as_json: bool) -> None:
         try:
             while node.alive:
                 time.sleep(0.2)
-            raise RaytrainError(f"Ray has ended. Its last words:\n{node.log_tail()}")
+            raise RaytrainError(f"Ray has ended. The end of its log:\n{node.log_tail()}")
         finally:
             node.stop()
 

@@ -165,7 +165,7 @@ def show(run: str, as_json: bool) -> None:
 @anywhere
 @click.command()
 @run_argument
-@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("-f", "--follow", is_flag=True, help="Follow until the run ends.")
 @click.option("--raw", is_flag=True, help="Print the output of Ray and its workers instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array, when complete.")
 def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:

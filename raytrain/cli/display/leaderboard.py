@@ -70,7 +70,7 @@ def search_text(search: Search, summary: Mapping[str, Any], reference: str) -> s
         "finished": []
         if log_stream.inside()
         else [("raytrain ui", "the leaderboard, plots and every trial")],
-    }.get(summary["status"], [(f"raytrain resume {name}", "go on with the search")])
+    }.get(summary["status"], [(f"raytrain resume {name}", "resume the search")])
     if best:
         lines.append(_table(search, ranked))
         title = "Winner" if search.winner() else "Leading"

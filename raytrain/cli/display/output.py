@@ -126,8 +126,8 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     ]
     commands = {
         "finished": [] if log_stream.inside() else uses,
-        "stopped": [(f"raytrain resume {name}", "go on from the last checkpoint")],
-        "failed": [(f"raytrain resume {name}", "go on from the last checkpoint")],
+        "stopped": [(f"raytrain resume {name}", "resume from the last checkpoint")],
+        "failed": [(f"raytrain resume {name}", "resume from the last checkpoint")],
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])
     commands.append((f"raytrain logs {name}", "all that the run has reported"))
     return "\n".join([*lines, "Next:", columns(commands, "  ")])

@@ -133,10 +133,10 @@ class _Remote:
                 status = 128 + signal.SIGTERM
         commands = [
             (f"raytrain logs -f {naming(name)}", "follow it"),
-            (f"raytrain show {naming(name)}", "how it stands"),
+            (f"raytrain show {naming(name)}", "its status"),
             (f"raytrain stop {naming(name)}", "save and stop"),
         ]
-        state = "goes on" if status else "has been submitted"
+        state = "keeps running" if status else "has been submitted"
         echo(
             f"{name} {state}, as the Ray job {job}.\nNext:\n{columns(commands, '  ')}",
             err=self.as_json,

@@ -34,7 +34,7 @@ def choose(session: Session) -> list[int]:
         else:
             whole.append(each)
     if not whole:
-        raise RaytrainError(f"No whole checkpoint is left to test.{listing(problems)}")
+        raise RaytrainError(f"No intact checkpoint is left to test.{listing(problems)}")
     steps = [each.step for each in whole]
     told = f"step {steps[0]}"
     if len(steps) > 1:

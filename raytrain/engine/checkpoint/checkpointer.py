@@ -111,7 +111,7 @@ def resume_point(run: RunDir) -> tuple[Checkpoint | None, list[str]]:
     checkpoint, problems = first_intact(checkpoints(run.folder))
     if checkpoint is None and (problems or run.run_progress() or _has_stepped(run)):
         raise RaytrainError(
-            f"{run.name} has no whole checkpoint to go on from.{listing(problems)}\n"
+            f"{run.name} has no intact checkpoint to resume from.{listing(problems)}\n"
             f"To train it anew: raytrain submit --config {run.folder.path / 'config.yaml'}"
         )
     return checkpoint, problems
@@ -206,7 +206,7 @@ class Checkpointer:
         except (OSError, SafetensorError) as error:
             raise RaytrainError(
                 f"Cannot write the checkpoint of step {self.step}: {error}. Earlier checkpoints "
-                "are whole. If the disk is full, make room (`raytrain clean` helps) and resume."
+                "are intact. If the disk is full, make room (`raytrain clean` helps) and resume."
             ) from error
 
     def _write(

@@ -1,6 +1,7 @@
 """A model's first weights: seeded, or taken from `train.init_from`."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,11 +10,9 @@ from torch import nn
 
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import UsageError, listing
-from raytrain.runs import home
 from raytrain.runs import weights as weights_file
 from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
 from raytrain.runs.run import RunDir
-from raytrain.search.ranking import best_run_of
 from raytrain.settings import registry
 from raytrain.storage import s3
 from raytrain.storage.s3_folder import folder_at
@@ -32,14 +31,14 @@ def _is_file(path: Path) -> bool:
     return os.path.isfile(path)
 
 
-def locate_weights(reference: str) -> Path:
+def locate_weights(reference: str, find_run: Callable[[str], RunDir]) -> Path:
     """Return the safetensors file that a run, a checkpoint folder or a file name stands for."""
     path = s3.location(reference, "train.init_from")
     if _is_file(path / WEIGHTS):
         path /= WEIGHTS
     elif not _is_file(path):
         try:
-            run = best_run_of(home.find(reference))
+            run = find_run(reference)
         except UsageError as error:
             raise UsageError(f"train.init_from: there is no such file. {error}") from None
         if (best := run.best()) is None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raytrain.engine.worker import RankInfo
+from raytrain.engine.group import RankInfo
 
 PATIENCE = timedelta(seconds=120)
 

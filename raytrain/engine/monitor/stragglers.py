@@ -95,7 +95,7 @@ class Stragglers:
             what, mine, theirs = "waits for its batches", own.data, usual.data
             remedy = "Look at that machine's disk, and for other work on its cores."
         elif rank < self.micro_batches % len(self.nodes):
-            remedy = f"It gets more of a batch's {self.micro_batches} slices (train.micro_batches)."
+            remedy = f"It gets more of a batch's {self.micro_batches} micro-batches."
         return (
             f"Rank {rank} on {self.nodes[rank]} keeps the others waiting for {share:.0%} of a "
             f"step. The cause is {cause}: it {what} for {mine * 1000:,.0f} ms a step, and they "

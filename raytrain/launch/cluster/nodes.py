@@ -235,7 +235,7 @@ def _start(
             if "AuthenticationError" in said or "Authentication required" in said:
                 raise UsageError(f"The head at {head} does not take the token in {token_file()}.")
             if keeper.poll() is not None or time.monotonic() > deadline:
-                raise RaytrainError(f"Ray did not start. Its last words:\n{node.log_tail()}")
+                raise RaytrainError(f"Ray did not start. The end of its log:\n{node.log_tail()}")
             time.sleep(0.1)
     except BaseException:
         node.stop()

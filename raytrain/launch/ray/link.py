@@ -72,7 +72,7 @@ class Link:
             time.sleep(0.02)
 
     def lost(self) -> LostError:
-        return LostError(f"The connection to Ray has ended. Its last words:\n{self.log.end()}")
+        return LostError(f"The connection to Ray has ended. The end of its log:\n{self.log.end()}")
 
     def close(self) -> None:
         self._process.close()

@@ -19,7 +19,7 @@ from raytrain.storage import s3
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-    from raytrain.engine.worker import RankInfo
+    from raytrain.engine.group import RankInfo
 
 
 @cache
@@ -77,7 +77,7 @@ def _rank_info(order: dict[str, Any], rank: int) -> "RankInfo":
     import torch.distributed as dist
     from ray.train.torch import get_device
 
-    from raytrain.engine.worker import RankInfo
+    from raytrain.engine.group import RankInfo
 
     workers, node = order["job"]["workers"], None
     if order["rendezvous"]:

@@ -99,7 +99,7 @@ def numbers(sheet: Sheet, column: int, role: str) -> Floats:
         raise sheet.error(
             unclear,
             f"the {role} {quote(cells[unclear].as_py())} may have a decimal comma or a comma "
-            f"between thousands. Mend it, name another column with data.{role}, or set "
+            f"between thousands. Fix it, name another column with data.{role}, or set "
             f"data.{role}=none.",
         )
     spellings = pc.unique(written)  # ratings have only a few

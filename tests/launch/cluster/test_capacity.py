@@ -211,7 +211,7 @@ def test_a_straggler_is_named_once_with_its_cause():
     assert "Rank 2 on c" in compute
     assert "The cause is compute: it computes for 250 ms a step, and they for 100 ms" in compute
     [uneven] = warnings(lambda step: [(0, 0.2), (0, 0.1), (0, 0.1)], micro_batches=4)
-    assert "more of a batch's 4 slices" in uneven
+    assert "more of a batch's 4 micro-batches" in uneven
     assert not warnings(lambda step: [(0.5, 0.1)] * 3), "all wait for their data"
     assert not warnings(lambda step: [(0, 0.1), (0, 9 if step == 8 else 0.1), (0, 0.11)]), "a blip"
 
