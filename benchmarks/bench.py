@@ -1,93 +1,73 @@
-"""Run raytrain beside the tools that its users would otherwise pick.
+"""Run a benchmark. docs/benchmarks.md has the figures and their methods.
 
-    python benchmarks/bench.py [ROW…] [--smoke] [--update]
-
-A run of all rows writes its table into docs/benchmarks.md, which has the method. Results, logs and
-the peers' environments go to BENCH_CACHE, or to ~/.cache/raytrain-bench.
+bench.py NAME [OPTION…]               `bench.py NAME --help` lists its options
+bench.py [ROW…] [--smoke] [--update]  the same as `bench.py peers …`
 """
 
 import argparse
-import json
-import os
 import signal
 import sys
-import tempfile
-import time
-import traceback
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from types import ModuleType
 
-from common import DATA, FASHION_MNIST, scratch_home
-from measure import submit
-from peers.environments import CACHE
-from rows.record import Bench
-from rows.table import ROWS, line, placed, table
+BENCHMARKS = {
+    "peers": ("peers.compare", "speed beside RecBole, Flower, Joey NMT and bare DDP"),
+    "recbole": ("peers.recbole", "RecBole's split of MovieLens-100k, and its scores"),
+    "joey": ("peers.joey", "Joey NMT's BLEU on Multi30k"),
+    "growth": ("speed.growth", "time and memory at ten times the data"),
+    "scale": ("speed.scale", "steps, saves, `sync` and `compare` at ten times the history"),
+    "overheads": ("speed.overheads", "the cost of a bad MLflow server, and of a large checkpoint"),
+    "search": ("speed.search", "the cost and the gain of `raytrain tune`"),
+    "federated-rounds": ("speed.federated_rounds", "a round among 100 and 10,000 clients"),
+    "cluster-scaling": ("speed.cluster_scaling", "an estimate of the speed-up on 8 to 64 GPUs"),
+    "vqa": ("quality.vqa", "VQA accuracy, with ablations"),
+    "vqa-full-size": ("quality.vqa_full_size", "one step of the full-size LRCE"),
+    "recommendation": ("quality.recommendation", "each recommender's test scores"),
+    "ranx": ("quality.ranx_check", "a run's ranking metrics beside ranx's"),
+    "federated": ("quality.federated", "federated accuracy on real data"),
+    "federated-compare": ("quality.federated_compare", "the twelve algorithms on Fashion-MNIST"),
+    "crashes": ("reliability.crashes", "one run, killed thirty times"),
+    "cluster": ("reliability.cluster", "an elastic run, refusals and a queue on two nodes"),
+    "slurm": ("reliability.slurm", "a time limit and a requeue under a real Slurm"),
+    "use": ("reliability.use", "each task from training to a served model"),
+}
+"""Each one's module, which has `options(parser)` and `run(args)`. `run` returns False on a failure.
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
-LATEST = CACHE / "results.json"
-"""What the page's table was made from."""
-
-
-def machine(cores: int) -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (each.partition(":")[2].strip() for each in lines if each.startswith("model name"))
-    return f"Measured on {cores} cores of: {next(names, os.uname().machine)}."
-
-
-def attempt(name: str, bench: Bench) -> dict[str, Any]:
-    start = time.monotonic()
-    try:
-        result = asdict(ROWS[name].compare(bench))
-    except Exception as error:  # noqa: BLE001 (one row's failure must not lose the others)
-        traceback.print_exc()
-        result = {"error": str(error)}
-    return result | {"seconds": round(time.monotonic() - start)}
+Only the chosen module is imported, because a child's peak memory starts from its parent's.
+"""
 
 
-def arguments(given: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    parser.add_argument("--data", type=Path, default=DATA, help="holds multi30k and msvd-qa")
-    parser.add_argument("--fashion-mnist", type=Path, default=Path(FASHION_MNIST))
-    parser.add_argument("--smoke", action="store_true", help="only check that the rows run")
-    parser.add_argument("--update", action="store_true", help="replace these rows in the table")
-    args = parser.parse_args(given)
-    if unknown := [name for name in args.rows if name not in ROWS]:
-        parser.error(f"unknown row {unknown[0]}. The rows are: {', '.join(ROWS)}")
-    if args.update and (args.smoke or not args.rows or not LATEST.exists()):
-        parser.error("--update takes some rows, after a run of all, and does not go with --smoke")
-    return args
+def listing() -> str:
+    lines, folder = [], ""
+    for name, (module, what) in BENCHMARKS.items():
+        if folder != (folder := module.partition(".")[0]):
+            lines.append(f"\n{folder}/")
+        lines.append(f"  {name:<19}{what}")
+    return "\n".join(lines).strip()
 
 
-def publish(results: dict[str, Any], update: bool) -> None:
-    if update:
-        again = {name: row | {"apart": True} for name, row in results["rows"].items()}
-        results = results | {"rows": json.loads(LATEST.read_text())["rows"] | again}
-    LATEST.write_text(json.dumps(results, indent=1))
-    PAGE.write_text(placed(PAGE.read_text(encoding="utf-8"), table(results)), encoding="utf-8")
+def parse(given: list[str]) -> tuple[ModuleType, argparse.Namespace]:
+    """Return the benchmark and its options, whose `refuse(message)` exits as a usage error."""
+    name, *rest = given if given and given[0] in BENCHMARKS else ["peers", *given]
+    module = import_module(BENCHMARKS[name][0])
+    parser = argparse.ArgumentParser(
+        f"bench.py {name}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    module.options(parser)
+    parser.set_defaults(refuse=parser.error)
+    return module, parser.parse_intermixed_args(rest)
 
 
-def compare(args: argparse.Namespace) -> bool:
-    """Return whether every row ran."""
-    (CACHE / "runs").mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=CACHE / "runs"))
-    cores = len(os.sched_getaffinity(0))
-    bench = Bench(work, args.data.resolve(), args.fashion_mnist.resolve(), cores, args.smoke)
-    results: dict[str, Any] = {"machine": machine(cores), "rows": {}}
-    with scratch_home():
-        if not args.smoke:  # makes MLflow's store, which a user's later runs find there too
-            submit(work, "task=recommendation train.steps=1")
-        for name in args.rows or ROWS:
-            result = results["rows"][name] = attempt(name, bench)
-            (work / "results.json").write_text(json.dumps(results, indent=1))
-            print(f"{line(name, result)} ({result['seconds']} s)", flush=True)
-    print(f"The results and logs are in {work}")
-    if args.update or not (args.rows or args.smoke):
-        publish(results, args.update)
-    return not any("error" in each for each in results["rows"].values())
+def main(given: list[str]) -> int:
+    if given[:1] in (["-h"], ["--help"], ["--list"]):
+        print(listing() if given[0] == "--list" else f"{__doc__}\n{listing()}")
+        return 0
+    module, args = parse(given)
+    return int(module.run(args) is False)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the command at work is ended
-    sys.exit(not compare(arguments(sys.argv[1:])))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the running command is ended
+    sys.exit(main(sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""Each peer's own environment, installed from PyPI once and kept outside the repository."""
+"""Where a peer runs: its script, and its own environment, which is installed once and kept."""
 
 import os
 import subprocess
@@ -19,6 +19,10 @@ PEERS = {
 """The package that goes in without its dependencies, and those that go in with theirs."""
 UNPICKLE = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
 """RecBole and Joey NMT need this to read their own checkpoints."""
+
+
+def script(name: str) -> Path:
+    return Path(__file__).resolve().parent / "scripts" / f"{name}.py"
 
 
 def python_of(peer: str) -> Path:

@@ -1,7 +1,5 @@
 """Train and test Joey NMT 2.3 on Multi30k en→de: the reference for a small Transformer.
 
-    python benchmarks/peers/joey.py MULTI30K WORK
-
 Joey NMT goes into an environment of its own. `--install-only` stops there, so that the training
 can run without a network.
 """
@@ -16,8 +14,9 @@ from pathlib import Path
 import sacrebleu
 import sentencepiece
 import yaml
-from environments import UNPICKLE, python_of
-from joey_settings import SPLITS, lines, settings, unpack
+
+from peers.environments import UNPICKLE, python_of
+from peers.scripts.joey_settings import SPLITS, lines, settings, unpack
 
 VOCABULARY = {
     **{"model_type": "bpe", "vocab_size": 8000, "hard_vocab_limit": False},
@@ -39,13 +38,14 @@ def lay_out(data: Path, work: Path) -> Path:
     return vocabulary
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("data", "work"):
-        parser.add_argument(name, type=lambda text: Path(text).resolve())
+def options(parser: argparse.ArgumentParser) -> None:
+    for name, shown in (("data", "MULTI30K"), ("work", "WORK")):
+        parser.add_argument(name, type=lambda text: Path(text).resolve(), metavar=shown)
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--install-only", action="store_true")
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     python = python_of("joey")
     if args.install_only:
@@ -62,7 +62,3 @@ def main() -> None:
     score = bleu.corpus_score(lines(output), [lines(args.work / f"{SPLITS['test']}.de")])
     seconds = round(time.monotonic() - started)
     print(json.dumps({"bleu": score.score, "signature": str(bleu.get_signature()), "s": seconds}))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""raytrain beside other tools. `scripts` holds the programs that run the other side."""

@@ -1,0 +1,1 @@
+"""Benchmarks that kill, move and serve runs, and check the result."""
