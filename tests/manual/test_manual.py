@@ -71,6 +71,17 @@ def test_links_lead_somewhere(page):
             assert anchor in slugs, f"{target}#{anchor}"
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_and_tests_that_a_page_names_exist(page):
+    text = page.read_text()
+    paths = re.findall(r"[` ]((?:raytrain|tasks|tests|benchmarks)/[a-z0-9_/.]*\w/?)[` ]", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    files = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("raytrain/testing/*.py")]
+    tests = "".join(file.read_text() for file in files)
+    names = re.findall(r"`(test_\w+_\w+)`", text)
+    assert [name for name in names if f"def {name}(" not in tests] == []
+
+
 @pytest.mark.parametrize(
     ("before", "typed", "offered"),
     [

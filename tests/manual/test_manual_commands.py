@@ -149,7 +149,7 @@ def check_keys(text):
 
 
 def check_requests(text):
-    """The records that `curl` sends get answers. inference/test_use_export.py has MLflow's server."""
+    """The records that `curl` sends get answers. tracking/test_export.py has MLflow's server."""
     for _, body in blocks(text):
         for model, sent in re.findall(r"models serve -m (\S+).*? -d '(.*?)'", body, re.DOTALL):
             records = json.loads(sent)["dataframe_records"]
