@@ -23,8 +23,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 RAYTRAIN = str(Path(sys.executable).with_name("raytrain"))
-DATA = ROOT.parent / "shared" / "data"
-"""Where the tests look for real data too."""
+DATA = Path(os.environ.get("RAYTRAIN_TEST_DATA") or ROOT.parent / "shared" / "data")
+"""The real data, where `.ci/run` looks for it too."""
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 """Where Debian's dataset-fashion-mnist puts it."""
 FEDAVG = (
