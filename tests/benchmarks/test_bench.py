@@ -119,3 +119,13 @@ def test_a_benchmark_runs_from_the_entry_point():
     scores = dict(zip(head.split(" | "), row.split(" | "), strict=True))
     assert scores["model"] == "pop"
     assert scores["test/ndcg_at_10"] == scores["test/baseline/ndcg_at_10"]
+
+
+def test_the_benchmarks_that_train_in_their_own_process_still_fit_the_engine(bench, home):
+    rounds = importlib.import_module("speed.federated_rounds")
+    job = {"data.sample_examples": 400, "train.steps": 2}
+    assert next(rounds.round_times({"task": "federated", **job}, home / "cache")) > 0
+    with importlib.import_module("quality.federated_compare").trained(job) as summary:
+        assert (summary["status"], summary["steps"]) == ("finished", 2)
+    assert not Path(summary["path"]).exists()
+    assert not (home / "mlflow.db").exists()
