@@ -39,7 +39,7 @@ def cli(context: click.Context) -> None:
     eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
     if context.invoked_subcommand in ("submit", "resume", "evaluate", "predict"):
-        from raytrain.system import openmp
+        from raytrain.launch import openmp
 
         openmp.shorten_if_busy()
 

@@ -1,6 +1,6 @@
 """A Ray job's entry point: it runs the command that a user gave with --address, on the head.
 
-All that the command prints goes back as frames, which `remote.py` shows at the user's terminal.
+All that the command prints goes back as frames, which `remote/client.py` shows to the user.
 """
 
 import io
@@ -18,14 +18,14 @@ import click
 from raytrain.cli import main
 from raytrain.cli.commands import runs
 from raytrain.cli.display.output import WHERE, echo
+from raytrain.cli.remote.command import CODE, COMMAND, FILES, RemoteCommand
 from raytrain.errors import RaytrainError
 from raytrain.launch.cluster import log_stream
-from raytrain.launch.ray.env import USER_HOME
-from raytrain.launch.ray.link import FORWARDED, Link
+from raytrain.launch.ray.connection import connect_early
+from raytrain.launch.ray.env import FORWARDED, USER_HOME
 from raytrain.storage import paths
 from raytrain.tracking.store import redact
 
-ORDER, FILES, CODE = "order.json", "files", "code"
 WITH_WORKERS = ("submit", "resume", "tune", "doctor")
 
 
@@ -54,22 +54,23 @@ def _take_environment(theirs: dict[str, str]) -> None:
     os.environ[FORWARDED] = " ".join({*taken, paths.STORAGE})
 
 
-def _unpack(order: dict[str, Any], here: Path) -> dict[str, Any]:
+def _unpack(remote: RemoteCommand, here: Path) -> dict[str, Any]:
     """Return the command's values, with the files that came along in place of the user's own."""
-    values = dict(order["values"])
+    values = dict(remote.values)
 
     def carried(name: str | None) -> str | None:
-        return f"{here / FILES}{order['files'][name]}" if name in order["files"] else name
+        return f"{here / FILES}{remote.files[name]}" if name in remote.files else name
 
     if "files" in values:
         values["files"] = tuple(map(carried, values["files"]))
     if "space" in values:
         values["space"] = carried(values["space"])
-    if task := order["task"]:
+    if remote.task:
         from raytrain.settings import registry
 
-        code = {name: (here / CODE / name).read_bytes() for name in task["files"]}
-        registry.CARRIED[task["typed"]] = task["path"], code
+        typed, path, names = remote.task
+        code = {name: (here / CODE / name).read_bytes() for name in names}
+        registry.CARRIED[typed] = path, code
     return values
 
 
@@ -84,29 +85,29 @@ def _runs(storages: list[str]) -> None:
     log_stream.send("value", found)
 
 
-def _carry_out(order: dict[str, Any], here: Path) -> int | None:
+def _run(remote: RemoteCommand, here: Path) -> int | None:
     from raytrain.cli.display.progress import Display
 
-    started = time.time() - order["elapsed"]
-    _take_environment(order["environment"])
-    if order["command"] in WITH_WORKERS:
-        Link.warm_up()
-    if order["command"] == "runs":
-        _runs(order["storages"])
+    started = time.time() - remote.elapsed
+    _take_environment(remote.environment)
+    if remote.name in WITH_WORKERS:
+        connect_early(private=False)
+    if remote.name == "runs":
+        _runs(remote.storages)
         return 0
-    Display.live_elsewhere = order["live"]
-    WHERE.update(order["where"])
-    command = main.cli.commands[order["command"]]
+    Display.live_elsewhere = remote.live
+    WHERE.update(remote.where)
+    command = main.cli.commands[remote.name]
     context = click.Context(command, info_name=f"raytrain {command.name}", obj=started)
     assert command.callback
     with context:
-        status: int | None = command.callback(**_unpack(order, here))
+        status: int | None = command.callback(**_unpack(remote, here))
     return status
 
 
 def relay() -> None:
     here = Path.cwd()
-    order = json.loads((here / ORDER).read_bytes())
+    remote = RemoteCommand(**json.loads((here / COMMAND).read_bytes()))
     log_stream.open_channel()
     log_stream.send("here", str(here))
     sys.stdout, sys.stderr = (
@@ -118,8 +119,8 @@ def relay() -> None:
     if USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[USER_HOME]
     with suppress(OSError):  # on a shared disk, relative paths then mean what they did
-        os.chdir(order["cwd"])
-    main.main(lambda: _carry_out(order, here), lambda status: log_stream.send("exit", status))
+        os.chdir(remote.cwd)
+    main.main(lambda: _run(remote, here), lambda status: log_stream.send("exit", status))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The checks that come before a run, each with its result, and a real all-reduce."""
 
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain.config import TrainConfig
+from raytrain.driver.launchers import ray_launcher
 from raytrain.driver.watchdog import classify_exit
-from raytrain.engine.job import STARTUP_S, Job
+from raytrain.engine.job import STARTUP_S
 from raytrain.engine.prepare import prepare
 from raytrain.errors import RaytrainError
-from raytrain.launch.base import Launcher, fit_to_gpus
-from raytrain.launch.cluster import log_stream, probe
-from raytrain.launch.ray.launcher import LocalRay
-from raytrain.launch.ray.on_cluster import Cluster
-from raytrain.launch.resources import Placement, count
+from raytrain.launch.base import Launcher
+from raytrain.launch.cluster import probe
+from raytrain.launch.cluster.resources import ClusterResources
+from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.resources import Placement, Resources, count
 from raytrain.runs import home
 from raytrain.storage import paths
 from raytrain.task import AnyTask
@@ -38,11 +38,11 @@ def _versions(found: dict[str, str | None]) -> str:
     return ", ".join(f"{name} {version}" for name, version in found.items())
 
 
-def _this_machine(launcher: Launcher, task: AnyTask | None) -> Iterator[Check]:
+def _this_machine(resources: Resources, task: AnyTask | None) -> Iterator[Check]:
     yield Check(
-        "machine", True, f"{count(launcher.cores(), 'core')} and {count(launcher.gpus(), 'GPU')}"
+        "machine", True, f"{count(resources.cores(), 'core')} and {count(resources.gpus(), 'GPU')}"
     )
-    gpus = launcher.find_gpus()
+    gpus = resources.find_gpus()
     if (gpus.usable or gpus.problem) and not (task and task.config.train.device == "cpu"):
         told = f"{gpus.name}, {'with' if gpus.bf16 else 'without'} bf16"
         yield Check("GPUs", not gpus.problem, gpus.problem or told)
@@ -52,16 +52,16 @@ def _this_machine(launcher: Launcher, task: AnyTask | None) -> Iterator[Check]:
     home.ensure_writable()
     yield Check("storage", True, f"{paths.storage()} can be written")
     if task:
-        launcher.check(task)
+        resources.check(task)
         sizes = prepare(task, lambda *progress: None).examples
         yield Check("data", True, ", ".join(f"{n:,} {split}" for split, n in sizes.items()))
 
 
-def _nodes(launcher: Cluster, task: AnyTask | None) -> Iterator[Check]:
-    found = launcher.survey(task)
-    yield Check("cluster", True, launcher.capacity.describe())
+def _nodes(resources: ClusterResources, task: AnyTask | None) -> Iterator[Check]:
+    found = resources.survey(task)
+    yield Check("cluster", True, resources.capacity.describe())
     yield from (Check(kind, False, text) for kind, text in found)
-    nodes, failed = launcher.capacity.nodes, {kind for kind, _ in found}
+    nodes, failed = resources.capacity.nodes, {kind for kind, _ in found}
     if "nodes" in failed:
         return
     every = "on every node"
@@ -84,20 +84,23 @@ def _tracking() -> Check:
 
 
 def _all_reduce(launcher: Launcher, where: Placement) -> Check:
-    launcher.extras = {"measure": BYTES}
-    with tempfile.TemporaryDirectory() as folder, closing(launcher):
-        job, since = Job(folder, 1, "", where.workers, 1, where.device), time.monotonic()
-        while launcher.reserve(job) is None:
+    call = Call("raytrain.engine.monitor.bandwidth:measure", (where.workers, BYTES))
+    request, since = (
+        LaunchRequest(call, where.workers, 1, where.device, spread=True),
+        time.monotonic(),
+    )
+    with closing(launcher):
+        while launcher.reserve(request) is None:
             if time.monotonic() - since > ROOM_S:
                 return Check("all-reduce", False, "Other jobs have the room that it needs.")
             time.sleep(0.1)
-        launcher.start(job)
-        while (ending := launcher.poll()) is None:
+        launcher.start(request)
+        while (ended := launcher.poll()) is None:
             if time.monotonic() - since > STARTUP_S:
                 return Check("all-reduce", False, f"It did not end in {STARTUP_S:g} s.")
             time.sleep(0.1)
-    if not (figures := ending.value):
-        result = classify_exit({}, ending, where.workers)
+    if not (figures := ended.value):
+        result = classify_exit({}, ended, where.workers)
         return Check("all-reduce", False, (result and result.reason) or "")
     told = (
         f"{figures['bytes_per_s'] / 1e9:.2f} GB/s for {BYTES >> 20} MiB, and "
@@ -110,12 +113,12 @@ def _all_reduce(launcher: Launcher, where: Placement) -> Check:
 def examine(task: AnyTask | None, workers: int | None) -> Iterator[Check]:
     """Without a number of workers, it takes one for each GPU, or else for each node, or two."""
     train = (task.config.train if task else TrainConfig()).model_copy(update={"threads": 1})
-    launcher = Cluster(1, 1) if log_stream.inside() else LocalRay(1)
+    resources = (launcher := ray_launcher(1, "cpu")).resources
     with closing(launcher):
         checks = (
-            _nodes(launcher, task)
-            if isinstance(launcher, Cluster)
-            else _this_machine(launcher, task)
+            _nodes(resources, task)
+            if isinstance(resources, ClusterResources)
+            else _this_machine(resources, task)
         )
         healthy = True
         try:
@@ -123,9 +126,8 @@ def examine(task: AnyTask | None, workers: int | None) -> Iterator[Check]:
                 healthy &= check.ok
                 yield check
             yield _tracking()
-            wanted = workers or _usual(launcher, train)
-            launcher.resize(wanted if launcher.on_cluster else fit_to_gpus(wanted, train.device))
-            where = launcher.place(train)
+            resources.resize(workers or _usual(resources, train), train.device)
+            where = resources.place(train)
         except RaytrainError as error:
             yield Check("run", False, str(error))
             return
@@ -133,10 +135,10 @@ def examine(task: AnyTask | None, workers: int | None) -> Iterator[Check]:
             yield _all_reduce(launcher, where)
 
 
-def _usual(launcher: Launcher, train: TrainConfig) -> int:
-    if not isinstance(launcher, Cluster):
-        return (launcher.gpus() if train.device != "cpu" else 0) or 2
-    capacity = launcher.capacity
+def _usual(resources: Resources, train: TrainConfig) -> int:
+    if not isinstance(resources, ClusterResources):
+        return (resources.gpus() if train.device != "cpu" else 0) or 2
+    capacity = resources.capacity
     if capacity.now("gpus") and train.device != "cpu":
         return capacity.now("gpus")
     return max(sum(node.cpus > 0 for node in capacity.nodes), min(2, capacity.now("cpus")), 1)

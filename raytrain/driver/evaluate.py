@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.data.splits import SPLITS
-from raytrain.driver.supervisor import Reporter
+from raytrain.driver.ranks import ranks
+from raytrain.driver.reporter import Reporter
 from raytrain.engine.prepare import prepare
 from raytrain.errors import UsageError
 from raytrain.inference.evaluate import SplitView, predict_view
 from raytrain.inference.model import Changes, SavedModel
-from raytrain.launch.local import Team
+from raytrain.launch.local import LocalLauncher
 from raytrain.runs import home
 from raytrain.runs.journal import by_finiteness, not_finite_text
 from raytrain.runs.run import RunDir
@@ -33,14 +34,14 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class _Material:
-    split_view: SplitView
+class _Data:
+    view: SplitView
     examples: Mapping[str, int]
     protocol: Mapping[str, str]
     synthetic: bool
 
 
-def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Material:
+def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Data:
     sizes, config = run.identity.examples, saved.task.config
     remedy = f"To score other data: raytrain evaluate {shlex.quote(run.name)} --data PATH"
     if not sizes[split]:
@@ -58,11 +59,11 @@ def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Mat
             f"was {run.identity.fingerprint}. {moved}"
         )
     source = "train" if config.train.overfit and split == "val" else split
-    split_view = SplitView(prepared.folder, source, sizes[split])
-    return _Material(split_view, sizes, prepared.protocol, prepared.synthetic)
+    view = SplitView(prepared.folder, source, sizes[split])
+    return _Data(view, sizes, prepared.protocol, prepared.synthetic)
 
 
-def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Material:
+def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Data:
     if isinstance(path, s3.S3Path):
         path = download.data(path, home.cache(), reporter.progress)
     elif not os.path.exists(path):
@@ -75,11 +76,11 @@ def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Mate
     if not new.examples:
         raise UsageError(f"{path} has no example that can be scored.")
     sizes = dict.fromkeys(SPLITS, 0) | {split: new.examples, "skipped": new.skipped}
-    return _Material(SplitView(new.folder, "test", new.examples), sizes, new.protocol, False)
+    return _Data(SplitView(new.folder, "test", new.examples), sizes, new.protocol, False)
 
 
 def evaluate(
-    run: RunDir, choice: Choice, team: Team, reporter: Reporter, started: float
+    run: RunDir, choice: Choice, launcher: LocalLauncher, reporter: Reporter, started: float
 ) -> dict[str, Any]:
     """Return the run's summary, with the scores, sizes and times of this evaluation."""
     run, data = best_run_of(run), choice.data
@@ -87,34 +88,34 @@ def evaluate(
     untested = data is None and sizes["val"] and not sizes["test"]
     split = choice.split or ("val" if untested else "test")
     if data is None:
-        path, material = saved.task.config.data.path, _own(run, saved, split, reporter)
+        path, chosen = saved.task.config.data.path, _own(run, saved, split, reporter)
     else:
         # A linked file stays where it was named, because what it refers to lies beside the link.
         path = Path(data).absolute() if os.path.isfile(data) else s3.location(data, "--data")
-        material = _new(saved, path, split, reporter)
-    group = team.begin(saved, material.split_view)
-    for line in team.warnings:
-        reporter.say(line, "warning")
+        chosen = _new(saved, path, split, reporter)
+    with ranks(launcher, saved, reporter, chosen.view) as group:
+        before = time.perf_counter()
+        examples, table = predict_view(saved, chosen.view, group, reporter.progress)
+        seconds = time.perf_counter() - before
     before = time.perf_counter()
-    examples, table = predict_view(saved, material.split_view, group, reporter.progress)
     scored = saved.task.score(examples, table)
     scores, broken = by_finiteness({f"{split}/{name}": float(x) for name, x in scored.items()})
-    seconds = time.perf_counter() - before
+    seconds += time.perf_counter() - before
     if broken:
         reporter.say(not_finite_text(broken), "warning")
     return summarise(run) | {
-        "workers": team.size,
+        "workers": group.size,
         "split": split,
         "data": path and str(path),
         "checkpoint_steps": saved.steps,
         "metrics": scores,
         "not_finite": broken,
-        "protocol": dict(material.protocol),
-        "synthetic": material.synthetic,
-        "examples": dict(material.examples),
+        "protocol": dict(chosen.protocol),
+        "synthetic": chosen.synthetic,
+        "examples": dict(chosen.examples),
         "seconds": {
             **{"first_step": None, "train": 0.0, "evaluate": round(seconds, 3)},
             "total": round(time.time() - started, 3),
         },
-        "throughput": {"examples_per_s": round(material.split_view.examples / seconds, 1)},
+        "throughput": {"examples_per_s": round(chosen.view.examples / seconds, 1)},
     }

@@ -1,4 +1,4 @@
-"""Going on with a run, after checking that its past stays as it was."""
+"""Resuming a run, after checking that the changes leave its past as it was."""
 
 import os
 import shlex
@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain.config import resumable, values
-from raytrain.driver.submit import RunPlan, plan_run, supervise
-from raytrain.driver.supervisor import Reporter
+from raytrain.driver.launchers import Workers, training_launcher
+from raytrain.driver.plan import RunPlan, plan_run
+from raytrain.driver.reporter import Reporter
+from raytrain.driver.supervisor import Supervisor, record_killed_runs
 from raytrain.driver.watchdog import RunResult
 from raytrain.engine.checkpoint.checkpointer import resume_point
 from raytrain.engine.checkpoint.init import new_model
@@ -30,7 +32,7 @@ from raytrain.tracking.provenance import provenance
 from raytrain.tracking.sync import target
 
 
-def _plan(run: RunDir, task: AnyTask) -> Plan:
+def _counted(run: RunDir, task: AnyTask) -> Plan:
     """A plan that counts the run's steps, without its data."""
     identity = run.identity
     return Plan(task.config, identity.examples["train"], per_epoch=identity.steps_per_epoch)
@@ -43,7 +45,7 @@ def changed_task(run: RunDir, changes: Mapping[str, Any]) -> AnyTask:
     named = str(changes.get("task", run.identity.task))
     if registry.short_name(named) != run.identity.task:
         raise UsageError(f"task cannot change: {run.name} is a {run.identity.task} run.")
-    if registry.is_file(named) and run.code():  # as the file is now, perhaps with a bug mended
+    if registry.is_file(named) and run.code():  # as the file is now, perhaps with a bug fixed
         after = registry.configure(values(before.config) | dict(changes))
     else:
         after = registry.amend(before, changes)
@@ -92,25 +94,25 @@ def _check_new_code(run: RunDir, task: AnyTask, checkpoint: Checkpoint) -> None:
 
 
 def _old_order(run: RunDir, before: AnyTask, checkpoint: Checkpoint) -> list[str] | None:
-    """Format 1 has the optimiser's state by position, which only the old code can explain."""
+    """Format 1 has the optimizer's state by position, which only the old code can explain."""
     if FROZEN in checkpoint.manifest() or run.folder.exists(PARAMETER_ORDER):
         return None
     return trained_names(new_model(before, run.assets()), before.config.optim)
 
 
-def _fit_to_past(run: RunDir, before: AnyTask, last: AttemptStatus, run_plan: RunPlan) -> RunPlan:
+def _fit_to_past(run: RunDir, before: AnyTask, last: AttemptStatus, plan: RunPlan) -> RunPlan:
     """Keep the horizon and the threads, and warn of what can still differ."""
     # A run that recorded no hub revision, say, must not be given today's.
     past, free = values(before.config), resumable(before.settings)
-    unknown = [k for k in run_plan.prepared.settings if k not in free and past.get(k, "") is None]
-    run_plan = replace(run_plan, task=registry.amend(run_plan.task, dict.fromkeys(unknown)))
-    config, plan, placement = run_plan.task.config, run_plan.plan, run_plan.placement
-    old = _plan(run, before)
+    unknown = [k for k in plan.prepared.settings if k not in free and past.get(k, "") is None]
+    plan = replace(plan, task=registry.amend(plan.task, dict.fromkeys(unknown)))
+    config, steps, placement = plan.task.config, plan.batches.steps, plan.placement
+    old = _counted(run, before)
     warnings = list(placement.warnings)
-    if config.optim.schedule in ("linear", "cosine") and plan.steps != old.steps:
-        task = registry.amend(run_plan.task, {"optim.horizon": config.optim.horizon or old.horizon})
-        run_plan = replace(run_plan, task=task, plan=_plan(run, task))
-        if plan.steps > old.horizon:
+    if config.optim.schedule in ("linear", "cosine") and steps != old.steps:
+        task = registry.amend(plan.task, {"optim.horizon": config.optim.horizon or old.horizon})
+        plan = replace(plan, task=task, batches=_counted(run, task))
+        if steps > old.horizon:
             warnings.append(
                 f"The {config.optim.schedule} schedule ends at step {old.horizon:,}, as recorded. "
                 f"After it the rate stays at {config.optim.lr * config.optim.floor:.3g}."
@@ -118,7 +120,7 @@ def _fit_to_past(run: RunDir, before: AnyTask, last: AttemptStatus, run_plan: Ru
     threads = placement.threads
     if placement.workers == last.workers and config.train.threads == before.config.train.threads:
         threads = last.threads
-    now = provenance(run_plan.task)
+    now = provenance(plan.task)
     for key in ("version.raytrain", "version.torch"):
         if (then := run.identity.provenance.get(key)) != now.get(key):
             warnings.append(
@@ -127,18 +129,18 @@ def _fit_to_past(run: RunDir, before: AnyTask, last: AttemptStatus, run_plan: Ru
             )
     if run.identity.provenance.get(INSTALLED, now.get(INSTALLED)) != now.get(INSTALLED):
         warnings.append("The task's installed code has changed since the run began.")
-    warnings += _other_code(run, run_plan.task)
+    warnings += _other_code(run, plan.task)
     placement = replace(placement, threads=threads, warnings=tuple(warnings))
-    return replace(run_plan, placement=placement)
+    return replace(plan, placement=placement)
 
 
-def check_same_data(run: RunDir, run_plan: RunPlan, remedy: str | None = None) -> None:
-    if (now := run_plan.prepared.fingerprint) != run.identity.fingerprint:
+def check_same_data(run: RunDir, plan: RunPlan, remedy: str | None = None) -> None:
+    if (now := plan.prepared.fingerprint) != run.identity.fingerprint:
         remedy = remedy or (
             "Restore it, give its new place as data.path, or submit a new run with "
             f"train.init_from={run.name}."
         )
-        path = run_plan.task.config.data.path or "(the built-in sample)"
+        path = plan.task.config.data.path or "(the built-in sample)"
         raise UsageError(
             f"The data at data.path={path} has changed since {run.name} began: its fingerprint "
             f"was {run.identity.fingerprint}, and is {now}. {remedy}"
@@ -162,44 +164,55 @@ def await_end(run: RunDir, reporter: Reporter) -> Attempt:
 
 
 def resume(
+    run: RunDir,
+    changes: Mapping[str, Any],
+    workers: Workers | None,
+    reporter: Reporter,
+    started: float,
+) -> RunResult:
+    usual = (state := run.state()).elastic or state.workers
+    with training_launcher(lambda: changed_task(run, changes), workers, usual) as (_, launcher):
+        record_killed_runs(reporter, run)
+        return _resume(run, changes, launcher, reporter, started)
+
+
+def _resume(
     run: RunDir, changes: Mapping[str, Any], launcher: Launcher, reporter: Reporter, started: float
 ) -> RunResult:
     last = await_end(run, reporter)
     before = run.task()
     task = changed_task(run, changes)
-    plan = _plan(run, task)
+    steps = _counted(run, task).steps
     taken = max((record["step"] for record in Tail(run.folder, METRICS).read()), default=0)
     checkpoint, damage = resume_point(run)
-    progress = (
-        TrainState.from_json(checkpoint.manifest()["progress"]) if checkpoint else TrainState()
-    )
-    if plan.steps < (taken := max(taken, progress.step)):
+    saved = TrainState.from_json(checkpoint.manifest()["progress"]) if checkpoint else TrainState()
+    if steps < (taken := max(taken, saved.step)):
         key = "train.steps" if task.config.train.steps else "train.epochs"
-        raise UsageError(f"{key} asks for {plan.steps:,} steps, and {taken:,} have been taken.")
+        raise UsageError(f"{key} asks for {steps:,} steps, and {taken:,} have been taken.")
     if last.state().status == "finished" and not damage:
-        if progress.step >= plan.steps:
+        if saved.step >= steps:
             reporter.say(
                 f"{run.name} has finished. To extend it, raise train.steps or train.epochs."
             )
             return RunResult("finished")
-        if progress.out_of_patience(task.config):
+        if saved.out_of_patience(task.config):
             reporter.say(
                 f"{run.name} stopped early. To resume, raise train.patience or set it to 0."
             )
             return RunResult("finished")
 
-    run_plan = plan_run(task, launcher, reporter)
-    check_same_data(run, run_plan)
-    run_plan = _fit_to_past(run, before, last.state(), run_plan)
+    plan = plan_run(task, launcher.resources, reporter)
+    check_same_data(run, plan)
+    plan = _fit_to_past(run, before, last.state(), plan)
     order = None
     if checkpoint and registry.code_of(task) != run.code():
         _check_new_code(run, task, checkpoint)
         order = _old_order(run, before, checkpoint)
-    state = run_plan.state(started)
     with Signals() as signals:
-        attempt = run.take_over(last, state)
+        supervisor = Supervisor(plan, launcher, reporter, signals, started)
+        supervisor.take_over(run, last)
         if order:
             run.folder.write(PARAMETER_ORDER, to_json(order))
         run.record_code(registry.code_of(task))
-        run.record_config(run_plan.task.config)
-        return supervise(run, attempt, state, run_plan, launcher, reporter, signals, target(run))
+        run.record_config(plan.task.config)
+        return supervisor.supervise(target(run))

@@ -1,43 +1,33 @@
-"""Seeing a run through: start the workers, watch them, replace dead ones, record the end."""
+"""Supervising a run: start the workers, watch them, restart dead ones, and record the end."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
-from raytrain.config import Config
+from raytrain.driver.plan import RunPlan
+from raytrain.driver.reporter import Reporter
 from raytrain.driver.watchdog import RunResult, Watchdog, classify_exit
 from raytrain.engine.job import Job
 from raytrain.launch.base import Launcher
-from raytrain.launch.ray.link import LostError
+from raytrain.launch.ray.connection import LostError
+from raytrain.launch.request import Call, LaunchRequest
 from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
-from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, AttemptStatus, Heartbeat
+from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Heartbeat
 from raytrain.runs.journal import EVENTS, METRICS, Level, note
 from raytrain.runs.logs import LOG
-from raytrain.runs.run import RunDir
+from raytrain.runs.run import RunDir, RunMetadata, code_files
+from raytrain.settings import registry
 from raytrain.system import optional
+from raytrain.tracking.sync import correct_killed
 from raytrain.tracking.writer import Writer
 
 POLL_S = 0.1
 QUEUED_AFTER_S = 5.0
 GROWTH = "room for more workers"
 KILLED = "The system may be killing workers for lack of memory. "
-
-
-class Reporter(Protocol):
-    """Whoever watches a command."""
-
-    def say(self, text: str, level: Level = "info") -> None: ...
-
-    def progress(self, label: str, done: int, total: int) -> None: ...
-
-    def follow(self, run: RunDir) -> None:
-        """Show what is added to this run from now on."""
-
-    def refresh(self, heartbeat: Heartbeat | None) -> None:
-        """Show what is new, and where rank 0 is."""
 
 
 @dataclass(frozen=True)
@@ -53,48 +43,73 @@ class TrialOptions:
 ORDINARY = TrialOptions()
 
 
+def record_killed_runs(reporter: Reporter, resumed: RunDir | None = None) -> None:
+    """Record the end of runs whose command was killed, in their folders and in MLflow."""
+    for warning in correct_killed(resumed, [resumed] if resumed else []):
+        reporter.say(warning, "warning")
+
+
 @dataclass
 class Supervisor:
-    run: RunDir
-    attempt: Attempt
-    state: AttemptStatus
-    config: Config
-    prepared: Path
+    """Call `create` or `take_over`, and then `supervise`."""
+
+    plan: RunPlan
     launcher: Launcher
     reporter: Reporter
     signals: Signals
-    store: str | None
-    _stop_reason: str | None = None
-    trial_options: TrialOptions = ORDINARY
-    _moving: bool = False
-    """Whether the workers are saving in order to go on elsewhere, or as more or fewer."""
+    started: float
+    options: TrialOptions = ORDINARY
 
-    def supervise(self) -> RunResult:
-        """Run to the end. The verdict is in the run folder, and in MLflow if that can be."""
-        self._started = self.state.started
-        if not self.trial_options.own_writer:
-            return self._see_through(None)
+    def __post_init__(self) -> None:
+        self.config, self.resources = self.plan.task.config, self.launcher.resources
+        self.state = self.plan.state(self.started)
+        self._stop_reason: str | None = None
+        self._moving = False
+        """Whether the workers are saving in order to resume elsewhere, or as more or fewer."""
+
+    def create(self, path: Path, metadata: RunMetadata, files: Mapping[str, bytes] = {}) -> RunDir:
+        assets = {} if metadata.kind == "search" else self.plan.prepared.assets
+        files = {**files, **code_files(registry.code_of(self.plan.task))}
+        self.run = RunDir.create(path, metadata, self.config, assets, self.state, files)
+        self.attempt = self.run.attempts()[-1]
+        return self.run
+
+    def take_over(self, run: RunDir, last: Attempt) -> None:
+        self.run, self.attempt = run, run.take_over(last, self.state)
+
+    def _introduction(self) -> list[str]:
+        return [f"Run {self.run.name}, in {self.run.folder.path}", *self.plan.describe()]
+
+    def supervise(self, store: str | None) -> RunResult:
+        """Run to the end. The result is in the run folder, and in MLflow's `store` if it can be."""
+        self.reporter.follow(self.run)
+        for line in self._introduction():
+            note(self.run.folder, line)
+        for line in self.plan.warnings():
+            note(self.run.folder, line, "warning")
+        if not self.options.own_writer:
+            return self._run_to_end(None)
         if not optional.installed("mlflow"):
             self._note(
                 "MLflow is not installed, so the run is recorded only in its folder. Where it is, "
                 f"`raytrain sync {self.run.name}` sends it."
             )
-        writer = Writer(self.run, self.store, tensorboard=self.config.tracking.tensorboard)
+        writer = Writer(self.run, store, tensorboard=self.config.tracking.tensorboard)
         try:
-            result = self._see_through(writer)
+            result = self._run_to_end(writer)
             writer.finish()
             heard = len(self.signals.received)
             while writer.busy and not self.signals.insisted and len(self.signals.received) == heard:
                 self.reporter.progress("Recording in MLflow", 0, 0)
                 time.sleep(POLL_S / 2)
-            self._relay(writer)
+            self._pass_on_warnings(writer)
         finally:
             writer.close()
         if result.status == "stopped":
             return replace(result, exit_status=self.signals.exit_status)
         return result
 
-    def _see_through(self, writer: Writer | None) -> RunResult:
+    def _run_to_end(self, writer: Writer | None) -> RunResult:
         result = RunResult("failed", "The command ended unexpectedly.", 1)
         try:
             result = self._attempts(writer)
@@ -102,31 +117,25 @@ class Supervisor:
             result = RunResult("failed", str(error), 1)
         finally:
             self.launcher.close()
-            self._conclude(result)
+            self._record_end(result)
         return result
 
-    def _job(self) -> Job:
-        state, trial_options = self.state, self.trial_options
-        data = "" if self.launcher.on_cluster else str(self.prepared)
+    def _request(self) -> LaunchRequest:
+        size = self.state.workers, self.state.threads, self.state.device
+        data = "" if self.resources.on_cluster else str(self.plan.prepared.folder)
         where = str(self.run.folder.path), self.attempt.number, data
-        return Job(
-            *where,
-            state.workers,
-            state.threads,
-            state.device,
-            trial_options.test,
-            trial_options.pause_points,
-        )
+        job = Job(*where, *size, self.options.test, self.options.pause_points)
+        return LaunchRequest(Call("raytrain.engine.worker:run_worker", (job,)), *size, self.attempt)
 
     def _attempts(self, writer: Writer | None) -> RunResult:
         deaths, reached = 0, None
         while self._reserve(writer):
-            self.launcher.start(self._job())
+            self.launcher.start(self._request())
             result = self._watch(writer)
             if self._moving and result.status == "stopped" and not self._stop_reason:
                 self._next_attempt(result)
                 continue
-            if not (result.retry and self.launcher.separate):
+            if not (result.retry and self.launcher.restartable):
                 return result
             if self._stop_reason:
                 return self._stopped("; the workers ended before they could save")
@@ -154,13 +163,13 @@ class Supervisor:
     def _reserve(self, writer: Writer | None) -> bool:
         """Wait for room for the workers. Returns False if the run is asked to stop first."""
         since = time.monotonic()
-        while (workers := self.launcher.reserve(self._job())) is None:
-            self._attend(writer, None)
+        while (workers := self.launcher.reserve(self._request())) is None:
+            self._tick(writer, None)
             if self._stop_reason:
                 return False
             if self.state.status == "running" and time.monotonic() - since > QUEUED_AFTER_S:
                 self.state = self.attempt.update(self.state, status="queued")
-                least = count(min([self.launcher.workers, *self.launcher.elastic]), "worker")
+                least = count(min([self.resources.workers, *self.resources.elastic]), "worker")
                 self._note(f"Waiting until the cluster has room for {least}.")
             time.sleep(self.run.folder.pace)
         if workers != self.state.workers:
@@ -169,46 +178,47 @@ class Supervisor:
             self.state = self.attempt.update(self.state, workers=workers, status="running")
         return True
 
-    def _attend(self, writer: Writer | None, leader: Heartbeat | None) -> None:
-        """What is due at every look, whatever the workers are doing."""
+    def _tick(self, writer: Writer | None, rank_zero: Heartbeat | None) -> None:
+        """What is due at every poll, whatever the workers are doing."""
         self.attempt.check_current()
         self._beat()
         self._pass_on_stop()
-        self._relay(writer)
-        while self.launcher.warnings:
-            self._note(self.launcher.warnings.pop(0), "warning")
-        self.reporter.refresh(leader)
+        self._pass_on_warnings(writer)
+        while self.resources.warnings:
+            self._note(self.resources.warnings.pop(0), "warning")
+        self.reporter.refresh(rank_zero)
 
     def _watch(self, writer: Writer | None) -> RunResult:
         watchdog = Watchdog(self.state.workers, self.config.train.timeout)
         last = time.monotonic()
         while True:
-            ending = self.launcher.poll()
+            ended = self.launcher.poll()
             heartbeats = self.attempt.heartbeats()
-            self._note_first_step([*heartbeats.values(), *(ending.heartbeats if ending else [])])
-            self._attend(writer, heartbeats.get(0))
+            self._note_first_step([*heartbeats.values(), *(ended.heartbeats if ended else [])])
+            self._tick(writer, heartbeats.get(0))
             before, last = last, time.monotonic()
-            if ending and ending.no_room and not heartbeats:
+            if ended and ended.no_room and not heartbeats:
                 self._moving = True
                 return RunResult("stopped", "Another job took the room first.")
-            result = classify_exit(heartbeats, ending, self.state.workers)
+            result = classify_exit(heartbeats, ended, self.state.workers)
             # Workers that are to be replaced must be gone first.
-            if result and (ending or not (result.retry and self.launcher.separate)):
+            if result and (ended or not (result.retry and self.launcher.restartable)):
                 return self._stopped() if result.status == "stopped" else result
             if self.signals.insisted:
                 return self._stopped(", at once and without saving")
             unstarted = all(heartbeat.phase == "starting" for heartbeat in heartbeats.values())
-            if self._stop_reason and unstarted and self.launcher.separate:
+            if self._stop_reason and unstarted and self.launcher.restartable:
                 return self._stopped()
             if result := watchdog.check(heartbeats, last - before):
                 return result
             self._grow(heartbeats.get(0))
             self.launcher.wait(self.run.folder.pace)
 
-    def _grow(self, leader: Heartbeat | None) -> None:
+    def _grow(self, rank_zero: Heartbeat | None) -> None:
         """Unlike Ray's own elastic training, this saves first, and so loses no step."""
-        training = leader and leader.first_step_at and leader.phase != "testing"
-        if training and not (self._moving or self._stop_reason) and self.launcher.spare():
+        training = rank_zero and rank_zero.first_step_at and rank_zero.phase != "testing"
+        free = training and self.resources.elastic and not (self._moving or self._stop_reason)
+        if free and self.resources.spare(self._request()):
             self.attempt.request_stop(GROWTH)
 
     def _stopped(self, how: str = "") -> RunResult:
@@ -216,10 +226,10 @@ class Supervisor:
         return RunResult("stopped", f"Stopped by {reason}{how}.")
 
     def _note_first_step(self, heartbeats: list[Heartbeat]) -> None:
-        """Any rank may tell: in a short run, the verdict can come before rank 0's next pulse."""
+        """Any rank's counts: in a short run, the result can come before rank 0's heartbeat."""
         told = [heartbeat.first_step_at for heartbeat in heartbeats if heartbeat.first_step_at]
         if told and self.state.first_step_s is None:
-            self.state = replace(self.state, first_step_s=round(told[0] - self._started, 3))
+            self.state = replace(self.state, first_step_s=round(told[0] - self.started, 3))
 
     def _beat(self) -> None:
         if time.time() - self.state.heartbeat > HEARTBEAT_S:
@@ -229,7 +239,7 @@ class Supervisor:
     def _pass_on_stop(self) -> None:
         if self._stop_reason or not (reason := self.attempt.stop_reason() or self.signals.reason):
             return
-        if self.launcher.on_cluster and reason in (GROWTH, PREEMPTION):
+        if self.resources.on_cluster and reason in (GROWTH, PREEMPTION):
             if not self._moving and not self.signals.reason:
                 self._moving = True
                 self._note(f"There is {reason}: saving, to resume with other workers.")
@@ -241,7 +251,7 @@ class Supervisor:
         hint = " Ctrl-C again leaves at once." if reason == "Ctrl-C" else ""
         self._note(f"Stopping ({reason}): saving the last finished step.{hint}")
 
-    def _relay(self, writer: Writer | None) -> None:
+    def _pass_on_warnings(self, writer: Writer | None) -> None:
         while writer and (warning := writer.warning()):
             self._note(warning, "warning")
 
@@ -252,7 +262,7 @@ class Supervisor:
             self.reporter.say(text, level)
         self.reporter.refresh(None)
 
-    def _conclude(self, result: RunResult) -> None:
+    def _record_end(self, result: RunResult) -> None:
         self.reporter.refresh(None)
         with suppress(OSError):
             for name in (METRICS, EVENTS, LOG):

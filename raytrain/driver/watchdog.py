@@ -1,11 +1,11 @@
-"""Why an attempt ended, from the pulses of its ranks."""
+"""Why an attempt has ended or hangs, from the heartbeats of its ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from raytrain.engine.job import STARTUP_S
 from raytrain.engine.monitor.failures import MEMORY_REMEDY, NETWORK_REMEDY
-from raytrain.launch.base import LaunchResult
+from raytrain.launch.request import LaunchResult
 from raytrain.runs.attempt import Heartbeat, Status
 
 
@@ -25,38 +25,36 @@ def _ranks(ranks: Sequence[int]) -> str:
 
 
 def classify_exit(
-    heartbeats: Mapping[int, Heartbeat], ending: LaunchResult | None, workers: int
+    heartbeats: Mapping[int, Heartbeat], ended: LaunchResult | None, workers: int
 ) -> RunResult | None:
-    """Return the verdict, or None while it is too early for one."""
-    if ending:
+    """Return the result, or None while it is too early for one."""
+    if ended:
         heartbeats = {
             **heartbeats,
-            **{heartbeat.rank: heartbeat for heartbeat in ending.heartbeats},
+            **{each.rank: each for each in ended.heartbeats},
         }
-    for heartbeat in sorted(heartbeats.values(), key=lambda heartbeat: heartbeat.rank):
-        if heartbeat.outcome == "finished" or heartbeat.outcome == "stopped":
-            return RunResult(heartbeat.outcome)
-        if heartbeat.outcome == "failed":
-            return RunResult("failed", heartbeat.reason, heartbeat.exit_status)
-        if heartbeat.outcome == "hardware":
-            told = f"On {heartbeat.node}: {heartbeat.reason}"
+    for each in sorted(heartbeats.values(), key=lambda each: each.rank):
+        if each.outcome == "finished" or each.outcome == "stopped":
+            return RunResult(each.outcome)
+        if each.outcome == "failed":
+            return RunResult("failed", each.reason, each.exit_status)
+        if each.outcome == "hardware":
+            told = f"On {each.node}: {each.reason}"
             return RunResult("failed", told, 1, retry=True, hardware=True)
-    if ending is None:
+    if ended is None:
         return None
-    step = max((heartbeat.step for heartbeat in heartbeats.values()), default=0)
-    if ending.error:
-        return RunResult("failed", f"{ending.error} (near step {step:,}).", 1, retry=True)
-    lost = {
-        rank: heartbeat for rank, heartbeat in heartbeats.items() if heartbeat.outcome == "lost"
-    }
-    unmet = all(heartbeat.phase == "starting" for heartbeat in heartbeats.values())
-    if lost and unmet and ending.complete and not ending.deaths:
-        rank, heartbeat = min(lost.items())
-        last = (heartbeat.reason or "").rpartition("\n")[2]
+    step = max((each.step for each in heartbeats.values()), default=0)
+    if ended.error:
+        return RunResult("failed", f"{ended.error} (near step {step:,}).", 1, retry=True)
+    lost = {rank: each for rank, each in heartbeats.items() if each.outcome == "lost"}
+    unmet = all(each.phase == "starting" for each in heartbeats.values())
+    if lost and unmet and ended.complete and not ended.deaths:
+        rank, each = min(lost.items())
+        last = (each.reason or "").rpartition("\n")[2]
         told = f"Rank {rank} could not reach the others: {last}\n{NETWORK_REMEDY}"
         return RunResult("failed", told, 1)
-    dead = sorted(ending.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
-    if any("OutOfMemoryError" in text for text in ending.deaths.values()):
+    dead = sorted(ended.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
+    if any("OutOfMemoryError" in text for text in ended.deaths.values()):
         return RunResult("failed", f"{_ranks(dead)} ran out of memory. {MEMORY_REMEDY}", 1)
     if not dead:  # no rank is at fault, and what failed on all of them would fail again
         return RunResult("failed", lost[0].reason, 1)
@@ -76,10 +74,10 @@ class Watchdog:
     def check(self, heartbeats: Mapping[int, Heartbeat], elapsed: float) -> RunResult | None:
         # A long gap means that this process was itself suspended, perhaps with the workers.
         self._clock += min(elapsed, 1.0)
-        for rank, heartbeat in heartbeats.items():
-            if self._beats.get(rank, (-1, 0.0))[0] != heartbeat.beats:
-                self._beats[rank] = heartbeat.beats, self._clock
-        if (moves := sum(heartbeat.moves for heartbeat in heartbeats.values())) != self._moves:
+        for rank, each in heartbeats.items():
+            if self._beats.get(rank, (-1, 0.0))[0] != each.beats:
+                self._beats[rank] = each.beats, self._clock
+        if (moves := sum(each.moves for each in heartbeats.values())) != self._moves:
             self._moves, self._moved_at = moves, self._clock
         starting = len(heartbeats) < self.workers or all(
             p.phase == "starting" for p in heartbeats.values()

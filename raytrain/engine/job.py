@@ -16,7 +16,7 @@ PREPARING = timedelta(days=7)
 
 @dataclass(frozen=True)
 class Job:
-    """Plain values, so that it travels as JSON. All else is in the run folder."""
+    """The argument of `run_worker`. All else is in the run folder."""
 
     run: str
     number: int

@@ -1,11 +1,14 @@
-"""Fitting the workers to this machine."""
+"""The cores and GPUs that workers may use, and fitting the workers to them.
+
+torch is imported late, since a private Ray is sized before that.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +17,12 @@ import psutil
 from raytrain.errors import UsageError
 
 if TYPE_CHECKING:
+    import torch
+
     from raytrain.config import TrainConfig
+    from raytrain.engine.devices import Gpus
+    from raytrain.launch.request import LaunchRequest
+    from raytrain.task import AnyTask
 
 WORKER_BYTES = 300 << 20
 """A worker with torch loaded needs about this much before it has a model."""
@@ -91,7 +99,7 @@ def place(train: TrainConfig, workers: int, here: int, gpus: int) -> Placement:
 
 
 def idle_workers(train: TrainConfig, workers: int) -> list[str]:
-    """Warn if a batch has fewer slices than there are workers."""
+    """Warn if a batch has fewer micro-batches than there are workers."""
     largest = train.batch_tokens or train.batch_size
     if (busy := min(train.micro_batches or workers, largest)) >= workers:
         return []
@@ -101,3 +109,89 @@ def idle_workers(train: TrainConfig, workers: int) -> list[str]:
         else f"A batch has only {count(largest, 'example')}."
     )
     return [f"Only {busy} of {workers} workers get a micro-batch. {remedy}"]
+
+
+class Resources:
+    """How many workers there are, and what they may use: this machine, or a subclass's cluster."""
+
+    on_cluster = False
+
+    def __init__(self, workers: int = 1, here: int | None = None, gpus: Gpus | None = None) -> None:
+        """`here` of the workers run on this machine. `gpus` is for a process that sees none."""
+        self.workers = workers
+        self.here = workers if here is None else here
+        self.asked = workers
+        """More than `workers` if this machine has too few GPUs. It decides the micro-batches."""
+        self.elastic: tuple[int, ...] = ()
+        """The least and the most workers, if their number may change."""
+        self.warnings: list[str] = []
+        """What has come up, for the supervisor to take and report."""
+        self._gpus = gpus
+
+    def resize(self, workers: int, device: str) -> None:
+        """Ask for so many workers, before any has started. With GPUs, each needs its own."""
+        gpus = self.gpus() if device != "cpu" and workers > 1 else 0
+        self.asked = workers
+        self.workers = self.here = min(workers, gpus or workers)
+
+    def check(self, task: AnyTask) -> None:
+        """Refuse what would fail where the workers run."""
+        train = task.config.train
+        if train.compile and not compiler(device := self.place(train).device):
+            raise UsageError(no_compiler("this machine", device))
+
+    def place(self, train: TrainConfig) -> Placement:
+        """Like the function, and it says why there are fewer GPUs or workers than expected."""
+        workers, here = self.workers, self.here
+        if train.device == "cpu":
+            return place(train, workers, here, 0)
+        gpus = self.find_gpus()
+        if gpus.problem and not gpus.usable and train.device == "cuda":
+            raise UsageError(f"train.device=cuda, and {gpus.problem}.")
+        # torchrun has started its ranks already, and on one machine they can share its GPUs.
+        shared = under_torchrun() and here == workers and 0 < gpus.usable < here
+        placement = place(train, workers, here, here if shared else gpus.usable)
+        warnings = []
+        if gpus.problem and gpus.usable < self.asked:
+            fate = "It is left out" if gpus.usable else "This runs on the CPU"
+            warnings.append(f"{gpus.problem}. {fate}.")
+        if shared:
+            warnings.append(
+                f"{here} ranks share {count(gpus.usable, 'GPU')}, over gloo: the training is the "
+                f"same, but --nproc-per-node {gpus.usable} would be faster."
+            )
+        return replace(placement, warnings=(*warnings, *placement.warnings), bf16=gpus.bf16)
+
+    def devices(self, kind: str) -> list[torch.device]:
+        """Return the device of each worker on this machine, by local rank."""
+        import torch
+
+        if kind != "cuda":
+            return [torch.device("cpu")] * self.here
+        return [torch.device("cuda", rank % max(1, self.gpus())) for rank in range(self.here)]
+
+    def reserve(self, request: LaunchRequest) -> int | None:
+        return request.workers
+
+    def claim(self, request: LaunchRequest) -> LaunchRequest:
+        """Return the request as it is about to start, on what was reserved."""
+        return request
+
+    def spare(self, request: LaunchRequest) -> int:
+        """While a request runs: return how many more workers it could have."""
+        return 0
+
+    def find_gpus(self) -> Gpus:
+        from raytrain.engine.devices import find_gpus
+
+        return self._gpus or find_gpus()
+
+    def gpus(self) -> int:
+        return self.find_gpus().usable
+
+    def cores(self) -> int:
+        return cores()
+
+    def threads_each(self, workers: int) -> int:
+        """Return the most threads that so many workers can have side by side."""
+        return max(1, self.cores() // workers)

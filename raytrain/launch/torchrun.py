@@ -1,57 +1,62 @@
-"""Running under torchrun: rank 0 is also the driver, and tells the others their job."""
+"""The torchrun launcher: the ranks exist already. Rank 0 is the driver, and sends the request."""
 
-import json
 import os
+import pickle
 import signal
-from dataclasses import asdict
 
 import torch.distributed as dist
 
 from raytrain.engine.group import RankInfo
-from raytrain.engine.job import PREPARING, Job
-from raytrain.launch.base import InProcess, device_of
+from raytrain.engine.job import PREPARING
+from raytrain.launch.local import LocalLauncher
 from raytrain.launch.ray.env import keep_on_loopback
+from raytrain.launch.request import LaunchRequest
+from raytrain.launch.resources import Resources
 from raytrain.launch.signals import Signals
 
 
-class Torchrun(InProcess):
+class TorchrunLauncher(LocalLauncher):
     def __init__(self) -> None:
         store, self.rank, workers = next(dist.rendezvous("env://", timeout=PREPARING))
-        super().__init__(workers, int(os.environ["LOCAL_WORLD_SIZE"]))
+        super().__init__(Resources(workers, int(os.environ["LOCAL_WORLD_SIZE"])))
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"raytrain/{restart}", store)
-        if self.here == workers:
+        self._sent = self.rank > 0
+        if self.resources.here == workers:
             keep_on_loopback(os.environ)
 
-    def rank_info(self, job: Job) -> RankInfo:
+    def _send(self, request: LaunchRequest | None) -> None:
+        if not self._sent:
+            self._sent = True
+            self.store.set("request", pickle.dumps(request))  # type: ignore[arg-type]
+
+    def start_peers(self, request: LaunchRequest) -> RankInfo:
         """NCCL refuses two ranks on one GPU, so ranks that share GPUs talk over gloo."""
-        device = device_of(int(os.environ["LOCAL_RANK"]), job.device)
-        apart = job.device == "cuda" and self.here <= self.gpus()
+        self._send(request)
+        device = self.resources.devices(request.device)[int(os.environ["LOCAL_RANK"])]
+        apart = request.device == "cuda" and self.resources.here <= self.resources.gpus()
         return RankInfo(self.rank, device, self.store, backend="nccl" if apart else "gloo")
 
-    def start(self, job: Job) -> None:
-        self.store.set("job", json.dumps(asdict(job)))
-        super().start(job)
-
     def close(self) -> None:
-        if not self.store.check(["job"]):
-            self.store.set("job", "null")  # a dry run or a mistake: the others may leave
+        self._send(None)  # after a dry run or a mistake, the others may leave
         super().close()
 
     def follow(self) -> int:
         """Be a rank other than 0, in silence. Returns the exit status."""
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot end the wait below
         try:
-            stored = json.loads(self.store.get("job"))
+            request: LaunchRequest | None = pickle.loads(self.store.get("request"))
         except dist.DistNetworkError:  # rank 0 held the store, and has left with its own message
-            stored = None
-        if stored is None:
+            request = None
+        if request is None:
             return 0
-        job = Job(**stored)
+        if request.attempt is None:  # there is nothing to save at a signal
+            request.call(self.start_peers(request))
+            return 0
         with Signals() as signals:
-            InProcess.start(self, job)
-            while (ending := self.poll()) is None and not signals.insisted:
+            self.start(request)
+            while (result := self.poll()) is None and not signals.insisted:
                 if signals.reason:
-                    job.attempt.request_stop(signals.reason)
-                InProcess.close(self)
-        return 0 if ending and ending.heartbeats[0].outcome in ("finished", "stopped") else 1
+                    request.attempt.request_stop(signals.reason)
+                self.wait(0.2)
+        return int(result is None or result.failed)

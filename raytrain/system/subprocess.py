@@ -1,11 +1,13 @@
-"""Helper processes that cannot outlive the command, and take all that they started with them.
+"""Subprocesses that cannot outlive the command, and take all that they started with them.
 
-A helper leads a POSIX session of its own. So Ctrl-C reaches only the command, and the helper's
-descendants can be told from every other process, even after their parents have gone.
+Each leads a POSIX session of its own. So Ctrl-C reaches only the command, and its descendants can
+be told from every other process, even after their parents have gone. Messages on the two pipes are
+pickled: they never leave the command's own processes.
 """
 
 import ctypes
 import os
+import pickle
 import queue
 import shutil
 import signal
@@ -16,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import IO, Any
 
 import psutil
 
@@ -80,13 +83,20 @@ def python_path(environment: Mapping[str, str]) -> str:
     return os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
 
 
-def _write_line(descriptor: int, line: str) -> None:
-    with open(descriptor, "wb", closefd=False) as pipe:  # os.write may stop short of a long line
-        pipe.write(line.encode() + b"\n")
+def _write(descriptor: int, message: object) -> None:
+    # A file, because os.write may stop short. A reader that has gone shows in other ways.
+    with suppress(BrokenPipeError), open(descriptor, "wb", closefd=False) as pipe:
+        pipe.write(pickle.dumps(message))
+
+
+def _read(pipe: IO[bytes], on_message: Callable[[Any], object]) -> None:
+    with pipe, suppress(EOFError, pickle.UnpicklingError):  # a writer may be killed part-way
+        while True:
+            on_message(pickle.load(pipe))
 
 
 class ManagedProcess:
-    """The command's end of a helper: `python -m MODULE ARGUMENTS`, which must call `attach`."""
+    """The command's end of a subprocess: `python -m MODULE ARGUMENTS`, which must call `attach`."""
 
     def __init__(
         self,
@@ -99,7 +109,7 @@ class ManagedProcess:
     ) -> None:
         """Without a `log`, its output goes to this process's stderr."""
         self._scratch = scratch
-        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.alive = True
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
@@ -117,29 +127,26 @@ class ManagedProcess:
 
     def _listen(self) -> None:
         assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                self._replies.put(line.decode().rstrip("\n"))
+        _read(self._process.stdout, self._replies.put)
         self.alive = False
 
-    def send(self, line: str) -> None:
+    def send(self, message: object) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # `alive` tells
-            _write_line(self._process.stdin.fileno(), line)
+        _write(self._process.stdin.fileno(), message)
 
-    def reply(self) -> str | None:
-        """Return the oldest reply not yet taken."""
+    def reply(self) -> Any:
+        """Return the oldest reply not yet taken, or None."""
         return None if self._replies.empty() else self._replies.get()
 
-    def await_reply(self) -> str | None:
-        """Wait for the next reply. None if the helper ends first."""
+    def await_reply(self) -> Any:
+        """Wait for the next reply. None if the subprocess ends first."""
         while self.alive:
             with suppress(queue.Empty):
                 return self._replies.get(timeout=0.1)
         return self.reply()
 
     def close(self) -> None:
-        # The helper is reaped only afterwards, so its id cannot have passed to a stranger.
+        # It is reaped only afterwards, so its id cannot have passed to a stranger.
         if self._process.returncode is None:
             end_session(self._process.pid, self._scratch)
             assert self._process.stdin
@@ -147,23 +154,25 @@ class ManagedProcess:
             self._process.wait()
 
 
-def attach(on_line: Callable[[str], object], scratch: str | None = None) -> Callable[[str], None]:
-    """In a helper: listen to the command, and end when it does. Returns the way to reply."""
+def attach(
+    on_message: Callable[[Any], object], scratch: str | None = None
+) -> Callable[[object], None]:
+    """In a subprocess: listen to the command, and end when it does. Returns the way to reply."""
     memory.tune_for_imports()
-    requests, replies = os.fdopen(os.dup(0)), os.dup(1)
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
     def listen() -> None:
-        for line in requests:
-            on_line(line.rstrip("\n"))
+        _read(requests, on_message)
         # Becoming another program ends all threads at once, so none can start a process late.
         os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, scratch or ""])
 
-    def reply(line: str) -> None:
-        with suppress(BrokenPipeError):
-            _write_line(replies, line)
+    def reply(message: object) -> None:
+        with lock:
+            _write(replies, message)
 
+    lock = threading.Lock()
     threading.Thread(target=listen, daemon=True).start()
     return reply
 

@@ -1,20 +1,27 @@
-"""Carrying out one order of a search: an ordinary run, supervised from the trial's actor."""
+"""One job of a search: an ordinary run, supervised from the trial's actor."""
 
 import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from raytrain.driver import submit
+from raytrain.driver.plan import Labels, RunPlan, new_metadata, plan_new_run, plan_run
 from raytrain.driver.resume import check_same_data
-from raytrain.driver.supervisor import POLL_S, TrialOptions
+from raytrain.driver.supervisor import POLL_S, Supervisor, TrialOptions
 from raytrain.driver.watchdog import RunResult
+from raytrain.engine.devices import Gpus
 from raytrain.errors import RaytrainError
 from raytrain.launch.base import Launcher
+from raytrain.launch.cluster.resources import ClusterResources
+from raytrain.launch.local import LocalLauncher
+from raytrain.launch.ray.connection import Connection
+from raytrain.launch.ray.launcher import RayLauncher
+from raytrain.launch.request import LaunchRequest
+from raytrain.launch.resources import Resources
 from raytrain.launch.signals import Signals
-from raytrain.runs.attempt import BY_COMMAND, Attempt, AttemptStatus, Heartbeat
+from raytrain.runs.attempt import BY_COMMAND, Attempt, Heartbeat
 from raytrain.runs.journal import Journal, Level, note
-from raytrain.runs.run import RunDir, code_files
+from raytrain.runs.run import RunDir
 from raytrain.search.record import Ending, Search
 from raytrain.search.scheduler import PAUSE, TIME_LIMIT, TrialJob
 from raytrain.search.space import listed
@@ -25,17 +32,27 @@ from raytrain.tracking.cursor import Cursor
 SEARCH_STOPS = "the search's own stop"
 
 
-class TrialRun(Signals):
-    """To the trial's supervisor, this is both the `View` and the source of reasons to stop."""
+def trial_launcher(search: LaunchRequest, gpus: int) -> Launcher:
+    """For a trial's actor. With several workers, it sees none of Ray's `gpus` itself."""
+    if (workers := search.workers) == 1:
+        return LocalLauncher(Resources())
+    if search.on_cluster:
+        host = Connection(private=False)
+        return RayLauncher(ClusterResources(host, workers, workers, checked=True), host)
+    return RayLauncher(Resources(workers, gpus=Gpus(gpus)), search.scratch)
 
-    def __init__(self, search: Search, order: TrialJob, on_pause: Callable[[int], object]) -> None:
+
+class TrialRun(Signals):
+    """To the trial's supervisor, this is both the `Reporter` and the source of reasons to stop."""
+
+    def __init__(self, search: Search, job: TrialJob, on_pause: Callable[[int], object]) -> None:
         super().__init__()
-        self.search, self.order, self.on_pause = search, order, on_pause
-        self.name, self.owner = order.trial.name, search.run.attempts()[-1]
+        self.search, self.job, self.on_pause = search, job, on_pause
+        self.name, self.owner = job.trial.name, search.run.attempts()[-1]
         self.run: RunDir | None = None
         self.reached = self.cleared = 0
         self.hardware_failed = False
-        """Whether the trial is to go on in a new process, since this one's GPU has failed."""
+        """Whether the trial is to resume in a new process, since this one's GPU has failed."""
 
     @property
     def reason(self) -> str | None:
@@ -43,7 +60,7 @@ class TrialRun(Signals):
             return "ASHA"
         if self.reached and self.search.spec.scheduler == "pbt":
             return PAUSE
-        if self.order.deadline and time.time() > self.order.deadline:
+        if self.job.deadline and time.time() > self.job.deadline:
             return TIME_LIMIT
         return SEARCH_STOPS if self.owner.stop_reason() else None
 
@@ -68,13 +85,13 @@ class TrialRun(Signals):
             self.on_pause(heartbeat.held)
 
     def resume(self) -> None:
-        """Release the workers from every hold that they have reached."""
+        """Release the workers from every pause point that they have reached."""
         self.cleared = self.reached
-        for hold in self.order.pause_points:
-            if self.run and hold <= self.cleared:
-                self.run.attempts()[-1].release(hold)
+        for point in self.job.pause_points:
+            if self.run and point <= self.cleared:
+                self.run.attempts()[-1].release(point)
 
-    def carry_out(self, launcher: Launcher) -> None:
+    def train(self, launcher: Launcher) -> None:
         """Train, and record in the search if the trial has come to an end other than finishing."""
         if self.search.ending(self.name):
             return
@@ -83,9 +100,9 @@ class TrialRun(Signals):
         except RaytrainError as error:
             result = RunResult("failed", str(error))
         finally:
-            self._let_go()
+            self._close_attempt()
         why = self.run and self.run.attempts()[-1].stop_reason()
-        if result.hardware and not launcher.separate:
+        if result.hardware and not launcher.restartable:
             self.hardware_failed = True
         elif result.status == "failed":
             self.search.end(self.name, Ending("failed", result.reason or ""))
@@ -94,7 +111,7 @@ class TrialRun(Signals):
         elif result.status == "stopped" and why and not self.reason:  # a signal to the workers
             self.owner.request_stop(why)
 
-    def _let_go(self) -> None:
+    def _close_attempt(self) -> None:
         """This process lives on, so an attempt that an error left open would seem to run."""
         if run := self.search.open(self.name):
             state = (attempt := run.attempts()[-1]).state()
@@ -107,53 +124,49 @@ class TrialRun(Signals):
             if self.reason:
                 return RunResult("stopped")
             time.sleep(POLL_S)
-        run_plan, run, attempt, state = (
-            self._take_up(run, launcher) if run else self._create(launcher)
-        )
-        store = Cursor.read(self.search.run).store
+        supervisor = self._take_over(run, launcher) if run else self._create(launcher)
+        run, store = supervisor.run, Cursor.read(self.search.run).store
         Cursor.for_store(run, store).write(run)
         if self.search.spec.scheduler == "pbt":
-            self._record_values(run, attempt)
-        trial_options = TrialOptions(self.order.test, self.order.pause_points, own_writer=False)
-        result = submit.supervise(
-            run, attempt, state, run_plan, launcher, self, self, store, trial_options
-        )
-        if run_plan.task.config.tracking.tensorboard:
+            self._record_values(run, supervisor.attempt)
+        result = supervisor.supervise(store)
+        if supervisor.config.tracking.tensorboard:
             Board(run).close()
         return result
 
-    def _create(self, launcher: Launcher) -> tuple[submit.RunPlan, RunDir, Attempt, AttemptStatus]:
+    def _supervisor(self, plan: RunPlan, launcher: Launcher, started: float) -> Supervisor:
+        options = TrialOptions(self.job.test, self.job.pause_points, own_writer=False)
+        return Supervisor(plan, launcher, self, self, started, options)
+
+    def _create(self, launcher: Launcher) -> Supervisor:
         search, parent, started = self.search, self.search.run.identity, time.time()
         # The search's own, so that a default which follows the GPU is the same for all trials.
         precision = {"train.precision": search.run.settings()["train.precision"]}
-        task = registry.configure(precision | search.settings(self.order.trial), search.run.code())
-        labels = submit.Labels(None, parent.experiment, {**parent.tags, "search": search.run.name})
-        run_plan = submit.check_new(task, labels, launcher, self)
-        identity = submit.identify(run_plan, labels, parent.provenance)
+        task = registry.configure(precision | search.settings(self.job.trial), search.run.code())
+        labels = Labels(None, parent.experiment, {**parent.tags, "search": search.run.name})
+        plan = plan_new_run(task, labels, launcher.resources, self)
+        metadata = new_metadata(plan, labels, parent.provenance)
         changing = list(search.spec.space) if search.spec.scheduler == "pbt" else []
-        identity = replace(identity, parent=parent.id, resumable=identity.resumable + changing)
-        state, path = run_plan.state(started), search.folder.path.with_name(self.name)
-        config, code = run_plan.task.config, code_files(registry.code_of(task))
-        run = RunDir.create(path, identity, config, run_plan.prepared.assets, state, code)
-        return run_plan, run, run.attempts()[-1], state
+        metadata = replace(metadata, parent=parent.id, resumable=metadata.resumable + changing)
+        supervisor = self._supervisor(plan, launcher, started)
+        supervisor.create(search.folder.path.with_name(self.name), metadata)
+        return supervisor
 
-    def _take_up(
-        self, run: RunDir, launcher: Launcher
-    ) -> tuple[submit.RunPlan, RunDir, Attempt, AttemptStatus]:
+    def _take_over(self, run: RunDir, launcher: Launcher) -> Supervisor:
         last = run.require_ended()
-        started, params = time.time(), self.search.params(self.order.trial)
+        started, params = time.time(), self.search.params(self.job.trial)
         changed = params if self.search.spec.scheduler == "pbt" else {}
-        run_plan = submit.plan_run(run.task(changed), launcher, self)
-        check_same_data(run, run_plan)
-        state = run_plan.state(started)
-        attempt = run.take_over(last, state)
-        run.record_config(run_plan.task.config)
-        return run_plan, run, attempt, state
+        plan = plan_run(run.task(changed), launcher.resources, self)
+        check_same_data(run, plan)
+        supervisor = self._supervisor(plan, launcher, started)
+        supervisor.take_over(run, last)
+        run.record_config(supervisor.config)
+        return supervisor
 
     def _record_values(self, run: RunDir, attempt: Attempt) -> None:
         """Under PBT the searched settings are curves, with a point at each change."""
         change = {"step": 0, **(self.search.changes(self.name) or [{}])[-1]}
-        step, params = change["step"], self.search.params(self.order.trial)
+        step, params = change["step"], self.search.params(self.job.trial)
         journal = Journal(attempt, step)
         values = {f"setting/{key}": float(value) for key, value in params.items()}
         if step and (step, next(iter(values))) not in journal.recorded:

@@ -1,41 +1,39 @@
-"""The helper process that holds a private Ray, in which Tune carries out a search's agenda.
+"""Running a search's trials with Ray Tune, in the Ray host.
 
 Tune's own snapshots are seconds old after a crash, so they are not used: the folders are.
 """
 
 import os
 import traceback
-from dataclasses import asdict
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from raytrain.launch.ray import host
+from raytrain.launch.ray import env
+from raytrain.launch.request import LaunchRequest, LaunchResult
 from raytrain.runs.journal import curve
 from raytrain.runs.run import RunDir
 from raytrain.search.record import CUT, Ending, Search, Trial
 from raytrain.search.scheduler import HALVING, TrialJob, TrialScheduler
-from raytrain.storage import s3
 
-SETTINGS = {
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # only results at a rung have a cost
-    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",
-    "TUNE_WARN_THRESHOLD_S": "60",
-}
-JOB_VARIABLES = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 DIED = (
     "Its process died again and again. The system may be killing it for lack of memory, or its "
     "GPU may be failing."
 )
 
 
+class Concurrency(NamedTuple):
+    trials: int
+    """How many run at a time."""
+    on_each_gpu: int
+    restarts: int
+    """How often a trial's actor is replaced."""
+
+
 class Dispatcher:
-    """Hands Tune the agenda's orders, and an idle one while the agenda waits."""
+    """Hands Tune the scheduler's jobs, and an idle one while the scheduler waits."""
 
     def __init__(self, scheduler: TrialScheduler) -> None:
-        self.scheduler, self._orders = scheduler, scheduler.orders()
+        self.scheduler, self._jobs = scheduler, scheduler.orders()
         self._next: TrialJob | None = None
         self._given: dict[str, Trial] = {}
         self.exhausted = False
@@ -46,19 +44,19 @@ class Dispatcher:
     def ready(self) -> bool:
         """Whether an idle actor has something better to do, or can go."""
         try:
-            self._next = self._next or next(self._orders)
+            self._next = self._next or next(self._jobs)
         except StopIteration:
             self.exhausted = True
         return self.exhausted or self._next is not None
 
-    def take(self, ticket: str) -> TrialJob | None:
-        order, self._next = self._next, None
-        if order:
-            self._given[ticket] = order.trial
-        return order
+    def take(self, trial_id: str) -> TrialJob | None:
+        job, self._next = self._next, None
+        if job:
+            self._given[trial_id] = job.trial
+        return job
 
-    def complete(self, ticket: str, result: dict[str, Any] | None, died: bool) -> None:
-        if trial := self._given.pop(ticket, None):
+    def complete(self, trial_id: str, result: dict[str, Any] | None, died: bool) -> None:
+        if trial := self._given.pop(trial_id, None):
             cut = None if (result or {}).get("over") else CUT
             self.scheduler.done(trial, Ending("failed", DIED) if died else cut)
 
@@ -71,8 +69,8 @@ def _searcher(dispatcher: Dispatcher, idling: bool) -> Any:
         def suggest(self, trial_id: str) -> Any:
             if dispatcher.ready() and dispatcher.exhausted:
                 return Searcher.FINISHED
-            order = dispatcher.take(trial_id)
-            return {"order": order and asdict(order)} if order or idling else None
+            job = dispatcher.take(trial_id)
+            return {"job": job} if job or idling else None
 
         def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
             dispatcher.complete(trial_id, result, error)
@@ -83,7 +81,7 @@ def _searcher(dispatcher: Dispatcher, idling: bool) -> Any:
     return FromAgenda()
 
 
-def _scheduler(scheduler: TrialScheduler) -> Any:
+def _asha(scheduler: TrialScheduler) -> Any:
     """Return ASHA, told what the trials of earlier commands reached."""
     from ray.tune.schedulers import ASHAScheduler
 
@@ -103,49 +101,45 @@ def _scheduler(scheduler: TrialScheduler) -> Any:
     return asha
 
 
-def _resources(order: dict[str, Any]) -> dict[str, float]:
+def _resources(request: LaunchRequest, on_each_gpu: int) -> dict[str, float]:
     """Return what a trial's actor holds. With several workers, those ask for their own."""
-    job = order["job"]
-    if job["workers"] > 1:
+    if request.workers > 1:
         return {"memory": 1.0}
-    # On one machine the command has fitted `at_once`, so no trial is to wait for a CPU.
-    whole = host.worker_resources(job["device"], order.get("cpus", 0.001))
     # Ray counts in ten-thousandths, and rounding up would leave the last trial out.
-    return {name: max(1, int(1e4 * n) // order["on_each_gpu"]) / 1e4 for name, n in whole.items()}
+    return {k: max(1, int(1e4 * n) // on_each_gpu) / 1e4 for k, n in request.bundle().items()}
 
 
-def _run(order: dict[str, Any], scratch: Path) -> None:
+def _run(concurrency: Concurrency, request: LaunchRequest) -> None:
     import ray
     from ray import tune
 
     from raytrain.tuning.trainable import TrialActor
 
-    job = order["job"]
-    scheduler = TrialScheduler(Search(RunDir(s3.parse(job["run"]))))
-    dispatcher, at_once = Dispatcher(scheduler), order["at_once"]
-    os.environ.update(SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(at_once))
-    shared = {
-        **{"search": job["run"], "home": order["home"], "cwd": order["cwd"]},
-        **{"workers": job["workers"], "device": job["device"]},
-        **{"scratch": str(scratch), "gpus": int(ray.cluster_resources().get("GPU", 0))},
-    }
-    if "cluster" in order:  # with which a trial of several workers connects as this process did
-        shared["cluster"] = {name: os.environ[name] for name in JOB_VARIABLES}
+    assert request.attempt
+    scheduler = TrialScheduler(Search(RunDir(request.attempt.run.path)))
+    dispatcher = Dispatcher(scheduler)
+    os.environ.update(env.TUNE_SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(concurrency.trials))
+    # With these, a trial of several workers connects to the cluster as this process did.
+    names = ("RAY_ADDRESS", env.JOB_CONFIG) if request.on_cluster else ()
     tune.Tuner(
-        tune.with_resources(TrialActor, _resources(order)),
-        param_space=shared,
+        tune.with_resources(TrialActor, _resources(request, concurrency.on_each_gpu)),
+        param_space={
+            "request": request,
+            "gpus": int(ray.cluster_resources().get("GPU", 0)),
+            "environment": {name: os.environ[name] for name in names},
+        },
         tune_config=tune.TuneConfig(
-            search_alg=_searcher(dispatcher, "cluster" not in order),
-            scheduler=_scheduler(scheduler),
+            search_alg=_searcher(dispatcher, not request.on_cluster),
+            scheduler=_asha(scheduler),
             num_samples=-1,
-            max_concurrent_trials=at_once,
+            max_concurrent_trials=concurrency.trials,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(
-            storage_path=str(scratch / "tune"),
-            stop=lambda ticket, result: "idle" in result and dispatcher.ready(),
-            failure_config=tune.FailureConfig(max_failures=order["restarts"]),
+            storage_path=str(request.scratch / "tune"),
+            stop=lambda trial_id, result: "idle" in result and dispatcher.ready(),
+            failure_config=tune.FailureConfig(max_failures=concurrency.restarts),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),
@@ -154,15 +148,12 @@ def _run(order: dict[str, Any], scratch: Path) -> None:
         raise RuntimeError("Tune ended before the search did")
 
 
-def search(order: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    ending: dict[str, Any] = {"pulses": [], "deaths": {}, "error": None}
+def run_search(concurrency: Concurrency, request: LaunchRequest) -> LaunchResult:
     try:
-        _run(order, scratch)
+        _run(concurrency, request)
     except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)
         traceback.print_exc()
-        ending["error"] = f"Ray Tune failed: {type(error).__name__}: {error}"
-    return ending
-
-
-if __name__ == "__main__":
-    host.main(search, ["raytrain.tuning.trainable", "raytrain.tuning.trial"])
+        return LaunchResult(
+            error=f"Ray Tune failed: {type(error).__name__}: {error}", complete=True
+        )
+    return LaunchResult(complete=True)

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytrain.config import Config, values
-from raytrain.driver import submit
-from raytrain.driver.supervisor import Reporter
+from raytrain.driver.plan import Labels, RunPlan, plan_new_run, plan_run
+from raytrain.driver.reporter import Reporter
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.errors import UsageError
-from raytrain.launch.base import Launcher
-from raytrain.launch.resources import count
+from raytrain.launch.resources import Resources, count
 from raytrain.search.record import MAX_TRIALS, Spec
 from raytrain.search.request import Request
 from raytrain.search.sampler import gridded, next_point, size
@@ -36,6 +35,7 @@ class Options:
     interval: int | None = None
     parallel: int | None = None
     test_all: bool = False
+    workers: int = 1
 
 
 def _companions(request: Request) -> list[Params]:
@@ -79,18 +79,18 @@ def _typed(request: Request, key: str, companions: list[Params]) -> Dimension:
 
 
 def _frozen_in_pbt(
-    request: Request, first: submit.RunPlan, launcher: Launcher, reporter: Reporter
+    request: Request, first: RunPlan, resources: Resources, reporter: Reporter
 ) -> Iterator[tuple[str, str]]:
     """Yield the searched keys that a trial cannot change as it runs, with the reason."""
 
-    def outline(run_plan: submit.RunPlan) -> Any:
-        weights = new_model(run_plan.task, run_plan.prepared.assets).state_dict()
+    def outline(plan: RunPlan) -> Any:
+        weights = new_model(plan.task, plan.prepared.assets).state_dict()
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         return (
             shapes,
-            run_plan.plan.steps,
-            run_plan.plan.per_epoch,
-            run_plan.prepared.fingerprint,
+            plan.batches.steps,
+            plan.batches.per_epoch,
+            plan.prepared.fingerprint,
         )
 
     usual = outline(first)
@@ -100,8 +100,7 @@ def _frozen_in_pbt(
         elif key.startswith(("data.", "train.")) and key != "train.clip_norm":
             yield key, "shapes the data or the steps"
         elif any(
-            outline(submit.plan_run(registry.amend(first.task, {key: each}), launcher, reporter))
-            != usual
+            outline(plan_run(registry.amend(first.task, {key: each}), resources, reporter)) != usual
             for each in (min(dimension.values), max(dimension.values))
         ):
             yield key, "shapes the model or the steps"
@@ -151,8 +150,8 @@ def count_points(spec: Spec, asked: int | None, reporter: Reporter) -> int:
     return points
 
 
-def _interval(options: Options, first: submit.RunPlan) -> int:
-    plan = first.plan
+def _interval(options: Options, first: RunPlan) -> int:
+    plan = first.batches
     planned = math.ceil(plan.steps / plan.in_steps(plan.config.train.eval_every))
     interval = options.interval or max(
         1, min(5, planned // (5 if options.scheduler == "pbt" else 9))
@@ -169,10 +168,10 @@ def _interval(options: Options, first: submit.RunPlan) -> int:
 def _one_trial(
     request: Request,
     options: Options,
-    labels: submit.Labels,
-    launcher: Launcher,
+    labels: Labels,
+    resources: Resources,
     reporter: Reporter,
-) -> submit.RunPlan:
+) -> RunPlan:
     """Check the space and one of its points. What PBT cannot change leaves the request."""
     if fixed := [key for key in request.space if key in UNSEARCHABLE]:
         raise UsageError(f"{fixed[0]} cannot be searched: all trials must share it.")
@@ -183,11 +182,11 @@ def _one_trial(
     request.space = {key: _typed(request, key, companions) for key in request.space}
     _method(request, options)
     task = registry.configure(request.fixed | _valid(request, companions)[0])
-    first = submit.check_new(task, labels, launcher, reporter)
+    first = plan_new_run(task, labels, resources, reporter)
     if not first.examples()["val"]:
         raise UsageError("A search chooses by validation data, and there is none. Set data.val.")
     if options.scheduler == "pbt":
-        for key, reason in list(_frozen_in_pbt(request, first, launcher, reporter)):
+        for key, reason in list(_frozen_in_pbt(request, first, resources, reporter)):
             if key not in request.suggested or len(request.space) == 1:
                 raise UsageError(
                     f"PBT changes settings as a trial runs, and {key} {reason}. Fix it."
@@ -195,19 +194,19 @@ def _one_trial(
             request.leave_out(key)
             request.notes.append(f"PBT leaves {key} out: it {reason}.")
         task = registry.configure(request.fixed | _valid(request, _companions(request))[0])
-        first = submit.check_new(task, labels, launcher, reporter)
+        first = plan_new_run(task, labels, resources, reporter)
     return first
 
 
 def validate_search(
     request: Request,
     options: Options,
-    labels: submit.Labels,
-    launcher: Launcher,
+    labels: Labels,
+    resources: Resources,
     reporter: Reporter,
-) -> tuple[Spec, submit.RunPlan]:
-    """Return the search's plan, and one trial's blueprint, whose data is now prepared."""
-    first = _one_trial(request, options, labels, launcher, reporter)
+) -> tuple[Spec, RunPlan]:
+    """Return the search's spec, and one trial's plan, whose data is now prepared."""
+    first = _one_trial(request, options, labels, resources, reporter)
     config = first.task.config
     resolved, train = values(config), config.train
     kept = [key for key in (*request.fixed, "train.monitor", "train.mode") if key in resolved]
@@ -223,7 +222,7 @@ def validate_search(
         interval=_interval(options, first),
         objective=train.monitor,
         mode=train.mode,
-        workers=launcher.asked,
+        workers=resources.asked,
         parallel=options.parallel,
         test_all=options.test_all,
     )
@@ -233,10 +232,10 @@ def validate_search(
     points = count_points(spec, asked, reporter)
     # Recorded, so that `submit --config` on the winner adds in the same order.
     room = (
-        launcher.gpus() // launcher.workers
+        resources.gpus() // resources.workers
         if first.placement.device == "cuda"
-        else launcher.cores()
+        else resources.cores()
     )
-    busy = launcher.workers * min(points * options.seeds, options.parallel or room)
-    threads = {"train.threads": train.threads or launcher.threads_each(busy)}
+    busy = resources.workers * min(points * options.seeds, options.parallel or room)
+    threads = {"train.threads": train.threads or resources.threads_each(busy)}
     return replace(spec, points=points, fixed=spec.fixed | threads), first

@@ -29,10 +29,10 @@ from harness import (
 from raytrain.cli.display.output import printable, size
 from raytrain.cli.main import run
 from raytrain.errors import UsageError
+from raytrain.launch import openmp
 from raytrain.launch.resources import cores, place
 from raytrain.runs.run import FORMAT
 from raytrain.settings import registry
-from raytrain.system import openmp
 
 JOB = "submit task=toy train.steps=14"
 

@@ -8,9 +8,9 @@ from harness import Quiet, raytrain, refused
 from use_kit import SETTINGS, read_lines, run, trained, write_data, write_lines
 
 from raytrain.driver.evaluate import Choice, evaluate
+from raytrain.driver.ranks import inference_launcher
 from raytrain.errors import UsageError
 from raytrain.inference.predict import InferenceModel
-from raytrain.launch.local import Team
 from raytrain.runs import home
 from raytrain.runs.journal import METRICS, Tail
 
@@ -24,9 +24,8 @@ class Heard(Quiet):
 
 
 def scored(name, data, view=Quiet, split=None, **changes):
-    with Team() as team:
-        choice = Choice(split, str(data), changes=changes)
-        return evaluate(home.find(run(name)), choice, team, view, time.time())
+    choice = Choice(split, str(data), changes=changes)
+    return evaluate(home.find(run(name)), choice, inference_launcher(1), view, time.time())
 
 
 def contents(folder):

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from harness import Quiet, curve, folder, raytrain, refused
 
-from raytrain.driver import submit
-from raytrain.launch.base import InProcess
+from raytrain.driver.plan import Labels, new_metadata
+from raytrain.driver.supervisor import Supervisor
+from raytrain.launch.local import LocalLauncher
+from raytrain.launch.resources import Resources
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import describe
 from raytrain.search.record import CUT, SPEC, Search
@@ -17,18 +19,18 @@ from raytrain.search.request import gather
 from raytrain.search.scheduler import TrialScheduler
 from raytrain.settings.resolve import parse_overrides
 from raytrain.tuning import validate
-from raytrain.tuning.submit import _judge
+from raytrain.tuning.submit import search_result
 from raytrain.tuning.trial import TrialRun
-from raytrain.tuning.tuner import _scheduler
+from raytrain.tuning.tuner import _asha
 
 
 def create(line, **options):
     request = gather({}, None, parse_overrides(f"task=toy {line}".split()))
-    labels = submit.Labels()
+    labels = Labels()
     spec, first = validate.validate_search(
-        request, validate.Options(**options), labels, InProcess(), Quiet()
+        request, validate.Options(**options), labels, Resources(), Quiet()
     )
-    identity = replace(submit.identify(first, labels, {}), kind="search")
+    identity = replace(new_metadata(first, labels, {}), kind="search")
     state, more = first.state(time.time()), {SPEC: spec.encoded()}
     return Search(RunDir.create(folder("s"), identity, first.task.config, {}, state, more))
 
@@ -41,7 +43,7 @@ def carry_out(scheduler, order, cut=False):
             trial.resume()
 
     trial = TrialRun(Search(scheduler.search.run), order, on_pause)
-    trial.carry_out(InProcess())
+    trial.train(LocalLauncher(Resources()))
     scheduler.done(order.trial, None)
 
 
@@ -88,7 +90,7 @@ def test_a_winner_whose_seeds_were_cut_short_is_trained_to_its_end():
 def test_a_resumed_asha_knows_what_the_earlier_trials_reached():
     search = create("optim.lr=grid:1e-2,2e-2 train.epochs=4", scheduler="asha")
     run_all(search)
-    scheduler, newcomer = _scheduler(TrialScheduler(search)), type("Trial", (), {"trial_id": "new"})
+    scheduler, newcomer = _asha(TrialScheduler(search)), type("Trial", (), {"trial_id": "new"})
     scheduler.on_trial_add(None, newcomer)
     first, third = (min(curve(f"s-00{n}", "val/loss")[step] for n in (1, 2)) for step in (7, 21))
     assert scheduler.on_trial_result(None, newcomer, {"validations": 1, "cost": first}) != "STOP"
@@ -115,7 +117,7 @@ def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
     assert list(orders) == []
     [trial] = describe(search.run)["trials"]
     assert (trial["status"], trial["reason"]) == ("stopped", "Stopped by the search's time limit.")
-    assert "is not tested" in _judge(search).reason
+    assert "is not tested" in search_result(search).reason
 
 
 def test_pbt_s_changed_values_reach_the_optimizer_and_stay_in_range():
@@ -145,7 +147,7 @@ def test_a_cut_leader_that_diverges_later_gives_way_to_the_next(monkeypatch):
 
 def test_an_error_before_training_leaves_no_trial_running(monkeypatch):
     scheduler = TrialScheduler(create("optim.lr=grid:1e-2"))
-    monkeypatch.setattr(submit, "supervise", lambda *anything: 1 / 0)
+    monkeypatch.setattr(Supervisor, "supervise", lambda *anything: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         carry_out(scheduler, next(scheduler.orders()))
     assert RunDir(folder("s-001")).state().status == "failed"
@@ -181,5 +183,5 @@ def test_data_that_changes_before_the_leader_s_last_order_fails_the_search(cut):
     Path("data").write_text("second")
     carry_out(scheduler, next(orders))
     assert next(orders, "end") == "end"
-    result = _judge(scheduler.search)
+    result = search_result(scheduler.search)
     assert (result.exit_status, "has changed" in result.reason) == (1, True)

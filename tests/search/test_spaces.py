@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.cli.options import seconds_in
-from raytrain.driver import submit
+from raytrain.driver.plan import Labels
 from raytrain.errors import UsageError
-from raytrain.launch.base import InProcess
+from raytrain.launch.resources import Resources
 from raytrain.search.pbt import explore
 from raytrain.search.request import gather, shipped
 from raytrain.search.sampler import next_point, rng_for
@@ -28,9 +28,9 @@ def request(line, space=None):
 
 def vet(line, space=None, workers=1, **options):
     asked = request(f"task=toy {line}", space)
-    launcher = InProcess(workers)
+    resources = Resources(workers)
     return validate.validate_search(
-        asked, validate.Options(**options), submit.Labels(), launcher, Quiet()
+        asked, validate.Options(**options), Labels(), resources, Quiet()
     )[0]
 
 
@@ -106,7 +106,7 @@ def test_the_space_suits_the_model(line, name):
 def test_what_pbt_leaves_out_of_a_shipped_space_keeps_the_user_s_value():
     asked = gather({"task": "recommendation", "model.width": "8"}, None, {})
     options = validate.Options(scheduler="pbt")
-    spec, _ = validate.validate_search(asked, options, submit.Labels(), InProcess(), Quiet())
+    spec, _ = validate.validate_search(asked, options, Labels(), Resources(), Quiet())
     assert ("model.width" not in spec.space, spec.fixed["model.width"]) == (True, 8)
 
 

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -39,7 +39,7 @@ from raytrain.errors import UsageError
 if TYPE_CHECKING:
     from raytrain.engine.group import Group
     from raytrain.inference.predict import InferenceModel
-    from raytrain.launch.local import Team
+    from raytrain.launch.local import LocalLauncher
 
 ERRORS_SHOWN = 20
 FORMATS = ("lines", "jsonl", "json", "csv", "tsv", "parquet")
@@ -54,14 +54,12 @@ checkpoint_option = click.option(
 )
 
 
-def _team(workers: int | None) -> Team:
+def _launcher(workers: int | None) -> closing[LocalLauncher]:
     """Under torchrun, only rank 0 comes back from here."""
-    from raytrain.launch.local import Team
+    from raytrain.driver.ranks import inference_launcher
 
-    with stdout_reserved(True):  # torch 2.8's gloo prints a line when it connects
-        if (team := Team(workers)).rank:
-            raise click.exceptions.Exit(team.follow())
-    return team
+    with stdout_reserved(True):  # stdout is for rank 0's answers
+        return closing(inference_launcher(workers))
 
 
 def _scores_text(summary: Mapping[str, Any]) -> str:
@@ -115,11 +113,11 @@ def evaluate(
     from raytrain.settings.resolve import parse_overrides
 
     found, changes = home.find(run), parse_overrides(settings)
-    with stdout_reserved(as_json), _team(workers) as team, Display(stderr=True) as display:
-        from raytrain.driver import evaluate as scoring
+    with stdout_reserved(as_json), _launcher(workers) as launcher, Display(stderr=True) as display:
+        from raytrain.driver import evaluate as driver
 
-        choice = scoring.Choice(split, data, checkpoint, changes)
-        summary = scoring.evaluate(found, choice, team, display, started)
+        choice = driver.Choice(split, data, checkpoint, changes)
+        summary = driver.evaluate(found, choice, launcher, display, started)
     echo(_scores_text(summary), err=as_json)
     if as_json:
         echo_json(summary)
@@ -181,30 +179,30 @@ def _warn_if_unfinished(reference: str, checkpoint: str) -> None:
 
 
 def _answers(
-    trained: InferenceModel, group: Group, path: Path | None, spelled: Spelled
+    model: InferenceModel, group: Group, path: Path | None, spelled: Spelled
 ) -> Iterable[dict[str, Any]]:
     """A bad row of a file is answered in its place. A bad input in options is a mistake."""
     if path and not spelled:
         if not os.path.lexists(path):
-            raise UsageError(f"There is no file {path}. {takes_text(trained.predictor.takes)}")
-        return trained.answer(trained.predictor.read(path), group)
-    record = record_of(spelled, trained.predictor.takes, path)
-    [answer] = trained.answer([trained.request(record, files=True)], group)
+            raise UsageError(f"There is no file {path}. {takes_text(model.predictor.takes)}")
+        return model.answer(model.predictor.read(path), group)
+    record = record_of(spelled, model.predictor.takes, path)
+    [answer] = model.answer([model.request(record, files=True)], group)
     if error := answer.get("error"):
-        raise UsageError(f"{error}\n{takes_text(trained.predictor.takes)}")
+        raise UsageError(f"{error}\n{takes_text(model.predictor.takes)}")
     return [answer]
 
 
 def _write(
-    answers: Iterable[dict[str, Any]], trained: InferenceModel, form: str, file: IO[bytes]
+    answers: Iterable[dict[str, Any]], model: InferenceModel, form: str, file: IO[bytes]
 ) -> None:
     from raytrain.data.writing import WRITERS
 
     if form != "lines":
-        WRITERS[form](answers, trained.predictor.gives, file)
+        WRITERS[form](answers, model.predictor.gives, file)
         return
     terminal = file.isatty()
-    for line in map(trained.predictor.line, answers):
+    for line in map(model.predictor.line, answers):
         file.write(f"{printable(line) if terminal else line}\n".encode(errors="replace"))
         file.flush()
 
@@ -255,19 +253,18 @@ def predict(
     changes, form = parse_overrides(settings), _format(output, form)
     if output and source not in (None, "-") and _real(output) == _real(source or ""):
         raise UsageError(f"-o {output} would replace the input.")
-    with _team(workers) as team, _output(output) as file, regular_file(source) as path:
+    with _launcher(workers) as launcher, _output(output) as file, regular_file(source) as path:
+        from raytrain.driver.ranks import ranks
+        from raytrain.driver.reporter import Printer
         from raytrain.inference.model import SavedModel
         from raytrain.inference.predict import InferenceModel
 
-        saved = SavedModel.find(run, changes, checkpoint)
-        group = team.begin(saved)
-        for warning in team.warnings:
-            echo(f"Warning: {warning}", err=True)
-        trained = InferenceModel(saved, device=group.device)
-        del saved  # its copy of the weights
-        _warn_if_unfinished(run, checkpoint)
-        named = None if output == "-" else output
-        _write(_told(_answers(trained, group, path, spelled), named), trained, form, file)
+        saved, named = SavedModel.find(run, changes, checkpoint), None if output == "-" else output
+        with ranks(launcher, saved, Printer(quiet=True)) as group:
+            model = InferenceModel(saved, device=group.device)
+            del saved  # its copy of the weights
+            _warn_if_unfinished(run, checkpoint)
+            _write(_told(_answers(model, group, path, spelled), named), model, form, file)
     if named:
         echo(f"Wrote the answers to {named}.", err=True)
 

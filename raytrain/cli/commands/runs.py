@@ -11,12 +11,11 @@ import click
 from raytrain.cli.completion import run_names
 from raytrain.cli.display.output import (
     columns,
-    duration,
     echo,
     echo_json,
     json_option,
+    list_runs,
     naming,
-    scores_of,
     size,
     summary_text,
 )
@@ -28,11 +27,11 @@ if TYPE_CHECKING:
     from raytrain.runs.run import RunDir
 
 
-def correct_record(spare: RunDir | None = None, among: list[RunDir] | None = None) -> None:
+def correct_record(among: list[RunDir] | None = None) -> None:
     """Record the end of runs whose command was killed, in their folders and in MLflow."""
     from raytrain.tracking.sync import correct_killed
 
-    for warning in correct_killed(spare, among):
+    for warning in correct_killed(None, among):
         _warn(warning)
 
 
@@ -40,14 +39,9 @@ def _warn(text: str) -> None:
     echo(f"Warning: {text}", err=True)
 
 
-def reference_to(run: RunDir) -> str:
-    from raytrain.runs import home
-
-    return home.reference_to(run)
-
-
 def text_of(run: RunDir, summary: dict[str, Any]) -> str:
     """Describe a run or a search, with the commands that a user may want next."""
+    from raytrain.runs.home import reference_to
     from raytrain.search.record import search_of
 
     if search := search_of(run):
@@ -75,14 +69,6 @@ def _all() -> list[RunDir]:
     return found
 
 
-def _headline(summary: dict[str, Any]) -> str:
-    for split in ("test/", "val/", "train/"):
-        for key, value in scores_of(summary).items():
-            if key.startswith(split):
-                return f"{key} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
-    return ""
-
-
 def summaries() -> list[dict[str, Any]]:
     from raytrain.search.ranking import describe
 
@@ -106,26 +92,6 @@ def runs(as_json: bool) -> None:
     raytrain runs --address http://head:8265
     """
     list_runs(summaries(), as_json)
-
-
-def list_runs(summaries: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        echo_json(summaries)
-    elif not summaries:
-        echo("There are no runs yet. Try: raytrain submit task=vqa")
-    else:
-        rows = [
-            [
-                *(each[key] for key in ("run", "task", "status")),
-                *(str(each["workers"] or ""), str(each["steps"])),
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
-                duration(each["seconds"]["total"]),
-                _headline(each),
-            ]
-            for each in summaries
-        ]
-        header = ["RUN", "TASK", "STATUS", "WORKERS", "STEPS", "STARTED", "TIME", "SCORE"]
-        echo(columns([header, *rows]))
 
 
 @anywhere

@@ -9,7 +9,7 @@ import click
 from raytrain.cli import completion
 from raytrain.cli import options as shared
 from raytrain.cli.commands.runs import correct_record
-from raytrain.cli.commands.train import outcome, report
+from raytrain.cli.commands.train import report
 from raytrain.cli.display.output import (
     columns,
     echo,
@@ -66,6 +66,10 @@ def tune(
     /,
     settings: tuple[str, ...],
     files: tuple[str, ...],
+    space: str | None,
+    search: str | None,
+    name: str | None,
+    experiment: str | None,
     tags: tuple[str, ...],
     as_json: bool,
     **options: Any,
@@ -80,14 +84,20 @@ def tune(
     raytrain tune task=vqa data.path=questions.csv --trials 30 --scheduler asha
     raytrain tune task=translation optim.lr=loguniform:1e-3,1e-2 model.dropout=choice:0.1,0.3
     """
-    from raytrain import api
     from raytrain.cli.display.leaderboard import Leaderboard
+    from raytrain.search.request import gather
+    from raytrain.settings.files import read_configs
     from raytrain.settings.resolve import parse_overrides
 
     given, tagged = parse_overrides(settings), shared.read_tags(tags)
     with stdout_reserved(as_json), Leaderboard(stderr=as_json) as board:
-        watch = api._Watch(board, started)
-        ended = outcome(api.tune, None, given, config=files, tags=tagged, **options, _watch=watch)
+        request = gather(read_configs(files), space, given)
+        from raytrain.driver.plan import Labels
+        from raytrain.tuning import submit as tuning
+        from raytrain.tuning.validate import Options
+
+        labels = Labels(name, experiment, tagged)
+        ended = tuning.tune(request, Options(search, **options), labels, board, started)
     return report(*ended, as_json)
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from raytrain.cli.commands.runs import correct_record, text_of
+from raytrain.cli.commands.runs import text_of
 from raytrain.cli.display.output import echo, echo_json, json_option, stdout_reserved
 from raytrain.cli.options import (
     anywhere,
@@ -27,8 +26,7 @@ from raytrain.cli.options import (
 from raytrain.errors import UsageError
 
 if TYPE_CHECKING:
-    from raytrain import api
-    from raytrain.driver.submit import RunPlan
+    from raytrain.driver.plan import RunPlan
     from raytrain.driver.watchdog import RunResult
     from raytrain.runs.run import RunDir
 
@@ -68,22 +66,26 @@ def submit(
     raytrain submit task=vqa data.path=questions.csv train.epochs=5 --name first
     raytrain submit task=vqa --workers 2:8 --address http://head:8265 --storage s3://lab/me
     """
-    from raytrain import api
     from raytrain.cli.display.progress import Display
+    from raytrain.launch.ray.connection import head_start
     from raytrain.settings.files import read_configs
     from raytrain.settings.resolve import parse_overrides
 
     given, tagged = read_configs(files) | parse_overrides(settings), read_tags(tags)
-    with stdout_reserved(as_json), Display(stderr=as_json) as display:
+    with (
+        stdout_reserved(as_json),
+        Display(stderr=as_json) as display,
+        head_start(None if dry_run else workers),
+    ):
+        from raytrain.driver import submit as driver
+        from raytrain.driver.plan import Labels
+
+        labels = Labels(name, experiment, tagged)
         if dry_run:
-            run_plan = api._plan(given, workers, (name, experiment, tagged), display)
+            plan = driver.dry_run(given, workers, labels, display)
         else:
-            labels = {"name": name, "experiment": experiment}
-            watch = api._Watch(display, started)
-            ended = outcome(
-                api.submit, None, given, workers=workers, tags=tagged, **labels, _watch=watch
-            )
-    return _print_plan(run_plan, as_json) if dry_run else report(*ended, as_json)
+            ended = driver.submit(given, workers, labels, display, started)
+    return _print_plan(plan, as_json) if dry_run else report(*ended, as_json)
 
 
 @anywhere
@@ -105,14 +107,14 @@ def resume(
     seconds: float | None,
     as_json: bool,
 ) -> int:
-    """Go on with a run or a search, or extend one that has finished.
+    """Resume a run or a search, or extend one that has finished.
 
     \b
     raytrain resume vqa-7f3a
     raytrain resume vqa-7f3a train.epochs=40 --workers 2
     """
-    from raytrain import api
     from raytrain.cli.display.progress import Display
+    from raytrain.launch.ray.connection import head_start
     from raytrain.runs import home
     from raytrain.settings.resolve import parse_overrides
 
@@ -126,57 +128,44 @@ def resume(
         return report(found, _resume_search(found, trials, seconds, as_json, started), as_json)
     if trials or seconds:
         raise UsageError(f"--trials and --time are for a search, and {found.name} is a run.")
-    with stdout_reserved(as_json), Display(stderr=as_json) as display:
-        ended = outcome(api._resume, found, changes, workers, api._Watch(display, started))
-    return report(*ended, as_json)
+    likely = workers or (last := found.state()).elastic or last.workers
+    with stdout_reserved(as_json), Display(stderr=as_json) as display, head_start(likely):
+        from raytrain.driver import resume as driver
 
-
-def outcome(
-    call: Callable[..., api.Run], /, *arguments: Any, **options: Any
-) -> tuple[RunDir, RunResult]:
-    """Call the API. To a command, a run that fails is an outcome like any other."""
-    from raytrain.api import RunFailedError
-
-    try:
-        ended = call(*arguments, **options)
-    except RunFailedError as error:
-        ended = error.run
-    assert ended._result
-    return ended._stored, ended._result
+        result = driver.resume(found, changes, workers, display, started)
+    return report(found, result, as_json)
 
 
 def _resume_search(
     run: RunDir, trials: int | None, seconds: float | None, as_json: bool, started: float
 ) -> RunResult:
     from raytrain.cli.display.leaderboard import Leaderboard
-    from raytrain.search.record import Search
     from raytrain.tuning.submit import resume_search
 
     with stdout_reserved(as_json), Leaderboard(stderr=as_json) as board:
-        correct_record(spare=run, among=[run])
-        return resume_search(Search(run), trials, seconds, board, started)
+        return resume_search(run, trials, seconds, board, started)
 
 
-def _print_plan(run_plan: RunPlan, as_json: bool) -> int:
+def _print_plan(plan: RunPlan, as_json: bool) -> int:
     from raytrain.settings.resolve import dump
 
-    placement, config = run_plan.placement, run_plan.task.config
+    placement, config = plan.placement, plan.task.config
     if as_json:
-        plan = {
-            "examples": run_plan.examples(),
-            "steps": run_plan.plan.steps,
-            "steps_per_epoch": run_plan.plan.per_epoch,
+        facts = {
+            "examples": plan.examples(),
+            "steps": plan.batches.steps,
+            "steps_per_epoch": plan.batches.per_epoch,
             "workers": placement.workers,
             "device": placement.device,
             "threads": placement.threads,
-            "fingerprint": run_plan.prepared.fingerprint,
-            "warnings": run_plan.warnings(),
+            "fingerprint": plan.prepared.fingerprint,
+            "warnings": plan.warnings(),
         }
-        echo_json({"task": config.task, "config": config.model_dump(mode="json"), **plan})
+        echo_json({"task": config.task, "config": config.model_dump(mode="json"), **facts})
         return 0
     echo(dump(config))
-    warnings = [f"Warning: {warning}" for warning in run_plan.warnings()]
-    for line in "\n".join([*run_plan.describe(), *warnings]).split("\n"):
+    warnings = [f"Warning: {warning}" for warning in plan.warnings()]
+    for line in "\n".join([*plan.describe(), *warnings]).split("\n"):
         echo(f"# {line}")
     return 0
 
@@ -184,7 +173,7 @@ def _print_plan(run_plan: RunPlan, as_json: bool) -> int:
 def report(run: RunDir, result: RunResult, as_json: bool) -> int:
     from raytrain.search.ranking import describe
 
-    # On a full disk, the folder may not have got the verdict.
+    # On a full disk, the folder may not have got the result.
     summary = describe(run) | {"status": result.status, "reason": result.reason}
     failed = result.status == "failed"
     try:

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -61,7 +62,7 @@ def stdout_reserved(active: bool) -> Iterator[None]:
 
 @contextmanager
 def written(name: str | None) -> Iterator[IO[bytes]]:
-    """Yield the output. A file takes its name only when it is whole."""
+    """Yield the output. A file takes its name only when it is complete."""
     if name is None or name == "-":
         yield sys.stdout.buffer
         return
@@ -146,3 +147,31 @@ def metrics_table(metrics: Mapping[str, float]) -> str:
     cells = {key: f"{value:.4f}" for key, value in metrics.items()}
     rows = [[name, *(cells.get(f"{split}/{name}", "") for split in splits)] for name in names]
     return columns([["", *splits], *rows], "  ")
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    for split in ("test/", "val/", "train/"):
+        for key, value in scores_of(summary).items():
+            if key.startswith(split):
+                return f"{key} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
+    return ""
+
+
+def list_runs(summaries: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        echo_json(summaries)
+    elif not summaries:
+        echo("There are no runs yet. Try: raytrain submit task=vqa")
+    else:
+        rows = [
+            [
+                *(each[key] for key in ("run", "task", "status")),
+                *(str(each["workers"] or ""), str(each["steps"])),
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
+                duration(each["seconds"]["total"]),
+                _headline(each),
+            ]
+            for each in summaries
+        ]
+        header = ["RUN", "TASK", "STATUS", "WORKERS", "STEPS", "STARTED", "TIME", "SCORE"]
+        echo(columns([header, *rows]))

@@ -13,10 +13,17 @@ from typing import Any
 
 import click
 
-from raytrain.cli.commands.runs import list_runs
-from raytrain.cli.display.output import WHERE, columns, echo, echo_json, naming, printable
+from raytrain.cli.display.output import (
+    WHERE,
+    columns,
+    echo,
+    echo_json,
+    list_runs,
+    naming,
+    printable,
+)
 from raytrain.cli.display.progress import Display
-from raytrain.cli.relay import FILES
+from raytrain.cli.remote.command import FILES
 from raytrain.cli.remote.request import RemoteRequest, services
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch.cluster.jobs import Jobs, RemoteJob
@@ -58,7 +65,7 @@ class _Remote:
         context = click.get_current_context()
         self.command, self.values, self.started = command, values, context.obj
         self.as_json = bool(values.get("as_json"))
-        self.parcel = RemoteRequest(command, values)
+        self.request = RemoteRequest(command, values)
         self.storage = str(paths.storage()) if os.environ.get(paths.STORAGE) else ""
         if "--storage" in WHERE:
             WHERE["--storage"] = self.storage
@@ -81,7 +88,7 @@ class _Remote:
     def submit(self, label: str, about: dict[str, str], *, live: bool) -> str:
         environment = self.services | ({paths.STORAGE: self.storage} if self.storage else {})
         storages = [] if self.storage else [job.storage for job in self.known if job.storage]
-        files = self.parcel.packed(
+        files = self.request.packed(
             environment=environment,
             storages=storages,
             where=WHERE,
@@ -193,7 +200,7 @@ def _runs(remote: _Remote) -> int:
 
 
 def _new_run(remote: _Remote, detach: bool) -> int:
-    values, task = remote.values, remote.parcel.task
+    values, task = remote.values, remote.request.task
     if values.get("dry_run"):
         remote.jobs.check_version()
         return remote.look()[0]

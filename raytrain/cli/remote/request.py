@@ -3,11 +3,12 @@
 import json
 import os
 import re
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from raytrain.cli.display.output import echo
-from raytrain.cli.relay import CODE, FILES, ORDER
+from raytrain.cli.remote.command import CODE, COMMAND, FILES, RemoteCommand
 from raytrain.data.text import read_text
 from raytrain.launch.cluster.capacity import AUTOSCALE
 from raytrain.search.request import FIRST
@@ -39,12 +40,7 @@ def services(*, warn: bool) -> dict[str, str]:
 
 class RemoteRequest:
     def __init__(self, command: str, values: dict[str, Any]) -> None:
-        self.order: dict[str, Any] = {
-            "command": command,
-            "values": values,
-            "files": {},
-            "task": None,
-        }
+        self.command = RemoteCommand(command, values)
         self.files: dict[str, bytes] = {}
         typed = parse_overrides(values.get("settings", ()))
         given: dict[str, Any] = {}
@@ -60,7 +56,7 @@ class RemoteRequest:
         self.task = registry.short_name(task)
         if registry.is_file(task):
             path, code = registry.read_file(task)
-            self.order["task"] = {"typed": task, "path": path, "files": list(code)}
+            self.command = replace(self.command, task=(task, path, list(code)))
             self.files |= {f"{CODE}/{name}": source for name, source in code.items()}
             own = Path(path).with_name("space.yaml")
             if command == "tune" and not (values["space"] or separate(given)[1]) and own.is_file():
@@ -74,10 +70,9 @@ class RemoteRequest:
         if path.is_dir():
             return {}
         text, path = read_text(path, MAX_BYTES), Path(os.path.normpath(path))
-        self.order["files"][name] = str(path)
+        self.command.files[name] = str(path)
         self.files[f"{FILES}{path}"] = text.encode()
         return parse_yaml(text, name)
 
     def packed(self, **more: Any) -> dict[str, bytes]:
-        order = self.order | {"cwd": str(Path.cwd()), **more}
-        return self.files | {ORDER: json.dumps(order).encode()}
+        return self.files | {COMMAND: json.dumps(asdict(replace(self.command, **more))).encode()}

@@ -28,7 +28,7 @@ def _seconds(values: int, repeats: int, device: torch.device) -> float:
     return statistics.median(times[1:])
 
 
-def measure(rank_info: RankInfo, workers: int, size: int) -> dict[str, Any]:
+def measure(workers: int, size: int, rank_info: RankInfo) -> dict[str, Any]:
     """Reduce one number, and `size` bytes. All ranks."""
     torch.set_num_threads(1)
     backend = "nccl" if (cuda := rank_info.device.type == "cuda") else "gloo"

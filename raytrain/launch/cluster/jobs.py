@@ -21,7 +21,7 @@ from typing import Any
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.launch.cluster import log_stream, probe
 from raytrain.launch.cluster.staging import staged
-from raytrain.launch.ray.env import SETTINGS
+from raytrain.launch.ray.env import JOB_SETTINGS
 from raytrain.system import optional
 
 PORT = 8265
@@ -31,12 +31,6 @@ AWAY_S = 120.0
 QUIET_S = 20.0
 OVER = ("STOPPED", "SUCCEEDED", "FAILED")
 ENTRY = "raytrain.cli.relay"
-ENVIRONMENT = {
-    **{name: value for name, value in SETTINGS.items() if name.startswith("RAY_TRAIN")},
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "180",  # the room was there a moment before
-    "RAY_JOB_STOP_WAIT_TIME_S": "600",  # so that `ray job stop` also leaves time to save
-}
 
 
 def token_file() -> Path:
@@ -198,7 +192,7 @@ class Jobs:
             job: str = client.submit_job(
                 entrypoint=f"exec python -m {ENTRY}",
                 submission_id=f"{re.sub(r'[^A-Za-z0-9_.-]', '_', label)}-{secrets.token_hex(4)}",
-                runtime_env={"working_dir": str(folder), "env_vars": ENVIRONMENT},
+                runtime_env={"working_dir": str(folder), "env_vars": JOB_SETTINGS},
                 metadata={f"raytrain.{key}": value for key, value in about.items()},
             )
         return job

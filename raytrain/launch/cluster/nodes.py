@@ -19,7 +19,7 @@ import psutil
 
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.launch.cluster.jobs import ENTRY, token_file
-from raytrain.launch.ray.env import SETTINGS, USER_HOME, ray_environment, scratch_folder
+from raytrain.launch.ray.env import NODE_SETTINGS, USER_HOME, ray_environment, scratch_folder
 from raytrain.runs.attempt import birth_of, this_machine
 from raytrain.storage.local import Folder, to_json
 from raytrain.storage.paths import STORAGE, home, storage
@@ -30,6 +30,7 @@ START_S = 180.0
 SAVE_S = 120.0
 """How long a node that is stopped waits for its jobs to save, and then for Ray to leave."""
 STORE_BYTES = 200 << 20  # nothing large goes through Ray's object store
+# https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/scripts/scripts.py
 READY = "This command will now block"
 
 
@@ -171,23 +172,27 @@ def join(head: str, host: str | None, sizes: list[str], attached: bool) -> NodeR
 
 
 def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]:
-    environment = ray_environment(Path(scratch), 1) | SETTINGS
+    environment = ray_environment(Path(scratch), 1) | NODE_SETTINGS
     for name in ("RAYTRAIN_ADDRESS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         environment.pop(name, None)
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/ray_constants.py
     if not (address and ipaddress.ip_address(host).is_loopback):
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
         named = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         environment |= {name: os.environ[name] for name in named if name in os.environ}
         environment["no_proxy"] = environment["NO_PROXY"] = f"{environment['no_proxy']},{host}"
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/authentication/authentication_token_setup.py
     token = {"RAY_AUTH_TOKEN_PATH": str(token_file())}
     if value := os.environ.get("RAY_AUTH_TOKEN"):
         token = {"RAY_AUTH_TOKEN": value}
     return environment | {
         **token,
-        **({"RAY_API_SERVER_ADDRESS": address} if address else {}),
         **({STORAGE: str(storage())} if os.environ.get(STORAGE) else {}),
         "RAY_AUTH_MODE": "token",
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/worker.py
         "RAY_COLOR_PREFIX": "0",
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/ray_constants.py
+        **({"RAY_API_SERVER_ADDRESS": address} if address else {}),
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": f"{SAVE_S:.0f}",
         "RAYTRAIN_HOME": str(home()),
         USER_HOME: str(Path.home()),

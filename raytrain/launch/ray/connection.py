@@ -1,63 +1,115 @@
-"""A Ray of the command's own, in a helper process. This needs no torch, so it can start first."""
+"""The command's end of the Ray host subprocess. It needs no torch, so Ray can start first."""
 
+import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
-from raytrain.launch.ray.env import SETTINGS, ray_environment, scratch_folder
+from raytrain.errors import RaytrainError
+from raytrain.launch.ray import env
+from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.resources import cores, under_torchrun
 from raytrain.runs.logs import LOG, Log
-from raytrain.storage.paths import home
+from raytrain.system import optional
 from raytrain.system.subprocess import ManagedProcess
 
-TRAINING = "raytrain.launch.ray.host"
-UNWATCHED = {
-    "RAY_enable_metrics_collection": "0",
-    "RAY_event_stats": "0",
-    "RAY_task_events_report_interval_ms": "0",
-}
-"""No dashboard reads this Ray's reports, and making them takes CPU time from the workers."""
-_ready: dict[str, "PrivateRay"] = {}
+HOST = "raytrain.launch.ray.host"
+_early: list["Connection"] = []
 
 
-class PrivateRay:
-    def __init__(self, host: str, threads: int) -> None:
-        scratch = scratch_folder()
-        self._closed_port = socket.socket()
-        self._closed_port.bind(("127.0.0.1", 0))  # held, and never listened on
-        environment = ray_environment(Path(scratch), self._closed_port.getsockname()[1])
-        environment |= SETTINGS | {"OMP_NUM_THREADS": str(threads), "RAYTRAIN_HOME": str(home())}
-        environment |= UNWATCHED
-        if host == TRAINING:  # the command sees a run end by itself; this only finds the dead
-            environment["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "1"
-        # No cloud or scheduler knows this Ray, and the watcher takes seconds to start.
-        environment.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-        self.log = Log(LOG)
-        self.process = ManagedProcess(
-            host, [scratch], environment, self.log.path, Path(scratch), scratch
-        )
+class LostError(RaytrainError):
+    """The connection to Ray has ended."""
+
+
+class Connection:
+    """The host starts a private Ray, or else joins the cluster that this command runs on."""
+
+    def __init__(self, *, private: bool, preload: Sequence[str] = ()) -> None:
+        """`preload` has the modules that a private Ray's actors need for more than training."""
+        self.private, self._preload = private, preload
+        self._process: ManagedProcess | None = None
+        self._replies: dict[str, Any] = {}
+        self._held = ExitStack()
 
     @classmethod
-    def open(cls, host: str, threads: int) -> "PrivateRay":
-        return _ready.pop(host, None) or cls(host, threads)
+    def open(cls, *, private: bool, preload: Sequence[str] = ()) -> "Connection":
+        """Return the one that was started early, or else a new one."""
+        return _early.pop() if _early else cls(private=private, preload=preload)
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._process and self._process.alive)
+
+    def connect(self, threads: int = 1) -> None:
+        """Start a host, unless one is running."""
+        if self.alive:
+            return
+        self.close()
+        self.log = self._held.enter_context(closing(Log(LOG)))
+        if self.private:
+            scratch, closed = env.scratch_folder(), self._held.enter_context(socket.socket())
+            closed.bind(("127.0.0.1", 0))  # held, and never listened on
+            port = closed.getsockname()[1]
+            environment = env.private_environment(Path(scratch), port, threads, not self._preload)
+        else:
+            scratch, environment = tempfile.mkdtemp(prefix="raytrain-"), dict(os.environ)
+        arguments = [
+            scratch,
+            "local" if self.private else os.environ["RAY_ADDRESS"],
+            *self._preload,
+        ]
+        process = ManagedProcess(
+            HOST, arguments, environment, self.log.path, Path(scratch), scratch
+        )
+        self._process, self._replies = self._held.enter_context(closing(process)), {}
+
+    def send(self, request: Call | LaunchRequest) -> None:
+        assert self._process
+        self._process.send(request)
+
+    def take(self, call: Call) -> Any:
+        """Return the latest reply from this call's function, or None if none has come."""
+        while self._process and (reply := self._process.reply()):
+            self._replies.update([reply])
+        return self._replies.pop(call.function, None)
+
+    def ask(self, call: Call) -> Any:
+        self.connect()
+        self.send(call)
+        while True:
+            alive = self.alive
+            if (reply := self.take(call)) is not None:
+                return reply
+            if not alive:
+                raise self.lost()
+            time.sleep(0.02)
+
+    def lost(self) -> LostError:
+        return LostError(f"The connection to Ray has ended. The end of its log:\n{self.log.end()}")
 
     def close(self) -> None:
-        self.process.close()
-        self._closed_port.close()
-        self.log.close()
+        self._held.close()
+        self._process = None
+
+
+def connect_early(*, private: bool, threads: int = 1) -> None:
+    """Start the host now, while the command is still importing torch and preparing the data."""
+    _early.append(Connection(private=private))
+    _early[-1].connect(threads)
 
 
 @contextmanager
-def starting(threads: int) -> Iterator[None]:
-    """Start a Ray for training, while the command imports torch and prepares the data."""
-    _ready[TRAINING] = PrivateRay(TRAINING, threads)
+def head_start(workers: object) -> Iterator[None]:
+    """Start a private Ray early, if so many workers are likely to need one."""
+    several = workers if type(workers) is int and workers > 1 else 0
+    if several and not _early and not under_torchrun() and optional.installed("ray"):
+        connect_early(private=True, threads=max(1, cores() // several))
     try:
         yield
     finally:
-        cancel()
-
-
-def cancel() -> None:
-    """End a Ray that was started ahead and has not been used."""
-    if unused := _ready.pop(TRAINING, None):
-        unused.close()
+        while _early:  # it was not needed after all
+            _early.pop().close()

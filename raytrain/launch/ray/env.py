@@ -1,32 +1,83 @@
-"""The environment of a Ray that raytrain starts: on loopback, and away from any other Ray."""
+"""The environment of a Ray that raytrain starts: on loopback, and away from any other Ray.
+
+What rests on Ray's undocumented behaviour is here and in `cluster/nodes.py`. Each link is to the
+source that reads the names below it, which tests/launch/test_ray_assumptions.py checks.
+"""
 
 import os
 import site
 import sys
 import tempfile
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from raytrain.launch.request import LaunchRequest
+from raytrain.storage.paths import home
+
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 USER_HOME = "RAYTRAIN_USER_HOME"
-SETTINGS = {
+FORWARDED = "RAYTRAIN_FORWARDED"
+"""Names the variables that a job's processes on all nodes get. None of them holds a secret."""
+TRAIN_SETTINGS = {
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/constants.py
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
     "RAY_TRAIN_V2_ENABLED": "1",
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/constants.py
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+NODE_SETTINGS = TRAIN_SETTINGS | {
+    "PYTHONUNBUFFERED": "1",
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/src/ray/common/ray_config_def.h
     "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the workers
     # Ray would start an idle worker for each core, which a job with a runtime_env never uses.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # From a network disk, a process may take minutes to import what it needs.
     "RAY_worker_register_timeout_seconds": "600",
-    "PYTHONUNBUFFERED": "1",
 }
+UNWATCHED = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+"""No dashboard reads a private Ray's reports, and making them takes CPU time from the workers."""
+JOB_SETTINGS = TRAIN_SETTINGS | {
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/constants.py
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "180",  # the room was there a moment before
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/modules/job/job_supervisor.py
+    "RAY_JOB_STOP_WAIT_TIME_S": "600",  # so that `ray job stop` also leaves time to save
+}
+TUNE_SETTINGS = {
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/tune/constants.py
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # only results at a rung have a cost
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",
+    "TUNE_WARN_THRESHOLD_S": "60",
+}
+# https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/runtime_env/constants.py
+JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+"""With it, a subprocess of an actor connects as part of the same job."""
+# https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/exceptions.py
+STARTUP_TIMED_OUT = "worker group startup timed out"
+
+
+def forwarded() -> dict[str, str]:
+    names = [FORWARDED, *os.environ.get(FORWARDED, "").split()]
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def free_gpus() -> dict[str, float]:
+    """Return each node's, by its id. Ray's public figure is for the whole cluster."""
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/state.py
+    from ray._private.state import available_resources_per_node
+
+    return {node: free.get("GPU", 0) for node, free in available_resources_per_node().items()}
 
 
 def scratch_folder() -> str:
@@ -47,18 +98,19 @@ def use_interface_of(address: str, environment: MutableMapping[str, str]) -> Non
             environment.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def act_as_user(order: Mapping[str, Any]) -> None:
+def act_as_user(request: LaunchRequest) -> None:
     """The private HOME is for Ray's own processes; a task expects the user's, and their folder."""
-    if home := os.environ.get(USER_HOME) if "cluster" in order else order["home"]:
-        os.environ["HOME"] = home
+    if folder := os.environ.get(USER_HOME) if request.on_cluster else request.home:
+        os.environ["HOME"] = folder
     with suppress(OSError):  # a cluster's node may not have it
-        os.chdir(order["cwd"])
+        os.chdir(request.cwd)
 
 
 def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
-    """Return the environment of a private Ray whose files are in `scratch`."""
+    """Return the environment of a Ray node whose files are in `scratch`."""
     # Ray asks cloud metadata services which provider it is on, even with usage statistics off,
     # unless its HOME has this file. That HOME also holds the cluster's own token.
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/modules/usage_stats/usage_stats_head.py
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     foreign = ("ADDRESS", "AUTH", "JOB", "NAMESPACE", "REDIS", "RUNTIME_ENV", "TLS")
     environment = {
@@ -72,8 +124,11 @@ def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
     environment |= {
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_common/utils.py
         "RAY_TMPDIR": str(scratch),
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_common/usage/usage_constants.py
         "RAY_USAGE_STATS_ENABLED": "0",
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/ray_constants.py
         # Despite its name, this is what makes Ray bind and advertise 127.0.0.1 on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Ray Train would otherwise scan the machine for a dashboard, and may find another Ray's.
@@ -86,4 +141,16 @@ def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
     environment.setdefault("AWS_SHARED_CREDENTIALS_FILE", str(Path.home() / ".aws/credentials"))
     environment.setdefault("AWS_CONFIG_FILE", str(Path.home() / ".aws/config"))
     keep_on_loopback(environment)
+    return environment
+
+
+def private_environment(scratch: Path, port: int, threads: int, training: bool) -> dict[str, str]:
+    """Return that of a command's own Ray, for `training` or else for a search."""
+    environment = ray_environment(scratch, port) | NODE_SETTINGS | UNWATCHED
+    environment |= {"OMP_NUM_THREADS": str(threads), "RAYTRAIN_HOME": str(home())}
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/constants.py
+    if training:  # the command sees a run end by itself; this only finds the dead
+        environment["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "1"
+    # No cloud or scheduler knows this Ray, and the watcher takes seconds to start.
+    environment.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
     return environment

@@ -1,58 +1,76 @@
-"""Several workers on this machine: a private Ray, kept in a helper process."""
+"""The Ray launcher: a TorchTrainer for each request, on a private Ray or on a cluster."""
 
-import json
-from dataclasses import asdict
+import os
+import signal
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from raytrain.engine.job import Job
-from raytrain.launch.base import Launcher, LaunchResult
-from raytrain.launch.ray.connection import TRAINING, PrivateRay
-from raytrain.runs.attempt import Heartbeat
-
-
-def order_for(job: Job) -> dict[str, Any]:
-    """Ray's processes have a home and a folder of their own, so a job takes the user's along."""
-    return {"job": asdict(job), "home": str(Path.home()), "cwd": str(Path.cwd())}
+from raytrain.launch.base import Launcher
+from raytrain.launch.ray.connection import Connection
+from raytrain.launch.ray.trainer import fit
+from raytrain.launch.request import LaunchRequest, LaunchResult
+from raytrain.launch.resources import Resources
+from raytrain.runs.attempt import Attempt
 
 
-def ending_from(stored: dict[str, Any]) -> LaunchResult:
-    deaths = {int(rank): text for rank, text in stored["deaths"].items()}
-    heartbeats = [Heartbeat(**each) for each in stored["pulses"]]
-    return LaunchResult(
-        heartbeats, deaths, stored["error"], stored.get("value"), True, "no_room" in stored
-    )
+class RayLauncher(Launcher):
+    restartable = True
 
+    def __init__(self, resources: Resources, host: Connection | Path) -> None:
+        """An actor of a private Ray needs no connection, and gives its host's scratch folder."""
+        super().__init__(resources)
+        self._host = host
+        self._request: LaunchRequest | None = None
+        self._future: Future[LaunchResult] = Future()
 
-class LocalRay(Launcher):
-    separate = True
-    host = TRAINING
+    def reserve(self, request: LaunchRequest) -> int | None:
+        if self._request:  # the last workers have saved, and are leaving
+            self.poll()
+            return None
+        return super().reserve(request)
 
-    def __init__(self, workers: int) -> None:
-        super().__init__(workers, workers)
-        self._ray: PrivateRay | None = None
-
-    def start(self, job: Job) -> None:
-        if not (self._ray and self._ray.process.alive):
-            self.close()
-            self._ray = PrivateRay.open(self.host, job.threads)
-            self._ray.log.send_to(job.attempt.run)
-        self._ray.process.send(json.dumps(order_for(job) | self.extras))
+    def start(self, request: LaunchRequest) -> None:
+        self._request = request
+        if isinstance(host := self._host, Path):
+            self._future = ThreadPoolExecutor(1).submit(fit, replace(request, scratch=host))
+            return
+        host.connect(request.threads)
+        if request.attempt:
+            host.log.send_to(request.attempt.run)
+        host.send(self.resources.claim(request))
 
     def poll(self) -> LaunchResult | None:
-        assert self._ray
-        alive = self._ray.process.alive
-        if (reply := self._ray.process.reply()) is None:
-            if alive:
-                return None
-            self.close()
-            return LaunchResult(error="Ray ended unexpectedly")
-        stored = json.loads(reply)
-        if stored["error"]:  # the trouble is Ray's own, so the next attempt gets a new one
-            self.close()
-        return ending_from(stored)
+        assert self._request
+        if isinstance(host := self._host, Path):
+            result = self._future.result() if self._future.done() else None
+        else:
+            alive = host.alive
+            if (result := host.take(self._request.call)) is None and not alive:
+                result = LaunchResult(error="Ray ended unexpectedly")
+            if result and result.error and host.private:  # the next attempt gets a new Ray
+                host.close()
+        if result:
+            self._request = None
+        return result
 
     def close(self) -> None:
-        if self._ray:
-            self._ray.close()
-        self._ray = None
+        request, self._request = self._request, None
+        if isinstance(self._host, Connection):
+            self._host.close()
+        elif request and request.attempt:
+            self._free_workers(request.attempt)
+
+    def _free_workers(self, attempt: Attempt) -> None:
+        """This Ray lives on, so wait until its workers are free. Any that hang are killed."""
+        killed = set()
+        # Once one rank has ended well, all are past their last collective and only tidy up.
+        outcomes = {each.outcome for each in attempt.heartbeats().values()}
+        while wait([self._future], 30.0 if outcomes & {"finished", "stopped"} else 1.0).not_done:
+            for each in attempt.heartbeats().values():
+                if each.outcome is None and each.pid not in killed:
+                    killed.add(each.pid)
+                    with suppress(ProcessLookupError):
+                        if os.getsid(each.pid) == os.getsid(0):
+                            os.kill(each.pid, signal.SIGKILL)

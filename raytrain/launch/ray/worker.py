@@ -4,17 +4,17 @@ import importlib
 import os
 import socket
 import threading
-import traceback
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from raytrain.launch.ray.env import act_as_user, use_interface_of
+from raytrain.launch.request import LaunchRequest, LaunchResult, run_rank
 from raytrain.runs.logs import LOG
-from raytrain.storage import s3
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -30,7 +30,7 @@ def _importing() -> threading.Thread:
     )
 
 
-def _import_ahead() -> None:
+def _import_torch() -> None:
     """Load torch while Ray Train starts the rest of its actors."""
     _importing().start()
 
@@ -39,14 +39,15 @@ class _OwnGroup(Backend):
     share_cuda_visible_devices = True  # NCCL needs to see the other GPUs of the machine
 
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        worker_group.execute(_import_ahead)
+        worker_group.execute(_import_torch)
 
 
 @dataclass
 class OwnGroupConfig(BackendConfig):
     """Leaves the process group to the worker function. On one machine it forms over a file.
 
-    TorchConfig's TCP store would listen on every interface, and ask DNS for its peers' names.
+    TorchConfig's TCP store would listen on every interface, and ask DNS for its peers' names:
+    https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/torch/config.py
     """
 
     backend: str
@@ -57,35 +58,37 @@ class OwnGroupConfig(BackendConfig):
 
 
 class RankFailedError(Exception):
-    """Carries a rank's last pulse, and makes Ray end the other ranks."""
+    """Carries a rank's last heartbeat, and makes Ray end the other ranks."""
 
 
-def train_rank(order: dict[str, Any]) -> dict[str, Any]:
-    rank = ray.train.get_context().get_world_rank()
+def train_loop(config: dict[str, Any]) -> LaunchResult:
+    request, rank = config["request"], ray.train.get_context().get_world_rank()
     _importing().join()
-    try:
-        heartbeat = _work(order, rank)
-    except Exception:  # noqa: BLE001 (untold, it would pass for a death, and be retried)
-        reason = f"Rank {rank} could not start:\n{traceback.format_exc().rstrip()}"
-        heartbeat = {"rank": rank, "pid": os.getpid(), "outcome": "failed", "reason": reason}
-    if heartbeat["outcome"] not in ("finished", "stopped"):
-        raise RankFailedError(heartbeat)
-    return heartbeat
+    result = run_rank(rank, lambda: request.call(_set_up(request, rank, config["rendezvous"])))
+    if result.failed:
+        raise RankFailedError(result.heartbeats[0])
+    return result
 
 
-def _rank_info(order: dict[str, Any], rank: int) -> "RankInfo":
-    import torch.distributed as dist
+def _set_up(request: LaunchRequest, rank: int, rendezvous: Path) -> "RankInfo":
     from ray.train.torch import get_device
+    from torch.distributed import FileStore
 
     from raytrain.engine.group import RankInfo
 
-    workers, node = order["job"]["workers"], None
-    if order["rendezvous"]:
-        store: dist.Store = dist.FileStore(order["rendezvous"], workers)
-    else:
+    act_as_user(request)
+    if request.on_cluster:
         address = ray.util.get_node_ip_address()
         use_interface_of(address, os.environ)
-        store, node = _meet(address, rank, workers), f"{socket.gethostname()} ({address})"
+        store, node = _meet(address, rank, request.workers), f"{socket.gethostname()} ({address})"
+    else:
+        store, node = FileStore(str(rendezvous), request.workers), None
+        if request.attempt and request.attempt.run.on_disk:
+            # Ray forwards output with a delay, which would lose the end of a dying worker's log.
+            (log := request.attempt.run.path / LOG).parent.mkdir(exist_ok=True)
+            with log.open("ab") as file:
+                os.dup2(file.fileno(), 1)
+                os.dup2(file.fileno(), 2)
     return RankInfo(
         rank, get_device(), store, lambda: ray.train.get_preemption_info() is not None, node
     )
@@ -107,30 +110,3 @@ def _meet(address: str, rank: int, workers: int) -> "Store":
     )
     broadcast_from_rank_zero(where)
     return store
-
-
-def _work(order: dict[str, Any], rank: int) -> dict[str, Any]:
-    act_as_user(order)
-    log = s3.parse(order["job"]["run"]) / LOG
-    if "cluster" not in order and not isinstance(log, s3.S3Path):
-        # Ray forwards output with a delay, which would lose a dying worker's last words.
-        with log.open("ab") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
-
-    from raytrain.engine.job import Job
-    from raytrain.engine.worker import run_worker
-
-    return asdict(run_worker(Job(**order["job"]), _rank_info(order, rank)))
-
-
-def measure_rank(order: dict[str, Any]) -> dict[str, Any] | None:
-    _importing().join()
-    from raytrain.engine.monitor.bandwidth import measure
-
-    rank = ray.train.get_context().get_world_rank()
-    try:
-        return measure(_rank_info(order, rank), order["job"]["workers"], order["measure"])
-    except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)
-        reason = f"Rank {rank}: {error}"
-    raise RankFailedError({"rank": rank, "pid": os.getpid(), "outcome": "failed", "reason": reason})

@@ -12,16 +12,16 @@ from raytrain import api
 from raytrain.cli.remote.client import _Remote
 from raytrain.cli.remote.request import RemoteRequest, services
 from raytrain.config import TrainConfig
-from raytrain.driver import submit, supervisor
+from raytrain.driver import launchers, supervisor
 from raytrain.driver.watchdog import classify_exit
 from raytrain.engine.monitor.stragglers import Spent, Stragglers
 from raytrain.errors import UsageError
-from raytrain.launch.base import InProcess, LaunchResult
 from raytrain.launch.cluster import log_stream, probe
 from raytrain.launch.cluster.capacity import Capacity, Node, autoscaling_limits, problems
 from raytrain.launch.cluster.jobs import RemoteJob, full_address
 from raytrain.launch.cluster.staging import staged
-from raytrain.launch.ray.launcher import ending_from
+from raytrain.launch.local import LocalLauncher
+from raytrain.launch.request import LaunchResult
 from raytrain.runs.attempt import Heartbeat
 from raytrain.tracking.store import redact
 
@@ -184,13 +184,12 @@ def test_ranks_that_cannot_reach_each_other_are_not_restarted():
     lost = Heartbeat(
         1, 11, outcome="lost", reason="Rank 1 failed:\nRuntimeError: Connection refused"
     )
-    heartbeats, told = {0: Heartbeat(0, 10)}, {"pulses": [vars(lost)], "deaths": {}, "error": None}
-    result = classify_exit(heartbeats, ending_from(told), 2)
+    heartbeats = {0: Heartbeat(0, 10)}
+    result = classify_exit(heartbeats, LaunchResult([lost], complete=True), 2)
     assert not result.retry
     assert "Rank 1 could not reach the others: RuntimeError: Connection refused" in result.reason
-    assert classify_exit(
-        heartbeats, ending_from(told | {"deaths": {"0": "ActorDiedError"}}), 2
-    ).retry
+    ended = LaunchResult([lost], {0: "ActorDiedError"}, complete=True)
+    assert classify_exit(heartbeats, ended, 2).retry
 
 
 def warnings(per_step, micro_batches=3, seconds=1.0):
@@ -220,7 +219,7 @@ SLOW = """
 import time
 import torch.distributed as dist
 from toy_task import Points, Toy
-from raytrain.engine import stragglers
+from raytrain.engine.monitor import stragglers
 
 stragglers.WINDOW_S = 0
 
@@ -254,7 +253,7 @@ def test_a_real_slow_rank_is_named(place):
 
 
 def test_a_run_whose_room_another_job_takes_waits_again_and_loses_no_restart(monkeypatch):
-    class Crowded(InProcess):
+    class Crowded(LocalLauncher):
         refusals = 3
 
         def start(self, job):
@@ -265,7 +264,7 @@ def test_a_run_whose_room_another_job_takes_waits_again_and_loses_no_restart(mon
         def poll(self):
             return super().poll() if self.refusals < 0 else LaunchResult(error="late", no_room=True)
 
-    monkeypatch.setattr(submit, "InProcess", Crowded)
+    monkeypatch.setattr(launchers, "LocalLauncher", Crowded)
     monkeypatch.setattr(supervisor, "Writer", NoWriter)
     run = api.submit("toy", {"train.steps": 2, "train.restarts": 0}, name="run", quiet=True)
     assert (run.status, len(list(folder("run").glob("attempts/*")))) == ("finished", 4)

@@ -1,32 +1,41 @@
-"""The helper process that is a command's connection to a running cluster.
+"""What the Ray host does for a command on a cluster: probing nodes, and reserving resources.
 
-It answers each request with one line. Room for workers is found by asking Ray for it: a waiting
-placement group takes its turn behind other jobs, and makes an autoscaler add nodes.
+Room for workers is found by asking Ray for it: a waiting placement group takes its turn behind
+other jobs, and makes an autoscaler add nodes.
 """
 
-import json
-import os
-import queue
-import sys
 import time
-import traceback
 import uuid
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from raytrain.launch.cluster import probe
-from raytrain.launch.ray import host
-from raytrain.launch.ray.link import forwarded
+from raytrain.launch.cluster.capacity import Node
+from raytrain.launch.ray.env import free_gpus
 from raytrain.storage import s3
 from raytrain.storage.s3_folder import folder_at
-from raytrain.system.subprocess import attach
-from raytrain.tuning import tuner
 
 ANSWER_S = 90.0
 """A node's time to look at itself, which includes fetching the job's code."""
 SETTLE_S = 2.0
+
+
+class Survey(NamedTuple):
+    """What each node is to look for."""
+
+    storage: str
+    paths: list[str]
+    task: str | None
+    gpus: bool
+
+
+class Wanted(NamedTuple):
+    """Room for the `least` workers together, and then for up to `more`, one by one."""
+
+    least: int
+    more: int
+    bundle: dict[str, float]
+    selector: Mapping[str, str]
 
 
 def _answers(asked: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -44,31 +53,30 @@ def _answers(asked: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _try_gpus(advertised: dict[str, int], held: Sequence[str]) -> dict[str, dict[str, Any]]:
     """`held` has a node once for each of its GPUs that this command has reserved."""
     import ray
-    from ray._private.state import available_resources_per_node  # a DeveloperAPI
 
-    free = available_resources_per_node()
+    free = free_gpus()
     probing: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(probe.gpus)
     return _answers(
         {
             node: probing.options(label_selector={"ray.io/node-id": node}).remote(
-                gpus, free.get(node, {}).get("GPU", 0) + held.count(node) >= gpus
+                gpus, free.get(node, 0) + held.count(node) >= gpus
             )
             for node, gpus in advertised.items()
         }
     )
 
 
-def _look(ids: list[str], request: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _look(ids: list[str], survey: Survey) -> dict[str, dict[str, Any]]:
     """Have each node look at itself, and leave an answer to a file in the storage."""
     import ray
 
-    folder = folder_at(s3.parse(request["storage"]) / f".probe-{uuid.uuid4().hex[:12]}")
+    folder = folder_at(s3.parse(survey.storage) / f".probe-{uuid.uuid4().hex[:12]}")
     folder.ensure()
     folder.write("question", b"")
     look: Any = ray.remote(num_cpus=0, max_retries=0)(probe.look)
     asked = {
         node: look.options(label_selector={"ray.io/node-id": node}).remote(
-            node, str(folder.path), request["paths"], request["task"]
+            node, str(folder.path), survey.paths, survey.task
         )
         for node in ids
     }
@@ -78,18 +86,18 @@ def _look(ids: list[str], request: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {node: each | {"shares": node in answered} for node, each in found.items()}
 
 
-def _nodes(
-    request: dict[str, Any], only: set[str] | None = None, held: Sequence[str] = ()
-) -> list[dict[str, Any]]:
+def nodes(
+    survey: Survey | None, only: set[str] | None = None, held: Sequence[str] = ()
+) -> list[Node]:
     import ray
 
     alive = [each for each in ray.nodes() if each["Alive"]]
     alive = [each for each in alive if only is None or each["NodeID"] in only]
-    found = _look([each["NodeID"] for each in alive], request) if request and alive else {}
+    found = _look([each["NodeID"] for each in alive], survey) if survey and alive else {}
     advertised = {
         each["NodeID"]: gpus
         for each in alive
-        if (gpus := int(each["Resources"].get("GPU", 0))) and request.get("gpus")
+        if (gpus := int(each["Resources"].get("GPU", 0))) and survey and survey.gpus
         if "paths" in found[each["NodeID"]]  # or else it lacks packages, or did not answer
     }
     for node, tried in _try_gpus(advertised, held).items():
@@ -97,25 +105,24 @@ def _nodes(
     total, free = ray.cluster_resources().get("CPU", 0), ray.available_resources().get("CPU", 0)
     still = {each["NodeID"] for each in ray.nodes() if each["Alive"]}
     return [
-        {
-            **{"id": each["NodeID"], "address": each["NodeManagerAddress"]},
-            "cpus": int(each["Resources"].get("CPU", 0)),
-            "gpus": int(each["Resources"].get("GPU", 0)),
+        Node(
+            each["NodeID"],
+            each["NodeManagerAddress"],
+            cpus=int(each["Resources"].get("CPU", 0)),
+            gpus=int(each["Resources"].get("GPU", 0)),
             # Ray's public figure is for the whole cluster, so each node counts with its share.
-            "free_cpus": int(each["Resources"].get("CPU", 0) * free / (total or 1)),
-            "found": found.get(each["NodeID"], {}),
-        }
+            free_cpus=int(each["Resources"].get("CPU", 0) * free / (total or 1)),
+            found=found.get(each["NodeID"], {}),
+        )
         for each in alive
         if each["NodeID"] in still
     ]
 
 
-class Reservation:
-    """Room for the `least` workers together, and then for up to `more`, one by one."""
-
+class _Reservation:
     def __init__(self) -> None:
         self.groups: list[Any] = []
-        self.wanted: dict[str, Any] | None = None
+        self.wanted: Wanted | None = None
 
     def release(self) -> None:
         import ray
@@ -132,14 +139,14 @@ class Reservation:
         held = (each for each in tables if each["state"] == "CREATED")
         return [node for each in held for node in each["bundles_to_node_id"].values()]
 
-    def nodes(self, wanted: dict[str, Any]) -> list[str]:
+    def nodes(self, wanted: Wanted) -> list[str]:
         import ray
 
-        least, more, bundle = wanted["least"], wanted["more"], wanted["bundle"]
+        least, more, bundle, selector = wanted
 
         def group(size: int) -> Any:
-            selector: Any = [wanted["nodes"]] * size if wanted["nodes"] else None
-            return ray.util.placement_group([bundle] * size, bundle_label_selector=selector)
+            selectors: Any = [selector] * size if selector else None
+            return ray.util.placement_group([bundle] * size, bundle_label_selector=selectors)
 
         if wanted != self.wanted:
             self.release()
@@ -155,43 +162,11 @@ class Reservation:
         return self._held()
 
 
-def main() -> None:
-    scratch = Path(sys.argv[1])
-    requests: queue.Queue[str] = queue.Queue()
-    reply = attach(requests.put, str(scratch))
-    import ray
-
-    ray.init(
-        address=os.environ["RAY_ADDRESS"],
-        runtime_env={
-            "worker_process_setup_hook": "raytrain.system.memory.tune_for_imports",
-            "env_vars": forwarded(),
-        },
-    )
-    reservation, pool = Reservation(), ThreadPoolExecutor(1)
-
-    def carry_out(order: dict[str, Any]) -> None:
-        try:
-            ending = (tuner.search if "at_once" in order else host.fit)(order, scratch)
-        except BaseException:  # noqa: BLE001 (the command must not wait for ever)
-            traceback.print_exc()
-            os._exit(1)
-        reply(json.dumps(["ending", ending]))
-
-    while True:
-        kind, request = json.loads(requests.get())
-        if kind == "nodes":
-            reply(json.dumps([kind, _nodes(request)]))
-        elif kind == "room":
-            held = reservation.nodes(request["wanted"])
-            new = _nodes(request["look"], set(held) - set(request["known"]), held)
-            reply(
-                json.dumps([kind, {"wanted": request["wanted"], "workers": len(held), "new": new}])
-            )
-        else:
-            reservation.release()
-            pool.submit(carry_out, request)
+_reservation = _Reservation()
+release = _reservation.release
 
 
-if __name__ == "__main__":
-    main()
+def room(wanted: Wanted, survey: Survey | None, known: set[str]) -> tuple[Wanted, int, list[Node]]:
+    """Return the question, how many workers have room, and the new nodes among theirs."""
+    held = _reservation.nodes(wanted)
+    return wanted, len(held), nodes(survey, set(held) - known, held)

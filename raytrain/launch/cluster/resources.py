@@ -1,0 +1,145 @@
+"""The resources of the cluster that this command runs on, as a Ray job."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from raytrain.config import TrainConfig, locations
+from raytrain.errors import UsageError
+from raytrain.launch.cluster import log_stream, on_host
+from raytrain.launch.cluster.capacity import Capacity, Node, autoscaling_limits, problems
+from raytrain.launch.ray.connection import Connection
+from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.resources import Placement, Resources
+from raytrain.runs import home
+from raytrain.settings import registry
+from raytrain.storage.paths import storage
+from raytrain.task import AnyTask
+
+LOOK_EVERY_S = 2.0
+
+
+class ClusterResources(Resources):
+    on_cluster = True
+
+    def __init__(self, host: Connection, least: int, most: int, *, checked: bool = False) -> None:
+        """A search's trial is `checked`: the search has looked at the nodes."""
+        super().__init__(most, 0)
+        self.least, self.elastic = least, (least, most) if least < most else ()
+        self._checked, self._host = checked, host
+        self._paths: dict[str, str] = {}
+        self._compiled_on: str | None = None
+        self._survey: on_host.Survey | None = None
+        self._known: set[str] = set()
+        self._asking: on_host.Wanted | None = None
+        self._asked_at, self._spare, self._barred = 0.0, 0, list[str]()
+
+    def resize(self, workers: int, device: str) -> None:
+        self.workers = self.least = self.asked = workers
+
+    @cached_property
+    def capacity(self) -> Capacity:
+        nodes = self._host.ask(Call(f"{on_host.__name__}:nodes", (self._survey,)))
+        self._known |= {node.id for node in nodes}
+        return Capacity(nodes, autoscaling_limits())
+
+    def survey(self, task: AnyTask | None) -> list[tuple[str, str]]:
+        """Have every node look at itself, and return the kind and the text of each problem."""
+        home.ensure_writable()
+        name = None
+        if task:
+            self._paths = {key: str(path) for key, path in locations(task.config).items()}
+            if first := task.config.train.init_from:
+                self._paths["train.init_from"] = first
+            name = None if registry.is_file(task.config.task) else task.config.task
+        train, paths = task.config.train if task else TrainConfig(), [*self._paths.values()]
+        self._survey = on_host.Survey(str(storage()), paths, name, train.device != "cpu")
+        self._compiled_on = self.capacity.device(train) if train.compile else None
+        return self._problems(self.capacity.nodes)
+
+    def _problems(self, nodes: Sequence[Node]) -> list[tuple[str, str]]:
+        return list(problems(nodes, self._paths, str(storage()), self._compiled_on))
+
+    def check(self, task: AnyTask) -> None:
+        if self._checked:
+            return
+        if found := self.survey(task):
+            raise UsageError("\n".join(text for _, text in found))
+        self.place(task.config.train)
+        self._checked = True
+        log_stream.send("checked")
+
+    def place(self, train: TrainConfig) -> Placement:
+        return self.capacity.place(train, self.least, self.workers)
+
+    def devices(self, kind: str) -> list[torch.device]:
+        return []
+
+    def gpus(self) -> int:
+        return self.capacity.most("gpus")
+
+    def cores(self) -> int:
+        return self.capacity.most("cpus")
+
+    def threads_each(self, workers: int) -> int:
+        return self.capacity.threads_each(workers)
+
+    def _placed(self, request: LaunchRequest) -> LaunchRequest:
+        """A resumed run keeps its threads, even where they no longer have a CPU each."""
+        if request.device == "cuda":
+            cpus = min(request.threads, self.capacity.cpus_beside_gpu())
+        else:
+            counts = range(request.threads, 1, -1)
+            cpus = next((n for n in counts if self.capacity.room("cpu", n)[1] >= self.least), 1)
+        usable = {"ray.io/node-id": f"!in({','.join(self._barred)})"} if self._barred else {}
+        return replace(request, on_cluster=True, cpus=cpus, nodes=usable)
+
+    def _admit(self, node: Node) -> bool:
+        """Check a node that has come since the run's checks."""
+        nodes = [self.capacity.nodes[0], node] if self._survey else []
+        if found := [text for _, text in self._problems(nodes)]:
+            self._barred.append(node.id)
+            self.warnings.append("\n".join([f"The run will not use {node}.", *found]))
+        return not found
+
+    def _room(self, request: LaunchRequest, least: int, more: int) -> int | None:
+        """Ask for room without waiting, and return the answer once it has come."""
+        placed = self._placed(request)
+        wanted = on_host.Wanted(least, more, placed.bundle(), placed.nodes)
+        call = Call(f"{on_host.__name__}:room", (wanted, self._survey, self._known))
+        if wanted != self._asking:
+            self._asking = wanted
+            self._host.send(call)
+        answered, workers, new = self._host.take(call) or (None, 0, [])
+        if answered != wanted:  # none has come, or one to an earlier question
+            return None
+        self._asking, self._asked_at = None, time.monotonic()
+        self._known |= {node.id for node in new}
+        return None if [node for node in new if not self._admit(node)] else workers
+
+    def reserve(self, request: LaunchRequest) -> int | None:
+        if not self._host.alive and self._asking and self._asking.least:
+            raise self._host.lost()
+        self._host.connect()
+        if request.attempt:
+            self._host.log.send_to(request.attempt.run)
+        return self._room(request, self.least, self.workers - self.least) or None
+
+    def claim(self, request: LaunchRequest) -> LaunchRequest:
+        placed, self._asking, self._spare = self._placed(request), None, 0
+        self._host.send(Call(f"{on_host.__name__}:release"))
+        return placed
+
+    def spare(self, request: LaunchRequest) -> int:
+        """Nodes often come several at a time, so this waits until two answers agree."""
+        if request.workers == self.workers:
+            return 0
+        if not self._asking and time.monotonic() - self._asked_at < LOOK_EVERY_S:
+            return 0
+        if (room := self._room(request, 0, self.workers - request.workers)) is None:
+            return 0
+        before, self._spare = self._spare, room
+        return room if room == before else 0
