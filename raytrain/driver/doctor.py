@@ -84,7 +84,7 @@ def _tracking() -> Check:
 
 
 def _all_reduce(launcher: Launcher, where: Placement) -> Check:
-    call = Call("raytrain.engine.monitor.bandwidth:measure", (where.workers, BYTES))
+    call = Call("raytrain.driver.bandwidth:measure", (where.workers, BYTES))
     request, since = (
         LaunchRequest(call, where.workers, 1, where.device, spread=True),
         time.monotonic(),

@@ -111,7 +111,7 @@ def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
     def late(trial):
         if curve("s-001", "val/loss"):
             scheduler.deadline = 1
-            trial.order = replace(order, deadline=1)
+            trial.job = replace(order, deadline=1)
 
     carry_out(scheduler, order)
     assert list(orders) == []

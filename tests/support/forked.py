@@ -12,7 +12,6 @@ FORKED_SUBPROCESSES = (
     "raytrain.tracking.writer",
     "raytrain.launch.ray.fork_server",
     "raytrain.launch.ray.host",
-    "raytrain.tuning.tuner",
 )
 
 

@@ -151,7 +151,7 @@ def test_the_package_and_the_named_files_travel_and_no_secret(monkeypatch, capsy
             path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
         }
     own = {name for name in names if not name.startswith("raytrain")}
-    assert own == {"code/mine.py", "code/used.py", f"files{Path.cwd()}/job.yaml", "order.json"}
+    assert own == {"code/mine.py", "code/used.py", f"files{Path.cwd()}/job.yaml", "command.json"}
     assert {"raytrain/tasks/vqa/task.py", "raytrain/tune_spaces/general.yaml"} <= names
     assert not [name for name in names if name.endswith(".pyc")]
 
