@@ -1,4 +1,4 @@
-"""What a task gives the engine."""
+"""The task API: the data, model, loss, optimizers and metrics that a task gives the engine."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # commands that only read a run should not wait for these
     import pyarrow as pa
     import torch
     from torch import Tensor, nn
+    from torch.optim import Optimizer
 
     from raytrain.engine.group import Group
     from raytrain.engine.update import Update
@@ -95,6 +96,7 @@ class Dataset(ABC):
     def batch(self, indices: Indices, seeds: Seeds | None) -> Any:
         """Return these examples as tensors, alone or in dicts, lists, tuples and dataclasses.
 
+        Other objects reach the device by their own `to`, or as registered pytrees.
         In training, `seeds` has one number per example, from its position in the run: draw all
         augmentation from it. In evaluation it is None. This may run in a thread ahead of the step,
         so it must not use torch's or NumPy's global generator.
@@ -249,6 +251,13 @@ class Task(ABC, Generic[C, D, M]):
 
     def penalty(self, model: M) -> Tensor | None:
         """Return a penalty on the weights, added once per update."""
+        return None
+
+    def optimizers(self, model: M) -> Sequence[Optimizer] | Optimizer | None:
+        """Return torch optimizers in place of the one that `optim.*` describes. All ranks.
+
+        Each trainable parameter must be in one. The schedule scales each group's first rate.
+        """
         return None
 
     def update(self, model: M, group: Group) -> Update[Any] | None:

@@ -1,1 +1,1 @@
-"""All that a worker runs."""
+"""What each rank runs. `worker` starts it, `trainer` has the loop and `step` the gradient step."""

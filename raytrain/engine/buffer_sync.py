@@ -1,4 +1,4 @@
-"""Buffers that change in training, kept equal on all ranks however the slices are dealt to them."""
+"""Synchronizing buffers that change in training, such as BatchNorm's, across ranks."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.buffers import Buffer, Watch, buffers_of, is_norm
+from raytrain.engine.buffers import Buffer, WriteDetector, buffers_of, is_norm
 from raytrain.engine.group import Group
 
 KINDS = AVERAGED, COUNTER, ONCE, QUEUE, RESIZED, CACHE = (
@@ -17,8 +17,8 @@ KINDS = AVERAGED, COUNTER, ONCE, QUEUE, RESIZED, CACHE = (
 QUEUE_NAME = re.compile(r"queue|bank|fifo", re.IGNORECASE)
 
 
-class _Together:
-    """Buffers as one flat tensor. Each slice begins with their values at the step's start."""
+class _FlatBuffers:
+    """Buffers as one tensor. Each micro-batch begins with their values at the step's start."""
 
     dtype = torch.float64
 
@@ -43,8 +43,8 @@ class _Together:
         self.start: Tensor = self._flat(values or [each.now for each in self.buffers])
 
 
-class _Averaged(_Together):
-    """Each value becomes the mean over the slices that changed it, by their shares of the batch."""
+class _Averaged(_FlatBuffers):
+    """Each value becomes the weighted mean over the micro-batches that changed it."""
 
     def begin(self, values: Sequence[Tensor] = ()) -> None:
         super().begin(values)
@@ -63,37 +63,37 @@ class _Averaged(_Together):
         self._write((total / shares).where(shares > 0, self.start))
 
 
-class _Counters(_Together):
-    """Whole numbers, which all slices should change alike. All ranks take rank 0's."""
+class _Counters(_FlatBuffers):
+    """Whole numbers, which all micro-batches should change alike. All ranks take rank 0's."""
 
     dtype = torch.int64
 
     def begin(self, values: Sequence[Tensor] = ()) -> None:
         super().begin(values)
         self.last: Tensor | None = None
-        self.apart = torch.zeros_like(self.start)
+        self.disagreed = torch.zeros_like(self.start)
 
     def collect(self, share: float) -> None:
         now = self._read()
-        self.apart += 0 if self.last is None else now != self.last
+        self.disagreed += 0 if self.last is None else now != self.last
         self.last = now
         self._write(self.start)
 
     def finish(self) -> list[Tensor]:
-        """Return, for each buffer, whether slices have differed."""
-        own = torch.stack([self.start if self.last is None else self.last, self.apart])
-        ends, apart = self.group.interleave(own[None], self.group.size).unbind(1)
+        """Return, for each buffer, whether micro-batches have differed."""
+        own = torch.stack([self.start if self.last is None else self.last, self.disagreed])
+        ends, disagreed = self.group.interleave(own[None], self.group.size).unbind(1)
         self._write(ends[0])
-        differing = ((ends != ends[0]) | (apart != 0)).any(0)
+        differing = ((ends != ends[0]) | (disagreed != 0)).any(0)
         return [part.any().to(torch.float64) for part in differing.split(self.sizes)]
 
 
 class BufferSync:
     """Finds the buffers that a pass changes, and treats each by its kind. All ranks.
 
-    - Floating-point ones, as BatchNorm's, are averaged over the slices.
-    - A counter gets the value on which all slices agree.
-    - A queue, or anything else that differs, goes through a rank's slices in order, and then all
+    - Floating-point ones, as BatchNorm's, are averaged over the micro-batches.
+    - A counter gets the value on which all micro-batches agree.
+    - A queue, or anything else that differs, goes through a rank's micro-batches in order. Then all
       ranks take rank 0's, as under plain DDP. That resumes exactly, but follows the worker count.
     - What is filled as one of its module's flags is set cannot be undone, and stays.
     """
@@ -110,7 +110,7 @@ class BufferSync:
             return [b for b in self.all if not is_norm(b) and self.kinds.get(b.name) in kinds]
 
         norms = [each for each in self.all if is_norm(each) and each.now.numel()]
-        self.watch, self.queues, self.resized = Watch(of(None)), of(QUEUE), of(RESIZED)
+        self.detector, self.queues, self.resized = WriteDetector(of(None)), of(QUEUE), of(RESIZED)
         self.tracked = of(AVERAGED, COUNTER, QUEUE)
         self.counters = _Counters(of(COUNTER), self.group)
         both = _Averaged([*norms, *of(AVERAGED)], self.group), self.counters
@@ -119,7 +119,7 @@ class BufferSync:
 
     def begin(self) -> None:
         self._found, self._differs, self._passes = {}, dict[Buffer, Tensor | bool](), 0
-        self.watch.begin(first=not self.probed)
+        self.detector.begin(first=not self.probed)
         for part in self.parts:
             for each in part.buffers:
                 each.mark()
@@ -127,7 +127,7 @@ class BufferSync:
         self.probed = True
 
     def _kind(self, buffer: Buffer) -> str:
-        named, attributes = QUEUE_NAME.search(buffer.name), self.watch.attributes_changed(buffer)
+        named, attributes = QUEUE_NAME.search(buffer.name), self.detector.attributes_changed(buffer)
         if not buffer.fits():  # a table that grows has its length in an attribute
             return RESIZED if named or (buffer.persistent and not attributes) else CACHE
         if named or buffer.now.is_complex():
@@ -147,27 +147,32 @@ class BufferSync:
         part = (_Averaged if kind == AVERAGED else _Counters)([buffer], self.group)
         part.begin([start])
         if isinstance(part, _Counters) and self._passes:
-            part.last = part.start  # as the earlier slices left it
+            part.last = part.start  # as the earlier micro-batches left it
         return part
 
     def notice(self, last: bool) -> Tensor | bool:
         """After a forward pass: whether a buffer has changed in a new way. It never waits."""
-        for each in [*(each for each in self.tracked if not each.fits()), *self.watch.suspects()]:
+        for each in [
+            *(each for each in self.tracked if not each.fits()),
+            *self.detector.suspects(),
+        ]:
             if each not in self._found or not each.fits():
-                kind, start = self._kind(each), None if each in self.watch.late else each.before
+                kind, start = self._kind(each), None if each in self.detector.late else each.before
                 self._found[each] = kind, self._part(each, kind, start)
-        news = self.watch.unseen() if last else False
+        changed = self.detector.unseen() if last else False
         for each in self._found:
-            old = each.before if each.fits() and each not in self.watch.late else None
+            old = each.before if each.fits() and each not in self.detector.late else None
             differs = True if old is None else each.now.ne(old).any()
             self._differs[each] = self._differs.get(each, False) | differs
-            news = news | self._differs[each]
-        return news
+            changed = changed | self._differs[each]
+        return changed
 
     def collect(self, share: float) -> None:
-        """After a slice's backward pass: keep its change, and undo it."""
+        """After a micro-batch's backward pass: keep its change, and undo it."""
         self._passes += 1
-        self.watch.late |= {b for b in self.watch.buffers if b.touched() and b not in self._found}
+        self.detector.late |= {
+            b for b in self.detector.buffers if b.touched() and b not in self._found
+        }
         for part in (*self.parts, *(part for _, part in self._found.values() if part)):
             part.collect(share)
 
@@ -191,19 +196,19 @@ class BufferSync:
 
     def learn(self, noticed: bool, flags: Sequence[float]) -> dict[str, str]:
         """Once the host has the step's figures: settle what is new, and return those kinds."""
-        apart = [each for each, flag in zip(self.counters.buffers, flags, strict=True) if flag]
-        if not (noticed or apart):
+        disagreed = [each for each, flag in zip(self.counters.buffers, flags, strict=True) if flag]
+        if not (noticed or disagreed):
             return {}
         before = dict(self.kinds)
         found = {each: found for each, found in self._found.items() if self._differs[each]}
-        for each in self.watch.on_gpu():
+        for each in self.detector.on_gpu():
             if (
                 each not in self._found
                 and each.before is not None
                 and each.now.ne(each.before).any()
             ):
                 found[each] = self._kind(each), None
-        # With each kind goes whether the slices' changes were not kept apart.
+        # With each kind goes whether the micro-batches' changes were not kept separate.
         own = {each.name: (KINDS.index(kind), not part) for each, (kind, part) in found.items()}
         seen = self.group.broadcast(self.group.gather(own))
         for each in self.all:
@@ -214,12 +219,14 @@ class BufferSync:
                 if not unmerged:
                     part = found[each][1] if each in found else self._part(each, kind, each.now)
                     assert part
-                    apart += [each] * any(part.finish() or ())
+                    disagreed += [each] * any(part.finish() or ())
                 if kind != CACHE:
                     self._take_rank_0s(each)
                 each.before = None
         for each in self.all:
-            if self.kinds.get(each.name) == COUNTER and each.module in {b.module for b in apart}:
+            if self.kinds.get(each.name) == COUNTER and each.module in {
+                b.module for b in disagreed
+            }:
                 self.kinds[each.name] = QUEUE
         self._arrange()
         return {name: kind for name, kind in self.kinds.items() if before.get(name) != kind}

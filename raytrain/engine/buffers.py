@@ -74,7 +74,7 @@ def _as_bytes(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([each.detach().reshape(-1).view(torch.uint8) for each in tensors])
 
 
-class Watch:
+class WriteDetector:
     """Looks for writes into buffers that have been constant. It never waits for a GPU.
 
     Version counters show most writes, but none through `.data`. So values are compared too: those
@@ -146,7 +146,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     model.load_state_dict(weights)
 
 
-class Unchanged:
+class BufferSnapshot:
     """Undoes what an evaluation writes into buffers that change in training.
 
     An EMA may never ask whether it is training. Other buffers are left alone: they may be caches.

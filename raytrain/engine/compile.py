@@ -21,7 +21,7 @@ class Compiled:
 
     def __init__(self, task: AnyTask, model: nn.Module) -> None:
         self.methods: dict[Method, Callable[..., Any]] = {}
-        self.called = False
+        self._unused = task.compiled_methods if task.config.train.compile else None
         if task.config.train.compile:
             options = _options(task.config.train.deterministic)
             self.methods = {
@@ -32,10 +32,20 @@ class Compiled:
 
     def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            self.called = True
+            self._unused = None
             return method(*arguments, **options)
 
         return call
+
+    def warning(self) -> str | None:
+        """After a step: say, once, if it called no compiled method."""
+        unused, self._unused = self._unused, None
+        if unused is None:
+            return None
+        return (
+            f"train.compile has no effect: a step does not call the model's {' or '.join(unused)}. "
+            "The task's `compiled_methods` names what is compiled."
+        )
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -65,7 +75,8 @@ def _options(deterministic: bool) -> dict[str, Any]:
     from torch.fx.experimental import _config as shapes
 
     torch.compiler.reset()  # or a search's earlier trials would use up the limit on recompiling
-    # Sizes that happen to be equal in the first batch would be taken for one size.
+    # Sizes that happen to be equal in the first batch would be taken for one size:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/fx/experimental/_config.py#L89
     shapes.use_duck_shape = False
     # Otherwise kernels are chosen by timing them. The option came after torch 2.8.
     return {"deterministic": True} if deterministic and hasattr(config, "deterministic") else {}

@@ -1,55 +1,107 @@
-"""A run's validations and its one test."""
+"""Evaluation: predicting each example of a split once, for a run's validations and its test."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor, nn
 
-from raytrain.engine.buffers import load_weights
-from raytrain.engine.checkpoint.average import choose
-from raytrain.engine.evaluate import predict_split
-from raytrain.engine.monitor.metrics import Meter
-from raytrain.engine.monitor.reports import write_reports
-from raytrain.engine.session import Session
+from raytrain.engine.buffers import BufferSnapshot
+from raytrain.engine.checkpoint.checkpointer import Checkpointer
+from raytrain.engine.group import Group
+from raytrain.engine.loading import autocast, prefetch
+from raytrain.engine.modes import evaluating
+from raytrain.engine.monitor.metrics import TrainMetrics
+from raytrain.engine.plan import Plan, derive_seed
 from raytrain.engine.state import Validation
 from raytrain.engine.update import DivergedError
-from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints, stored
+from raytrain.errors import RaytrainError
 from raytrain.runs.journal import FINAL
 from raytrain.runs.run import EARLIER_CODE
+from raytrain.task import AnyTask, Dataset
 
 
 class Evaluator:
-    """All ranks call every method together."""
+    """All ranks call every method together. Those that evaluate return False if interrupted."""
 
-    def __init__(self, session: Session, meter: Meter) -> None:
-        self.session, self.meter = session, meter
-        self.config, self.plan, self.progress = session.task.config, session.plan, session.progress
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        data: Mapping[str, Dataset],
+        plan: Plan,
+        metrics: TrainMetrics,
+        interrupted: Callable[[], bool],
+    ) -> None:
+        """It evaluates the model that `checkpointer` loads into."""
+        self.checkpointer, self.data, self.plan = checkpointer, data, plan
+        self.task, self.group = checkpointer.task, checkpointer.group
+        self.logger, self.config = checkpointer.logger, self.task.config
+        self.metrics, self.state, self.interrupted = metrics, metrics.state, interrupted
 
-    def due(self) -> bool:
-        step = self.progress.step
-        due = self.plan.due(self.config.train.eval_every, step) or step == self.plan.steps
-        return due and "val" in self.session.data and not self.progress.validated
-
-    def worth_keeping(self) -> bool:
-        return self.progress.step in self.progress.ranking()[: self.config.checkpoint.kept]
+    def due(self, last_step: int) -> bool:
+        step = self.state.step
+        due = self.plan.due(self.config.train.eval_every, step) or step == last_step
+        return due and "val" in self.data and not self.state.validated
 
     def validate(self) -> bool:
-        """Returns False if interrupted."""
-        progress, train = self.progress, self.config.train
-        self.session.group.heartbeat.phase = "validating"
-        scores, _ = self._score("val")
-        if scores is None:
+        state, train = self.state, self.config.train
+        self.group.heartbeat.phase = "validating"
+        if (scores := self._score("val")) is None:
             return False
-        cost = self._cost(scores, progress.step)
-        scheduled = self.plan.due(train.eval_every, progress.step)
-        progress.add_validation(
-            Validation(progress.step, cost, scheduled), self.config.checkpoint.kept
-        )
-        self.session.log(scores)
-        if progress.out_of_patience(self.config) and progress.step < self.plan.steps:
-            self.session.note(
+        scheduled = self.plan.due(train.eval_every, state.step)
+        validation = Validation(state.step, self._cost(scores, state.step), scheduled)
+        state.add_validation(validation, self.config.checkpoint.kept)
+        self.logger.log(state.step, scores)
+        if state.out_of_patience(self.config) and state.step < self.plan.steps:
+            self.logger.note(
                 f"Stopping early: no better {train.monitor} in {train.patience} validations."
             )
+        return True
+
+    def revalidate_if_code_changed(self) -> bool:
+        """Validate the kept checkpoints again if other code scored them."""
+        state, checkpointer = self.state, self.checkpointer
+        code_changes = len(checkpointer.run.folder.read_json(EARLIER_CODE) or ())
+        if code_changes == state.mendings:
+            return True
+        if steps := checkpointer.intact(state.ranking()):
+            self.logger.note("The code has changed, so the kept checkpoints are validated again.")
+        self.group.heartbeat.phase, costs = "validating", {}
+        for step in steps:
+            checkpointer.load_weights([step])
+            if (scores := self._score("val")) is None:
+                break
+            costs[step] = self._cost(scores, step)
+            self.logger.log(step, scores, again=True)
+        checkpointer.load_weights([state.step])
+        if len(costs) < len(steps):
+            return False
+        state.rescore(costs)
+        state.mendings = code_changes
+        checkpointer.save(state)
+        return True
+
+    def test(self, test: bool) -> bool:
+        """Test the best checkpoint, or the mean of the best, once."""
+        self.group.heartbeat.phase = "testing"
+        steps = self.checkpointer.choose_best(self.state)
+        splits: dict[str, str] = {"val": "val_averaged"} if len(steps) > 1 else {}
+        if test and "test" in self.data:
+            splits["test"] = "test"
+        if splits:
+            self.checkpointer.load_weights(steps)
+        for split, label in splits.items():
+            if (scores := self._score(split, label)) is None:
+                return False
+            self.logger.log(self.state.step, scores)
+        if self.logger.journal:
+            self.logger.journal.conclude(self.state.step, FINAL if test else FINAL[:1])
+            self.logger.flush()
+        self.checkpointer.conclude(self.state, steps)
         return True
 
     def _cost(self, scores: Mapping[str, float], step: int) -> float:
@@ -59,73 +111,73 @@ class Evaluator:
                 raise DivergedError(f"metric {name}", step)
         return float(scores[monitor] * (1 if self.config.train.mode == "min" else -1))
 
-    def follow_code(self) -> bool:
-        """Validate the kept checkpoints again if other code scored them. False if interrupted."""
-        session, progress, folder = self.session, self.progress, self.session.run.folder
-        mendings = len(folder.read_json(EARLIER_CODE) or ())
-        if mendings == progress.mendings:
-            return True
-        kept = [each.step for each in checkpoints(folder)] if session.group.is_rank_zero else []
-        steps = [step for step in progress.ranking() if step in kept]
-        steps = session.group.broadcast(
-            [s for s in steps if not Checkpoint.at(folder, s).damage(WEIGHTS)]
-        )
-        if steps:
-            session.note("The code has changed, so the kept checkpoints are validated again.")
-        session.group.heartbeat.phase, costs = "validating", {}
-        for step in steps:
-            load_weights(session.model, Checkpoint.at(folder, step).load())
-            if (scores := self._score("val")[0]) is None:
-                break
-            costs[step] = self._cost(scores, step)
-            if session.journal:
-                session.journal.restate(step, step / self.plan.per_epoch, scores)
-        load_weights(session.model, Checkpoint.at(folder, progress.step).load())
-        if len(costs) < len(steps):
-            return False
-        progress.rescore(costs)
-        progress.mendings = mendings
-        session.save()
-        return True
-
-    def _score(
-        self, split: str, label: str | None = None
-    ) -> tuple[Mapping[str, float] | None, pa.Table | None]:
-        """Return the scores on all ranks (None if interrupted), and the predictions on rank 0."""
-        session, data = self.session, self.session.data[split]
+    def _score(self, split: str, label: str = "val") -> Mapping[str, float] | None:
+        """Return the scores on all ranks, or None if interrupted. A test also writes reports."""
+        task, model, data = self.task, self.checkpointer.model, self.data[split]
         examples = self.plan.examples if self.config.train.overfit and split == "val" else len(data)
-        self.meter.lap()
-        interrupted, changing = session.stop.is_set, session.step.changing_buffers()
-        table = predict_split(
-            session.task, session.model, data, examples, session.group, interrupted, changing
-        )
+        self.metrics.lap()
+        changing = self.checkpointer.update.changing_buffers()
+        table = predict_split(task, model, data, examples, self.group, self.interrupted, changing)
         scores = None
-        if table is not None and session.group.is_rank_zero:
-            scored = session.task.score(data, table)
-            scores = {f"{label or split}/{name}": float(value) for name, value in scored.items()}
-        scores = session.group.broadcast(scores)
-        self.meter.lap(evaluating=True)
-        return scores, table
+        if table is not None and self.group.is_rank_zero:
+            scores = {f"{label}/{name}": float(x) for name, x in task.score(data, table).items()}
+        scores = self.group.broadcast(scores)
+        self.metrics.lap(evaluating=True)
+        if split == "test" and scores is not None and self.group.is_rank_zero:
+            for name, report in task.report(data, table).items():
+                self.logger.report(name, report)
+        return scores
 
-    def test(self, test: bool) -> bool:
-        """Test the best checkpoint, or the mean of the best, once. Returns False if interrupted."""
-        session = self.session
-        session.group.heartbeat.phase = "testing"
-        steps = session.group.broadcast(choose(session) if session.group.is_rank_zero else [])
-        splits: dict[str, str] = {"val": "val_averaged"} if len(steps) > 1 else {}
-        if test and "test" in session.data:
-            splits["test"] = "test"
-        if splits:
-            load_weights(session.model, stored(session.run.folder, steps).load())
-        for split, label in splits.items():
-            scores, table = self._score(split, label)
-            if scores is None:
-                return False
-            if split == "test" and session.group.is_rank_zero:
-                write_reports(session.attempt, session.task.report(session.data[split], table))
-            session.log(scores)
-        if session.checkpointer and session.journal:
-            session.journal.conclude(self.progress.step, FINAL if test else FINAL[:1])
-            session.flush()
-            session.checkpointer.record(self.progress, steps, concluded=True)
-        return True
+
+def predict_split(
+    task: AnyTask,
+    model: nn.Module,
+    data: Dataset,
+    examples: int,
+    group: Group,
+    interrupted: Callable[[], bool],
+    changing: Iterable[str] = (),
+) -> pa.Table | None:
+    """Predict the first `examples` examples. All ranks call it, and rank 0 gets them in order.
+
+    The ranks share out entire batches, so those are the same on any number of workers and none
+    is padded. If any rank is interrupted, rank 0 gets None too. `changing` names buffers that
+    training is known to write.
+    """
+    train = task.config.train
+    size = train.eval_batch_size or train.batch_size
+    starts = range(0, examples, size)
+    own = group.shard(starts)
+    group.heartbeat.done, group.heartbeat.total = 0, len(own)
+
+    def load(start: int) -> Any:
+        return data.batch(np.arange(start, min(start + size, examples)), None)
+
+    tables, buffers = {}, BufferSnapshot(model, changing)
+    with closing(prefetch(load, own, group.device)) as batches, evaluating(model), torch.no_grad():
+        for start, batch in zip(own, batches, strict=True):
+            if interrupted():
+                break
+            group.seed(derive_seed("evaluate", start))
+            with autocast(group.device, train.precision):
+                columns = task.predict(model, group.to_device(batch, train.precision))
+            tables[start] = _table(columns, min(size, examples - start))
+            buffers.restore()
+            group.heartbeat.done += 1
+    tables = {start: table for part in group.gather(tables) for start, table in part.items()}
+    if len(tables) < len(starts):
+        return None
+    return pa.concat_tables([tables[start] for start in starts], promote_options="permissive")
+
+
+def _table(columns: Mapping[str, Any], rows: int) -> pa.Table:
+    arrays = {}
+    for name, column in columns.items():
+        if isinstance(column, Tensor):
+            column = (column.double() if column.is_floating_point() else column).cpu().numpy()
+        if len(column) != rows:
+            raise RaytrainError(
+                f"The task predicted {len(column)} values of {name!r} for {rows} examples."
+            )
+        arrays[name] = list(column) if getattr(column, "ndim", 1) > 1 else column
+    return pa.table(arrays)

@@ -1,4 +1,4 @@
-"""Loading batches ahead of their use, and moving tensors to the device and back."""
+"""Prefetching batches, moving tensors to the device and back, and autocast."""
 
 import inspect
 from collections import deque
@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree as pytree
 
 K = TypeVar("K")
 V = TypeVar("V")
-AHEAD = 2
+PREFETCH = 2
 QUICK_S = 0.0015
 """A thread cannot hide a load this short: passing the interpreter to and fro costs as much."""
 
@@ -24,7 +25,7 @@ QUICK_S = 0.0015
 def map_tensors(
     change: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] = lambda leaf: leaf
 ) -> Any:
-    """Apply `change` to the tensors in nested dicts, lists, tuples and dataclasses.
+    """Apply `change` to the tensors in nested dicts, lists, tuples, dataclasses and pytrees.
 
     `other` gets all else, and whatever knows how to move itself, as a PackedSequence does.
     """
@@ -38,7 +39,9 @@ def map_tensors(
         items = (map_tensors(change, value, other) for value in tree)
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if not (isinstance(tree, SimpleNamespace) or is_dataclass(type(tree))):
-        return other(tree)
+        if pytree.tree_is_leaf(tree):
+            return other(tree)
+        return pytree.tree_map(lambda value: map_tensors(change, value, other), tree)
     changed = copy(tree)
     for name in [each.name for each in fields(tree)] if is_dataclass(tree) else vars(tree):
         if _holds_tensors(value := getattr(tree, name, None)):
@@ -68,7 +71,7 @@ def prefetch(load: Callable[[K], V], keys: Iterable[K], device: torch.device) ->
 
     Loads go to a thread, unless the device is the CPU and most so far have been quick.
     """
-    keys, credit = iter(keys), AHEAD
+    keys, credit = iter(keys), PREFETCH
     if device.type == "cpu":
         for key in keys:
             start = perf_counter()
@@ -92,7 +95,7 @@ def _in_thread(load: Callable[[K], V], keys: Iterable[K], device: torch.device) 
     try:
         for key in keys:
             pending.append(pool.submit(work, key))
-            if len(pending) > AHEAD:
+            if len(pending) > PREFETCH:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -1,4 +1,4 @@
-"""Training mode, in which a part that its task left in eval mode stays so, as a teacher must."""
+"""Train and eval mode. A part that its task left in eval mode stays so, as a teacher must."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,8 +12,8 @@ def _set(modes: Mapping[nn.Module, bool]) -> None:
             module.train(training)
 
 
-def begin_training(model: nn.Module, keep: bool = True) -> list[str]:
-    """Return the parts that stay in eval mode although they have weights to train.
+def begin_training(model: nn.Module, keep: bool = True) -> str | None:
+    """Return a note on any parts that stay in eval mode although they have weights to train.
 
     A model that is in eval mode as a whole, as `from_pretrained` returns it, has chosen nothing.
     """
@@ -32,7 +32,11 @@ def begin_training(model: nn.Module, keep: bool = True) -> list[str]:
     ]
     idle = set(left.values())
     _set({each: each.training and each not in idle for each in model.modules()})
-    return learning
+    note = (
+        f"These parts stay in eval mode, as the task left them: {', '.join(learning)}. "
+        "They have weights to train: for dropout and BatchNorm there, call their train()."
+    )
+    return note if learning else None
 
 
 @contextmanager

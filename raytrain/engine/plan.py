@@ -1,4 +1,4 @@
-"""Which examples each step sees, and every seed. Nothing here knows the clock or the rank."""
+"""The batch sampler: each step's examples and seeds. Nothing here knows the clock or the rank."""
 
 import hashlib
 from dataclasses import dataclass
@@ -119,14 +119,14 @@ class Plan:
         if self._epoch is None or self._epoch[0] != epoch:
             self._epoch = None  # so that two orders are never in memory at once
             self._epoch = self._arrange(epoch)
-        _, order, turns = self._epoch
-        start, end = self._edges[turns[number] : turns[number] + 2].tolist()
+        _, order, batches = self._epoch
+        start, end = self._edges[batches[number] : batches[number] + 2].tolist()
         position = epoch * self.examples + start
         seeds = stream(derive_seed(self.config.seed, "example"), position, end - start)
         return order[start:end], seeds
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
-        """Cut a step's batch into at most `train.micro_batches` slices, none empty."""
+        """Cut a step's batch into at most `train.micro_batches`, none empty. See `Group.shard`."""
         indices, seeds = self.batch(step)
         count = min(self.config.train.micro_batches or 1, len(indices))
         size, longer = divmod(len(indices), count)

@@ -1,4 +1,4 @@
-"""What `train.precision` means beyond autocast."""
+"""Precision beyond autocast: TF32, and recurrent layers under bf16."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 def _allows_tf32(backend: Any, by_default: bool) -> bool:
     try:
         return bool(backend.allow_tf32)
-    except RuntimeError:  # torch refuses to say, once `fp32_precision` has changed the default
+    except RuntimeError:  # torch refuses to say, once `fp32_precision` has changed the default:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/backends/cuda/__init__.py#L159
         return not by_default
 
 

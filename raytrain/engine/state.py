@@ -1,4 +1,4 @@
-"""The loop's own state, and the choices that follow from the validations so far."""
+"""The trainer's checkpointed state, and the best steps, early stopping and plateaus from it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class Validation(NamedTuple):
     """The monitored metric, negated if higher is better."""
     scheduled: bool
     """False for the extra one at the end of a run. It can be the best, but it does not count
-    towards patience, so that an extended run goes on as a longer one would have."""
+    towards patience, so that an extended run continues as a longer one would have."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ class TrainState:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TrainState":
-        progress = cls(**stored)
-        progress.validations = [Validation(*row) for row in stored["validations"]]
-        progress.folded = Streaks(**stored.get("folded", {}))
-        return progress
+        state = cls(**stored)
+        state.validations = [Validation(*row) for row in stored["validations"]]
+        state.folded = Streaks(**stored.get("folded", {}))
+        return state
 
     def add(self, outcome: Outcome) -> None:
         self.step += 1

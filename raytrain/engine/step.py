@@ -1,30 +1,22 @@
-"""One optimiser step, the same on any number of workers."""
+"""The default training step: gradient accumulation, clipping and the optimizers' step."""
 
 import gc
-import inspect
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.engine.buffer_sync import BufferSync, describe
 from raytrain.engine.group import Group
-from raytrain.engine.loading import autocast, to_device, to_host
-from raytrain.engine.optim.optimizer import (
-    BY_NAME,
-    build_optimizer,
-    named,
-    state_bytes,
-    trained_names,
-)
+from raytrain.engine.loading import autocast, to_host
+from raytrain.engine.optim.optimizer import Optimizers, optimizers_for
 from raytrain.engine.plan import Plan
+from raytrain.engine.strategy import sparse_parameters, strategy_for
 from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.task import AnyTask, Dataset
 
@@ -35,7 +27,7 @@ class Pass(NamedTuple):
     batch: Any
     dropout_seed: int
     share: float
-    """Of the global batch's examples. 0 marks the dummy pass of a rank without a slice."""
+    """Of the global batch's examples. 0 marks the dummy pass of a rank without a micro-batch."""
 
 
 class Work(NamedTuple):
@@ -45,7 +37,7 @@ class Work(NamedTuple):
 
 
 class _Objective(nn.Module):
-    """Puts the task's loss behind `forward`, where DDP needs it."""
+    """Puts the task's loss behind `forward`, where a strategy's wrapper needs it."""
 
     def __init__(self, task: AnyTask, model: nn.Module) -> None:
         super().__init__()
@@ -57,54 +49,44 @@ class _Objective(nn.Module):
         return total, items
 
 
-def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    # DDP would average over ranks; the step divides by the count instead.
-    work = dist.all_reduce(bucket.buffer(), async_op=True)
-    if bucket.is_last():
-        group.begin_wait()
-    summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
-    return summed
-
-
-def _without_buffer_sync() -> dict[str, Any]:
-    """torch 2.13 renamed the option, and warns of the old name."""
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-
-
 class GradientStep(Update[Work]):
+    """The same update on any number of workers. On a GPU, the host waits once in it."""
+
     def __init__(self, task: AnyTask, model: nn.Module, group: Group) -> None:
-        self.task = task
-        self.model = model
-        self.group = group
+        self.task, self.model, self.group = task, model, group
         self.train = task.config.train
-        self.optimizer = build_optimizer(model, task.config.optim)
-        self.parameters = [p for each in self.optimizer.param_groups for p in each["params"]]
+        self.strategy = strategy_for(group)
+        self.objective = self.strategy.wrap(_Objective(task, model))
         # The loss is a sum, so the usual first scale of 65,536 would overflow for many steps.
         self.scaler = torch.amp.GradScaler(
             group.device.type, init_scale=256, enabled=self.train.precision == "fp16"
         )
-        self.statistics = BufferSync(model, group)
-        self.objective: nn.Module = _Objective(task, model)
-        self._skipped = False
-        if group.distributed:
-            # A 1 x 1 convolution's gradient has other strides than its weight, on axes of size 1.
-            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            # find_unused_parameters also stops DDP from regrouping its buckets after the first
-            # pass, which would make a resumed run add in another order than an unbroken one.
-            with group.waiting():
-                self.objective = DistributedDataParallel(
-                    self.objective,
-                    find_unused_parameters=True,
-                    gradient_as_bucket_view=True,
-                    **_without_buffer_sync(),
-                )
-            self.objective.register_comm_hook(group, _sum_bucket)
+        self.buffer_sync = BufferSync(model, group)
+        self._sparse = sparse_parameters(model)
+        self._warned_of_overflow = False
+
+    @cached_property
+    def optimizers(self) -> Optimizers:
+        """Made at their first use, when the model is wrapped and has its weights."""
+        return optimizers_for(self.task, self.model)
+
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        return [each for each in self.optimizers.parameters() if each.requires_grad]
+
+    @property
+    def optimiser(self) -> torch.optim.Optimizer:
+        """The only optimizer of stored task code, which may also replace it."""
+        return self.optimizers.members[0]
+
+    @optimiser.setter
+    def optimiser(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizers = Optimizers(self.model, [optimizer])
 
     def load(self, data: Dataset, plan: Plan, step: int) -> Work:
         micro_batches = plan.micro_batches(step)
         examples = sum(len(each.indices) for each in micro_batches)
-        own = micro_batches[self.group.rank :: self.group.size]
+        own = self.group.shard(micro_batches)
         passes = [
             Pass(
                 data.batch(each.indices, each.seeds),
@@ -115,41 +97,29 @@ class GradientStep(Update[Work]):
         ]
         return Work(passes, examples)
 
-    def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
-        # One row per rank: loss total, loss items, whether another buffer has changed, message.
-        rows = torch.zeros(self.group.size, 3 + len(message), dtype=torch.float64)
-        rows[self.group.rank, 3:] = torch.tensor(message, dtype=torch.float64)
-        rows = rows.to(self.group.device, non_blocking=True)
-        self.statistics.begin()
-        self._accumulate(work.passes, rows)
-        flags = self.statistics.finish()
-        norm, penalty = self._finish_gradients(rows[:, 1].sum())
-        extras = [norm] if penalty is None else [norm, penalty]
-        figures = to_host([torch.cat([rows.flatten(), torch.stack([*extras, *flags]).double()])])
-        # A GPU decides by itself whether to skip, and so has work while the host reads and goes on.
-        if queued := norm.is_cuda and hasattr(self.optimizer, "found_inf"):
-            sound = norm.isfinite() & rows[:, 0].sum().isfinite()
-            vars(self.optimizer)["found_inf"] = sound.logical_not().float()
+    def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
+        self.buffer_sync.begin()
+        rows = self._accumulate(work.passes)
+        disagreements = self.buffer_sync.finish()
+        levels = self._finish_gradients(rows[:, 1].sum())
+        norm = levels["grad_norm"]
+        figures = torch.stack([*levels.values(), *disagreements]).double()
+        arrival = to_host([torch.cat([rows.flatten(), figures])])
+        # A GPU decides by itself whether to skip, and so has work while the host reads on.
+        if queued := norm.is_cuda and self.optimizers.can_skip_on_device:
+            self.optimizers.skip_unless(norm.isfinite() & rows[:, 0].sum().isfinite())
             self._descend(rate, norm)
         with self.group.waiting():  # the step's one wait for the device, and so for NCCL
-            flat = figures()[0].tolist()
-        width = rows.shape[1]
-        table = [flat[start : start + width] for start in range(0, rows.numel(), width)]
-        levels, apart = flat[rows.numel() :][: len(extras)], flat[rows.numel() + len(extras) :]
-        found = self.statistics.learn(any(row[2] for row in table), apart)
+            flat = arrival()[0].tolist()
+        table, rest = flat[: rows.numel()], flat[rows.numel() :]
+        total, items, changed = (sum(table[column::3]) for column in range(3))
+        found = self.buffer_sync.learn(bool(changed), rest[len(levels) :])
         note, warning = describe(found) if found and self.train.micro_batches != 1 else (None, None)
-        outcome = Outcome(
-            examples=work.examples,
-            loss_total=sum(row[0] for row in table),
-            loss_items=sum(row[1] for row in table),
-            messages=[row[3:] for row in table],
-            levels=dict(zip(("grad_norm", "penalty"), levels, strict=False)),
-            warning=warning,
-            note=note,
-        )
-        if not math.isfinite(outcome.loss_total):
+        read = dict(zip(levels, rest, strict=False))
+        outcome = Outcome(work.examples, total, items, levels=read, warning=warning, note=note)
+        if not math.isfinite(total):
             raise DivergedError("loss", step)
-        overflowed = not math.isfinite(outcome.levels["grad_norm"])
+        overflowed = not math.isfinite(read["grad_norm"])
         if overflowed and (not self.scaler.is_enabled() or self.scaler.get_scale() < 2**-16):
             raise DivergedError("gradient", step)
         if not (overflowed or queued):
@@ -160,8 +130,8 @@ class GradientStep(Update[Work]):
         """After an overflow in fp16, there was no update, and the loss scale falls."""
         self.scaler.update()
         told = [outcome.warning]
-        if overflowed and not self._skipped:
-            self._skipped = True
+        if overflowed and not self._warned_of_overflow:
+            self._warned_of_overflow = True
             told.append(
                 f"Step {step:,} made no update: its gradient overflowed in fp16, so the loss scale "
                 "falls. The curve train/skipped has the share of such steps. bf16 has none."
@@ -173,88 +143,102 @@ class GradientStep(Update[Work]):
             warning=" ".join(filter(None, told)) or None,
         )
 
-    def _accumulate(self, passes: list[Pass], rows: Tensor) -> None:
-        """Sum the gradients and `rows` over all slices of all ranks."""
-        device, precision = self.group.device, self.train.precision
-        self.optimizer.zero_grad()
+    def _accumulate(self, passes: list[Pass]) -> Tensor:
+        """Sum the gradients over all micro-batches of all ranks.
+
+        Returns a row for each rank: loss total, loss items, whether a buffer has newly changed.
+        """
+        group, precision = self.group, self.train.precision
+        rows = torch.zeros(group.size, 3, dtype=torch.float64, device=group.device)
+        self.optimizers.zero_grad()
         for number, each in enumerate(passes, 1):
             last = number == len(passes)
-            self.group.seed(each.dropout_seed)
-            with nullcontext() if last else getattr(self.objective, "no_sync", nullcontext)():
-                with autocast(device, precision):
-                    total, items = self.objective(to_device(each.batch, device, precision))
+            group.seed(each.dropout_seed)
+            with nullcontext() if last else self.strategy.no_sync(self.objective):
+                with autocast(group.device, precision):
+                    total, items = self.objective(group.to_device(each.batch, precision))
                 if each.share:
-                    rows[self.group.rank, 0] += total.detach()
-                    rows[self.group.rank, 1] += items
-                if (news := self.statistics.notice(last)) is not False:
-                    rows[self.group.rank, 2] += news
+                    rows[group.rank, 0] += total.detach()
+                    rows[group.rank, 1] += items
+                if (changed := self.buffer_sync.notice(last)) is not False:
+                    rows[group.rank, 2] += changed
                 if last:
-                    wait = self.group.start_sum(rows)  # overlaps the backward pass
+                    wait = group.start_sum(rows)  # overlaps the backward pass
                 self.scaler.scale(total if each.share else total * 0).backward()
-            self.statistics.collect(each.share)
-            self.group.heartbeat.moves += 1
-        with self.group.waiting():
+            self.buffer_sync.collect(each.share)
+        with group.waiting():
             wait()
+        return rows
 
-    def _finish_gradients(self, items: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Divide by the global count and add the penalty. Returns the norm and the penalty."""
-        gradients = []
-        for parameter in self.parameters:
-            if parameter.grad is None:  # unused in this batch, which must not depend on slicing
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-        self.scaler.unscale_(self.optimizer)
+    def _finish_gradients(self, items: Tensor) -> dict[str, Tensor]:
+        """Divide by the global count and add the penalty. Returns the norm and any penalty."""
+        for each in self.parameters:
+            sparse = each in self._sparse
+            if each.grad is None:  # unused in this batch, which must not depend on how it is cut
+                each.grad = _no_rows(each) if sparse else torch.zeros_like(each)
+            if sparse:
+                each.grad = self.strategy.reduce_sparse(each.grad)
+        self.scaler.unscale_(self.optimizers)  # type: ignore[arg-type]
+        gradients = list(map(_gradient_values, self.parameters))
         torch._foreach_div_(gradients, torch.where(items > 0, items, 1).to(gradients[0].dtype))
-        if (penalty := self.task.penalty(self.model)) is not None:
-            extra = torch.autograd.grad(penalty, self.parameters, materialize_grads=True)
-            with torch.no_grad():  # in torch 2.8, the zeros for unused parameters require grad
-                torch._foreach_add_(gradients, extra)
-            penalty = penalty.detach()
-        return nn.utils.get_total_norm(gradients, foreach=True), penalty
+        if (penalty := self.task.penalty(self.model)) is None:
+            return {"grad_norm": self.strategy.grad_norm(gradients)}
+        self._add_gradients(torch.autograd.grad(penalty, self.parameters, allow_unused=True))
+        norm = self.strategy.grad_norm(list(map(_gradient_values, self.parameters)))
+        return {"grad_norm": norm, "penalty": penalty.detach()}
+
+    def _add_gradients(self, extra: Sequence[Tensor | None]) -> None:
+        pairs = zip(self.parameters, extra, strict=True)
+        added: dict[Any, Tensor] = {each: more for each, more in pairs if more is not None}
+        for each, more in added.items():
+            if each.grad.is_sparse and not more.is_sparse:
+                each.grad = each.grad.to_dense()
+        if added:
+            torch._foreach_add_([each.grad for each in added], list(added.values()))
 
     def _descend(self, rate: float, norm: Tensor) -> None:
         if self.train.clip_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.train.clip_norm, norm, True)
-        for each in self.optimizer.param_groups:
-            each["lr"] = each["peak"] * rate
-        self.optimizer.step()
+        self.optimizers.step(rate)
 
     def release(self) -> None:
         """Drop DDP, before the process group goes.
 
-        Were DDP the group's last owner, it would wait for gloo's threads while holding the
-        interpreter that they need.
+        Were DDP the group's last owner, it would wait for gloo's threads while holding the GIL
+        that they need: https://github.com/pytorch/pytorch/issues/56297
         """
         del self.objective
         gc.unfreeze()
         gc.collect()
 
     def changing_buffers(self) -> Sequence[str]:
-        return self.statistics.changing()
+        return self.buffer_sync.changing()
 
     def state_bytes(self) -> int:
-        return state_bytes(self.parameters, self.task.config.optim)
+        return self.optimizers.state_bytes()
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.optimizer.state_dict()["state"]
-        names = trained_names(self.model, self.task.config.optim)
-        return {
-            BY_NAME: {names[index]: value for index, value in state.items()},
-            "scaler": self.scaler.state_dict(),
-            "buffers": self.statistics.state_dict(),
-        }
+        own = {"scaler": self.scaler.state_dict(), "buffers": self.buffer_sync.state_dict()}
+        return self.optimizers.state_dict() | own
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """A parameter that has no state begins anew, and one that is now frozen loses its own."""
-        by_name = named(stored, trained_names(self.model, self.task.config.optim))[BY_NAME]
-        places = {parameter: index for index, parameter in enumerate(self.parameters)}
-        state = {
-            places[parameter]: by_name[name]
-            for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if name in by_name and parameter in places
-        }
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        self.optimizers.load_state_dict(stored)
         self.scaler.load_state_dict(stored["scaler"])
-        self.statistics.load_state_dict(
+        self.buffer_sync.load_state_dict(
             stored.get("buffers", {"probed": False, "kinds": {}, "values": {}})
         )
+
+
+def _no_rows(table: Tensor) -> Tensor:
+    """Return the sparse gradient of a table that nothing was looked up in."""
+    indices, values = table.new_empty(1, 0, dtype=torch.int64), table.new_empty(0, table.shape[1])
+    return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
+
+
+def _gradient_values(parameter: Any) -> Tensor:
+    """Return a dense tensor that shares the gradient's memory. A sparse one is coalesced first."""
+    gradient: Tensor = parameter.grad
+    if not gradient.is_sparse:
+        return gradient
+    parameter.grad = gradient = gradient.coalesce()
+    return gradient.values()

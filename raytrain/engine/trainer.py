@@ -1,86 +1,143 @@
-"""The one training loop: it decides when to update, validate, save, stop and test."""
+"""The training loop: it decides when to step, validate, checkpoint, stop and test."""
 
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
+from raytrain.engine.checkpoint.checkpointer import Checkpointer
+from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.compile import Compiled
 from raytrain.engine.evaluator import Evaluator
-from raytrain.engine.loading import prefetch
-from raytrain.engine.monitor.metrics import Meter
+from raytrain.engine.group import Group
+from raytrain.engine.loader import Loader, PlanLoader
+from raytrain.engine.modes import begin_training
+from raytrain.engine.monitor.logger import RunLogger
+from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.optim.scheduler import rate_factor
-from raytrain.engine.session import Session
+from raytrain.engine.plan import Plan
+from raytrain.engine.step import GradientStep
 from raytrain.engine.sync import StepSync
+from raytrain.engine.update import Update
+from raytrain.runs.attempt import Attempt
+from raytrain.runs.run import RunDir
+from raytrain.task import AnyTask, Dataset
 
 
 class Trainer:
-    """All ranks call every method together."""
+    """One rank of a run, resumed from its last checkpoint. All ranks call every method together."""
 
     def __init__(
-        self, session: Session, test: bool = True, pause_points: Sequence[int] = ()
+        self,
+        task: AnyTask,
+        run: RunDir,
+        attempt: Attempt,
+        prepared: Path,
+        group: Group,
+        stop: threading.Event,
+        preempted: Callable[[], bool],
     ) -> None:
-        self.session, self.test, self.pause_points = session, test, pause_points
-        self.config, self.plan, self.progress = session.task.config, session.plan, session.progress
-        self.meter = Meter(self.progress, session.task.loss_unit)
-        self.sync, self.evaluator = StepSync(session, self.meter), Evaluator(session, self.meter)
+        self.config, self.group = task.config, group
+        sources = {"val": "train"} if self.config.train.overfit else {}
+        data: dict[str, Dataset] = {
+            split: task.open(prepared, sources.get(split, split))
+            for split in ("train", "val", "test")
+            if run.identity.examples[split]
+        }
+        train = data["train"]
+        self.plan = Plan(self.config, len(train), train.lengths(), run.identity.steps_per_epoch)
+        self.logger = RunLogger(attempt, self.plan.per_epoch, enabled=group.is_rank_zero)
+
+        # Build, wrap, load. A GradientStep makes its optimizers after that, at their first use.
+        model = new_model(task, run.assets()).to(group.device)
+        self.logger.note(begin_training(model, self.config.train.keep_eval_mode))
+        self.update: Update[Any] = task.update(model, group) or GradientStep(task, model, group)
+        self.compiled = Compiled(task, model)
+        self.loader: Loader[Any] = PlanLoader(self.update, train, self.plan, group.device)
+        self.last_step = self.loader.steps or self.plan.steps
+        self.checkpointer = Checkpointer(
+            task, model, self.update, self.loader, group, run, self.logger
+        )
+        if self.checkpointer.resumed_step and self.compiled.methods:
+            self._warm_up_compiler(self.checkpointer.resumed_step)
+        self.state = self.checkpointer.load(prepared)
+        self.logger.open(self.state.step)
+        if self.state.step < self.last_step:
+            self.checkpointer.check_room()
+        group.heartbeat.step, group.heartbeat.steps = self.state.step, self.last_step
+        if self.checkpointer.resumed_step is None:
+            self.checkpointer.save(self.state, wait=True)
+
+        self.metrics = TrainMetrics(self.state, task.loss_unit)
+        self.sync = StepSync(self.config, group, self.logger, stop, preempted)
+        self.evaluator = Evaluator(self.checkpointer, data, self.plan, self.metrics, stop.is_set)
         self.stopping = self.save_wanted = False
 
-    def run(self) -> Literal["finished", "stopped"]:
-        session, progress, evaluator = self.session, self.progress, self.evaluator
-        load = partial(session.step.load, session.data["train"], self.plan)
-        steps = range(progress.step + 1, self.plan.steps + 1)
-        self.stopping = not evaluator.follow_code()
-        with closing(prefetch(load, steps, session.group.device)) as batches:
+    def _warm_up_compiler(self, resumed_step: int) -> None:
+        """Repeat step 1, which loading undoes. The compiler picks kernels by the first sizes.
+
+        With other kernels, a resumed run would add in another order than an unbroken one.
+        """
+        self.checkpointer.load_weights([resumed_step])
+        with closing(self.loader.batches(1)) as batches, self.compiled.active():
+            self.update.apply(1, next(batches), 0.0, ())
+
+    def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"]:
+        state, evaluator = self.state, self.evaluator
+        self.stopping = not evaluator.revalidate_if_code_changed()
+        with closing(self.loader.batches(state.step + 1)) as batches:
             while True:
                 # This comes first because a run can stop between a step and its validation.
-                if evaluator.due() and not self.stopping:
+                if evaluator.due(self.last_step) and not self.stopping:
                     self.stopping = not evaluator.validate()
-                    self.save_wanted |= evaluator.worth_keeping()
-                done = progress.step >= self.plan.steps or progress.out_of_patience(self.config)
-                if self.stopping or done or not self._released():
+                    self.save_wanted |= state.step in state.ranking()[: self.config.checkpoint.kept]
+                done = state.step >= self.last_step or state.out_of_patience(self.config)
+                if self.stopping or done or not self._pause(pause_points):
                     break
                 if self.save_wanted:
-                    session.save()
-                self._update(batches)
-        session.group.heartbeat.phase = "saving"
-        session.save(wait=True)
-        self.meter.lap()
-        return "stopped" if self.stopping or not evaluator.test(self.test) else "finished"
+                    self.checkpointer.save(state)
+                self._step(batches)
+        self.group.heartbeat.phase = "saving"
+        self.checkpointer.save(state, wait=True)
+        self.metrics.lap()
+        return "stopped" if self.stopping or not evaluator.test(test) else "finished"
 
-    def _update(self, batches: Iterator[Any]) -> None:
-        progress, meter, group = self.progress, self.meter, self.session.group
-        group.heartbeat.phase, step = "training", progress.step + 1
+    def _step(self, batches: Iterator[Any]) -> None:
+        state, metrics, heartbeat = self.state, self.metrics, self.group.heartbeat
+        heartbeat.phase, step = "training", state.step + 1
         scheduled = self.plan.due(self.config.train.log_every, step)
-        logged = scheduled or step == self.plan.steps
-        work = meter.wait_for(batches)
-        rate = rate_factor(self.plan, step, progress.plateaus(self.config))
-        with group.stopwatch.step(group.device):
-            outcome = self.session.apply(step, work, rate, self.sync.message(logged))
-        progress.add(outcome)
-        group.heartbeat.step, group.heartbeat.first_step_at = (
-            step,
-            group.heartbeat.first_step_at or time.time(),
-        )
-        meter.lap()
+        logged = scheduled or step == self.last_step
+        work = metrics.timed_next(batches)
+        rate = rate_factor(self.plan, step, state.plateaus(self.config))
+        self.sync.start(metrics, self.checkpointer.overdue(), logged)
+        with self.group.stopwatch.step(self.group.device), self.compiled.active():
+            outcome = self.update.apply(step, work, rate, ())
+        flags = self.sync.finish(step)
+        state.add(outcome)
+        heartbeat.step, heartbeat.moves = step, heartbeat.moves + 1
+        heartbeat.first_step_at = heartbeat.first_step_at or time.time()
+        metrics.lap()
 
-        agreed = self.sync.reach(outcome.messages)
-        self.stopping = bool(agreed.stop)
-        self.save_wanted = bool(agreed.save) or self.plan.due(self.config.checkpoint.every, step)
+        self.logger.note(outcome.note)
+        self.logger.warn(outcome.warning)
+        self.logger.warn(self.compiled.warning())
+        self.stopping = bool(flags.stop)
+        self.save_wanted = bool(flags.save) or self.plan.due(self.config.checkpoint.every, step)
         if logged:
-            optim = self.config.optim
-            self.session.log(meter.point(outcome, optim, rate, agreed.waited_s, agreed.memory_mb))
+            point = metrics.point(outcome, self.config.optim, rate, flags.waited_s, flags.memory_mb)
+            self.logger.log(step, point)
         if scheduled:
-            progress.begin_point()
-            meter.restart()
+            metrics.restart()
+            state.begin_point()
 
-    def _released(self) -> bool:
-        """At a hold, wait for a search's decision. Returns whether to go on."""
-        progress = self.progress
-        if not (self.pause_points and progress.validated and progress.validations[-1].scheduled):
-            return True
-        if (count := progress.streaks().count) in self.pause_points:
-            self.meter.lap()
-            self.stopping = not self.session.hold(count)
-            self.meter.skip()
+    def _pause(self, pause_points: Sequence[int]) -> bool:
+        """At a pause point, wait for the search's decision. Returns whether to continue."""
+        state = self.state
+        paused = pause_points and state.validated and state.validations[-1].scheduled
+        if paused and (count := state.streaks().count) in pause_points:
+            self.metrics.lap()
+            self.stopping = not self.sync.pause(count)
+            self.metrics.skip()
         return not self.stopping

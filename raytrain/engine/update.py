@@ -1,4 +1,4 @@
-"""What the loop asks of an update: a gradient step, or a task's own."""
+"""The interface of a training step, which `GradientStep` or a task's own update implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -32,8 +32,8 @@ class Outcome:
     examples: int
     loss_total: float
     loss_items: float
-    messages: list[list[float]]
-    """What each rank sent along."""
+    messages: Sequence[Sequence[float]] = ()
+    """Ignored. Stored task code passes it."""
     levels: Mapping[str, float] = field(default_factory=dict)
     """Values at this step, like `grad_norm`. Each is a curve under `train/`."""
     means: Mapping[str, tuple[float, float]] = field(default_factory=dict)
@@ -57,7 +57,8 @@ class Update(ABC, Generic[W]):
     def apply(self, step: int, work: W, rate: float, message: Sequence[float]) -> Outcome:
         """Change the model, at `rate` times the peak learning rate. All ranks.
 
-        `message` must reach every rank, best within a reduction that the step makes anyway.
+        `message` is empty, and there for stored task code. In a step that can outlast
+        `train.timeout`, move each batch with `Group.to_device`.
         """
 
     def release(self) -> None:

@@ -17,7 +17,6 @@ from raytrain.engine.job import PREPARING, STARTUP_S, Job
 from raytrain.engine.monitor.failures import explain, hardware_fault, lost_contact
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.prepare import on_this_node
-from raytrain.engine.session import Session
 from raytrain.engine.trainer import Trainer
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
@@ -27,8 +26,8 @@ from raytrain.system import memory
 from raytrain.task import AnyTask
 
 
-class _Reporter(threading.Thread):
-    """Publishes the pulse and looks out for a stop request, so that the loop touches no file."""
+class _HeartbeatThread(threading.Thread):
+    """Publishes the heartbeat and polls for a stop request, so that the loop touches no file."""
 
     def __init__(self, attempt: Attempt, heartbeat: Heartbeat) -> None:
         super().__init__(name="heartbeat", daemon=True)
@@ -62,55 +61,57 @@ class _Reporter(threading.Thread):
 
 
 def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
-    """Train this rank's part of a job. Never raises: the returned pulse holds the outcome."""
+    """Train this rank's part of a job. Never raises: the returned heartbeat holds the outcome."""
     heartbeat = Heartbeat(rank_info.rank, os.getpid())
     heartbeat.node = rank_info.node or heartbeat.node
-    reporter = _Reporter(job.attempt, heartbeat)
-    reporter.start()
-    session = None
+    thread = _HeartbeatThread(job.attempt, heartbeat)
+    thread.start()
+    trainer = None
     try:
         run = RunDir(job.attempt.run.path)
         task = run.task()
+        device = rank_info.device
         group = Group(
-            rank_info.rank, job.workers, rank_info.device, heartbeat, forced=bool(rank_info.backend)
+            rank_info.rank, job.workers, device, heartbeat, forced=bool(rank_info.backend)
         )
-        if rank_info.device.type == "cuda":
-            torch.cuda.set_device(rank_info.device)
-            devices.try_out(rank_info.device)
-        data = Path(job.data) if job.data else _own_data(job, task, run, rank_info, group)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            devices.try_out(device)
+        data = Path(job.data) if job.data else _prepare_on_node(job, task, run, rank_info, group)
         _set_up(job, task.config.train, rank_info, group)
-        with matmul_precision(rank_info.device, task.config.train.precision):
-            session = Session(task, run, job.attempt, data, group, reporter.stop, rank_info.notice)
+        with matmul_precision(device, task.config.train.precision):
+            trainer = Trainer(task, run, job.attempt, data, group, thread.stop, rank_info.notice)
             memory.tune_for_training()
             heartbeat.phase = "training"
-            reporter.publish()  # at once: a stop kills workers that are starting, without a save
-            outcome = Trainer(session, job.test, job.pause_points).run()
-        session.flush()
+            thread.publish()  # at once: a stop kills workers that are starting, without a save
+            outcome = trainer.run(job.test, job.pause_points)
+        trainer.logger.flush()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.broadcast(None)
         heartbeat.outcome = outcome
         if group.distributed:
-            session.step.release()
+            trainer.update.release()
             dist.destroy_process_group()
     except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
         heartbeat.reason = explain(error, rank_info.rank, heartbeat.step)
         heartbeat.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
         lost = heartbeat.waiting and lost_contact(error)
-        if session:
+        if trainer:
             with suppress(RaytrainError, OSError):
-                session.flush()
+                trainer.logger.flush()
             with suppress(RaytrainError, RuntimeError):
-                if session.checkpointer:
-                    session.checkpointer.wait()  # what it writes is from before the failure
+                trainer.checkpointer.wait()  # what it writes is from before the failure
                 if isinstance(error, DivergedError):
-                    session.group.broadcast(None)
+                    trainer.group.broadcast(None)
         heartbeat.outcome = "hardware" if hardware_fault(error) else "lost" if lost else "failed"
-        reporter.publish()  # freeing the error's tensors may abort a process whose GPU is broken
-    reporter.close()
+        thread.publish()  # freeing the error's tensors may abort a process whose GPU is broken
+    thread.close()
     return heartbeat
 
 
-def _own_data(job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: Group) -> Path:
+def _prepare_on_node(
+    job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: Group
+) -> Path:
     """Prepare the data on this node, and wait for all nodes, however long that takes."""
     done = threading.Event()
 
@@ -120,7 +121,9 @@ def _own_data(job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: 
 
     threading.Thread(target=keep_moving, daemon=True).start()
     try:
-        folder = on_this_node(task, run, job.number, lambda *progress: None, _nearby(rank_info))
+        folder = on_this_node(
+            task, run, job.number, lambda *progress: None, _node_devices(rank_info)
+        )
     except RaytrainError as error:
         raise type(error)(f"On {group.heartbeat.node}: {error}") from None
     finally:
@@ -132,7 +135,7 @@ def _own_data(job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: 
     return folder
 
 
-def _nearby(rank_info: RankInfo) -> list[torch.device]:
+def _node_devices(rank_info: RankInfo) -> list[torch.device]:
     """Return the devices of this node's workers. Ray shows each the GPUs of them all, no others."""
     if rank_info.device.type != "cuda":
         return [rank_info.device]
@@ -148,13 +151,13 @@ def _set_up(job: Job, train: TrainConfig, rank_info: RankInfo, group: Group) -> 
     if group.distributed:
         backend = rank_info.backend or ("nccl" if cuda else "gloo")
         # The driver's watchdog fires first, because it can name the rank that hangs.
-        patience = max(train.timeout, STARTUP_S) + 60 if train.timeout else 1e7
+        timeout_s = max(train.timeout, STARTUP_S) + 60 if train.timeout else 1e7
         with group.waiting():
             dist.init_process_group(
                 backend,
                 store=rank_info.store,
                 rank=rank_info.rank,
                 world_size=job.workers,
-                timeout=timedelta(seconds=patience),
+                timeout=timedelta(seconds=timeout_s),
                 device_id=rank_info.device if backend == "nccl" else None,
             )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from raytrain.engine.evaluate import predict_split
+from raytrain.engine.evaluator import predict_split
 from raytrain.engine.group import Group
 from raytrain.engine.precision import matmul_precision
 from raytrain.errors import UsageError

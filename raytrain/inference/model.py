@@ -1,4 +1,4 @@
-"""All that a trained model consists of: taken from a run, kept in an export, or sent to a rank."""
+"""Loading a trained model from a run or an export, saving it, and sending it to other ranks."""
 
 import json
 import os
@@ -12,23 +12,21 @@ from typing import Any, Self
 
 import torch
 import yaml
-from safetensors import SafetensorError
 from torch import nn
 
 from raytrain.config import flatten, locations, resumable, values
 from raytrain.engine.buffers import load_weights
+from raytrain.engine.checkpoint.files import read_weights, write_weights
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.group import Group
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.runs import home
-from raytrain.runs import weights as weights_file
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.settings import registry
 from raytrain.settings.resolve import parse_yaml
 from raytrain.settings.taskfile import Code
-from raytrain.storage import disk
 from raytrain.storage.local import Folder
 from raytrain.task import AnyTask, Assets, Weights
 
@@ -111,11 +109,9 @@ class SavedModel:
         if damage := found.damage(WEIGHTS):
             raise RaytrainError(damage)
         manifest = found.manifest()
-        steps, changing = (
-            manifest.get("steps"),
-            manifest.get("progress", manifest).get("changing", ()),
-        )
-        return cls(task, run.assets(), found.load(), sorted(steps or [found.step]), changing)
+        steps = sorted(manifest.get("steps") or [found.step])
+        changing = manifest.get("progress", manifest).get("changing", ())
+        return cls(task, run.assets(), found.load(), steps, changing)
 
     @classmethod
     def find(cls, reference: str, changes: Changes = None, checkpoint: str | int = "best") -> Self:
@@ -139,8 +135,8 @@ class SavedModel:
         settings = parse_yaml(folder.read("config.yaml").decode(), str(path / "config.yaml"))
         task = adjusted(_configured(about["class"], settings, code), changes)
         try:
-            return cls(task, assets, weights_file.read(folder.local(WEIGHTS)), about["steps"])
-        except SafetensorError as error:
+            return cls(task, assets, read_weights(folder.local(WEIGHTS)), about["steps"])
+        except ValueError as error:
             raise RaytrainError(f"{path / WEIGHTS} is damaged: {error}.") from None
 
     def write(self, path: Path) -> None:
@@ -157,8 +153,7 @@ class SavedModel:
             for name, data in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
-            disk.require_room(folder.parent, weights_file.size(self.weights), "The model")
-            weights_file.write(self.weights, folder / WEIGHTS)
+            write_weights(self.weights, folder, "The model")
 
     def _kind(self) -> str:
         return f"{type(self.task).__module__}:{type(self.task).__qualname__}"
@@ -181,7 +176,7 @@ class SavedModel:
         return cls(_configured(*described), assets, weights, steps, changing)
 
     def model(self, device: torch.device) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):  # a notebook's own draws go on as they would have
+        with torch.random.fork_rng(devices=[]):  # a notebook's own random numbers stay as they were
             model = new_model(self.task, self.assets)
         load_weights(model, self.weights)
         return model.to(device).eval()

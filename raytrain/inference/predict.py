@@ -1,4 +1,4 @@
-"""Answering new inputs with a trained model: one answer for each, in order, on any ranks."""
+"""Batch prediction for new inputs: one answer for each, in order, on any number of ranks."""
 
 import logging
 import math
@@ -40,7 +40,7 @@ def _as_json(answer: Mapping[str, Any]) -> Answer:
     return own
 
 
-def _deal(group: Group, chunks: Sequence[Chunk | None]) -> Chunk | None:
+def _scatter(group: Group, chunks: Sequence[Chunk | None]) -> Chunk | None:
     """Give each rank one of rank 0's chunks."""
     own: list[Any] = [None]
     with group.waiting():
@@ -74,17 +74,17 @@ class InferenceModel:
     def _load(self, saved: SavedModel, device: torch.device) -> None:
         self.device, self.module = device, saved.model(device)
         self.predictor = saved.task.predictor(self.module, saved.assets)
-        self._spare = saved if device.type == "cuda" else None
+        self._cpu_fallback = saved if device.type == "cuda" else None
 
-    def _leaves_broken_gpu(self) -> bool:
+    def _falls_back_to_cpu(self) -> bool:
         """After an error. If it was a CUDA fault, this process has lost its GPU for good."""
-        if not (self._spare and (fault := fault_of(self.device))):
+        if not (self._cpu_fallback and (fault := fault_of(self.device))):
             return False
         logging.getLogger("raytrain").warning(
             "Warning: an input broke this process's use of the GPU (%s). It continues on the CPU.",
             fault,
         )
-        self._load(self._spare, CPU)
+        self._load(self._cpu_fallback, CPU)
         return True
 
     @classmethod
@@ -124,22 +124,22 @@ class InferenceModel:
         return self.answer(self.predictor.read(path))
 
     def answer(self, inputs: Iterable[Any], group: Group | None = None) -> Iterator[Answer]:
-        """Rank 0 deals out chunks, the same on any number of ranks, while the others `assist`."""
+        """Rank 0 scatters chunks, the same on any number of ranks, while the others `assist`."""
         rest = iter(inputs)
         chunks = enumerate(iter(lambda: list(islice(rest, self.predictor.chunk)), []))
         if group is None or group.size == 1:
             for chunk in chunks:
                 yield from self._answer(*chunk)
             return
-        while dealt := list(islice(chunks, group.size)):
-            own = _deal(group, dealt + [(0, [])] * (group.size - len(dealt)))
+        while taken := list(islice(chunks, group.size)):
+            own = _scatter(group, taken + [(0, [])] * (group.size - len(taken)))
             assert own
             for part in group.gather(self._answer(*own)):
                 yield from part
-        _deal(group, [None] * group.size)
+        _scatter(group, [None] * group.size)
 
     def assist(self, group: Group) -> None:
-        while own := _deal(group, ()):
+        while own := _scatter(group, ()):
             group.gather(self._answer(*own))
 
     def _ask(self, number: int, inputs: list[Any]) -> Sequence[Mapping[str, Any]]:
@@ -160,9 +160,9 @@ class InferenceModel:
         good = [each for each in inputs if not isinstance(each, BadInput)]
         try:
             answers = self._ask(number, good)
-            again = any("error" in each for each in answers) and self._leaves_broken_gpu()
+            again = any("error" in each for each in answers) and self._falls_back_to_cpu()
         except Exception:
-            if not (again := self._leaves_broken_gpu()):
+            if not (again := self._falls_back_to_cpu()):
                 raise
         if again:
             answers = self._ask(number, good)

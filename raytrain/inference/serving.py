@@ -1,4 +1,4 @@
-"""What MLflow loads from an export. It imports no MLflow: only the names here are MLflow's."""
+"""Serving an export: MLflow's pyfunc loader module, which itself imports no MLflow."""
 
 import base64
 import os
@@ -36,22 +36,22 @@ def _decoded(value: Any) -> Any:
 
 
 class Served:
-    def __init__(self, trained: InferenceModel) -> None:
-        self.trained = trained
+    def __init__(self, model: InferenceModel) -> None:
+        self.model = model
 
     def predict(self, model_input: Any, params: Any = None) -> list[Answer]:
         """MLflow has checked the signature, and made a DataFrame of the request."""
         return self.answer(model_input.to_dict("records"))
 
     def answer(self, rows: list[dict[str, Any]]) -> list[Answer]:
-        for field in self.trained.predictor.takes:
+        for field in self.model.predictor.takes:
             for row in rows if field.kind == "bytes" else ():
                 row[field.name] = _decoded(row.get(field.name))
-        return list(self.trained.answer(map(self.trained.request, rows)))
+        return list(self.model.answer(map(self.model.request, rows)))
 
 
 def _packed(value: Any) -> str:
-    """For the pipe between a server and its own helper. Nothing else is ever unpickled."""
+    """For the pipe between a server and its own subprocess. Nothing else is ever unpickled."""
     return base64.b64encode(pickle.dumps(value)).decode()
 
 
@@ -87,14 +87,14 @@ class OnGpu:
         with self._lock:
             if not self._process.alive:
                 self._replace()
-            sound = False
+            healthy = False
             try:
                 self._process.send(_packed(rows))
                 if (line := self._process.await_reply()) is None:
                     raise RaytrainError("The model's process has ended. Its output says why.")
-                answers, sound = _unpacked(line)
+                answers, healthy = _unpacked(line)
             finally:  # also after an interrupt, or its reply would answer the next request
-                if not sound:
+                if not healthy:
                     self._replace()
         if isinstance(answers, str):
             raise RaytrainError(answers)
@@ -112,7 +112,7 @@ def main() -> None:
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     reply = attach(requests.put)
     served = Served(InferenceModel(SavedModel.read(Path(sys.argv[1]))))
-    device = served.trained.device
+    device = served.model.device
     memory.tune_for_training()
     while True:
         rows = _unpacked(requests.get())
@@ -121,7 +121,7 @@ def main() -> None:
         except Exception as error:  # noqa: BLE001 (the process boundary: the server reports it)
             traceback.print_exc()
             answers = f"{type(error).__name__}: {error}"
-        reply(_packed((answers, served.trained.device == device)))
+        reply(_packed((answers, served.model.device == device)))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
 
     def update(self, model: Recommender, group: Group) -> Update[Any]:
         if isinstance(model, ClosedForm):
-            return Fit(model, group)
+            return Fit(model)
         # A subclass of either may have another loss than the one that PairwiseStep derives.
         plain = type(self) is Recommendation and type(model) is Bpr and not self.config.labelled
         alone = group.size == 1 and group.device.type == "cpu"

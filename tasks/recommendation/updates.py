@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain.engine.group import Group
 from raytrain.engine.plan import Plan
 from raytrain.engine.step import GradientStep, Work
 from raytrain.engine.update import DivergedError, Outcome, Update
@@ -20,22 +19,22 @@ from .models.base.recommender import Batch, ClosedForm, Recommender
 class NumberedStep(GradientStep):
     model: Recommender
 
-    def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
+    def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
         self.model.step = step
-        return super().apply(step, work, rate, message)
+        return super().apply(step, work, rate)
 
 
 class PairwiseStep(NumberedStep):
     """BPR's step with a hand-derived gradient, for one worker on a CPU.
 
-    The step is so small that autograd and the sums over ranks and slices would be half of it.
+    The step is so small that autograd and the sums over micro-batches would be half of it.
     """
 
     model: Factors
 
-    def apply(self, step: int, work: Work, rate: float, message: Sequence[float]) -> Outcome:
+    def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
         if len(work.passes) > 1:
-            return super().apply(step, work, rate, message)
+            return super().apply(step, work, rate)
         with np.errstate(all="ignore"):
             total, both = self._mean_gradients(work.passes[0].batch)
         norm = math.sqrt(sum(each.view(-1).dot(each.view(-1)).item() for each in both))
@@ -44,8 +43,7 @@ class PairwiseStep(NumberedStep):
                 raise DivergedError(what, step)
         self.model.users.grad, self.model.items.grad = both
         self._descend(rate, torch.tensor(norm, dtype=both[0].dtype))
-        self.group.heartbeat.moves += 1
-        return Outcome(work.examples, total, work.examples, [list(message)], {"grad_norm": norm})
+        return Outcome(work.examples, total, work.examples, levels={"grad_norm": norm})
 
     def _mean_gradients(self, batch: Batch) -> tuple[float, tuple[torch.Tensor, torch.Tensor]]:
         """Return the summed loss, and the gradients of its mean for users and for items."""
@@ -70,15 +68,14 @@ class PairwiseStep(NumberedStep):
 class Fit(Update[int]):
     """Every rank makes the whole fit, so the number of ranks cannot change it."""
 
-    def __init__(self, model: ClosedForm, group: Group) -> None:
-        self.model, self.group = model, group
+    def __init__(self, model: ClosedForm) -> None:
+        self.model = model
 
     def load(self, data: Any, plan: Plan, step: int) -> int:
         return len(data)
 
-    def apply(self, step: int, work: int, rate: float, message: Sequence[float]) -> Outcome:
+    def apply(self, step: int, work: int, rate: float, message: Sequence[float] = ()) -> Outcome:
         total, items = map(float, self.model.fit())
         if not math.isfinite(total):
             raise DivergedError("loss", step, "Try a higher model.l2.")
-        own = torch.tensor([message], dtype=torch.float64, device=self.group.device)
-        return Outcome(work, total, items, self.group.interleave(own, self.group.size).tolist())
+        return Outcome(work, total, items)

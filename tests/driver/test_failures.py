@@ -27,7 +27,7 @@ from harness import (
     suspended,
 )
 
-from raytrain.engine.checkpoint import checkpointer
+from raytrain.engine.checkpoint import files, writer
 from raytrain.engine.state import TrainState
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.checkpoints import checkpoints
@@ -191,17 +191,19 @@ def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(small_disk, room, ra
 
 def test_a_save_returns_before_its_write_and_keeps_a_copy(monkeypatch):
     raytrain(f"{JOB} train.steps=1 --name run")
-    run, gate, write = RunDir(folder("run")), threading.Event(), checkpointer.save_file
-    monkeypatch.setattr(checkpointer, "save_file", lambda *args: (gate.wait(60), write(*args)))
+    run, gate, write = RunDir(folder("run")), threading.Event(), writer.save_file
+    monkeypatch.setattr(writer, "save_file", lambda *args: (gate.wait(60), write(*args)))
     state = {"a": [1, (2.5, -float("inf")), None], 3: {"tensor": torch.ones(2), "b": True}}
-    writer, tensor = checkpointer.Checkpointer(run, run.attempts()[-1], 2, None), torch.zeros(3)
-    writer.save({"tied": tensor, "too": tensor}, state, TrainState(step=2))
+    saving, tensor = writer.Writer(run, run.attempts()[-1], 2, None), torch.zeros(3)
+    saving.save({"tied": tensor, "too": tensor}, state, TrainState(step=2))
     tensor += 1
     assert saved_steps("run")[-1] == 1
     gate.set()
-    writer.wait()
-    weights, restored, progress = checkpointer.read(checkpoints(run.folder)[0])
-    assert (weights["tied"].sum(), weights["too"].sum(), progress.step) == (0, 0, 2)
+    saving.wait()
+    last = checkpoints(run.folder)[0]
+    weights, restored = last.load(), files.read_state(last, torch.device("cpu"))
+    step = last.manifest()["progress"]["step"]
+    assert (weights["tied"].sum(), weights["too"].sum(), step) == (0, 0, 2)
     assert restored[3].pop("tensor").equal(state[3].pop("tensor"))
     assert restored == state
 

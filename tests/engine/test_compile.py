@@ -63,7 +63,7 @@ def losses_of(line, compiled, after_step=lambda: None):
     plan, methods = Plan(task.config, len(data), data.lengths()), Compiled(task, model)
     for step in range(1, 13):
         with methods.active():
-            yield update.apply(step, update.load(data, plan, step), 1.0, [0.0]).loss_total
+            yield update.apply(step, update.load(data, plan, step), 1.0).loss_total
         after_step()
 
 

@@ -13,7 +13,7 @@ BROKEN = """
 import torch.distributed as dist
 from toy_task import Toy
 
-from raytrain.engine import step
+from raytrain.engine import strategy
 
 
 def refuse(*arguments, **options):
@@ -23,7 +23,7 @@ def refuse(*arguments, **options):
 class Broken(Toy):
     def update(self, model, group):
         if group.rank in {ranks}:
-            step.DistributedDataParallel = refuse
+            strategy.DistributedDataParallel.__init__ = refuse
 """
 NCCL = 'dist.DistBackendError("NCCL error in: NCCLUtils.cpp:77, unhandled system error")'
 

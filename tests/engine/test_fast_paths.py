@@ -51,14 +51,16 @@ def test_a_step_does_not_import_torch_s_compiler():
     code = """
 import sys, torch
 from raytrain.config import OptimConfig
-from raytrain.engine.optim.optimizer import build_optimiser
+from raytrain.engine.optim.optimizer import build_optimizer
 for name in ("adamw", "sgd"):
-    optimiser = build_optimiser(model := torch.nn.Linear(1, 1), OptimConfig(name=name))
-    optimiser.zero_grad()
+    optimizer = build_optimizer(model := torch.nn.Linear(1, 1), OptimConfig(name=name))
+    optimizer.zero_grad()
     model.bias.sum().backward()
-    optimiser.step()
-    optimiser.load_state_dict(optimiser.state_dict())
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
 assert "torch._dynamo" not in sys.modules
+torch.optim.SGD(model.parameters())
+assert "torch._dynamo" in sys.modules, "torch's own optimizers no longer need the workaround"
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -77,6 +79,6 @@ def test_slow_loads_move_to_a_thread_and_keep_their_order(costs, inline, monkeyp
 
 
 @pytest.mark.parametrize(("width", "k"), [(5, 5), (256, 1), (1000, 10), (1000, 70), (40_001, 10)])
-def test_largest_is_topk(width, k):
+def test_the_faster_topk_is_torch_s(width, k):
     scores = torch.stack([torch.randperm(width), torch.arange(width), -torch.arange(width)]).float()
     torch.testing.assert_close(topk(scores, k), tuple(scores.topk(k)), rtol=0, atol=0)

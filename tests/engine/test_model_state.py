@@ -102,8 +102,8 @@ def test_and_so_on_a_simulated_gpu_with_one_wait_a_step(machine):
     gpu.raytrain(f"{line} --name gpu")
     for key, points in results("cpu").items():
         assert results("gpu")[key] == pytest.approx(points, abs=1e-9), key
-    waits = gpu.events("wait", "Loop._update").total()
-    assert waits - gpu.events("wait", "RunningStatistics.learn").total() == 12
+    waits = gpu.events("wait", "Trainer._step").total()
+    assert waits - gpu.events("wait", "BufferSync.learn").total() == 12
     assert waits < 24, "only the step that finds them waits for each"
 
     late = f"{own_network(STATISTICS)} train.micro_batches=3"
@@ -222,9 +222,9 @@ def test_tied_and_frozen_weights_are_stored_once(store, home):
     assert len(saved_steps("run")) == 6
     assert sum(file.stat().st_size for file in files) < 1.1 * 1_200_000
     assert "second.weight" not in load_file(checkpoint("run") / "model.safetensors")
-    whole = weights("run")
-    assert whole["follower"].tolist() == pytest.approx([0.12, 0.12])
-    assert whole["second.weight"].equal(whole["first.weight"])
+    full = weights("run")
+    assert full["follower"].tolist() == pytest.approx([0.12, 0.12])
+    assert full["second.weight"].equal(full["first.weight"])
     assert evaluated("run", "test").items() <= summary["metrics"].items()
 
     sent = home / "artifacts" / in_mlflow(store).info.run_id / "artifacts/best_checkpoint"

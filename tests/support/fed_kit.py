@@ -30,7 +30,7 @@ def prepare(line=""):
 
 
 def advance(update, step, rate=1.0):
-    return update.apply(step, update.load(None, None, step), rate, [float(update.group.rank), 7.0])
+    return update.apply(step, update.load(None, None, step), rate)
 
 
 class Training:

@@ -9,7 +9,7 @@ import torch
 from raytrain.config import values
 from raytrain.data.splits import SPLITS
 from raytrain.engine.checkpoint.init import new_model
-from raytrain.engine.evaluate import predict_split
+from raytrain.engine.evaluator import predict_split
 from raytrain.engine.group import Group
 from raytrain.engine.plan import Plan
 from raytrain.errors import UsageError
@@ -68,7 +68,7 @@ class Job:
         data, update = self.open("train"), self.task.update(self.model, self.group)
         plan = Plan(self.task.config, len(data), data.lengths())
         for step in range(1, plan.steps + 1):
-            self.outcome = update.apply(step, update.load(data, plan, step), 1.0, [0.0])
+            self.outcome = update.apply(step, update.load(data, plan, step), 1.0)
         return self
 
     def predictions(self, split="test"):

@@ -143,7 +143,7 @@ class Toy(Task):
         if kind in ("die", "freeze"):
             os.kill(os.getpid(), signal.SIGKILL if kind == "die" else signal.SIGSTOP)
         if kind == "await_stop":
-            next(each for each in threading.enumerate() if each.name == "pulse").stop.wait()
+            next(each for each in threading.enumerate() if each.name == "heartbeat").stop.wait()
         if kind == "chatter":
             print("the toy is chatty", flush=True)
         if kind == "hang_backward":

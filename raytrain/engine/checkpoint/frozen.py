@@ -1,13 +1,14 @@
-"""The weights that training leaves alone, which a run stores once for all its checkpoints."""
+"""Frozen weights, which a run stores once for all its checkpoints."""
 
 import hashlib
 
 import torch
 from torch import Tensor, nn
 
+from raytrain.engine.checkpoint.files import write_weights
 from raytrain.runs import weights
-from raytrain.runs.checkpoints import FROZEN, WEIGHTS, Checkpoint, write_manifest
-from raytrain.storage import cache, disk
+from raytrain.runs.checkpoints import FROZEN, Checkpoint, write_manifest
+from raytrain.storage import cache
 from raytrain.storage.local import Folder
 from raytrain.task import Weights
 
@@ -45,22 +46,22 @@ class Frozen:
         self.digests: dict[str, str] = self.stored.manifest()["tensors"] if self.stored else {}
 
     def decided(self, likely: list[str]) -> bool:
-        """False at first, and when mended code freezes other weights."""
+        """False at first, and when changed code freezes other weights."""
         return self.considered == cache.digest(sorted(likely))
 
-    def split(self, whole: Weights, likely: list[str]) -> tuple[Weights, dict[str, str | None]]:
+    def split(self, full: Weights, likely: list[str]) -> tuple[Weights, dict[str, str | None]]:
         """Return what a checkpoint must hold itself, and what its manifest says of the rest."""
         if likely and not self.decided(likely):
-            self._store({name: whole[name] for name in likely})
+            self._store({name: full[name] for name in likely})
             same = set(likely)
         else:
             same = {
-                k for k, known in self.digests.items() if k in whole and _digest(whole[k]) == known
+                k for k, known in self.digests.items() if k in full and _digest(full[k]) == known
             }
         self.considered = cache.digest(sorted(likely))
         if not (same and self.stored):
             self.stored, self.digests = None, {}
-        own = {name: each for name, each in whole.items() if name not in same}
+        own = {name: each for name, each in full.items() if name not in same}
         folder = self.stored.folder.path.name if self.stored else None
         return own, {FROZEN: folder, CONSIDERED: self.considered}
 
@@ -69,7 +70,6 @@ class Frozen:
         self.stored = Checkpoint(self.folder / f"{FROZEN}-{cache.digest(self.digests)}")
         if not self.stored.folder.exists() or self.stored.damage():
             with self.stored.folder.staged() as directory:
-                disk.require_room(directory, weights.size(frozen), "Storing the frozen weights")
-                weights.write(frozen, directory / WEIGHTS)
+                write_weights(frozen, directory, "Storing the frozen weights")
                 write_manifest(directory, {"tensors": self.digests})
                 self.stored.folder.remove()

@@ -1,4 +1,4 @@
-"""A model's first weights: seeded, or taken from `train.init_from`."""
+"""Initializing a model's weights: seeded, or taken from `train.init_from`."""
 
 import os
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from raytrain.engine.checkpoint.files import read_weights
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import UsageError, listing
-from raytrain.runs import weights as weights_file
 from raytrain.runs.checkpoints import MANIFEST, WEIGHTS, Checkpoint
 from raytrain.runs.run import RunDir
 from raytrain.settings import registry
@@ -76,11 +76,9 @@ def load_first_weights(task: AnyTask, model: nn.Module, assets: Assets) -> str:
         if checkpoint := _checkpoint_of(path):
             weights = checkpoint.load()
         else:  # a user's own file may be a link, as in a hub's cache
-            on_disk = not isinstance(path, s3.S3Path)
-            weights = weights_file.read(
-                path if on_disk else folder_at(path.parent).local(path.name)
-            )
-    except (SafetensorError, OSError) as error:
+            in_s3 = isinstance(path, s3.S3Path)
+            weights = read_weights(folder_at(path.parent).local(path.name) if in_s3 else path)
+    except (ValueError, SafetensorError, OSError) as error:
         raise UsageError(f"train.init_from: {path} is not a safetensors file: {error}.") from None
     if theirs := _assets_of(path, task.config.task, assets):
         weights = task.adapt(weights, theirs, model, assets)

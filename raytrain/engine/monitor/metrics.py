@@ -1,4 +1,4 @@
-"""The points of the training curves."""
+"""Training metrics: the loss, the learning rate, throughput, data wait and peak memory."""
 
 import resource
 import sys
@@ -23,11 +23,11 @@ def peak_memory_mb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
-class Meter:
+class TrainMetrics:
     """Keeps the time of training and of evaluation apart, and speeds since the last point."""
 
-    def __init__(self, progress: TrainState, unit: str | None = None) -> None:
-        self.progress = progress
+    def __init__(self, state: TrainState, unit: str | None = None) -> None:
+        self.state = state
         self.unit = unit
         self.data_s = 0.0
         """All the time spent waiting for batches."""
@@ -36,9 +36,9 @@ class Meter:
 
     def restart(self) -> None:
         self.waited_s = 0.0
-        self._since = (self.progress.train_s, self.progress.examples, self.progress.items)
+        self._since = (self.state.train_s, self.state.examples, self.state.items)
 
-    def wait_for(self, batches: Iterator[T]) -> T:
+    def timed_next(self, batches: Iterator[T]) -> T:
         before = time.perf_counter()
         batch = next(batches)
         self.waited_s += (waited := time.perf_counter() - before)
@@ -49,9 +49,9 @@ class Meter:
         """Book the time since the last lap."""
         start, self._lap = self._lap, time.perf_counter()
         if evaluating:
-            self.progress.evaluate_s += self._lap - start
+            self.state.evaluate_s += self._lap - start
         else:
-            self.progress.train_s += self._lap - start
+            self.state.train_s += self._lap - start
 
     def skip(self) -> None:
         """Book the time since the last lap as neither."""
@@ -61,14 +61,14 @@ class Meter:
         self, outcome: Outcome, optim: OptimConfig, rate: float, waited_s: float, memory_mb: float
     ) -> dict[str, float]:
         """The loss and the speeds cover the steps since the last point; the rest is this step's."""
-        progress = self.progress
-        seconds = progress.train_s - self._since[0]
-        done = {"examples": progress.examples - self._since[1]}
+        state = self.state
+        seconds = state.train_s - self._since[0]
+        done = {"examples": state.examples - self._since[1]}
         if self.unit:
-            done[self.unit] = progress.items - self._since[2]
+            done[self.unit] = state.items - self._since[2]
         return {
-            "train/loss": progress.loss_total / (progress.loss_items or 1),
-            **{f"train/{name}": total / (n or 1) for name, (total, n) in progress.means.items()},
+            "train/loss": state.loss_total / (state.loss_items or 1),
+            **{f"train/{name}": total / (n or 1) for name, (total, n) in state.means.items()},
             "train/lr": optim.lr * rate,
             **{f"train/lr_{part}": peak * rate for part, peak in optim.group_lr.items()},
             **{f"train/{name}": value for name, value in outcome.levels.items()},

@@ -1,4 +1,4 @@
-"""Finding a rank that keeps the others waiting, and whether its data or its compute does."""
+"""Detecting a straggler: a rank that keeps the others waiting, by its data or its compute."""
 
 import statistics
 import time

@@ -1,6 +1,9 @@
-"""Parameter groups and their optimiser."""
+"""Optimizers: the default one, its parameter groups, and a task's own with their state by name."""
 
+from collections import Counter
 from collections.abc import Sequence
+from copy import deepcopy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +12,8 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from raytrain.config import OptimConfig
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, listing
+from raytrain.task import AnyTask
 
 BUFFER, MOMENTS = "momentum_buffer", ("exp_avg", "exp_avg_sq")
 BY_POSITION, BY_NAME = "optimiser", "optimiser_by_name"
@@ -47,22 +51,17 @@ def parameter_groups(model: nn.Module, optim: OptimConfig) -> list[dict[str, Any
 
 
 def trained_names(model: nn.Module, optim: OptimConfig) -> list[str]:
-    """Return the names of the optimiser's parameters, in its order."""
+    """Return the names of the default optimizer's parameters, in its order."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     return [names[each] for group in parameter_groups(model, optim) for each in group["params"]]
 
 
-def named(state: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def keyed_by_name(state: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """Return a step's state by name. `names` has the order in which format 1 stored it."""
-    if BY_NAME in state:
+    if BY_POSITION not in state or BY_NAME in state:
         return state
     by_name = {names[int(index)]: value for index, value in state[BY_POSITION].items()}
     return state | {BY_NAME: by_name}
-
-
-def state_bytes(parameters: Sequence[Tensor], optim: OptimConfig) -> int:
-    copies = bool(optim.momentum) if optim.name == "sgd" else len(MOMENTS)
-    return copies * sum(each.nbytes for each in parameters)
 
 
 def _layout(tensor: Tensor) -> object:
@@ -73,7 +72,8 @@ class _Fused(torch.optim.Optimizer):
     """torch's fused steps, with the state that its own classes keep.
 
     Those import its compiler, which takes a second, and guard each call against it, which is a
-    tenth of a small model's step. So this overrides every method that has the guard.
+    tenth of a small model's step. So this overrides every method that has the guard:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L1023
     """
 
     def __init__(self, groups: list[dict[str, Any]], optim: OptimConfig) -> None:
@@ -82,6 +82,10 @@ class _Fused(torch.optim.Optimizer):
         self.parameters = [each for group in groups for each in group["params"]]
         self.found_inf: Tensor | None = None
         """A flag on the device. While it is 1, the kernels change nothing."""
+
+    def state_bytes(self) -> int:
+        copies = bool(self.optim.momentum) if self.optim.name == "sgd" else len(MOMENTS)
+        return copies * sum(each.nbytes for each in self.parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.param_groups.append(self.defaults | param_group)
@@ -94,6 +98,11 @@ class _Fused(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 own = [each for each in group["params"] if each.grad is not None]
+                if any(each.grad.is_sparse for each in own):
+                    raise UsageError(
+                        f"optim.name={self.optim.name} takes no sparse gradients. Let the task's "
+                        "`optimizers` return one that does, such as torch.optim.SparseAdam."
+                    )
                 shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
                 shared["found_inf"] = self.found_inf
                 descend = self._sgd if self.optim.name == "sgd" else self._adam
@@ -138,3 +147,117 @@ class _Fused(torch.optim.Optimizer):
 
 def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
     return _Fused(parameter_groups(model, optim), optim)
+
+
+class Optimizers:
+    """Any torch optimizers, stepped and checkpointed as one. A group's first rate is its `peak`."""
+
+    def __init__(self, model: nn.Module, members: Sequence[torch.optim.Optimizer]) -> None:
+        self.model, self.members = model, members
+        self.can_skip_on_device = all(isinstance(each, _Fused) for each in members)
+        for group in self.param_groups:
+            group.setdefault("peak", float(group["lr"]))
+        self._first = deepcopy([_options(group) for group in self.param_groups])
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.members for group in each.param_groups]
+
+    def parameters(self) -> list[Tensor]:
+        return [each for group in self.param_groups for each in group["params"]]
+
+    def zero_grad(self) -> None:
+        for each in self.members:
+            each.zero_grad()
+
+    def skip_unless(self, finite: Tensor) -> None:
+        """Let a flag on the device decide whether `step` changes anything."""
+        for each in self.members:
+            vars(each)["found_inf"] = finite.logical_not().float()
+
+    def step(self, rate: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = group["peak"] * rate
+        for each in self.members:
+            each.step()
+
+    def state_bytes(self) -> int:
+        """Of the default optimizer. That of another is not known before its first step."""
+        return sum(each.state_bytes() for each in self.members if isinstance(each, _Fused))
+
+    def _names(self, groups: Sequence[dict[str, Any]]) -> list[list[str]]:
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        return [[names[each] for each in group["params"]] for group in groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Of a group's options, it has those that have changed since the optimizer was made.
+
+        The others follow the settings, which population-based training changes at a resume.
+        """
+        by_name, shared = dict[str, Any](), []
+        for optimizer in self.members:
+            state = dict(optimizer.state_dict()["state"])
+            names = chain.from_iterable(self._names(optimizer.param_groups))
+            by_name |= {name: state.pop(at) for at, name in enumerate(names) if at in state}
+            shared.append(state)
+        groups = self.param_groups
+        changed = [
+            {"params": names}
+            | {k: v for k, v in _options(now).items() if _differs(v, first.get(k))}
+            for names, now, first in zip(self._names(groups), groups, self._first, strict=True)
+        ]
+        return {BY_NAME: by_name, "param_groups": changed, "optimizer_shared": shared}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        """A parameter that has no state begins anew, and one that is now frozen loses its own."""
+        names = self._names(self.param_groups)
+        by_name = keyed_by_name(stored, [*chain.from_iterable(names)])[BY_NAME]
+        everywhere = self.model.named_parameters(remove_duplicate=False)
+        states = {parameter: by_name[name] for name, parameter in everywhere if name in by_name}
+        shared = iter(stored.get("optimizer_shared", ()))
+        for optimizer in self.members:
+            _load_state(optimizer, states, next(shared, {}))
+        changed = {name: each for each in stored.get("param_groups", ()) for name in each["params"]}
+        for group, own in zip(self.param_groups, names, strict=True):
+            group.update(_options(next((changed[name] for name in own if name in changed), {})))
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    """Return what a parameter group has beside its parameters and the schedule's rates."""
+    return {key: value for key, value in group.items() if key not in ("params", "lr", "peak")}
+
+
+def _differs(now: Any, first: Any) -> bool:
+    parts = now if isinstance(now, list | tuple) else [now]
+    return any(isinstance(each, Tensor) for each in parts) or bool(now != first)
+
+
+def _load_state(optimizer: torch.optim.Optimizer, states: dict[Any, Any], shared: Any) -> None:
+    own = [each for group in optimizer.param_groups for each in group["params"]]
+    state = {at: states[each] for at, each in enumerate(own) if each in states}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state | shared})
+    # torch casts all state to its parameter's dtype, which changes NAdam's float32 product:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L774
+    for at, stored in state.items():
+        loaded = optimizer.state[own[at]]
+        for key, value in stored.items():
+            if isinstance(value, Tensor) and loaded[key].dtype != value.dtype:
+                loaded[key] = value.to(loaded[key].device)
+
+
+def optimizers_for(task: AnyTask, model: nn.Module) -> Optimizers:
+    """Return the task's optimizers, or else the one that its settings describe."""
+    own = task.optimizers(model) or build_optimizer(model, task.config.optim)
+    optimizers = Optimizers(model, [own] if isinstance(own, torch.optim.Optimizer) else own)
+    counts = Counter(optimizers.parameters())
+    problems = [
+        f"{name} is in {count or 'none'} of them"
+        for name, each in model.named_parameters()
+        if (count := counts.pop(each, 0)) != 1 and each.requires_grad
+    ]
+    if problems := problems + ["they have a tensor that is not the model's"] * bool(counts):
+        raise UsageError(
+            "Give each trainable parameter to one of the task's `optimizers`, or freeze it with "
+            f"requires_grad_(False):{listing(problems, 5)}"
+        )
+    return optimizers

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.engine.group import Group
-from raytrain.engine.loading import autocast, to_device
+from raytrain.engine.loading import autocast
 from raytrain.task import Dataset, Indices, Seeds
 
 from ..data.dataset import Batch
@@ -87,11 +87,10 @@ class Gradients(ABC):
             tally += more
         return total.div_(len(batches)), tally
 
-    def _judge(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _loss_and_tally(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         losses = self.losses(scores.to(self.weights.tensors[0].dtype), labels)
         right = scores.detach().max(1).indices == labels
         tally = torch.stack([each.sum(dtype=torch.float64) for each in (losses.detach(), right)])
-        self.group.heartbeat.moves += 1
         return losses.sum(), tally
 
 
@@ -107,13 +106,13 @@ class InTurn(Gradients):
     ) -> tuple[Tensor, Tensor]:
         device, gradients, tallies = self.group.device, torch.empty_like(weights), []
         for row, (own, dropout_seed) in enumerate(batch):
-            inputs, labels = to_device(own, device, self.precision)
+            inputs, labels = self.group.to_device(own, self.precision)
             self.weights.write(weights[row])
             self.statistics.write(statistics[row])
             self.group.seed(dropout_seed)
             with autocast(device, self.precision):
                 scores = self.model(inputs)
-            total, tally = self._judge(scores, labels)
+            total, tally = self._loss_and_tally(scores, labels)
             parts = torch.autograd.grad(total / len(labels), self.weights.tensors)
             torch._foreach_copy_(self.weights.views(gradients[row]), parts)
             self.statistics.read(statistics[row])
@@ -130,11 +129,11 @@ class Together(Gradients):
         return data.batch(indices.ravel(), seeds.ravel())
 
     def __call__(self, weights: Tensor, statistics: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        inputs, labels = to_device(batch, self.group.device, self.precision)
+        inputs, labels = self.group.to_device(batch, self.precision)
         leaves = [view.detach().requires_grad_() for view in self.weights.views(weights)]
         with autocast(self.group.device, self.precision):
             scores = self.model.stacked(leaves, inputs)
-        total, tally = self._judge(scores, labels.view(len(weights), -1))
+        total, tally = self._loss_and_tally(scores, labels.view(len(weights), -1))
         parts = torch.autograd.grad(total / scores.shape[2], leaves)
         return torch.cat([part.flatten(1) for part in parts], 1), tally
 

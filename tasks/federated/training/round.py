@@ -1,4 +1,4 @@
-"""One round, the same on any number of workers."""
+"""A federated round: local training and aggregation, the same on any number of workers."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +30,7 @@ weights, and the number of clipped steps."""
 class Exchange(NamedTuple):
     """The work between two updates of the server's model."""
 
-    turns: list[ClientChunk]
+    chunks: list[ClientChunk]
     probes: list[ClientChunk]
     """The batches for fresh control variates."""
 
@@ -70,56 +70,49 @@ class Round(Update[list[Exchange]]):
         size, work = self.config.train.batch_size, []
         for number in range((step - 1) * self.exchanges, step * self.exchanges):
             chosen = self.sampler.draw(number)
-            turns = self.assigner.turns(chosen, "steps", number, self.batches, size)
+            chunks = self.assigner.turns(chosen, "steps", number, self.batches, size)
             probes = self.assigner.turns(chosen, "variates", number, 1, self.batches * size)
-            work.append(Exchange(list(turns), list(probes) if self.rules.drift == "fresh" else []))
+            work.append(Exchange(list(chunks), list(probes) if self.rules.drift == "fresh" else []))
         return work
 
     def apply(
-        self, step: int, work: list[Exchange], rate: float, message: Sequence[float]
+        self, step: int, work: list[Exchange], rate: float, message: Sequence[float] = ()
     ) -> Outcome:
         counted = [each.clone() for each in self.gradients.counters]
-        results = [self._exchange(step, each, rate, message) for each in work]
+        tally = torch.stack([self._exchange(step, each, rate) for each in work]).sum(0)
         for counter, before in zip(self.gradients.counters, counted, strict=True):
             counter.copy_(before + self.config.federated.local_steps)
-        tally = torch.stack([tally for tally, _ in results]).sum(0)
-        messages = results[-1][1]
         state = [each.read() for each in (self.gradients.weights, self.gradients.statistics)]
         finite = torch.cat([*state, tally]).isfinite().all()
         with self.group.waiting():  # the wait for the device, and so for NCCL
-            *figures, sound = torch.cat([tally, messages.flatten(), finite[None]]).tolist()
-        if not sound:
+            *figures, is_finite = torch.cat([tally, finite[None]]).tolist()
+        if not is_finite:
             raise DivergedError("loss or the model", step, REMEDY)
-        starts = range(TALLY, len(figures), len(message) or 1)
-        return self._outcome(step, figures, [figures[at : at + len(message)] for at in starts])
+        return self._outcome(step, figures)
 
-    def _exchange(
-        self, step: int, work: Exchange, rate: float, message: Sequence[float]
-    ) -> tuple[Tensor, Tensor]:
-        """Update the model. Returns the tally and the messages of all ranks."""
+    def _exchange(self, step: int, work: Exchange, rate: float) -> Tensor:
+        """Update the model. Returns the tally of all ranks."""
         weights, statistics = self.gradients.weights.read(), self.gradients.statistics.read()
-        judged = self._open_variates(step, work, weights, statistics)
-        sizes = [len(weights), len(statistics), TALLY, self.group.size * len(message)]
+        round_norm = self._open_variates(step, work, weights, statistics)
+        sizes = [len(weights), len(statistics), TALLY]
         sums = weights.new_zeros(sum(sizes), dtype=torch.float64)
-        results, moved, tally, messages = sums.split(sizes)
-        said = messages.view(self.group.size, len(message))[self.group.rank]
-        said.copy_(torch.tensor(message, dtype=torch.float64), non_blocking=True)
-        for turn in work.turns:
-            rows = statistics.repeat(len(turn.own), 1)
+        results, moved, tally = sums.split(sizes)
+        for chunk in work.chunks:
+            rows = statistics.repeat(len(chunk.own), 1)
             if self.rules.steps == "local":
-                sent = self._train(turn, weights, rows, rate, judged, tally)
+                sent = self._train(chunk, weights, rows, rate, round_norm, tally)
             else:
-                sent = self._measure(turn, weights, rows, tally)
-            results += self.assigner.weigh(turn.own, sent)
-            moved += self.assigner.weigh(turn.own, rows)
+                sent = self._measure(chunk, weights, rows, tally)
+            results += self.assigner.weigh(chunk.own, sent)
+            moved += self.assigner.weigh(chunk.own, rows)
         with self.group.waiting():
             self.group.start_sum(sums)()
         if isinstance(self.variates, Remembered):
             self.variates.settle()
-        mass = float(sum(self.assigner.masses[turn.clients].sum() for turn in work.turns))
+        mass = float(sum(self.assigner.masses[chunk.clients].sum() for chunk in work.chunks))
         self.gradients.weights.write(self._serve(step, weights, results / mass, rate, tally))
         self.gradients.statistics.write(moved / mass)
-        return tally, messages
+        return sums[-TALLY:]
 
     def _open_variates(
         self, step: int, work: Exchange, weights: Tensor, statistics: Tensor
@@ -131,24 +124,24 @@ class Round(Update[list[Exchange]]):
             self.variates.measure(work.probes, weights, statistics)
         elif step == 1 and self.config.federated.init_variates:
             self.variates.initialise(weights, statistics)
-        elif step == 1:  # a mean of zeros says nothing, so each step is judged by its own norm
+        elif step == 1:  # a mean of zeros says nothing, so each step is round_norm by its own norm
             return None
         return self.variates.mean.norm() if self.rules.clips == "round" else None
 
     def _train(
         self,
-        turn: ClientChunk,
+        chunk: ClientChunk,
         start: Tensor,
         statistics: Tensor,
         rate: float,
-        judged: Tensor | None,
+        round_norm: Tensor | None,
         tally: Tensor,
     ) -> Tensor:
         """Take the local steps of this rank's clients, and return the weights that they reach."""
-        weights = start.repeat(len(turn.own), 1)
-        correction = self.variates.correction(turn.own) if self.variates else None
+        weights = start.repeat(len(chunk.own), 1)
+        correction = self.variates.correction(chunk.own) if self.variates else None
         raw = torch.zeros_like(weights) if isinstance(self.variates, Remembered) else None
-        for number, batch in enumerate(turn.batches):
+        for number, batch in enumerate(chunk.batches):
             direction, scored = self.gradients(weights, statistics, batch)
             tally[LOCAL] += scored
             if number == 0:
@@ -161,18 +154,18 @@ class Round(Update[list[Exchange]]):
                 direction.add_(weights - start, alpha=self.config.federated.mu)
             if correction is not None:
                 direction += correction
-            tally[CLIPPED] += self.descend(weights, direction, rate, judged)
+            tally[CLIPPED] += self.descend(weights, direction, rate, round_norm)
         if raw is not None and isinstance(self.variates, Remembered):
-            self.variates.replace(turn, raw.div_(self.batches))
+            self.variates.replace(chunk, raw.div_(self.batches))
         return weights
 
     def _measure(
-        self, turn: ClientChunk, weights: Tensor, statistics: Tensor, tally: Tensor
+        self, chunk: ClientChunk, weights: Tensor, statistics: Tensor, tally: Tensor
     ) -> Tensor:
         """Return the mean gradients of this rank's clients at the server's weights."""
-        if not turn.batches:
+        if not chunk.batches:
             return weights.new_empty(0, len(weights))
-        gradients, scored = self.gradients.mean(weights, statistics, turn.batches)
+        gradients, scored = self.gradients.mean(weights, statistics, chunk.batches)
         tally[LOCAL] += scored
         tally[GLOBAL] += scored
         return gradients
@@ -187,7 +180,7 @@ class Round(Update[list[Exchange]]):
             return weights
         return self.server.step(weights, mean - weights, step) if self.server else mean
 
-    def _outcome(self, step: int, tally: list[float], messages: list[list[float]]) -> Outcome:
+    def _outcome(self, step: int, tally: list[float]) -> Outcome:
         local, steps = self.rules.steps == "local", self.config.federated.local_steps
         examples = self.sampler.count * steps * self.config.train.batch_size
         at_server = examples // steps if local else examples
@@ -198,7 +191,7 @@ class Round(Update[list[Exchange]]):
             "clipped": (tally[CLIPPED], self.sampler.count * steps if local else self.exchanges),
         }
         levels = {"bytes_sent": float(self._bytes_sent(step))}
-        return Outcome(examples, tally[LOCAL][0], examples, messages, levels, means)
+        return Outcome(examples, tally[LOCAL][0], examples, levels=levels, means=means)
 
     def _bytes_sent(self, rounds: int) -> int:
         """Count what a server and its clients would have sent, both ways, without compression."""

@@ -39,13 +39,13 @@ def test_a_step_and_a_checkpoint_wait_once_and_the_results_are_the_cpu_s(
         assert results("gpu")[key] == pytest.approx(points, abs=1e-5 if "vqa-" in name else 1e-8)
 
     if name not in ("ease", "pop"):  # one fit, which reads as it goes
-        in_steps = gpus.events("wait", "Loop._update")
+        in_steps = gpus.events("wait", "Trainer._step")
         assert in_steps.total() == STEPS * ranks, in_steps
     assert not gpus.events("wait", "_in_thread"), "the loader never waits"
-    saves = gpus.events("wait", "Saver.save")
+    saves = gpus.events("wait", "Writer.save")
     assert len(saves) == 1
     assert saves.total() == 2, "steps 0 and the last"
-    assert gpus.events("wait", "Session.save").total() <= 2 * ranks
+    assert gpus.events("wait", "Checkpointer.save").total() <= 2 * ranks
     assert not [each for each in gpus.events("hazard") if "bmm" not in each]
 
 
@@ -64,7 +64,7 @@ def test_mixed_precision_waits_no_more_and_follows_fp32(name, precision, machine
     assert curve("mixed")[1] != curve("full")[1]
     assert curve("mixed")[1] == pytest.approx(curve("full")[1], rel=0.02)
     overflows = sum(curve("mixed", "train/skipped").values())
-    assert gpu.events("wait", "Loop._update").total() == STEPS + overflows
+    assert gpu.events("wait", "Trainer._step").total() == STEPS + overflows
 
 
 def test_beam_search_waits_once_for_a_token(machine):
@@ -130,6 +130,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils._pytree import register_pytree_node
 from toy_task import Points, Toy
 
 
@@ -148,10 +149,19 @@ class Movable:
         return self
 
 
+class Pair:
+    def __init__(self, *both):
+        self.both = both
+
+
+register_pytree_node(Pair, lambda pair: (list(pair.both), None), lambda both, _: Pair(*both))
+
+
 class Wrapped(Points):
     def batch(self, indices, seeds):
         packed = pack_sequence([torch.ones(2), torch.ones(1)])
         more = SimpleNamespace(wide=torch.ones(1).expand(3, 4), packed=packed, own=Movable())
+        more.pair = Pair(torch.ones(1), torch.ones(2))
         return Batch(super().batch(indices, seeds), more)
 
 
@@ -168,6 +178,7 @@ class Awkward(Toy):
     def loss(self, model, batch):
         more, device = batch.more, batch.columns["x"].device
         assert more.wide.device == more.packed.data.device == self.early.device == device
+        assert more.pair.both[1].device == device
         assert more.packed.batch_sizes.is_cpu and self.host.is_cpu and batch.tally["absent"] == 0
         assert more.own.device == (device if device.type == "cuda" else None)
         if device.type == "cuda":

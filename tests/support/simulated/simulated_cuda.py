@@ -79,9 +79,10 @@ def current():
     return torch.device("cuda", getattr(_local, "index", 0))
 
 
-def note(kind, what):
+def note(kind, what, reached=None):
     """Log an event with the calls that led to it. At a wait, this thread's copies arrive."""
     if kind == "wait":
+        _local.reached = reached or time.perf_counter()
         for target, values in vars(_local).pop("on_the_way", ()):
             target.copy_(values)
     if not (log := os.environ.get("SIMULATED_LOG")):
@@ -234,7 +235,9 @@ class Event:
         self.time = time.perf_counter()
 
     def synchronize(self):
-        note("wait", "event")
+        """An earlier wait that has passed this event leaves nothing to wait for."""
+        if self.time > getattr(_local, "reached", 0):
+            note("wait", "event", self.time)
 
     def query(self):
         return True

@@ -52,8 +52,10 @@ def _work(rank, environment, place):
     os.environ.update(environment)
     dist.init_process_group("gloo", f"file://{place}/store", rank=rank, world_size=3)
     for number, job in enumerate(JOBS):
-        training = Training(f"{SMALL} {job}", group(rank, 3)).run(ROUNDS)
-        assert training.outcomes[-1].messages == [[0, 7], [1, 7], [2, 7]]
+        training = Training(f"{SMALL} {job}", group(rank, 3))
+        flags = training.round.group.deferred_all_gather([rank, 7])
+        training.run(ROUNDS)
+        assert flags() == [[0, 7], [1, 7], [2, 7]]
         save_file(_results(training), f"{place}/{number}-{rank}")
     dist.destroy_process_group()
 
