@@ -1,6 +1,6 @@
 """A Ray job's entry point: it runs the command that a user gave with --address, on the head.
 
-All that the command prints goes back as frames, which `remote/client.py` shows to the user.
+All that the command prints goes back as events, which `remote/client.py` shows to the user.
 """
 
 import io
@@ -29,7 +29,7 @@ from raytrain.tracking.store import redact
 WITH_WORKERS = ("submit", "resume", "tune", "doctor")
 
 
-class _Framed(io.RawIOBase):
+class _EventStream(io.RawIOBase):
     def __init__(self, kind: str) -> None:
         self.kind = kind
 
@@ -111,7 +111,7 @@ def relay() -> None:
     log_stream.open_channel()
     log_stream.send("here", str(here))
     sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Framed(kind), "utf-8", "backslashreplace", line_buffering=True)  # type: ignore[type-var]
+        io.TextIOWrapper(_EventStream(kind), "utf-8", "backslashreplace", line_buffering=True)  # type: ignore[type-var]
         for kind in ("out", "err")
     )
     sys.stdin = io.StringIO()

@@ -226,7 +226,7 @@ def validate_search(
         parallel=options.parallel,
         test_all=options.test_all,
     )
-    # With only a time limit, the search goes on until then.
+    # With only a time limit, the search runs until then.
     endless = options.seconds and not options.trials and options.scheduler != "pbt"
     asked = int(min(MAX_TRIALS // options.seeds, size(spec.space))) if endless else options.trials
     points = count_points(spec, asked, reporter)

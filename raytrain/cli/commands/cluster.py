@@ -196,7 +196,7 @@ def stop() -> None:
     help="Where the machine's notice appears. `cluster init aws` fills it in.",
 )
 def watch_spot(head: str, notice_url: str) -> None:
-    """Wait for this spot machine's notice, then have its runs save and go on elsewhere.
+    """Wait for this spot machine's notice, then have its runs save and resume elsewhere.
 
     \b
     raytrain cluster watch-spot 10.0.0.1:6379 --notice-url http://127.0.0.1:8111/notice

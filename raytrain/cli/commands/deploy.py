@@ -1,11 +1,9 @@
 """The command that writes deployments: cluster init."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,9 +11,6 @@ from raytrain.cli.display.output import echo, written
 from raytrain.cli.options import seconds_in
 from raytrain.cluster import values
 from raytrain.errors import UsageError
-
-if TYPE_CHECKING:
-    from raytrain.cluster.deployments import Deployment
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -51,8 +46,10 @@ _min_nodes = _count("--min-nodes", 0, 0, "Worker nodes that stay when idle.")
 _max_nodes = _count("--max-nodes", 1, 4, "Worker nodes at most.")
 
 
-def _write(deployment: Deployment, force: bool) -> None:
-    file = deployment.file
+def _write(kind: str, chosen: dict[str, Any], force: bool) -> None:
+    from raytrain.cluster import deployments
+
+    file = (deployment := getattr(deployments, kind)(**chosen)).file
     if os.path.lexists(file) and not force:
         raise UsageError(f"{Path(file).absolute()} exists. --force replaces it.")
     with written(file) as output:
@@ -92,9 +89,7 @@ def docker(force: bool, **chosen: Any) -> None:
     \b
     raytrain cluster init docker --extra transformers
     """
-    from raytrain.cluster import deployments
-
-    _write(deployments.docker(**chosen), force)
+    _write("docker", chosen, force)
 
 
 @init.command()
@@ -117,9 +112,7 @@ def kuberay(force: bool, **chosen: Any) -> None:
     \b
     raytrain cluster init kuberay --image example.com/raytrain:1 --storage s3://lab/runs
     """
-    from raytrain.cluster import deployments
-
-    _write(deployments.kuberay(**chosen), force)
+    _write("kuberay", chosen, force)
 
 
 @init.command()
@@ -141,9 +134,7 @@ def slurm(force: bool, **chosen: Any) -> None:
     \b
     raytrain cluster init slurm --storage /shared/runs --nodes 2
     """
-    from raytrain.cluster import deployments
-
-    _write(deployments.slurm(**chosen), force)
+    _write("slurm", chosen, force)
 
 
 @init.command()
@@ -166,9 +157,7 @@ def aws(force: bool, **chosen: Any) -> None:
     \b
     raytrain cluster init aws --image example.com/raytrain:1 --storage s3://lab/runs …
     """
-    from raytrain.cluster import deployments
-
-    _write(deployments.aws(**chosen), force)
+    _write("aws", chosen, force)
 
 
 @init.command()
@@ -183,6 +172,4 @@ def mlflow(force: bool, **chosen: Any) -> None:
     \b
     raytrain cluster init mlflow --artifacts s3://lab/mlflow
     """
-    from raytrain.cluster import deployments
-
-    _write(deployments.mlflow(**chosen), force)
+    _write("mlflow", chosen, force)

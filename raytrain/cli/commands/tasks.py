@@ -1,4 +1,4 @@
-"""The commands around runs: tasks and ui."""
+"""The commands that list tasks and serve MLflow's UI: tasks and ui."""
 
 import inspect
 import textwrap

@@ -52,7 +52,7 @@ class _Bar(Progress):
 
 
 class Display:
-    """A `View`. A closed pipe or terminal never ends the run that it shows.
+    """A `Reporter`. A closed pipe or terminal never ends the run that it shows.
 
     On a cluster it sends what it would show, and the one at the user's terminal shows that.
     """
@@ -134,7 +134,7 @@ class Display:
             self._bar.refresh()
 
     def replay(self, kind: str, *values: Any) -> None:
-        """Show a frame that a display on a cluster has sent."""
+        """Show an event that a display on a cluster has sent."""
         if kind == "print":
             self._print(*values)
         elif self._live:

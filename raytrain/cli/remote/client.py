@@ -33,12 +33,12 @@ from raytrain.storage import paths
 
 @dataclass
 class _Screen:
-    """Shows a job's frames, and keeps what they told."""
+    """Shows a job's events, and keeps what they told."""
 
     display: Display
     folder: str = ""
     told: dict[str, Any] = field(default_factory=dict)
-    strays: deque[str] = field(default_factory=lambda: deque(maxlen=15))
+    other_lines: deque[str] = field(default_factory=lambda: deque(maxlen=15))
 
     def local(self, text: str) -> str:
         """The job's folder stands for the user's own, where the cluster does not have that."""
@@ -52,8 +52,8 @@ class _Screen:
             click.echo(printable(self.local(values[0])), err=kind == "err", nl=False)
         elif kind in ("print", "draw"):
             self.display.replay(kind, self.local(values[0]), *values[1:])
-        elif kind == "stray":
-            self.strays.append(values[0])
+        elif kind == "other":
+            self.other_lines.append(values[0])
         elif kind == "here":
             self.folder = values[0]
         else:
@@ -98,14 +98,14 @@ class _Remote:
         return self.jobs.submit(f"raytrain-{label}", files, about)
 
     def watch(self, job: str, screen: _Screen, until: str = "exit") -> int | None:
-        """Show a job until it ends, and return its status, or until this frame, and return None."""
-        for frame in self.jobs.follow(job):
-            screen.show(*frame)
-            if frame[0] == "exit":
-                return int(frame[1])
-            if frame[0] == until:
+        """Show a job until it ends, and return its status, or until this event, and return None."""
+        for event in self.jobs.follow(job):
+            screen.show(*event)
+            if event[0] == "exit":
+                return int(event[1])
+            if event[0] == until:
                 return None
-        last = "".join(f"\n  {line}" for line in screen.strays)
+        last = "".join(f"\n  {line}" for line in screen.other_lines)
         raise RaytrainError(
             f"The Ray job {job} ended without a result: {self.jobs.message(job)}"
             + (f"\nThe end of its output:{last}" if last else "")
@@ -163,14 +163,14 @@ class _Remote:
             **{"address": self.jobs.address, "job": job.id},
         }
 
-    def unbegun(self, job: RemoteJob) -> dict[str, Any] | None:
+    def not_begun(self, job: RemoteJob) -> dict[str, Any] | None:
         """Outline a job that is still preparing its run, or that ended before there was one."""
-        said = self.jobs.said(job.id)
+        said = self.jobs.events(job.id)
         if ["begun"] in said:
             return None
         if not job.over:
             return self.outline(job, "queued", "It is preparing its data.")
-        errors = "".join(frame[1] for frame in said if frame[0] == "err")
+        errors = "".join(event[1] for event in said if event[0] == "err")
         status = "stopped" if self.jobs.status(job.id) == "STOPPED" else "failed"
         reason = errors.removeprefix("Error: ").strip() or job.message
         if job.task:
@@ -190,7 +190,7 @@ def _runs(remote: _Remote) -> int:
     for job in {job.run: job for job in reversed(remote.known)}.values():
         stored = by_name.get(job.run)
         waiting = not stored or (not job.over and stored["status"] not in ("running", "queued"))
-        if waiting and remote.storage in ("", job.storage) and (outline := remote.unbegun(job)):
+        if waiting and remote.storage in ("", job.storage) and (outline := remote.not_begun(job)):
             if stored:
                 stored["status"] = outline["status"]
             else:
@@ -221,7 +221,7 @@ def _before_it_begins(remote: _Remote, job: RemoteJob, outline: dict[str, Any]) 
             return remote.watch(job.id, _Screen(display), "begun")
     if remote.command == "stop" and not job.over:
         remote.jobs.end(job.id)
-        if ["begun"] in remote.jobs.said(job.id):
+        if ["begun"] in remote.jobs.events(job.id):
             return None
         outline |= {"status": "stopped", "reason": "It had not begun."}
     if remote.as_json:
@@ -246,7 +246,7 @@ def forward(command: str, values: dict[str, Any], address: str, detach: bool) ->
     if job := remote.job_of(reference):
         remote.storage, remote.services = job.storage, {**job.services, **remote.services}
         own = command in ("show", "logs", "stop", "resume") and job.run == reference
-        outline = remote.unbegun(job) if own else None
+        outline = remote.not_begun(job) if own else None
         if outline and (status := _before_it_begins(remote, job, outline)) is not None:
             return status
     if command == "doctor":

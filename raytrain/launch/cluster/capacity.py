@@ -39,7 +39,8 @@ class Node:
 def autoscaling_limits() -> dict[str, int]:
     """Return the `cpus` and `gpus` of the cluster at its full size, if it autoscales.
 
-    Ray has no public way to ask, so this reads what its cloud launcher leaves, or is told.
+    Ray has no public way to ask, so this reads what its cloud launcher leaves, or is told:
+    https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/autoscaler/_private/commands.py
     """
     if text := os.environ.get(AUTOSCALE):
         if not re.fullmatch(r"([cg]pus=\d+,?\s*)+", text):

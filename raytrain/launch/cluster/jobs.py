@@ -87,7 +87,10 @@ class RemoteJob:
 
 
 class Jobs:
-    """Making one checks that the cluster answers and takes the token, before Ray is imported."""
+    """Making one checks that the cluster answers and takes the token, before Ray is imported.
+
+    Reads are plain HTTP: Ray's client has no timeout, and a dead head closes no connection.
+    """
 
     def __init__(self, address: str) -> None:
         self.address = full_address(address)
@@ -166,7 +169,8 @@ class Jobs:
 
     @cached_property
     def _client(self) -> Any:
-        # Either would take the place of the address that is given.
+        # Either would take the place of the address that is given:
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/utils.py
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
         optional.require("ray", "A command with --address")
@@ -197,8 +201,8 @@ class Jobs:
             )
         return job
 
-    def said(self, job: str) -> list[list[Any]]:
-        """Return a job's frames so far."""
+    def events(self, job: str) -> list[list[Any]]:
+        """Return a job's events so far."""
         with self._asking() as client:
             return [log_stream.parse(line) for line in client.get_job_logs(job).split("\n")[:-1]]
 
@@ -218,7 +222,7 @@ class Jobs:
             lines.put(None)
 
     def follow(self, job: str) -> Iterator[list[Any]]:
-        """Yield a job's frames from its first until it ends, through breaks of the connection."""
+        """Yield a job's events from its first until it ends, through breaks of the connection."""
         seen, heard = 0, time.monotonic()
         lines: queue.Queue[str | Exception | None] | None = None
         while True:
@@ -234,7 +238,7 @@ class Jobs:
                 lines = None
             try:
                 if self.status(job) in OVER:
-                    yield from self.said(job)[seen:]
+                    yield from self.events(job)[seen:]
                     return
                 heard = time.monotonic()
             except RaytrainError:

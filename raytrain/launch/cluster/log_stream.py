@@ -1,4 +1,4 @@
-"""What a command on a cluster tells the user's terminal: marked lines in its Ray job's log."""
+"""The events that a command on a cluster sends to its user: marked lines in its Ray job's log."""
 
 import json
 import os
@@ -16,6 +16,7 @@ def open_channel() -> None:
 
 
 def inside() -> bool:
+    """Whether this process is such a command."""
     return bool(_descriptor)
 
 
@@ -28,9 +29,9 @@ def send(kind: str, *values: Any) -> None:
 
 
 def parse(line: str) -> list[Any]:
-    """Return a frame's kind and values. Any other line is of the kind `stray`."""
+    """Return an event's kind and values. Any other line is of the kind `other`."""
     try:
-        frame: list[Any] = json.loads(line[line.index(MARK) + len(MARK) :])
+        event: list[Any] = json.loads(line[line.index(MARK) + len(MARK) :])
     except ValueError:
-        return ["stray", line]
-    return frame if isinstance(frame, list) and frame else ["stray", line]
+        return ["other", line]
+    return event if isinstance(event, list) and event else ["other", line]

@@ -1,4 +1,4 @@
-"""Ray nodes on this machine. A keeper process owns each, and ends exactly what it started."""
+"""Ray nodes on this machine. A daemon owns each, and ends exactly what it started."""
 
 import ipaddress
 import json
@@ -76,7 +76,7 @@ class NodeRecord:
         deadline = time.monotonic() + 2 * SAVE_S + 30
         while self.alive and time.monotonic() < deadline:
             time.sleep(0.1)
-        # A keeper that was killed has left its session, unless the id has passed to a stranger's.
+        # A daemon that was killed has left its session, unless the id has passed to a stranger's.
         if self.alive or any(map(self._began, psutil.process_iter())):
             end_session(self.pid, None)
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -181,7 +181,6 @@ def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]
         named = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         environment |= {name: os.environ[name] for name in named if name in os.environ}
         environment["no_proxy"] = environment["NO_PROXY"] = f"{environment['no_proxy']},{host}"
-    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/authentication/authentication_token_setup.py
     token = {"RAY_AUTH_TOKEN_PATH": str(token_file())}
     if value := os.environ.get("RAY_AUTH_TOKEN"):
         token = {"RAY_AUTH_TOKEN": value}
@@ -212,7 +211,7 @@ def _start(
     options += ["--dashboard-agent-listen-port=0", f"--object-store-memory={STORE_BYTES}"]
     _records().ensure()
     with (_records().path / f"{Path(scratch).name}.log").open("wb") as log:
-        keeper = subprocess.Popen(
+        daemon = subprocess.Popen(
             [
                 sys.executable,
                 "-P",
@@ -229,9 +228,9 @@ def _start(
             cwd=scratch,
             start_new_session=True,
         )
-    _KEEPERS.append(keeper)
+    _DAEMONS.append(daemon)
     node = NodeRecord(
-        head, address, host, keeper.pid, birth_of(keeper.pid), this_machine(), scratch
+        head, address, host, daemon.pid, birth_of(daemon.pid), this_machine(), scratch
     )
     try:
         _records().write(f"{node.name}.json", to_json(asdict(node)))
@@ -239,7 +238,7 @@ def _start(
         while READY not in (said := node.log.read_text(errors="replace")):
             if "AuthenticationError" in said or "Authentication required" in said:
                 raise UsageError(f"The head at {head} does not take the token in {token_file()}.")
-            if keeper.poll() is not None or time.monotonic() > deadline:
+            if daemon.poll() is not None or time.monotonic() > deadline:
                 raise RaytrainError(f"Ray did not start. The end of its log:\n{node.log_tail()}")
             time.sleep(0.1)
     except BaseException:
@@ -248,7 +247,7 @@ def _start(
     return node
 
 
-_KEEPERS: list["subprocess.Popen[bytes]"] = []
+_DAEMONS: list["subprocess.Popen[bytes]"] = []
 """Holds their pipes open for as long as this process lives."""
 
 
@@ -268,7 +267,7 @@ def _end_with_caller(ending: threading.Event) -> None:
     ending.set()
 
 
-def _keep(scratch: str, attached: bool, options: list[str]) -> None:
+def _run_daemon(scratch: str, attached: bool, options: list[str]) -> None:
     ending = threading.Event()
     signal.signal(signal.SIGTERM, lambda *signalled: ending.set())
     if attached:
@@ -294,4 +293,4 @@ def _reap(but: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:])
+    _run_daemon(sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:])

@@ -110,7 +110,7 @@ def nodes(
             each["NodeManagerAddress"],
             cpus=int(each["Resources"].get("CPU", 0)),
             gpus=int(each["Resources"].get("GPU", 0)),
-            # Ray's public figure is for the whole cluster, so each node counts with its share.
+            # Ray's public figure is the cluster's total, so each node counts with its share.
             free_cpus=int(each["Resources"].get("CPU", 0) * free / (total or 1)),
             found=found.get(each["NodeID"], {}),
         )

@@ -63,6 +63,7 @@ def _own_node(head: str) -> str:
 
 
 def _drain(head: str, node: str, seconds: int) -> None:
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/scripts/scripts.py
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "drain-node", f"--address={head}"]
     command += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot notice"]
     command += [f"--deadline-remaining-seconds={seconds}", f"--node-id={node}"]

@@ -1,7 +1,8 @@
 """A process that has imported Ray Train and torch, and forks the workers of a private Ray.
 
 A TorchTrainer starts five actors beside its workers, one after another, and each would spend
-seconds on the same imports. So Ray is given `fork_client.py` as its `py_executable`.
+seconds on the same imports. So Ray is given `fork_client.py` as its `py_executable`:
+https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/runtime_env/py_executable.py
 """
 
 import gc

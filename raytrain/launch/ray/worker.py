@@ -95,7 +95,10 @@ def _set_up(request: LaunchRequest, rank: int, rendezvous: Path) -> "RankInfo":
 
 
 def _meet(address: str, rank: int, workers: int) -> "Store":
-    """Rank 0 listens on its node's own address. Left to itself, torch would listen on all."""
+    """Rank 0 listens on its node's own address. Left to itself, torch would listen on all:
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/csrc/distributed/c10d/TCPStore.cpp
+    """
     from ray.train.collective import broadcast_from_rank_zero
     from torch.distributed import TCPStore
 

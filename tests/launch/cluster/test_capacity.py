@@ -175,9 +175,9 @@ def test_the_start_of_a_name_selects_no_job():
     assert found == [None, *known]
 
 
-def test_a_frame_is_found_after_other_output_on_its_line():
+def test_an_event_is_found_after_other_output_on_its_line():
     assert log_stream.parse(f'50%{log_stream.MARK}["exit", 2]') == ["exit", 2]
-    assert log_stream.parse(f"{log_stream.MARK}[half") == ["stray", f"{log_stream.MARK}[half"]
+    assert log_stream.parse(f"{log_stream.MARK}[half") == ["other", f"{log_stream.MARK}[half"]
 
 
 def test_ranks_that_cannot_reach_each_other_are_not_restarted():
