@@ -3,6 +3,7 @@ import ctypes
 import gc
 import os
 import shutil
+import signal
 import sys
 import time
 from functools import partial
@@ -13,13 +14,17 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
+from raytrain.testing.commands import ELSEWHERE
 from raytrain.tracking.store import QUIET, connect, full_uri
 
 SUPPORT = str(Path(__file__).parent / "support")
 sys.path.insert(0, SUPPORT)
 os.environ.update(QUIET, PYTHONPATH=SUPPORT, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same tests on any machine; gpu/ simulates its own
-os.environ.pop("MLFLOW_TRACKING_URI", None)
+for name in ELSEWHERE:
+    os.environ.pop(name, None)
+if data := os.environ.get("RAYTRAIN_TEST_DATA"):  # each test works in a folder of its own
+    os.environ["RAYTRAIN_TEST_DATA"] = str(Path(data).expanduser().resolve())
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile raytrain again
 # Tests share the cores, so an idle thread must sleep, and not spin.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
@@ -30,6 +35,9 @@ settings.load_profile("seeded")
 
 if sys.platform == "linux":
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: orphans stay in our sight
+
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # under nohup, commands would ignore it too
 
 gc.set_threshold(200_000, 50, 50)  # collecting garbage is a third of the time of imports
 

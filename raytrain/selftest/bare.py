@@ -96,18 +96,18 @@ def measure(run: RunDir, steps: range, seconds: float) -> dict[str, float]:
     memory.tune_for_training()
     examples = 0
 
-    def train_for(duration: float, whole_rounds: bool) -> None:
+    def train_for(duration: float, full_passes: bool) -> None:
         nonlocal examples
         examples, end = 0, time.perf_counter() + duration
         for number, (batch, size) in enumerate(cycle(batches), 1):
             loop.step(batch)
             examples += size
-            if time.perf_counter() > end and not (whole_rounds and number % len(batches)):
+            if time.perf_counter() > end and not (full_passes and number % len(batches)):
                 return
 
     with matmul_precision(device, train.precision):
-        train_for(seconds / 2, whole_rounds=False)
-        taken = _seconds(lambda: train_for(seconds, whole_rounds=True), device)
+        train_for(seconds / 2, full_passes=False)
+        taken = _seconds(lambda: train_for(seconds, full_passes=True), device)
         counted = batches[:3]
         flops = sum(loop.flops(batch) for batch, _ in counted) / sum(size for _, size in counted)
         peak = peak_flops(device, train.precision)

@@ -34,8 +34,8 @@ def _gpu_facts(gpus: Gpus) -> dict[str, str]:
     if torch.distributed.is_nccl_available():
         versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
     size = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
-    told = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    return {"GPUs": f"{gpus.usable} × {gpus.name}, {size}", "CUDA": told or "no versions found"}
+    found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    return {"GPUs": f"{gpus.usable} × {gpus.name}, {size}", "CUDA": found or "no versions found"}
 
 
 def describe(gpus: Gpus) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Holding one task, in one precision, to the four promises, with real commands and a real kill."""
+"""Checking the four promises for one task in one precision, with real commands and a kill."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ def _require(condition: object, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
-def _apart(one: float, other: float) -> float:
+def _gap(one: float, other: float) -> float:
     return abs(one - other) / max(1.0, abs(one))
 
 
@@ -99,8 +99,8 @@ class Trial:
         _require(self.summary["workers"] == self.ranks, "The run had other workers than asked.")
         one, several = self.one.losses(), self.several.losses()
         _require(len(one) == len(several) == STEPS, "A run lacks the loss of some step.")
-        step = max(one, key=lambda step: _apart(one[step], several[step]))
-        self.check.difference = _apart(one[step], several[step])
+        step = max(one, key=lambda step: _gap(one[step], several[step]))
+        self.check.difference = _gap(one[step], several[step])
         _require(
             self.check.difference <= self.check.tolerance,
             f"At step {step} the loss is {one[step]} on one rank, and {several[step]} on "
@@ -118,7 +118,7 @@ class Trial:
         ours = self.summary["metrics"]["test/loss"]
         alone = self.commands.run(f"evaluate {self.name}-several")["metrics"]["test/loss"]
         _require(
-            _apart(ours, alone) <= self.check.tolerance,
+            _gap(ours, alone) <= self.check.tolerance,
             f"The test loss is {ours} on {self.ranks} ranks, and {alone} on one.",
         )
 
@@ -141,8 +141,8 @@ class Trial:
                 check.promises[name] = "ok"
             except Exception as error:  # noqa: BLE001 (one failure must not hide the rest)
                 check.promises[name] = "failed"
-                if (told := explain(error)) not in check.errors:
-                    check.errors.append(told)
+                if (message := explain(error)) not in check.errors:
+                    check.errors.append(message)
         self.commands.close()
         check.seconds = round(time.monotonic() - started, 1)
         return check

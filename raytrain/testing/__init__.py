@@ -15,7 +15,7 @@ __all__ = ["Case", "Promises"]
 
 
 def __getattr__(name: str) -> Any:
-    """The suite is imported on first use, since `selftest` needs the rest without pytest."""
+    """Import the suite on first use: `selftest` needs the rest without pytest."""
     if name not in __all__:
         raise AttributeError(f"module 'raytrain.testing' has no attribute {name!r}")
     import pytest
@@ -23,5 +23,4 @@ def __getattr__(name: str) -> Any:
     pytest.register_assert_rewrite("raytrain.testing.promises")
     from raytrain.testing import promises
 
-    globals().update({each: getattr(promises, each) for each in __all__})
-    return globals()[name]
+    return getattr(promises, name)

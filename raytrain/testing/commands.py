@@ -1,4 +1,4 @@
-"""Running commands on several ranks, as torchrun would, from a server that has torch loaded."""
+"""Running commands on several ranks, as torchrun would, from a fork server with torch loaded."""
 
 import json
 import multiprocessing
@@ -23,67 +23,63 @@ from raytrain.runs.journal import Journal
 
 FORKS = multiprocessing.get_context("forkserver")
 PRELOAD = ("raytrain.cli.main", "raytrain.testing.commands", "raytrain.testing.preload")
-PATIENCE_S = 600
-"""It only ends a hang."""
+PATIENCE_S = 600  # it only ends a hang
 ELSEWHERE = ("MLFLOW_TRACKING_URI", "RAYTRAIN_STORAGE", "RAYTRAIN_ADDRESS")
+STREAMS = ("out", "err")
 _POLLING = threading.Lock()
-"""Starting a process polls all others, and two threads that poll one would lose its exit code."""
+"""Starting a process polls all others, and two threads polling one would lose its exit code."""
 
 
 def start_server() -> None:
-    """Let the server do its imports now, beside the caller's."""
+    """Start the server's imports now, beside the caller's."""
     FORKS.set_forkserver_preload(list(PRELOAD))
     forkserver.ensure_running()
 
 
-class _NoWriter:
+class NoWriter:
     """Stands in for the MLflow writer, which takes seconds to start."""
 
     busy = False
 
-    def __init__(self, *arguments: object, **options: object) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     warning = finish = close = __init__
 
 
 def _end_with_caller() -> None:
-    """Or a killed selftest would leave an endless run on the GPU."""
+    """Or a killed selftest would leave its runs going."""
     if caller := multiprocessing.parent_process():
         caller.join()
         os._exit(1)
 
 
-@dataclass(frozen=True)
-class _Rank:
-    module: str
-    arguments: list[str]
-    environment: Mapping[str, str]
-    cwd: Path
-    output: Path
-    tracked: bool
-    halt_at: int | None
+def _rank(
+    argv: list[str],
+    environment: Mapping[str, object],
+    cwd: Path,
+    output: Path,
+    tracked: bool,
+    halt_at: int | None,
+) -> None:
+    threading.Thread(target=_end_with_caller, daemon=True).start()
+    os.environ.clear()
+    os.environ.update({key: str(value) for key, value in environment.items()})
+    os.chdir(cwd)
+    for descriptor, name in enumerate(STREAMS, 1):
+        os.dup2(os.open(output / name, os.O_WRONLY | os.O_APPEND), descriptor)
+    write = Journal.write
 
-    def __call__(self) -> None:
-        threading.Thread(target=_end_with_caller, daemon=True).start()
-        os.environ.clear()
-        os.environ.update(self.environment)
-        os.chdir(self.cwd)
-        for descriptor, name in ((1, "out"), (2, "err")):
-            os.dup2(os.open(self.output / name, os.O_WRONLY | os.O_APPEND), descriptor)
-        write = Journal.write
+    def slowly(journal: Journal, step: int, *rest: Any) -> None:
+        time.sleep(0.02 if step < (halt_at or 0) else PATIENCE_S)
+        write(journal, step, *rest)
 
-        def slowly(journal: Journal, step: int, *rest: Any) -> None:
-            time.sleep(0.02 if step < (self.halt_at or 0) else PATIENCE_S)
-            write(journal, step, *rest)
-
-        with ExitStack() as patches:
-            for user in () if self.tracked else ("driver.supervisor", "tracking.sync"):
-                patches.enter_context(mock.patch(f"raytrain.{user}.Writer", _NoWriter))
-            if self.halt_at:
-                patches.enter_context(mock.patch.object(Journal, "write", slowly))
-            sys.argv = [self.module, *self.arguments]
-            runpy.run_module(self.module, run_name="__main__")
+    for user in () if tracked else ("driver.supervisor", "tracking.sync"):
+        mock.patch(f"raytrain.{user}.Writer", NoWriter).start()
+    if halt_at:
+        mock.patch.object(Journal, "write", slowly).start()
+    sys.argv = argv
+    runpy.run_module(argv[0], run_name="__main__")
 
 
 @dataclass(frozen=True)
@@ -92,8 +88,39 @@ class Command:
     output: Path
     out_of_time: Callable[[], bool] = lambda: False
 
-    def text(self) -> str:
-        return "\n".join((self.output / name).read_text() for name in ("out", "err"))
+    def __post_init__(self) -> None:
+        for name in STREAMS:
+            (self.output / name).touch()
+
+    def fork(
+        self,
+        line: str,
+        environment: Mapping[str, object],
+        cwd: Path,
+        port: int,
+        ranks: int = 1,
+        *,
+        tracked: bool = False,
+        halt_at: int | None = None,
+        grouped: bool = False,
+        module: str = "raytrain",
+    ) -> None:
+        """Start the ranks. With `halt_at`, the run goes slowly and waits at that step for a kill.
+
+        A `grouped` single rank has a process group and DDP too.
+        """
+        group = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        group |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        argv = [module, *shlex.split(line)]
+        for rank in range(ranks):
+            torchrun = group | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 or grouped else {}
+            arguments = argv, {**environment, **torchrun}, cwd, self.output, tracked, halt_at
+            with _POLLING:
+                (process := FORKS.Process(target=_rank, args=arguments)).start()
+            self.processes.append(process)
+
+    def text(self, *streams: str) -> str:
+        return "\n".join((self.output / name).read_text() for name in streams or STREAMS)
 
     def exit_codes(self) -> list[int | None]:
         with _POLLING:
@@ -102,12 +129,12 @@ class Command:
     def ended(self) -> bool:
         return None not in self.exit_codes()
 
-    def wait_for(self, condition: Callable[[], bool], every_s: float = 0.02) -> None:
+    def wait_for(self, condition: Callable[[], object], every_s: float = 0.02) -> Any:
         deadline = time.monotonic() + PATIENCE_S
         while True:
             over = self.ended() or self.exit_codes()[0]
-            if condition():
-                return
+            if value := condition():
+                return value
             if over or time.monotonic() > deadline or self.out_of_time():
                 how = "failed or ended early" if over else "did not end in time"
                 raise AssertionError(f"The command {how}:\n{self.text()}")
@@ -124,10 +151,10 @@ class Command:
 
 
 class Commands:
-    """Runs commands in `cwd`, with a RAYTRAIN_HOME of their own. Close it to end what is left."""
+    """Runs commands in `cwd`, with their own RAYTRAIN_HOME. Close it to end the rest."""
 
     def __init__(self, home: Path, cwd: Path, deadline: float | None = None) -> None:
-        """No command is waited for beyond the `deadline`, a time of `time.monotonic`."""
+        """No command is waited for beyond `deadline`, in `time.monotonic`."""
         self.home, self.cwd, self.deadline = home, cwd, deadline
         self._started: list[Command] = []
         self._held = ExitStack()
@@ -142,52 +169,19 @@ class Commands:
         held.bind(("127.0.0.1", 0))
         return int(held.getsockname()[1])
 
-    def start(
-        self,
-        line: str,
-        ranks: int = 1,
-        *,
-        tracked: bool = False,
-        halt_at: int | None = None,
-        grouped: bool = False,
-        module: str = "raytrain",
-    ) -> Command:
-        """With `halt_at`, the run goes slowly and stands still at that step, to be killed.
-
-        A `grouped` single rank has a process group and DDP too.
-        """
+    def start(self, line: str, ranks: int = 1, **options: Any) -> Command:
         output = Path(tempfile.mkdtemp(prefix="output-", dir=self.home.parent))
-        command = Command([], output, self.out_of_time)
-        self._started.append(command)
-        for name in ("out", "err"):
-            (command.output / name).touch()
-        port = self._port()
-        shared = {key: value for key, value in os.environ.items() if key not in ELSEWHERE}
-        shared["RAYTRAIN_HOME"] = str(self.home)
-        for rank in range(ranks):
-            torchrun = {
-                **{"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port},
-                **{
-                    "RANK": rank,
-                    "LOCAL_RANK": rank,
-                    "WORLD_SIZE": ranks,
-                    "LOCAL_WORLD_SIZE": ranks,
-                },
-            }
-            own = shared | {
-                key: str(value) for key, value in torchrun.items() if ranks > 1 or grouped
-            }
-            target = _Rank(module, shlex.split(line), own, self.cwd, output, tracked, halt_at)
-            with _POLLING:
-                (process := FORKS.Process(target=target)).start()
-            command.processes.append(process)
+        self._started.append(command := Command([], output, self.out_of_time))
+        environment = {key: value for key, value in os.environ.items() if key not in ELSEWHERE}
+        environment["RAYTRAIN_HOME"] = str(self.home)
+        command.fork(line, environment, self.cwd, self._port(), ranks, **options)
         return command
 
     def run(self, line: str, ranks: int = 1, **options: Any) -> Any:
         """Return the JSON of a command, which must succeed."""
         command = self.start(f"{line} --json", ranks, **options)
         command.wait_for(lambda: set(command.exit_codes()) == {0})
-        return json.loads((command.output / "out").read_text())
+        return json.loads(command.text("out"))
 
     def close(self) -> None:
         for command in self._started:

@@ -1,4 +1,4 @@
-"""Imported by the server that forks a test's commands, so that they need not import these."""
+"""Imported by the fork server, so that the commands need not import these."""
 
 from raytrain.launch.ray.fork_server import preload
 

@@ -121,9 +121,9 @@ class Promises:
         if case.no_dropout is None:
             pytest.skip("set `no_dropout`")
         line = f"{job} {case.no_dropout} train.precision=fp64 train.steps=12"
-        commands.run(f"{line} --name whole")
-        commands.run(f"{line} train.micro_batches=5 --name sliced", 2)
-        _assert_same_training(Recorded(commands, "whole"), Recorded(commands, "sliced"))
+        commands.run(f"{line} --name one")
+        commands.run(f"{line} train.micro_batches=5 --name five", 2)
+        _assert_same_training(Recorded(commands, "one"), Recorded(commands, "five"))
 
     def test_2_and_4_a_crash_changes_nothing_and_the_record_is_true(
         self, commands: Commands, job: str, blank_store: Path
@@ -133,23 +133,23 @@ class Promises:
             shutil.copy(blank_store, file := commands.home / "mlflow.db")
             store = connect(sqlite_uri(file))
         line = f"{job} train.steps=60 checkpoint.every=7 optim.schedule=cosine"
-        unbroken, broken = Recorded(commands, "unbroken"), Recorded(commands, "broken")
-        commands.run(f"{line} --name unbroken", 3)
-        command = commands.start(f"{line} --name broken", 3, tracked=True, halt_at=55)
-        command.wait_for(lambda: max(broken.losses(), default=0) >= 18)
+        clean, killed = Recorded(commands, "clean"), Recorded(commands, "killed")
+        commands.run(f"{line} --name clean", 3)
+        command = commands.start(f"{line} --name killed", 3, tracked=True, halt_at=55)
+        command.wait_for(lambda: max(killed.losses(), default=0) >= 18)
         assert command.kill()[0] == -signal.SIGKILL
-        assert 0 < broken.last().step < 60
+        assert 0 < killed.last().step < 60
 
-        summary = commands.run("resume broken", 3, tracked=True)
-        assert broken.first_difference(unbroken) is None
+        summary = commands.run("resume killed", 3, tracked=True)
+        assert killed.first_difference(clean) is None
         assert summary["status"] == "finished"
         if store is None:
             return
         experiment = store.get_experiment_by_name(summary["task"])
         assert experiment
-        [run] = store.search_runs([experiment.experiment_id], "attributes.run_name = 'broken'")
+        [run] = store.search_runs([experiment.experiment_id], "attributes.run_name = 'killed'")
         assert (run.info.run_id, run.info.status) == (summary["mlflow_run_id"], "FINISHED")
-        for key, points in unbroken.curves().items():
+        for key, points in clean.curves().items():
             history = store.get_metric_history(run.info.run_id, key)
             assert sorted((point.step, point.value) for point in history) == sorted(points.items())
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from raytrain.runs.checkpoints import STATE, WEIGHTS, Checkpoint, checkpoints
-from raytrain.runs.journal import METRICS, Tail, metrics_of
+from raytrain.runs.journal import METRICS, Record, metrics_of
 from raytrain.storage.local import Folder
 from raytrain.testing.commands import Commands
 
@@ -18,13 +18,19 @@ class Recorded:
     def __init__(self, commands: Commands, name: str) -> None:
         self.folder = Folder(commands.home / "runs" / name)
 
+    def records(self) -> list[Record]:
+        return [json.loads(line) for line in self.folder.read(METRICS).split(b"\n")[:-1]]
+
+    def curve(self, key: str, records: list[Record] | None = None) -> dict[int, float]:
+        points = [(each["step"], each[key]) for each in records or self.records() if key in each]
+        assert len(dict(points)) == len(points), f"a step has two points of {key}"
+        return dict(points)
+
     def curves(self) -> dict[str, dict[int, float]]:
-        """Return all points but those that depend on the clock."""
-        curves: dict[str, dict[int, float]] = {}
-        for record in Tail(self.folder, METRICS).read():
-            for key, value in metrics_of(record).items():
-                assert record["step"] not in curves.setdefault(key, {}), f"two points of {key}"
-                curves[key][record["step"]] = value
+        """Return all curves but those of the clock."""
+        records = self.records()
+        keys = {key for record in records for key in metrics_of(record)}
+        curves = {key: self.curve(key, records) for key in sorted(keys)}
         return {key: points for key, points in curves.items() if not key.startswith("perf/")}
 
     def losses(self) -> dict[int, float]:

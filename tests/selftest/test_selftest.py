@@ -1,4 +1,4 @@
-"""selftest finds a broken promise, names it, and goes on. test_without_ray.py runs all of it."""
+"""selftest finds a broken promise, names it, and continues. test_without_ray.py runs all of it."""
 
 import time
 from contextlib import closing

@@ -3,7 +3,7 @@
     python tests/stored/freeze.py NEW_FOLDER tests/stored/format-N-home.tar.xz
 
 Run it once for each format that is released. The archive also has `expected.json`: what that
-release reported of each run, and the losses with which it went on.
+release reported of each run, and the losses with which it resumed.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What runs in a process that the harness has forked."""
+"""Forking raytrain's own subprocesses, within a command that the harness has forked."""
 
 import gc
 import os
@@ -8,6 +8,8 @@ import subprocess
 import sys
 import traceback
 
+from raytrain.testing.commands import NoWriter as NoWriter
+
 FORKED_SUBPROCESSES = (
     "raytrain.tracking.writer",
     "raytrain.launch.ray.fork_server",
@@ -15,19 +17,8 @@ FORKED_SUBPROCESSES = (
 )
 
 
-class NoWriter:
-    """Stands in for the MLflow writer, where a test ignores it."""
-
-    busy = False
-
-    def __init__(self, *args, **kwargs):
-        pass
-
-    warning = finish = close = __init__
-
-
 class Popen(subprocess.Popen):
-    """Starts a helper as raytrain asks, but runs it in the fork, which has its imports already.
+    """Starts a subprocess as raytrain asks, but runs it in the fork, which has its imports already.
 
     It has the same session, pipes, folder and environment. `start_installed` covers the exec.
     """
@@ -60,31 +51,3 @@ def _become(arguments, environment):
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _enter(environment, cwd, output):
-    os.environ.clear()
-    os.environ.update(environment)
-    os.chdir(cwd)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
-    for descriptor, name in ((1, "out"), (2, "err")):
-        os.dup2(os.open(f"{output}/{name}", os.O_WRONLY | os.O_APPEND), descriptor)
-
-
-def mlflow(arguments, environment, cwd, output):
-    _enter(environment, cwd, output)
-    from mlflow.cli import cli
-
-    cli(arguments)
-
-
-def command(arguments, environment, cwd, output, tracked):
-    _enter(environment, cwd, output)
-    from raytrain.cli.main import main
-    from raytrain.driver import supervisor
-    from raytrain.tracking import sync
-
-    if not tracked:
-        supervisor.Writer = sync.Writer = NoWriter
-    sys.argv = ["raytrain", *arguments]
-    main()

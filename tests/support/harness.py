@@ -1,15 +1,16 @@
-"""Running raytrain commands in real processes.
+"""Running raytrain commands in real processes, and reading what they record.
 
-`start` forks them from a server that has torch and MLflow loaded (preloaded.py), which
-saves five seconds each, and more for their helpers (forked.py). With `ranks` it sets the
-variables that torchrun would. `start_installed` runs the installed command itself.
+It builds on `raytrain.testing`, whose commands are forked from a server that has torch loaded.
+Here that server has MLflow and the tasks too (preloaded.py), which saves five seconds a command,
+and more for its subprocesses (forked.py). With `ranks`, `start` sets the variables that torchrun
+would. `start_installed` runs the installed command itself.
 """
 
 import itertools
 import json
-import multiprocessing
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,24 +20,32 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import forked
 import psutil
 import pytest
 
-from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.checkpoints import STATE, WEIGHTS, Checkpoint
 from raytrain.storage.local import Folder
+from raytrain.testing import commands
+from raytrain.testing.commands import FORKS
+from raytrain.testing.recorded import Recorded
 
 BIN = Path(sys.executable).parent
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
-FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["preloaded"])
 _FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
 _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 500))
 
 
+def needs(available, what):
+    """Skip a test whose means are absent. Under .ci/run, which provides them all, fail it."""
+    if not available:
+        (pytest.fail if os.environ.get("RAYTRAIN_TEST_STRICT") else pytest.skip)(f"needs {what}")
+
+
 def shared(name):
-    needs((SHARED / name).exists(), f"the real data at {SHARED / name}")
-    return SHARED / name
+    """Return the folder of a real data set. CONTRIBUTING.md says where each comes from."""
+    root = os.environ.get("RAYTRAIN_TEST_DATA")
+    needs(root and Path(root, name).exists(), f"the data set {name} in $RAYTRAIN_TEST_DATA")
+    return Path(root, name)
 
 
 def free_port():
@@ -56,7 +65,7 @@ def until(condition, seconds=300):
 
 
 class Quiet:
-    """A view for checks that are called without a command."""
+    """A reporter for checks that are called without a command."""
 
     say = progress = staticmethod(lambda *anything: None)
 
@@ -76,71 +85,43 @@ class Result:
         return self
 
 
-class Command:
+class Command(commands.Command):
     def __init__(self):
-        self.output = Path(tempfile.mkdtemp(dir=os.environ["TEST_OUTPUT"]))
-        for name in ("out", "err"):
-            (self.output / name).touch()
-        self.processes = []
+        super().__init__([], Path(tempfile.mkdtemp(dir=os.environ["TEST_OUTPUT"])))
+
+    statuses = commands.Command.exit_codes
 
     @property
     def pid(self):
         return self.processes[0].pid
 
-    def text(self, name):
-        return (self.output / name).read_text()
-
-    def statuses(self):
-        return [
-            each.poll() if isinstance(each, subprocess.Popen) else each.exitcode
-            for each in self.processes
-        ]
-
-    def wait_for(self, condition):
-        """Wait for a condition, which must come true while the command runs."""
-
-        def check():
-            over = None not in self.statuses()
-            value = condition()
-            assert value or not over, f"ended early\n{self.text('out')}\n{self.text('err')}"
-            return value
-
-        return until(check)
-
     def wait(self):
-        until(lambda: None not in self.statuses())
-        return Result(self.statuses()[0], self.text("out"), self.text("err"))
+        until(self.ended)
+        return Result(self.exit_codes()[0], self.text("out"), self.text("err"))
 
 
-def start(line, *, ranks=1, tracked=False, **env):
-    command, port = Command(), free_port()
-    for rank in range(ranks):
-        torchrun = {
-            **{"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port},
-            **{"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks},
-        }
-        environment = {**os.environ, **env, **(torchrun if ranks > 1 else {})}
-        environment = {key: str(value) for key, value in environment.items()}
-        arguments = (shlex.split(line), environment, Path.cwd(), command.output, tracked)
-        command.processes.append(FORKS.Process(target=forked.command, args=arguments))
-        command.processes[-1].start()
+class _Installed(subprocess.Popen):
+    exitcode = property(subprocess.Popen.poll)  # as a forked process has it
+
+
+def start(line, *, ranks=1, tracked=False, module="raytrain", **env):
+    if "train.compile=true" in line and "CXX" not in env:
+        needs(shutil.which("g++"), "g++")
+    command, environment = Command(), {**os.environ, **env}
+    command.fork(line, environment, Path.cwd(), free_port(), ranks, tracked=tracked, module=module)
     return command
 
 
 def start_mlflow(line, **env):
     """Fork MLflow's own command. A server's workers are still started by it."""
-    command = Command()
-    arguments = shlex.split(line), {**os.environ, **env}, Path.cwd(), command.output
-    command.processes.append(FORKS.Process(target=forked.mlflow, args=arguments))
-    command.processes[0].start()
-    return command
+    return start(line, tracked=True, module="mlflow", **env)
 
 
 def start_installed(line, *, program=(BIN / "raytrain",), **env):
     command = Command()
     environment = {**os.environ, **{key: str(value) for key, value in env.items()}}
     with (command.output / "out").open("w") as out, (command.output / "err").open("w") as err:
-        process = subprocess.Popen(
+        process = _Installed(
             [*program, *shlex.split(line)],
             stdin=subprocess.DEVNULL,
             stdout=out,
@@ -171,22 +152,24 @@ def folder(name):
     return Path(os.environ["RAYTRAIN_HOME"]) / "runs" / name
 
 
+def _recorded(name):
+    return Recorded(commands.Commands(Path(os.environ["RAYTRAIN_HOME"]), Path.cwd()), name)
+
+
 def records(name):
-    file = folder(name) / "metrics.jsonl"
-    lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    return [json.loads(line) for line in lines]
+    return _recorded(name).records()
 
 
 def curve(name, key="train/loss"):
-    points = [(record["step"], record[key]) for record in records(name) if key in record]
-    assert len(dict(points)) == len(points), f"a step has two points of {key}"
-    return dict(points)
+    return _recorded(name).curve(key)
 
 
 def results(name):
-    """All that a run recorded, but for what depends on the clock."""
-    keys = {key for record in records(name) for key in record if "/" in key}
-    return {key: curve(name, key) for key in keys if not key.startswith("perf/")}
+    return _recorded(name).curves()
+
+
+def predictions(name):
+    return _recorded(name).predictions()
 
 
 def saved_steps(name):
@@ -203,17 +186,12 @@ def weights(name, step=None):
 
 def assert_same_bits(one, other):
     assert results(one) == results(other)
-    for file in ("model.safetensors", "state.safetensors"):
+    for file in (WEIGHTS, STATE):
         assert (checkpoint(one) / file).read_bytes() == (checkpoint(other) / file).read_bytes()
 
 
-def predictions(name):
-    table = json.loads((folder(name) / "reports/predictions.table.json").read_text())
-    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
-
-
 def heartbeat(name, rank=0):
-    """A rank's pulse in the latest attempt, or {}."""
+    """A rank's heartbeat in the latest attempt, or {}."""
     attempts = sorted(folder(name).glob("attempts/[0-9]*"))
     file = attempts[-1] / f"rank-{rank}.json" if attempts else None
     return json.loads(file.read_text()) if file and file.exists() else {}
@@ -247,9 +225,3 @@ def strays():
         except psutil.NoSuchProcess:
             pass
     return found
-
-
-def needs(available, what):
-    """Skip a test whose means are absent, except in CI, where that is a failure."""
-    if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
