@@ -14,8 +14,9 @@ from pathlib import Path
 import jinja2
 
 from raytrain.errors import UsageError
+from raytrain.system.packages import version
 
-from .source import Source, installed_source, pins, version
+from .source import Source, installed_source, pins
 
 TUNNEL = "--address http://127.0.0.1:8265"
 SUBMIT = f"raytrain doctor {TUNNEL}", f"raytrain submit task=vqa --workers 2 {TUNNEL}"

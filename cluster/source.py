@@ -11,6 +11,7 @@ from typing import Literal
 from urllib.parse import unquote, urlsplit
 
 from raytrain.errors import UsageError, quote
+from raytrain.system.packages import version
 
 from . import values
 
@@ -49,13 +50,8 @@ def installed_source() -> Source:
     raise UsageError(f"Cannot find what raytrain was installed from. Give --source: {KINDS}.")
 
 
-def version(package: str) -> str:
-    """The installed version, without a label like +cpu: a node needs the build for its GPU."""
-    return metadata.version(package).partition("+")[0]
-
-
 def pins(extras: list[str]) -> list[str]:
-    """Pin each of raytrain's own requirements that is installed here."""
+    """Pin each of raytrain's own requirements that is installed here, to any build of it."""
     found = set()
     for requirement in metadata.requires("raytrain") or []:
         extra = re.search(r"extra == .([\w-]+)", requirement)

@@ -115,4 +115,11 @@ def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
 
 def code_of(task: AnyTask) -> Code:
     """Return the code of a task from a file. An installed task has none."""
-    return taskfile.code_of(type(task))
+    code: Code = vars(sys.modules[type(task).__module__]).get("__code__", {})
+    return code
+
+
+def package_of(task: AnyTask) -> str:
+    """Return an installed task's package: `raytrain.tasks.NAME`, or else a top-level one."""
+    parts = type(task).__module__.split(".")
+    return ".".join(parts[: 3 if parts[0] == "raytrain" else 1])

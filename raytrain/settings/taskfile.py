@@ -26,19 +26,26 @@ Code: TypeAlias = Mapping[str, bytes]
 MAX_BYTES = 20 << 20
 
 
-def imported(source: bytes, name: str) -> Iterator[list[str]]:
-    """Yield all that a module may import, as the parts of dotted names."""
+def _imported(source: bytes, name: str, nested: bool = True) -> Iterator[list[str]]:
+    """Yield what a module may import, as the parts of dotted names. `nested`: in its blocks too."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # running it tells the user
         return
-    for node in ast.walk(tree):
+    for node in ast.walk(tree) if nested else tree.body:
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = name.split("/")[: -node.level] if node.level else []
             base += node.module.split(".") if node.module else []
             yield from ([*base, alias.name] for alias in node.names)
+
+
+def dependencies(code: Code, *, nested: bool = True) -> set[str]:
+    """Return the packages that code imports, but for its own, raytrain and the standard library."""
+    names = {parts[0] for name, text in code.items() for parts in _imported(text, name, nested)}
+    own = {Path(name).parts[0].removesuffix(".py") for name in code}
+    return names - own - {"raytrain", *sys.stdlib_module_names}
 
 
 def gather(file: Path) -> Code:
@@ -58,7 +65,7 @@ def gather(file: Path) -> Code:
             ) from None
         if sum(map(len, code.values())) > MAX_BYTES:
             raise UsageError(f"{file} and its modules exceed the limit of {MAX_BYTES >> 20} MB.")
-        for parts in imported(code[name], name):
+        for parts in _imported(code[name], name):
             if parts[0] in (*sys.stdlib_module_names, "raytrain", file.stem):
                 continue
             stems = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
@@ -170,9 +177,3 @@ def subclass(file: Path, code: Code, base: type) -> type:
         missing = ", ".join(sorted(getattr(last[0], "__abstractmethods__", ())))
         raise UsageError(f"{last[0].__name__} in {file} lacks these methods: {missing}.")
     return last[0]
-
-
-def code_of(kind: type) -> Code:
-    """Return the code that a class came from, or none if it is installed."""
-    code: Code = vars(sys.modules[kind.__module__]).get("__code__", {})
-    return code

@@ -28,6 +28,12 @@ def to_json(value: Any) -> bytes:
     return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
 
 
+def write_files(directory: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(data)
+
+
 def _temporary(beside: Path) -> Path:
     return beside.with_name(TEMPORARY + uuid.uuid4().hex[:12])
 
@@ -216,9 +222,7 @@ class Folder:
         """Create this folder with these files. Of several callers, exactly one gets True."""
         try:
             with self.staged() as directory:
-                for name, data in files.items():
-                    (directory / name).parent.mkdir(parents=True, exist_ok=True)
-                    (directory / name).write_bytes(data)
+                write_files(directory, files)
         except FileExistsError:
             return False
         return True

@@ -6,7 +6,6 @@ import inspect
 import json
 import platform
 import subprocess
-import sys
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
@@ -35,7 +34,7 @@ def _commit(task: AnyTask) -> dict[str, str]:
     ):
         dirty = bool(_git(file.parent, "status", "--porcelain", "--untracked-files=no"))
         return {"mlflow.source.git.commit": head, "code.uncommitted_changes": str(dirty).lower()}
-    for point in metadata.entry_points(group="raytrain.tasks", name=task.config.task):
+    for point in metadata.entry_points(group=registry.GROUP, name=task.config.task):
         origin = json.loads((point.dist and point.dist.read_text("direct_url.json")) or "{}")
         if commit := origin.get("vcs_info", {}).get("commit_id"):
             return {"mlflow.source.git.commit": commit}
@@ -44,13 +43,8 @@ def _commit(task: AnyTask) -> dict[str, str]:
 
 def _installed(task: AnyTask) -> dict[str, str]:
     """Digest an installed task's package, or what a file task imports from a working copy."""
-    if code := registry.code_of(task):
-        names = {parts[0] for name, text in code.items() for parts in taskfile.imported(text, name)}
-        names -= {Path(name).parts[0].removesuffix(".py") for name in code}
-        names -= {"raytrain", *sys.stdlib_module_names}
-    else:
-        parts = type(task).__module__.split(".")
-        names = {".".join(parts[: 3 if parts[0] == "raytrain" else 1])}
+    code = registry.code_of(task)
+    names = taskfile.dependencies(code) if code else {registry.package_of(task)}
     files: list[Path] = []
     for name in sorted(names):
         with suppress(ImportError, ValueError):
