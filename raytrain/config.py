@@ -34,7 +34,7 @@ def _number(value: object) -> float:
         return math.nan
 
 
-def _whole(value: object) -> object:
+def _integer(value: object) -> object:
     if isinstance(value, str) and "e" in value.lower() and _number(value).is_integer():
         return int(float(value))
     return value
@@ -101,7 +101,7 @@ Unset = BeforeValidator(_none)
 """Lets `none` and `auto` clear an optional setting that is not text."""
 Listed = BeforeValidator(_items)
 """Lets `1,2,3` and `[1,2,3]` stand for a list."""
-Int: TypeAlias = Annotated[int, BeforeValidator(_whole), Field(le=2**53)]
+Int: TypeAlias = Annotated[int, BeforeValidator(_integer), Field(le=2**53)]
 Count: TypeAlias = Annotated[Int, Field(ge=1)]
 Location: TypeAlias = Annotated[
     Path, PlainValidator(_absolute), PlainSerializer(str, when_used="json")

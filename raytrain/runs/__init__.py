@@ -1,1 +1,1 @@
-"""The run folder, which is the truth about a run."""
+"""The run folder's format: attempts, metrics, checkpoints and logs. MLflow only mirrors it."""

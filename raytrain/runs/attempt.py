@@ -1,4 +1,4 @@
-"""Who is writing a run, and how that ended.
+"""A run's attempts: its owner, status, stop request and each rank's heartbeat.
 
 Each start of the workers is a numbered attempt with a folder of its own. Creating the next folder
 is the only way to take a run over, and only one process can do it. The run's status is that of
@@ -40,7 +40,7 @@ def this_machine() -> str:
 
 
 def birth_of(pid: int) -> str | None:
-    """Tell a live process from a later one with the same id. None if there is none."""
+    """Return a process's start time, which tells it from a later one with its id. None if dead."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -54,7 +54,7 @@ def birth_of(pid: int) -> str | None:
         return None
 
 
-def _stopped(pid: int) -> bool:
+def _suspended(pid: int) -> bool:
     with suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False
@@ -72,7 +72,7 @@ class AttemptStatus:
     reason: str | None = None
     first_step_s: float | None = None
     heartbeat: float = field(default_factory=time.time)
-    """The owner's last sign of life, which for an ended attempt is its end."""
+    """The owner's last heartbeat, which for an ended attempt is its end."""
     machine: str = field(default_factory=this_machine)
     pid: int = field(default_factory=os.getpid)
     birth: str | None = field(default_factory=lambda: birth_of(os.getpid()))
@@ -91,6 +91,34 @@ class AttemptStatus:
         if not self.elsewhere:
             return self.birth is not None and birth_of(self.pid) == self.birth
         return time.time() - self.heartbeat < SILENCE_S
+
+
+@dataclass
+class Heartbeat:
+    """Where one rank is. Each rank rewrites its own twice a second, or less often in S3."""
+
+    rank: int
+    pid: int
+    phase: Literal["starting", "training", "validating", "testing", "saving"] = "starting"
+    step: int = 0
+    steps: int = 0
+    done: int = 0
+    """Batches of the current evaluation that are done, out of `total`."""
+    total: int = 0
+    beats: int = 0
+    """Grows while the process lives."""
+    moves: int = 0
+    """Grows while the rank makes progress."""
+    waiting: bool = False
+    """In a collective, so any delay or error is another rank's doing."""
+    first_step_at: float | None = None
+    outcome: Literal["finished", "stopped", "failed", "lost", "hardware"] | None = None
+    """`lost`: this rank lost contact with another. `hardware`: its GPU failed."""
+    reason: str | None = None
+    exit_status: int = 1
+    held: int = 0
+    """The pause point at which rank 0 waits, or 0."""
+    node: str = field(default_factory=socket.gethostname)
 
 
 @dataclass(frozen=True)
@@ -151,58 +179,27 @@ class Attempt:
         """Say why a running attempt cannot answer, if its processes have been suspended."""
         state = self.state()
         if state.elsewhere:
-            silent = not state.ended and time.time() - state.heartbeat > 5 * HEARTBEAT_S
-            told = f"is silent on {state.machine.split()[0]}: it may be suspended, or dead."
-            return f"{told} After {SILENCE_S:.0f} s of that it counts as ended." if silent else None
-        ranks = (
-            each.pid for each in self.heartbeats().values() if each.node == socket.gethostname()
-        )
-        if pids := " ".join(
-            str(pid) for pid in dict.fromkeys([state.pid, *ranks]) if _stopped(pid)
-        ):
+            if state.ended or time.time() - state.heartbeat <= 5 * HEARTBEAT_S:
+                return None
+            silent = f"is silent on {state.machine.split()[0]}: it may be suspended, or dead."
+            return f"{silent} After {SILENCE_S:.0f} s of that it counts as ended."
+        ranks = (e.pid for e in self.heartbeats().values() if e.node == socket.gethostname())
+        if pids := " ".join(map(str, filter(_suspended, dict.fromkeys([state.pid, *ranks])))):
             return f"is suspended, and can save only once it runs: `fg`, or `kill -CONT {pids}`."
         return None
 
-    def release(self, hold: int) -> None:
-        """Let workers that wait at this one of the job's holds go on."""
-        self.folder.write(f"released-{hold}", b"", durable=False)
+    def release(self, point: int) -> None:
+        """Let workers that wait at this one of the job's pause points continue."""
+        self.folder.write(f"released-{point}", b"", durable=False)
 
-    def released(self, hold: int) -> bool:
-        return self.folder.exists(f"released-{hold}")
+    def released(self, point: int) -> bool:
+        return self.folder.exists(f"released-{point}")
 
-    def write_heartbeat(self, heartbeat: "Heartbeat") -> None:
+    def write_heartbeat(self, heartbeat: Heartbeat) -> None:
         self.folder.write(f"rank-{heartbeat.rank}.json", to_json(asdict(heartbeat)), durable=False)
 
-    def heartbeats(self) -> dict[int, "Heartbeat"]:
+    def heartbeats(self) -> dict[int, Heartbeat]:
         names = (name for name in self.folder.names() if name.startswith("rank-"))
         with ThreadPoolExecutor(16) as pool:
             stored = list((map if self.run.on_disk else pool.map)(self.folder.read_json, names))
         return {heartbeat["rank"]: Heartbeat(**heartbeat) for heartbeat in stored if heartbeat}
-
-
-@dataclass
-class Heartbeat:
-    """Where one rank is. Each rank rewrites its own twice a second, or less often in S3."""
-
-    rank: int
-    pid: int
-    phase: Literal["starting", "training", "validating", "testing", "saving"] = "starting"
-    step: int = 0
-    steps: int = 0
-    done: int = 0
-    """Batches of the current evaluation that are done, out of `total`."""
-    total: int = 0
-    beats: int = 0
-    """Grows while the process lives."""
-    moves: int = 0
-    """Grows while the work goes on."""
-    waiting: bool = False
-    """In a collective, so any delay or error is another rank's doing."""
-    first_step_at: float | None = None
-    outcome: Literal["finished", "stopped", "failed", "lost", "hardware"] | None = None
-    """`lost`: this rank lost contact with another. `hardware`: its GPU failed."""
-    reason: str | None = None
-    exit_status: int = 1
-    held: int = 0
-    """The one of the job's holds at which rank 0 waits, or 0."""
-    node: str = field(default_factory=socket.gethostname)

@@ -1,21 +1,17 @@
 """The checkpoint folders of a run, and their checksummed manifests."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from raytrain.runs import weights
 from raytrain.storage import cache, disk, paths
 from raytrain.storage.local import Folder, OutsideError, to_json
-
-if TYPE_CHECKING:
-    from raytrain.task import Weights
+from raytrain.task import Weights
 
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
@@ -25,30 +21,21 @@ FROZEN = "frozen"
 """In a manifest: the folder beside this one that has the weights which have never changed."""
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _seal(contents: dict[str, Any]) -> str:
+def _checksum(contents: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 
 
-def describe_files(directory: Path) -> dict[str, Any]:
-    return {
-        path.name: {"bytes": path.stat().st_size, "sha256": _checksum(path)}
-        for path in sorted(directory.iterdir())
-    }
-
-
 def manifest_bytes(contents: dict[str, Any]) -> bytes:
-    return to_json({**contents, "sha256": _seal(contents)})
+    return to_json({**contents, "sha256": _checksum(contents)})
 
 
 def write_manifest(directory: Path, contents: dict[str, Any]) -> None:
-    """Seal a folder whose other files are complete."""
-    sealed = manifest_bytes({"files": describe_files(directory), **contents})
-    (directory / MANIFEST).write_bytes(sealed)
+    """Record the sizes and checksums of a folder's other files, which must be complete."""
+    files = {
+        path.name: {"bytes": path.stat().st_size, "sha256": cache.sha256(path)}
+        for path in sorted(directory.iterdir())
+    }
+    (directory / MANIFEST).write_bytes(manifest_bytes({"files": files, **contents}))
 
 
 @dataclass(frozen=True)
@@ -56,19 +43,19 @@ class Checkpoint:
     folder: Folder
 
     @classmethod
-    def at(cls, run: Folder, step: int) -> Checkpoint:
+    def at(cls, run: Folder, step: int) -> Self:
         return cls(run / f"checkpoints/step-{step:08d}")
 
     @property
     def step(self) -> int:
         return int(self.folder.path.name.removeprefix("step-"))
 
-    def frozen(self) -> Checkpoint | None:
+    def frozen(self) -> "Checkpoint | None":
         name = self.manifest().get(FROZEN)
         return Checkpoint(self.folder.beside(name)) if name else None
 
     def load(self) -> Weights:
-        """Return the whole model's weights."""
+        """Return all of the model's weights, the frozen ones included."""
         frozen, own = self.frozen(), weights.read(self.folder.local(WEIGHTS))
         return weights.read(frozen.folder.local(WEIGHTS)) | own if frozen else own
 
@@ -78,9 +65,9 @@ class Checkpoint:
 
     def assemble(self, folder: Path) -> Path:
         """Write such a file, for programs that know only safetensors."""
-        whole = self.load()
-        disk.require_room(folder, sum(each.nbytes for each in whole.values()), "The whole model")
-        weights.write({name: each.clone() for name, each in whole.items()}, folder / WEIGHTS)
+        full = self.load()
+        disk.require_room(folder, sum(each.nbytes for each in full.values()), "The whole model")
+        weights.write({name: each.clone() for name, each in full.items()}, folder / WEIGHTS)
         return folder / WEIGHTS
 
     @property
@@ -94,12 +81,12 @@ class Checkpoint:
     def manifest(self) -> dict[str, Any]:
         """Return the manifest, or raise ValueError if it is damaged."""
         contents = json.loads(self.folder.read(MANIFEST))
-        if not isinstance(contents, dict) or contents.pop("sha256", None) != _seal(contents):
+        if not isinstance(contents, dict) or contents.pop("sha256", None) != _checksum(contents):
             raise ValueError("wrong checksum")
         return contents
 
     def damage(self, only: str | None = None) -> str | None:
-        """Say what is wrong with the checkpoint, or with one file of it. None if it is whole."""
+        """Say what is wrong with the checkpoint, or with one file of it. None if intact."""
         try:
             if damage := self._own_damage(only):
                 return damage
@@ -120,7 +107,7 @@ class Checkpoint:
                 path, expected = self.folder.local(name), files[name]
                 if (size := path.stat().st_size) != expected["bytes"]:
                     return self._damaged(f"{name} has {size:,} of {expected['bytes']:,} bytes")
-                if _checksum(path) != expected["sha256"]:
+                if cache.sha256(path) != expected["sha256"]:
                     return self._damaged(f"{name} fails its checksum")
             except OSError as error:
                 if not error.errno:  # S3 did not answer, which says nothing of the checkpoint
@@ -138,15 +125,15 @@ def stored(run: Folder, steps: Sequence[int]) -> Checkpoint:
 
 
 def adopted(run: Folder, step: int) -> Checkpoint | None:
-    """Return another run's checkpoint, if this run is to go on from it after this step."""
+    """Return another run's checkpoint, if this run is to resume from it after this step."""
     found = Checkpoint(run / f"adopted/step-{step:08d}")
     return found if found.folder.exists() else None
 
 
-def adopt(run: Folder, theirs: Checkpoint) -> None:
+def adopt(run: Folder, donor: Checkpoint) -> None:
     """Keep another run's checkpoint beside the run's own of that step, which stays as validated."""
-    if not adopted(run, theirs.step):
-        for each in filter(None, (theirs.frozen(), theirs)):
+    if not adopted(run, donor.step):
+        for each in filter(None, (donor.frozen(), donor)):
             if not (copy := run / f"adopted/{each.folder.path.name}").exists():
                 each.folder.copy_to(copy)
     folder = run / "adopted"
@@ -163,7 +150,7 @@ def prune_frozen(folder: Folder) -> None:
         if unused:
             try:
                 unused.discard(Checkpoint(folder / name).manifest().get(FROZEN, ""))
-            except ValueError:  # a damaged one may be mended
+            except ValueError:  # a damaged one may be repaired
                 return
     for name in unused:
         (folder / name).remove()
@@ -179,7 +166,7 @@ def checkpoints(run: Folder) -> list[Checkpoint]:
 
 
 def first_intact(candidates: list[Checkpoint]) -> tuple[Checkpoint | None, list[str]]:
-    """Return the first whole checkpoint, and what is wrong with those before it."""
+    """Return the first intact checkpoint, and what is wrong with those before it."""
     problems: list[str] = []
     for each in candidates:
         if (damage := each.damage()) is None:

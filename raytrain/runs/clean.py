@@ -9,10 +9,10 @@ from raytrain.runs import home
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.run import RunDir
-from raytrain.storage import cache
+from raytrain.storage import cache, paths
 from raytrain.storage.local import Folder
 
-SETTLED_S = 60.0
+MIN_AGE_S = 60.0
 """A half-made run folder younger than this may belong to a command that is starting."""
 
 
@@ -40,7 +40,7 @@ def _within(run: RunDir, kind: str, folder: Folder) -> Removal:
     return Removal(kind, folder, folder.size(), remove)
 
 
-def whole_run(run: RunDir) -> Removal:
+def entire_run(run: RunDir) -> Removal:
     return _within(run, "run", run.folder)
 
 
@@ -49,11 +49,11 @@ def leftovers(run: RunDir) -> list[Removal]:
 
 
 def spare_checkpoints(run: RunDir) -> list[Removal]:
-    """All but the best and the last, of a finished run whose last is whole."""
-    found, run_progress = checkpoints(run.folder), run.run_progress()
-    if run.state().status != "finished" or not run_progress or not found or found[0].damage():
+    """All but the best and the last, of a finished run whose last is intact."""
+    found, progress = checkpoints(run.folder), run.run_progress()
+    if run.state().status != "finished" or not progress or not found or found[0].damage():
         return []
-    spare = [each for each in found[1:] if each.step != run_progress.best_step]
+    spare = [each for each in found[1:] if each.step != progress.best_step]
     return [_within(run, "checkpoint", each.folder) for each in spare]
 
 
@@ -63,15 +63,12 @@ def _remove(folder: Folder) -> bool:
 
 
 def stray_leftovers() -> Iterator[Removal]:
-    staging = Folder(home.cache()).old_temporaries(
-        86400
-    )  # checkpoints that were on their way to S3
-    for temporary in [*home.runs_folder().old_temporaries(SETTLED_S), *staging]:
+    staging = Folder(paths.cache()).old_temporaries(86400)  # checkpoints on their way to S3
+    for temporary in [*home.runs_folder().old_temporaries(MIN_AGE_S), *staging]:
         yield Removal("leftover", temporary, temporary.size(), partial(_remove, temporary))
 
 
 def idle_caches() -> Iterator[Removal]:
-    for path in cache.idle_entries(home.cache()):
-        yield Removal(
-            "cache", Folder(path), Folder(path).size(), partial(cache.remove_if_idle, path)
-        )
+    for path in cache.idle_entries(paths.cache()):
+        folder = Folder(path)
+        yield Removal("cache", folder, folder.size(), partial(cache.remove_if_idle, path))

@@ -11,8 +11,7 @@ from raytrain.runs.run import RunDir, name_in_use
 from raytrain.storage import s3
 from raytrain.storage.local import Folder
 from raytrain.storage.paths import cache as cache
-from raytrain.storage.paths import home as home
-from raytrain.storage.paths import storage
+from raytrain.storage.paths import home, storage
 from raytrain.storage.s3_folder import folder_at
 
 NAME = r"\w[\w.+=-]*"

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl and events.jsonl."""
+"""The journal: writing and following a run's metrics.jsonl and events.jsonl."""
 
 import json
 import math
@@ -37,8 +37,8 @@ def by_finiteness(metrics: Mapping[str, float]) -> tuple[dict[str, float], dict[
     return finite, {key: str(float(value)) for key, value in metrics.items() if key not in finite}
 
 
-def not_finite_text(broken: Mapping[str, str]) -> str:
-    return f"{', '.join(f'{key} is {text}' for key, text in broken.items())}, which is not finite."
+def not_finite_text(not_finite: Mapping[str, str]) -> str:
+    return ", ".join(f"{k} is {text}" for k, text in not_finite.items()) + ", which is not finite."
 
 
 def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | None:
@@ -62,7 +62,7 @@ def record_text(record: Record, synthetic: bool, monitor: str = "") -> str | Non
 
 
 class Tail:
-    """Reads the lines added since the last read. A half-written line waits until it is whole."""
+    """Reads the lines added since the last read. A half-written line waits until it ends."""
 
     def __init__(self, folder: Folder, name: str, offset: int = 0, last: bytes = b"") -> None:
         self.folder = folder
@@ -82,10 +82,10 @@ class Tail:
             return self.read(limit)
         if len(data := data[known:]) == limit and b"\n" not in data:
             return self.read(limit * 2)
-        whole = data[: data.rfind(b"\n") + 1]
-        self.offset += len(whole)
-        self.last = whole[-64:] or self.last
-        return list(filter(None, map(parse, whole.splitlines())))
+        lines = data[: data.rfind(b"\n") + 1]
+        self.offset += len(lines)
+        self.last = lines[-64:] or self.last
+        return list(filter(None, map(parse, lines.splitlines())))
 
 
 def parse(line: bytes) -> Record | None:
@@ -94,6 +94,12 @@ def parse(line: bytes) -> Record | None:
     except ValueError:
         return None
     return record if isinstance(record, dict) and "time" in record else None
+
+
+def points(folder: Folder) -> dict[tuple[int, str], float]:
+    """Return every value, finite or not, by step and metric."""
+    records = Tail(folder, METRICS).read()
+    return {(each["step"], k): x for each in records for k, x in all_metrics_of(each).items()}
 
 
 def curve(folder: Folder, metric: str) -> dict[int, float]:
@@ -112,21 +118,16 @@ def _agree(key: str, recorded: float, new: float) -> bool:
 class Journal:
     """Writes metrics, one value for each step and name.
 
-    After a crash, the steps since the checkpoint are made again. Their records stand for as long
+    After a crash, the steps since the checkpoint are repeated. Their records are kept for as long
     as the new values agree, so that MLflow, which cannot delete a point, has no second one. At the
-    first difference, all that was not made again describes weights that are gone, and is removed.
+    first difference, all that was not repeated describes weights that are gone, and is removed.
     """
 
     def __init__(self, attempt: Attempt, from_step: int) -> None:
         self.attempt, self.from_step = attempt, from_step
-        self.recorded = {
-            (record["step"], key): value
-            for record in Tail(attempt.run, METRICS).read()
-            if record["step"] >= from_step
-            for key, value in all_metrics_of(record).items()
-        }
+        self.recorded = {at: x for at, x in points(attempt.run).items() if at[0] >= from_step}
         """What earlier attempts wrote from that step on, and this one has not confirmed."""
-        self._named: set[str] = set()
+        self._warned: set[str] = set()
 
     def write(self, step: int, epoch: float, metrics: Mapping[str, float]) -> None:
         old = {key: self.recorded[step, key] for key in metrics if (step, key) in self.recorded}
@@ -135,28 +136,21 @@ class Journal:
             old = {}
         for key in old:
             del self.recorded[step, key]
-        finite, broken = by_finiteness({k: v for k, v in metrics.items() if k not in old})
-        if finite or broken:
-            line = _line({"step": step, "epoch": round(epoch, 4), **finite, **_beside(broken)})
+        if new := {key: value for key, value in metrics.items() if key not in old}:
+            line = _metrics_line(step, round(epoch, 4), new)
             self.attempt.run.append_soon(METRICS, line, self.attempt.check_current)
-        if unnamed := {key: text for key, text in broken.items() if key not in self._named}:
-            self._named |= unnamed.keys()
-            note(self.attempt.run, f"At step {step:,}: {not_finite_text(unnamed)}", "warning")
+        _, not_finite = by_finiteness(new)
+        if first := {key: text for key, text in not_finite.items() if key not in self._warned}:
+            self._warned |= first.keys()
+            note(self.attempt.run, f"At step {step:,}: {not_finite_text(first)}", "warning")
 
     def restate(self, step: int, epoch: float, metrics: Mapping[str, float]) -> None:
         """Replace the validation of an earlier step."""
         self.flush()
-        records = (each for each in Tail(self.attempt.run, METRICS).read() if each["step"] == step)
-        old = {
-            k: x
-            for each in records
-            for k, x in all_metrics_of(each).items()
-            if k.startswith("val/")
-        }
+        stored = points(self.attempt.run).items()
+        old = {key: x for (at, key), x in stored if at == step and key.startswith("val/")}
         self.recorded |= {(step, key): value for key, value in old.items()}
-        if old.keys() != metrics.keys() or not all(
-            _agree(k, old[k], x) for k, x in metrics.items()
-        ):
+        if old.keys() != metrics.keys() or not all(_agree(k, old[k], metrics[k]) for k in old):
             self._remove(lambda at, key: at == step and key in old)
         self.write(step, epoch, metrics)
 
@@ -172,9 +166,7 @@ class Journal:
         for record in Tail(self.attempt.run, METRICS).read():
             step, metrics = record["step"], all_metrics_of(record)
             if kept := {key: value for key, value in metrics.items() if (step, key) not in gone}:
-                finite, broken = by_finiteness(kept)
-                head = {"step": step, "epoch": record["epoch"]}
-                lines.append(_line(head | finite | _beside(broken), record["time"]))
+                lines.append(_metrics_line(step, record["epoch"], kept, record["time"]))
         self.attempt.check_current()
         self.attempt.run.rewrite(METRICS, b"".join(lines))
         self.recorded = {point: x for point, x in self.recorded.items() if point not in gone}
@@ -190,8 +182,12 @@ def note(folder: Folder, text: str, level: Level = "info") -> None:
     folder.append(EVENTS, _line({"level": level, "text": text}))
 
 
-def _beside(broken: Mapping[str, str]) -> Record:
-    return {NOT_FINITE: broken} if broken else {}
+def _metrics_line(
+    step: int, epoch: float, metrics: Mapping[str, float], at: float | None = None
+) -> bytes:
+    finite, not_finite = by_finiteness(metrics)
+    record = {"step": step, "epoch": epoch, **finite}
+    return _line({**record, NOT_FINITE: not_finite} if not_finite else record, at)
 
 
 def _line(record: Record, at: float | None = None) -> bytes:
@@ -206,9 +202,9 @@ class Feed:
         self._latest = 0.0
 
     def read(self) -> list[Record]:
-        points, events = (tail.read() for tail in self.tails)
+        metrics, events = (tail.read() for tail in self.tails)
         if self.tails[0].rewritten:
-            points = [each for each in points if each["time"] > self._latest]
+            metrics = [each for each in metrics if each["time"] > self._latest]
             self.tails[0].rewritten = False
-        self._latest = max([self._latest, *(each["time"] for each in points)])
-        return sorted([*points, *events], key=lambda record: record["time"])
+        self._latest = max([self._latest, *(each["time"] for each in metrics)])
+        return sorted([*metrics, *events], key=lambda record: record["time"])

@@ -1,4 +1,4 @@
-"""A helper process's output, on its way into a run folder."""
+"""A subprocess's log file in a run folder, on a disk or in S3."""
 
 import tempfile
 import threading
@@ -21,24 +21,24 @@ class Log:
             return
         self._file = tempfile.NamedTemporaryFile(prefix="raytrain-", suffix=".log")  # noqa: SIM115
         self.path, self._sent = Path(self._file.name), 0
-        self._over = threading.Event()
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._relay, name="log", daemon=True)
         self._thread.start()
 
     def send_to(self, folder: Folder) -> None:
-        """Name the folder, for a helper that was started before there was one."""
+        """Name the folder, for a subprocess that was started before there was one."""
         if folder.on_disk:
             folder.place(self.name).parent.mkdir(exist_ok=True)
         self._folder = folder
 
     def end(self) -> str:
-        """Return the last of what was written."""
+        """Return the log tail."""
         return self.path.read_bytes()[-2000:].decode(errors="replace").strip()
 
     def _relay(self) -> None:
         last = False
         while not last:
-            last = self._over.wait(2.0)
+            last = self._closing.wait(2.0)
             with suppress(OSError), self.path.open("rb") as file:
                 file.seek(self._sent)
                 data = file.read()
@@ -48,7 +48,7 @@ class Log:
                     self._sent += len(data)
 
     def close(self) -> None:
-        if self._thread and not self._over.is_set():
-            self._over.set()
+        if self._thread and not self._closing.is_set():
+            self._closing.set()
             self._thread.join()
             self._file.close()

@@ -1,4 +1,4 @@
-"""One run: what it is, and who may write it."""
+"""A run's folder: its metadata, config, code, progress and attempts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -22,7 +22,7 @@ INSTALLED = "code.installed"
 """In a run's provenance: a digest of the task's code that the run has no copy of."""
 EARLIER_CODE = "earlier-code.json"
 PARAMETER_ORDER = "parameter-order.json"
-"""For a format 1 checkpoint whose code was replaced: the names that go with its optimiser state."""
+"""For a format 1 checkpoint whose code was replaced: the names that go with its optimizer state."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +128,8 @@ class RunDir:
         return [*(self.folder.read_json(EARLIER_CODE) or []), digest(code)] if code else []
 
     def record_code(self, code: Code) -> None:
-        run_progress, digests = self.run_progress(), self.code_digests()
-        if run_progress and run_progress.step and digests and digests[-1] != digest(code):
+        progress, digests = self.run_progress(), self.code_digests()
+        if progress and progress.step and digests and digests[-1] != digest(code):
             self.folder.write(EARLIER_CODE, to_json(digests))
         for name in self.code().keys() - code.keys():
             (self.folder / f"code/{name}").remove()
@@ -150,15 +150,13 @@ class RunDir:
 
     def best(self) -> Checkpoint | None:
         """Return the weights that were tested, or else the best or the last so far."""
-        run_progress, found = self.run_progress(), checkpoints(self.folder)
-        if not run_progress or not found:
+        progress, found = self.run_progress(), checkpoints(self.folder)
+        if not progress or not found:
             return None
-        return stored(
-            self.folder, run_progress.averaged or [run_progress.best_step or found[0].step]
-        )
+        return stored(self.folder, progress.averaged or [progress.best_step or found[0].step])
 
-    def record_progress(self, run_progress: RunProgress) -> None:
-        self.folder.write("progress.json", to_json(asdict(run_progress)))
+    def record_progress(self, progress: RunProgress) -> None:
+        self.folder.write("progress.json", to_json(asdict(progress)))
 
     def attempts(self) -> list[Attempt]:
         numbers = sorted(int(name) for name in (self.folder / "attempts").names() if name.isdigit())

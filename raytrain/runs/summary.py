@@ -26,32 +26,30 @@ def _at(journal: bytes, step: int | None, kinds: tuple[str, ...]) -> dict[str, f
     }
 
 
-def _final_metrics(journal: bytes, steps: int, run_progress: RunProgress) -> dict[str, float]:
+def _final_metrics(journal: bytes, steps: int, progress: RunProgress) -> dict[str, float]:
     """The latest of training, the validation of the best checkpoint, and the test at the end."""
-    scores = _at(journal, run_progress.best_step, ("val/",))
+    scores = _at(journal, progress.best_step, ("val/",))
     wanted = {"train/loss", *(key.replace("val/", "train/", 1) for key in scores)}
     trained = (each for each in _lines_with(journal, b'"train/loss"') if each["step"] <= steps)
     latest = {k: x for k, x in all_metrics_of(next(trained, {})).items() if k in wanted}
-    return (
-        latest | scores | (_at(journal, run_progress.step, FINAL) if run_progress.concluded else {})
-    )
+    return latest | scores | (_at(journal, progress.step, FINAL) if progress.concluded else {})
 
 
 def summarise(run: RunDir) -> dict[str, Any]:
     states = [attempt.state() for attempt in run.attempts()]
     state = states[-1]
-    run_progress = run.run_progress() or RunProgress()
+    progress = run.run_progress() or RunProgress()
     journal = run.folder.read(METRICS)
     journal = journal[: journal.rfind(b"\n") + 1]
-    steps = run_progress.step
+    steps = progress.step
     if state.status not in ("finished", "stopped"):
         steps = max([steps, *map(int, _STEP.findall(journal))])
-    metrics, not_finite = by_finiteness(_final_metrics(journal, steps, run_progress))
+    metrics, not_finite = by_finiteness(_final_metrics(journal, steps, progress))
 
     tracking = run.folder.read_json("tracking.json") or {}
-    done = {"examples": run_progress.examples}
+    done = {"examples": progress.examples}
     if unit := run.identity.loss_unit:
-        done[unit] = run_progress.items
+        done[unit] = progress.items
     return {
         "run": run.name,
         "task": run.identity.task,
@@ -59,8 +57,8 @@ def summarise(run: RunDir) -> dict[str, Any]:
         "reason": state.reason,
         "workers": state.workers,
         "steps": steps,
-        "best_step": run_progress.best_step,
-        "averaged_steps": sorted(run_progress.averaged),
+        "best_step": progress.best_step,
+        "averaged_steps": sorted(progress.averaged),
         "metrics": metrics,
         "not_finite": not_finite,
         "protocol": dict(run.identity.protocol),
@@ -68,14 +66,12 @@ def summarise(run: RunDir) -> dict[str, Any]:
         "examples": dict(run.identity.examples),
         "seconds": {
             "first_step": state.first_step_s,
-            "train": round(run_progress.train_s, 3),
-            "evaluate": round(run_progress.evaluate_s, 3),
+            "train": round(progress.train_s, 3),
+            "evaluate": round(progress.evaluate_s, 3),
             "total": round(sum(each.heartbeat - each.started for each in states), 3),
         },
         "throughput": {
-            f"{name}_per_s": round(count / run_progress.train_s, 1)
-            if run_progress.train_s
-            else None
+            f"{name}_per_s": round(count / progress.train_s, 1) if progress.train_s else None
             for name, count in done.items()
         },
         "created": run.identity.created,

@@ -1,15 +1,11 @@
 """A model's weights in a safetensors file, with a tensor that has several names stored once."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-if TYPE_CHECKING:
-    from raytrain.task import Weights
+from raytrain.task import Weights
 
 TIED = "tied"
 """In a file's metadata: JSON that gives, for each further name, the one that is stored."""

@@ -1,1 +1,1 @@
-"""Searches over settings, apart from Ray: spaces, points, the record and the ranking."""
+"""Hyperparameter search, without Ray or torch: spaces, sampling, scheduling and ranking."""

@@ -13,35 +13,35 @@ from raytrain.search.sampler import rng_for
 from raytrain.search.space import Dimension
 
 REPLACED = 0.25
-"""The weakest share of the trials takes over from the strongest."""
+"""The weakest share of the trials, which copy the strongest ones' weights and settings."""
 REDRAWN = 0.25
 FACTORS = (0.8, 1.25)
 
 
-def explore(dimension: Dimension, value: Any, draws: random.Random) -> Any:
+def explore(dimension: Dimension, value: Any, rng: random.Random) -> Any:
     """Return a value near the donor's, or sometimes any. It is always one of the space."""
-    if draws.random() < REDRAWN:
-        return dimension.at(draws.random())
+    if rng.random() < REDRAWN:
+        return dimension.at(rng.random())
     if dimension.listed:
         return value
-    factor = FACTORS[draws.random() < 0.5]
+    factor = FACTORS[rng.random() < 0.5]
     if dimension.kind == "int":  # or a small number would be rounded back
         return dimension.within((math.ceil if factor > 1 else math.floor)(value * factor))
     return dimension.within(value * factor)
 
 
 def decide(search: Search, paused: Mapping[Trial, RunDir]) -> None:
-    """Record who takes over from whom, by the latest validation of the paused trials."""
+    """Record which trial copies which, by the latest validation of the paused trials."""
     spec, changes = search.spec, {}
-    draws = rng_for(spec.seeds[0], "generation", len(search.generations()))
+    rng = rng_for(spec.seeds[0], "generation", len(search.generations()))
     latest = {trial: curve(run.folder, spec.objective).popitem() for trial, run in paused.items()}
-    order = sorted(latest, key=lambda trial: spec.cost(latest[trial][1]))
-    count = min(math.ceil(len(order) * REPLACED), len(order) // 2)
-    for weak in order[len(order) - count :]:
-        strong = order[int(draws.random() * count)]
+    ranked = sorted(latest, key=lambda trial: spec.cost(latest[trial][1]))
+    count = min(math.ceil(len(ranked) * REPLACED), len(ranked) // 2)
+    for weak in ranked[len(ranked) - count :]:
+        strong = ranked[int(rng.random() * count)]
         if latest[weak] != latest[strong]:
-            theirs = search.params(strong)
-            params = {key: explore(each, theirs[key], draws) for key, each in spec.space.items()}
+            inherited = search.params(strong)
+            params = {key: explore(each, inherited[key], rng) for key, each in spec.space.items()}
             changes[weak.name] = {"step": latest[weak][0], "from": strong.name, "params": params}
     search.add_generation(changes)
 

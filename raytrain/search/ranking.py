@@ -1,4 +1,4 @@
-"""How a search's trials stand, and which point leads. Only validation scores count."""
+"""Ranking a search's trials and points. Only validation scores count."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ class Row:
     metrics: Mapping[str, float] = field(default_factory=dict)
     score: float | None = None
     settled: bool = False
-    """Whether the search has done with it, apart from a test."""
+    """Whether it gets no further job, apart from a test."""
     not_finite: Mapping[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
@@ -59,9 +59,8 @@ class Point:
 
     @property
     def status(self) -> str:
-        statuses = {row.status for row in self.rows}
-        order = ("failed", "running", "queued", "stopped", "finished")
-        return next(each for each in order if each in statuses)
+        precedence = ("failed", "running", "queued", "stopped", "finished")
+        return min((row.status for row in self.rows), key=precedence.index)
 
     @property
     def score(self) -> tuple[float, float | None] | None:
@@ -71,7 +70,7 @@ class Point:
         return spread(scores) if scores and not lost else None
 
     @property
-    def proven(self) -> bool:
+    def complete(self) -> bool:
         """Whether a seed has finished, and any others were ended by ASHA."""
         return all(row.settled for row in self.rows) and any(
             row.status == "finished" for row in self.rows
@@ -87,7 +86,7 @@ class Point:
 
 
 class Ranking:
-    """Reads the trials' folders. One that has settled is read again only if it is taken up."""
+    """Reads the trials' folders. One that has settled is read again only if it is resumed."""
 
     def __init__(self, search: Search) -> None:
         self.search, self.spec = search, search.spec
@@ -107,23 +106,14 @@ class Ranking:
         status, reason, metrics = summary["status"], summary["reason"], summary["metrics"]
         if ending and status != "running" and (status != "finished" or ending.status == "failed"):
             status, reason = ending
-        elif status == "failed":  # it was killed, and will go on
+        elif status == "failed":  # it was killed, and will be resumed
             status = "stopped"
         settled = status == "finished" or (ending is not None and status != "running")
         score = score_of(metrics, self.spec.objective)
         if status == "failed" or (status == "stopped" and ending and ending != CUT):
             score = None
-        row = Row(
-            trial,
-            params,
-            status,
-            reason,
-            summary["steps"],
-            metrics,
-            score,
-            settled,
-            summary["not_finite"],
-        )
+        steps, not_finite = summary["steps"], summary["not_finite"]
+        row = Row(trial, params, status, reason, steps, metrics, score, settled, not_finite)
         if settled:
             self._settled[trial.name] = run, (attempts, ending), row
         return row
@@ -136,18 +126,18 @@ class Ranking:
         return [Point(list(rows)) for _, rows in groupby(self.rows(), lambda row: row.trial.point)]
 
     def ranked(self) -> list[Point]:
-        """Return the winner first, then the proven points, then the others, each best first.
+        """Return the winner first, then the complete points, then the others, each best first.
 
         Under PBT, a trial that has finished before the others has only run out of patience.
         """
         winner = self.search.winner()
 
-        def place(point: Point) -> tuple[object, ...]:
+        def sort_key(point: Point) -> tuple[object, ...]:
             cost = self.spec.cost(point.score[0]) if point.score else 0
-            behind = not point.proven and self.spec.scheduler != "pbt"
+            behind = not point.complete and self.spec.scheduler != "pbt"
             return point.number != winner, not point.score, behind, cost
 
-        return sorted(self.points(), key=place)
+        return sorted(self.points(), key=sort_key)
 
 
 def describe(run: RunDir) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A search's folder. It is a run folder that holds points and decisions in place of checkpoints."""
+"""A search's folder: a run folder with sampled points and decisions in place of checkpoints."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -54,7 +54,7 @@ class Trial(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """Why the search has done with a trial that did not finish."""
+    """Why a trial that did not finish gets no further job."""
 
     status: Literal["stopped", "failed"]
     reason: str

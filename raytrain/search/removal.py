@@ -1,4 +1,4 @@
-"""Removing searches and trials, so that what stays is whole."""
+"""Removing searches and trials, so that what remains is consistent."""
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
@@ -18,10 +18,10 @@ def with_trials(runs: Iterable[RunDir]) -> dict[Folder, RunDir]:
     return found
 
 
-def whole(run: RunDir, going: Container[Folder]) -> clean.Removal:
+def whole(run: RunDir, removing: Container[Folder]) -> clean.Removal:
     """A trial whose search stays is dropped from it, and so is not trained again."""
-    removal, parent = clean.whole_run(run), parent_of(run)
-    if parent is None or parent.folder in going:
+    removal, parent = clean.entire_run(run), parent_of(run)
+    if parent is None or parent.folder in removing:
         return removal
     search = Search(parent)
     if any(each.name == run.name and each.point == search.winner() for each in search.trials()):

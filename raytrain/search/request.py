@@ -1,4 +1,4 @@
-"""Laying a space and the command line over each other, and finding the space."""
+"""Finding the search space, and merging it with config files and the command line."""
 
 import inspect
 import os
@@ -28,16 +28,16 @@ class Request:
     suggested: set[str] = field(default_factory=set)
     """Searched keys that the user did not write, which may be left out where they do not fit."""
     notes: list[str] = field(default_factory=list)
-    _covered: Params = field(default_factory=dict)
+    _overridden: Params = field(default_factory=dict)
 
     def leave_out(self, key: str) -> None:
         del self.space[key]
-        if key in self._covered:
-            self.fixed[key] = self._covered[key]
+        if key in self._overridden:
+            self.fixed[key] = self._overridden[key]
 
     def overlay(self, given: Mapping[str, Any]) -> None:
         fixed, space = separate(given)
-        self._covered |= {key: self.fixed[key] for key in space if key in self.fixed}
+        self._overridden |= {key: self.fixed[key] for key in space if key in self.fixed}
         self.fixed = {k: value for k, value in self.fixed.items() if k not in space} | fixed
         self.space = {k: value for k, value in self.space.items() if k not in fixed} | space
         self.suggested -= {*fixed, *space}
@@ -60,7 +60,7 @@ def _named(reference: str) -> Path:
     return path
 
 
-def _suited(fixed: Params) -> Path:
+def _default_space(fixed: Params) -> Path:
     """Return the space for the model, or the task's own, or the one shipped for it."""
     known = shipped()
     task = registry.configure(fixed | {"task": fixed.get("task") or FIRST})
@@ -76,7 +76,7 @@ def gather(config: Params, space: str | None, typed: Params) -> Request:
     request.overlay(typed)
     task = request.fixed.get("task")
     if space is not None or not request.space:
-        path = _named(space) if space is not None else _suited(request.fixed)
+        path = _named(space) if space is not None else _default_space(request.fixed)
         ours = path in shipped().values()
         request = Request(source=path.stem if ours else str(path))
         request.overlay(config)

@@ -1,4 +1,4 @@
-"""Choosing the next point. It follows from the record alone, so a resume needs no other state."""
+"""Sampling a search's next point, by grid, at random or with Optuna, from its record alone."""
 
 import math
 import random
@@ -28,15 +28,15 @@ def size(space: Space) -> float:
 def _cell(grid: Space, number: int) -> Params:
     cell = {}
     for key in reversed(list(grid)):
-        number, place = divmod(number, int(grid[key].size))
-        cell[key] = grid[key].option(place)
+        number, index = divmod(number, int(grid[key].size))
+        cell[key] = grid[key].option(index)
     return cell
 
 
 def _distribution(dimension: Dimension) -> Any:
     from optuna import distributions
 
-    if dimension.listed:  # by place, since Optuna takes no lists as values
+    if dimension.listed:  # by index, since Optuna takes no lists as values
         return distributions.CategoricalDistribution(range(len(dimension.values)))
     low, high = dimension.values
     if dimension.kind == "int":
@@ -61,7 +61,7 @@ def _modelled(space: Space, known: Sequence[tuple[Params, float]], seed: int) ->
 def next_point(
     space: Space, method: str, seed: int, past: Sequence[Params], costs: Mapping[int, float]
 ) -> Params:
-    """Return a point that is not among `past`. `costs` are those known, by place in `past`.
+    """Return a point that is not among `past`. `costs` are those known, by index in `past`.
 
     The points go round the grid. All its cells get the same random draws, so that they compare
     fairly, and Optuna models each cell by itself.
@@ -69,18 +69,18 @@ def next_point(
     grid = gridded(space, method)
     free = {key: each for key, each in space.items() if key not in grid}
     cells = int(size(grid))
-    turn, place = divmod(len(past), cells)
-    own = range(place, len(past), cells)
+    sweep, index = divmod(len(past), cells)
+    own = range(index, len(past), cells)
     tried = [{key: past[n][key] for key in free} for n in own]
     known = [(past[n], costs[n]) for n in own if n in costs]
     drawn = None
-    if method == "optuna" and free and turn >= RANDOM_FIRST and known:
+    if method == "optuna" and free and sweep >= RANDOM_FIRST and known:
         drawn = _modelled(free, known, int(rng_for(seed, len(past)).random() * 2**31))
     for again in range(REDRAWS):
         if drawn is not None and drawn not in tried:
             break
         drawn = {
-            key: each.at(rng_for(seed, turn, again, key).random()) for key, each in free.items()
+            key: each.at(rng_for(seed, sweep, again, key).random()) for key, each in free.items()
         }
-    point = _cell(grid, place) | (drawn or {})
+    point = _cell(grid, index) | (drawn or {})
     return {key: point[key] for key in space}

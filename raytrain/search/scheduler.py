@@ -1,4 +1,4 @@
-"""What a search does next. All that it knows is in the folders, so it can restart at any time."""
+"""Scheduling a search's trials. All state is in the folders, so it can restart at any time."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from raytrain.search.record import Ending, Search, Trial
 from raytrain.search.sampler import next_point
 
 HALVING = 3
-"""ASHA lets one trial in this many go on, to this many times the validations."""
+"""ASHA promotes one trial in this many, to this many times the validations."""
 RUNGS = 16
 TIME_LIMIT = "the search's time limit"
 PAUSE = "PBT, until the others have come as far"
@@ -19,7 +19,7 @@ PAUSE = "PBT, until the others have come as far"
 
 @dataclass(frozen=True)
 class TrialJob:
-    """A stretch of one trial's training."""
+    """One trial's training, up to its end or a pause."""
 
     trial: Trial
     test: bool
@@ -56,7 +56,7 @@ class TrialScheduler:
             yield self._issue(TrialJob(trial, test=True))
 
     def done(self, trial: Trial, ending: Ending | None) -> None:
-        """Take note that an order is over. With an ending, the trial gets no other."""
+        """Take note that a job is over. With an ending, the trial gets no other."""
         if ending:
             self.search.end(trial.name, ending)
         self.running.discard(trial)
@@ -65,9 +65,9 @@ class TrialScheduler:
         asha = self.spec.scheduler == "asha"
         return tuple(self.spec.interval * HALVING**n for n in range(RUNGS if asha else 0))
 
-    def _issue(self, order: TrialJob) -> TrialJob:
-        self.running.add(order.trial)
-        return order
+    def _issue(self, job: TrialJob) -> TrialJob:
+        self.running.add(job.trial)
+        return job
 
     def _train(self, trials: list[Trial], pause_points: tuple[int, ...]) -> Iterator[TrialJob]:
         for trial in trials:
@@ -75,7 +75,7 @@ class TrialScheduler:
                 yield self._issue(TrialJob(trial, self.spec.test_all, pause_points, self.deadline))
 
     def _wait(self) -> Iterator[None]:
-        """Wait for the orders, and then for trials that are saving or that a user has resumed."""
+        """Wait for the jobs, and then for trials that are saving or that a user has resumed."""
         while self.running or (
             not (self.stopping or self.out_of_time)
             and any(row.status == "running" for row in self.ranking.rows())
@@ -110,10 +110,10 @@ class TrialScheduler:
             until = (len(search.generations()) + 1) * self.spec.interval
             yield from self._train(list(search.trials()), (until,))
             yield from self._wait()
-            going = [row.trial for row in self.ranking.rows() if not row.settled]
-            if not going or self.stopping or self.out_of_time:
+            paused = [row.trial for row in self.ranking.rows() if not row.settled]
+            if not paused or self.stopping or self.out_of_time:
                 return
-            pbt.decide(search, {t: run for t in going if (run := search.open(t.name))})
+            pbt.decide(search, {t: run for t in paused if (run := search.open(t.name))})
 
     def _choose(self) -> Iterator[TrialJob | None]:
         """Make the leader the winner, once any of its seeds that ASHA cut short have finished."""

@@ -75,7 +75,7 @@ def gather(file: Path) -> Code:
 
 
 @lru_cache(maxsize=256)
-def _meaning(source: bytes) -> bytes:
+def _ast_digest(source: bytes) -> bytes:
     try:
         return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).digest()
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -84,8 +84,8 @@ def _meaning(source: bytes) -> bytes:
 
 def digest(code: Code) -> str:
     """Name a version of some code. Comments and layout are no difference."""
-    meanings = [(name, _meaning(source)) for name, source in sorted(code.items())]
-    return hashlib.sha256(repr(meanings).encode()).hexdigest()[:8]
+    digests = [(name, _ast_digest(source)) for name, source in sorted(code.items())]
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:8]
 
 
 class _Source(SourceLoader):
@@ -107,7 +107,7 @@ class _Source(SourceLoader):
         return spec
 
 
-class _Neighbours(MetaPathFinder):
+class _SiblingFinder(MetaPathFinder):
     """Serves the modules beside the task that was loaded last, as Python serves a script's."""
 
     def __init__(self) -> None:
@@ -131,7 +131,7 @@ class _Neighbours(MetaPathFinder):
         return _Source(self.folder / file, self.code.get(file, b"")).spec(name)
 
 
-_NEIGHBOURS = _Neighbours()
+_SIBLINGS = _SiblingFinder()
 
 
 def _failure(file: Path, error: BaseException) -> UsageError:
@@ -150,7 +150,7 @@ def _run(file: Path, code: tuple[tuple[str, bytes], ...]) -> ModuleType:
     loader = _Source(file, others.pop(file.name))
     name = f"raytrain_task_{hashlib.sha256(repr((file, code)).encode()).hexdigest()[:12]}"
     module = sys.modules[name] = importlib.util.module_from_spec(loader.spec(name))
-    _NEIGHBOURS.serve(file.parent, others)
+    _SIBLINGS.serve(file.parent, others)
     try:
         loader.exec_module(module)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code: shown as theirs)

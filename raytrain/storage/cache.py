@@ -1,4 +1,4 @@
-"""Prepared data, built once however many commands want it."""
+"""The cache of prepared data: each entry is built once, however many commands want it."""
 
 import errno
 import fcntl
@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from raytrain.storage import disk
+from raytrain.storage.local import fsync
 
 OnProgress = Callable[[str, int, int], None]
 """Takes a label, how much is done and how much there is."""
@@ -25,9 +26,13 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
 
 
-def file_digest(path: Path) -> str:
+def sha256(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    return sha256(path)[:32]
 
 
 def asset_digests(assets: Mapping[str, bytes]) -> dict[str, str]:
@@ -47,38 +52,37 @@ def _lock(entry: Path, kind: str) -> Path:
 
 
 def entry(cache: Path, kind: str, key: object, build: Callable[[Path], object]) -> Path:
-    """Return the folder for `key`, which `build` fills if there is none. It is whole or absent."""
+    """Return the folder for `key`, which `build` fills if there is none. It appears atomically."""
     folder = cache / f"{kind}-{digest(key)}"
     if folder not in _LEASES:
         _LEASES[folder] = os.open(_lock(folder, "use"), os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(_LEASES[folder], fcntl.LOCK_SH)
     with FileLock(_lock(folder, "build")):
         if not folder.exists():
-            draft = folder.with_name(folder.name + ".partial")
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
+            partial = folder.with_name(folder.name + ".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
             try:
-                build(draft)
-                for file in filter(Path.is_file, draft.iterdir()):
-                    with file.open("rb") as opened:  # or a loss of power could leave it hollow
-                        os.fsync(opened.fileno())
-                draft.rename(folder)
+                build(partial)
+                for file in filter(Path.is_file, partial.iterdir()):
+                    fsync(file)  # or a loss of power could leave it empty
+                partial.rename(folder)
             except OSError as error:
                 if error.errno == errno.ENOSPC:  # its size could not be known before
-                    raise disk.filled_by(draft, f"The cache entry {kind}") from error
+                    raise disk.filled_by(partial, f"The cache entry {kind}") from error
                 raise
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
 def finished(cache: Path, kind: str) -> list[Path]:
-    """List the whole entries of a kind. They are not held, so any may be removed meanwhile."""
+    """List the complete entries of a kind. They are not leased, so any may vanish meanwhile."""
     return [folder for folder in cache.glob(f"{kind}-*") if folder.suffix != ".partial"]
 
 
 def release(folder: Path) -> None:
-    """End this process's use of an entry, which may then be removed."""
+    """End this process's lease of an entry, which may then be removed."""
     if folder in _LEASES:
         os.close(_LEASES.pop(folder))
 
@@ -107,9 +111,9 @@ def idle_entries(cache: Path) -> list[Path]:
 def remove_if_idle(folder: Path) -> bool:
     with _exclusive(folder) as free:
         if free and folder.exists():
-            draft = folder.with_name(folder.name.removesuffix(".partial") + ".partial")
-            if draft != folder:  # so that an interrupted removal leaves no half entry
-                shutil.rmtree(draft, ignore_errors=True)
-                folder.rename(draft)
-            shutil.rmtree(draft)
+            partial = folder.with_name(folder.name.removesuffix(".partial") + ".partial")
+            if partial != folder:  # so that an interrupted removal leaves no half entry
+                shutil.rmtree(partial, ignore_errors=True)
+                folder.rename(partial)
+            shutil.rmtree(partial)
         return free

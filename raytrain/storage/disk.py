@@ -1,4 +1,4 @@
-"""Refusing what cannot fit a disk, before any of it is written."""
+"""Checks of free disk space, made before anything is written."""
 
 import shutil
 from pathlib import Path
@@ -30,12 +30,12 @@ def shortage(path: Path, needed: float, what: str) -> str | None:
 
 
 def require_room(path: Path, needed: float, what: str) -> None:
-    if told := shortage(path, needed, what):
-        raise RaytrainError(f"{told} {REMEDY}")
+    if problem := shortage(path, needed, what):
+        raise RaytrainError(f"{problem} {REMEDY}")
 
 
-def filled_by(draft: Path, what: str) -> RaytrainError:
+def filled_by(partial: Path, what: str) -> RaytrainError:
     """Return the error for a folder that has filled the disk, and is about to be removed."""
-    room = free(draft) + sum(each.lstat().st_size for each in draft.rglob("*"))
-    told = f"needs more than the {size(room)} that the disk of {draft.parent} has free."
-    return RaytrainError(f"{what} {told} {REMEDY}")
+    room = free(partial) + sum(each.lstat().st_size for each in partial.rglob("*"))
+    problem = f"needs more than the {size(room)} that the disk of {partial.parent} has free."
+    return RaytrainError(f"{what} {problem} {REMEDY}")

@@ -1,4 +1,4 @@
-"""Local copies of what lies in S3, each made once on a machine."""
+"""Downloading files and folders from S3 into the cache, once on each machine."""
 
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -8,19 +8,18 @@ from raytrain.errors import UsageError
 from raytrain.storage import cache, disk, s3
 from raytrain.storage.cache import OnProgress
 
-PASSING = 16
-"""Files of runs that a process keeps its hold on. Each fetch removes the copies that none holds."""
-_held: deque[Path] = deque()
+MAX_LEASES = 16
+"""Files of runs that a process keeps leased. Each download removes the copies with no lease."""
+_leased: deque[Path] = deque()
 
 
 def data(url: s3.S3Path, root: Path, progress: OnProgress) -> Path:
     """Return a copy of a file or a folder. It is fetched again when anything in it has changed."""
     try:
-        found = s3.filesystem(url).get_file_info(url.key)
-        listed = [found] if found.is_file else s3.entries(url, deep=True)
+        found = s3.info(url)
+        listed = [found] if found.is_file else s3.files_under(url)
         above = PurePosixPath(url.key).parent
         files = {PurePosixPath(each.path).relative_to(above): each for each in listed}
-        files = {name: each for name, each in files.items() if each.is_file}
         if not files:
             raise UsageError(f"There is no file or folder {url}.")
         if outside := [name for name in files if ".." in name.parts]:
@@ -45,9 +44,9 @@ def data(url: s3.S3Path, root: Path, progress: OnProgress) -> Path:
         raise UsageError(f"Cannot read {url}: {s3.cause(error)}") from None
 
 
-def passing(url: s3.S3Path, root: Path) -> Path:
+def run_file(url: s3.S3Path, root: Path) -> Path:
     """Return a copy of one file of a run, such as a checkpoint's weights, for use right now."""
-    found = s3.filesystem(url).get_file_info(url.key)
+    found = s3.info(url)
     if not found.is_file:
         raise FileNotFoundError(2, "No such file or directory", str(url))
 
@@ -58,8 +57,8 @@ def passing(url: s3.S3Path, root: Path) -> Path:
         s3.copy(url, folder / url.name)
 
     key = s3.endpoint(), url.key, found.size, found.mtime_ns
-    if (folder := cache.entry(root, "fetched", key, fetch)) not in _held:
-        _held.append(folder)
-    if len(_held) > PASSING:
-        cache.release(_held.popleft())
+    if (folder := cache.entry(root, "fetched", key, fetch)) not in _leased:
+        _leased.append(folder)
+    if len(_leased) > MAX_LEASES:
+        cache.release(_leased.popleft())
     return folder / url.name

@@ -1,4 +1,4 @@
-"""Every file operation on a run folder on a disk. Each write is whole or absent.
+"""File operations on a run folder on a disk. Each write is atomic.
 
 The folder may be somebody else's, so no operation follows a link or a `..` out of it.
 """
@@ -38,7 +38,7 @@ def _temporary(beside: Path) -> Path:
     return beside.with_name(TEMPORARY + uuid.uuid4().hex[:12])
 
 
-def _sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -53,7 +53,7 @@ class Folder:
     """The folder that this one was reached from. Links may lead anywhere within that."""
     on_disk: ClassVar[bool] = True
     pace: ClassVar[float] = 0.1
-    """Seconds between two looks of a process that waits for a change."""
+    """Seconds between two polls of a process that waits for a change."""
 
     def __truediv__(self, name: str) -> "Folder":
         return type(self)(self._joined(name), self.root or self.path)
@@ -72,13 +72,13 @@ class Folder:
     def place(self, name: str = "") -> Path:
         """Return the path of an entry, which need not exist. Raises if it would lead outside."""
         path, root = self._joined(name), self.root or self.path
-        way = str(root)
+        prefix = str(root)
         for part in path.parts[len(root.parts) :]:
-            linked = os.path.islink(way := f"{way}/{part}")  # noqa: PTH114 (quicker, in each step)
-            if linked and not Path(os.path.realpath(way)).is_relative_to(os.path.realpath(root)):
+            link = os.path.islink(prefix := f"{prefix}/{part}")  # noqa: PTH114 (for speed)
+            if link and not Path(os.path.realpath(prefix)).is_relative_to(os.path.realpath(root)):
                 raise OutsideError(
-                    f"{way} is a link out of {root}, which raytrain does not follow. If you trust "
-                    "what it leads to, move or copy that into its place."
+                    f"{prefix} is a link out of {root}, which raytrain does not follow. If you "
+                    "trust what it leads to, move or copy that into its place."
                 )
         return path
 
@@ -110,7 +110,7 @@ class Folder:
         return [Folder(path) for path in sorted(self.place().rglob(TEMPORARY + "*"))]
 
     def old_temporaries(self, seconds: float) -> list["Folder"]:
-        """List the scraps right here that nothing has touched for this long."""
+        """List the temporaries right here that nothing has touched for this long."""
         paths = sorted(self.path.glob(TEMPORARY + "*"))
         return [Folder(path) for path in paths if time.time() - path.stat().st_mtime > seconds]
 
@@ -145,7 +145,7 @@ class Folder:
         try:
             temporary.write_bytes(data)
             if durable:
-                _sync(temporary)
+                fsync(temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -189,7 +189,7 @@ class Folder:
 
     def sync(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            _sync(self.place(name))
+            fsync(self.place(name))
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
@@ -206,15 +206,15 @@ class Folder:
                 if path.is_file():
                     with suppress(PermissionError):  # some network file systems have no modes
                         path.chmod(mode)  # safetensors writes files that only their owner can read
-                _sync(path)
-            _sync(temporary)
+                fsync(path)
+            fsync(temporary)
             try:
                 temporary.rename(self.path)
             except OSError:
                 if self.path.exists():
                     raise FileExistsError(self.path) from None
                 raise
-            _sync(self.path.parent)
+            fsync(self.path.parent)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
@@ -237,7 +237,7 @@ class Folder:
                     shutil.copyfile(self.place(name), directory / name)
 
     def remove(self) -> None:
-        """Remove this folder or file. An interrupted removal leaves only a scrap."""
+        """Remove this folder or file. An interrupted removal leaves only a temporary."""
         if self.root:
             Folder(self.path.parent, self.root).place()  # a link itself may go
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""S3 URLs as paths, and the file system behind them.
+"""S3 URLs as paths, and the requests that read, write and list them.
 
 Keys, region and endpoint come from AWS's own variables and files, never from a URL, which would
 put them into configs and logs.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,6 @@ from raytrain.system import optional
 if TYPE_CHECKING:
     from pyarrow.fs import FileInfo, S3FileSystem
 
-SCHEME = "s3://"
 ATTEMPTS = 10
 """Of one request. With AWS's back-off they outlast a minute or so without the server."""
 _CONNECTED: dict[tuple[str, str | None], S3FileSystem] = {}
@@ -33,7 +33,7 @@ class S3Path(PosixPath):
         return "/".join(self.parts[1:])
 
     def __str__(self) -> str:
-        return SCHEME + self.key
+        return f"s3://{self.key}"
 
     def __fspath__(self) -> str:
         raise TypeError(f"{self} is in S3, and not a local file")
@@ -87,7 +87,7 @@ def _open(bucket: str, attempts: int) -> S3FileSystem:
 
 
 def filesystem(path: S3Path) -> S3FileSystem:
-    """Return the bucket's file system. The first use fails quickly, and later ones are patient."""
+    """Return the bucket's file system. The first use fails quickly, and later ones retry."""
     bucket = path.parts[1]
     if (known := (bucket, endpoint())) not in _CONNECTED:
         try:
@@ -122,6 +122,26 @@ def entries(path: S3Path, *, deep: bool = False) -> list[FileInfo]:
     return sorted(filesystem(path).get_file_info(selector), key=lambda each: each.path)
 
 
+def files_under(path: S3Path) -> list[FileInfo]:
+    return [each for each in entries(path, deep=True) if each.is_file]
+
+
+def info(path: S3Path) -> FileInfo:
+    return filesystem(path).get_file_info(path.key)
+
+
+def read(path: S3Path) -> bytes:
+    """Return a file's bytes, or none if it is absent."""
+    with suppress(FileNotFoundError), filesystem(path).open_input_file(path.key) as file:
+        return bytes(file.read())
+    return b""
+
+
+def write(path: S3Path, data: bytes = b"") -> None:
+    with filesystem(path).open_output_stream(path.key, compression=None) as file:
+        file.write(data)
+
+
 @cache
 def _boto(server: str | None, region: str) -> Any:
     import boto3
@@ -140,12 +160,12 @@ def put_new(path: S3Path, data: bytes) -> bool:
 
     pyarrow has no conditional write. Without boto3, or on a server that lacks it, this overwrites.
     """
-    files, (bucket, _, key) = filesystem(path), path.key.partition("/")
+    bucket, _, key = path.key.partition("/")
     for tries_left in reversed(range(ATTEMPTS if optional.installed("boto3") else 0)):
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
-            client = _boto(endpoint(), files.region)
+            client = _boto(endpoint(), filesystem(path).region)
             client.put_object(Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
             return True
         except BotoCoreError as error:
@@ -153,31 +173,26 @@ def put_new(path: S3Path, data: bytes) -> bool:
         except ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             if status == 412:  # perhaps a repeat, of a request whose answer was lost
-                with files.open_input_file(path.key) as file:
-                    return bytes(file.read()) == data
+                return read(path) == data
             if status == 501:
                 break
             if status != 409 or not tries_left:  # 409: another write is under way
                 raise OSError(f"Cannot write {path}: status {status}, {error}") from None
             time.sleep(0.5)
-    with files.open_output_stream(path.key, compression=None) as file:
-        file.write(data)
+    write(path, data)
     return True
+
+
+def _stream(path: Path, mode: str) -> Any:
+    if not isinstance(path, S3Path):
+        return path.open(mode)
+    store = filesystem(path)
+    opening = store.open_input_stream if mode == "rb" else store.open_output_stream
+    return opening(path.key, compression=None)
 
 
 def copy(source: Path, target: Path) -> None:
     """Copy one file, from or to S3 or within it."""
-    from pyarrow import fs
-
-    ends = [
-        (each.key, filesystem(each))
-        if isinstance(each, S3Path)
-        else (str(each), fs.LocalFileSystem())
-        for each in (source, target)
-    ]
-    with (
-        ends[0][1].open_input_stream(ends[0][0], compression=None) as reading,
-        ends[1][1].open_output_stream(ends[1][0], compression=None) as writing,
-    ):
+    with _stream(source, "rb") as reading, _stream(target, "wb") as writing:
         while block := reading.read(16 << 20):
             writing.write(block)

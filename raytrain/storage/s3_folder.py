@@ -1,10 +1,13 @@
 """A run folder in S3, which has no append, rename or lock.
 
-A file is written whole by one request. A folder is hidden by a marker beside it while it is filled
-or emptied. Of several who would create one, each leaves a claim and lists the claims, and only one
-who sees no other goes on: S3 lists what was written before, so two cannot both see none. But a
-claim must lapse after a crash, and a request may be held up for longer. So a run's or an
-attempt's files are then written on the condition that they do not exist, which the server decides.
+A file is written atomically by one request. A folder is hidden by a marker beside it while it is
+filled or emptied. Two things keep a run from having two owners, and neither is enough alone:
+
+- Each contender writes a claim file and lists the claims, and proceeds only if it sees no other. S3
+  lists what was written before, so two cannot both see none. But a claim must expire after a crash,
+  and a request may be delayed for longer.
+- The files are then written with a conditional PUT. But some servers have none, and some let
+  simultaneous ones all succeed: https://github.com/seaweedfs/seaweedfs/issues/8800
 """
 
 import random
@@ -34,70 +37,68 @@ OWNED = ("run.json", "status.json")
 
 
 def folder_at(path: Path) -> Folder:
-    return Bucket(path) if isinstance(path, s3.S3Path) else Folder(path)
+    return S3Folder(path) if isinstance(path, s3.S3Path) else Folder(path)
+
+
+def _marker(path: s3.S3Path) -> s3.S3Path:
+    return path.with_name(TEMPORARY + path.name)
+
+
+def _kind(path: s3.S3Path) -> str:
+    return str(s3.info(path).type.name)
+
+
+def _delete(path: s3.S3Path) -> None:
+    store = s3.filesystem(path)
+    with suppress(FileNotFoundError):
+        if (kind := _kind(path)) != "NotFound":
+            (store.delete_file if kind == "File" else store.delete_dir)(path.key)
+
+
+def _replace(path: s3.S3Path, files: Mapping[str, Path]) -> None:
+    """Empty a folder and copy these in, hiding it meanwhile. After a crash it stays hidden."""
+    s3.write(_marker(path))
+    _delete(path)
+    for name in sorted(files, key=LAST.__contains__):
+        s3.copy(files[name], path / name)
+    _delete(_marker(path))
 
 
 @dataclass(frozen=True)
-class Bucket(Folder):
+class S3Folder(Folder):
     path: s3.S3Path
     on_disk: ClassVar[bool] = False
     pace: ClassVar[float] = 0.5
 
     @property
-    def _fs(self) -> Any:
-        return s3.filesystem(self.path)
-
-    @property
-    def _marker(self) -> "Bucket":
-        return Bucket(self.path.with_name(TEMPORARY + self.path.name))
+    def _target(self) -> s3.S3Path:
+        """This path, or for a marker the folder that it hides."""
+        return self.path.with_name(self.path.name.removeprefix(TEMPORARY))
 
     def _joined(self, name: str) -> s3.S3Path:
         super()._joined(name)  # which refuses a way out
         return self.path / name
 
-    def _kind(self) -> str:
-        kind: str = self._fs.get_file_info(self.path.key).type.name
-        return kind
-
-    def _get(self) -> bytes:
-        with suppress(FileNotFoundError), self._fs.open_input_file(self.path.key) as file:
-            return bytes(file.read())
-        return b""
-
-    def _put(self, data: bytes = b"") -> None:
-        with self._fs.open_output_stream(self.path.key, compression=None) as file:
-            file.write(data)
-
-    def _delete(self) -> None:
-        with suppress(FileNotFoundError):
-            if (kind := self._kind()) != "NotFound":
-                (self._fs.delete_file if kind == "File" else self._fs.delete_dir)(self.path.key)
-
     def local(self, name: str) -> Path:
-        return download.passing(self._joined(name), paths.cache())
+        return download.run_file(self._joined(name), paths.cache())
 
     def ensure(self) -> None:
-        probe = Bucket(self.path / f".probe-{uuid.uuid4().hex[:12]}")
         try:
-            probe._put()
-            probe._delete()
+            s3.write(probe := self.path / f".probe-{uuid.uuid4().hex[:12]}")
+            _delete(probe)
         except OSError as error:
             raise OSError(None, s3.cause(error).removesuffix(".")) from None
 
     def exists(self, name: str = "") -> bool:
-        target = Bucket(self.path / name)
-        kind = target._kind()
-        return kind == "File" or (kind == "Directory" and target._marker._kind() == "NotFound")
+        kind = _kind(path := self.path / name)
+        return kind == "File" or (kind == "Directory" and _kind(_marker(path)) == "NotFound")
 
     def names(self) -> list[str]:
         found = {each.base_name for each in s3.entries(self.path)}
         return sorted(name for name in found if name[0] != "." and TEMPORARY + name not in found)
 
-    def _deep(self) -> list[Any]:
-        return [each for each in s3.entries(self.path, deep=True) if each.is_file]
-
     def files(self) -> list[str]:
-        return [each.path.removeprefix(f"{self.path.key}/") for each in self._deep()]
+        return [each.path.removeprefix(f"{self.path.key}/") for each in s3.files_under(self.path)]
 
     def temporaries(self) -> list[Folder]:
         return [self / name for name in self.files() if Path(name).name.startswith(TEMPORARY)]
@@ -108,14 +109,13 @@ class Bucket(Folder):
         return [self / each.base_name for each in old]
 
     def size(self) -> int:
-        hidden = Bucket(self.path.with_name(self.path.name.removeprefix(TEMPORARY)))
-        found = self._fs.get_file_info(hidden.path.key)
-        return sum(each.size for each in ([found] if found.is_file else hidden._deep()))
+        found = s3.info(self._target)
+        return sum(e.size for e in ([found] if found.is_file else s3.files_under(self._target)))
 
     def read(self, name: str, offset: int = 0, limit: int = -1) -> bytes:
         if name.endswith(GROWING):
-            return _segments(self, name).read(offset, limit)
-        return Bucket(self._joined(name))._get()[offset : None if limit < 0 else offset + limit]
+            return _segments(self.path, name).read(offset, limit)
+        return s3.read(self._joined(name))[offset : None if limit < 0 else offset + limit]
 
     def read_json(self, name: str) -> Any:
         # A read asks for the size and then for that many bytes, and a write may come in between.
@@ -125,16 +125,16 @@ class Bucket(Folder):
         return super().read_json(name)
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        Bucket(self._joined(name))._put(data)
+        s3.write(self._joined(name), data)
 
     def append(self, name: str, line: bytes) -> None:
-        _segments(self, name).append(line)
+        _segments(self.path, name).append(line)
 
     def append_soon(self, name: str, line: bytes, check: Callable[[], object]) -> None:
-        _segments(self, name).append_soon(line, check)
+        _segments(self.path, name).append_soon(line, check)
 
     def rewrite(self, name: str, lines: bytes) -> None:
-        _segments(self, name).rewrite(lines)
+        _segments(self.path, name).rewrite(lines)
 
     def bind(self, name: str) -> None:
         if data := self.read(name):
@@ -144,22 +144,12 @@ class Bucket(Folder):
         """No line is ever torn here."""
 
     def sync(self, name: str) -> None:
-        _segments(self, name).wait()
-
-    @contextmanager
-    def _hidden(self) -> Iterator[None]:
-        """Empty this folder, and hide it meanwhile. After a crash it stays hidden."""
-        self._marker._put()
-        self._delete()
-        yield
-        self._marker._delete()
+        _segments(self.path, name).wait()
 
     def _fill(self, files: Mapping[str, Path]) -> None:
         if self.exists():
             raise FileExistsError(str(self.path))
-        with self._hidden():
-            for name in sorted(files, key=LAST.__contains__):
-                s3.copy(files[name], self.path / name)
+        _replace(self.path, files)
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
@@ -171,21 +161,21 @@ class Bucket(Folder):
     def create(self, files: Mapping[str, bytes]) -> bool:
         prefix = f"{CLAIM}{self.path.name}@"
         while not self.exists():
-            claim = Bucket(self.path.with_name(prefix + uuid.uuid4().hex[:12]))
+            claim = self.path.with_name(prefix + uuid.uuid4().hex[:12])
             since = time.monotonic()
-            claim._put()
+            s3.write(claim)
             try:
                 listed = s3.entries(self.path.parent)
                 made = {e.base_name: e.mtime_ns for e in listed if e.base_name.startswith(prefix)}
-                now = made.pop(claim.path.name)
+                now = made.pop(claim.name)
                 if all(now - then > CLAIM_S * 1e9 for then in made.values()):
                     if files.keys().isdisjoint(OWNED):
                         return super().create(files)
-                    taken, left_over = self.exists(), self._marker._kind() != "NotFound"
+                    taken, left_over = self.exists(), _kind(_marker(self.path)) != "NotFound"
                     if time.monotonic() - since < CLAIM_S / 2:  # or else it claims again
                         return not taken and self._fill_new(files, left_over)
             finally:
-                claim._delete()
+                _delete(claim)
             time.sleep(random.SystemRandom().uniform(0.05, 1))
         return False
 
@@ -193,29 +183,27 @@ class Bucket(Folder):
         """Only one caller's last file can go through, whatever has become of the claims."""
         names = sorted(files, key=LAST.__contains__)
         if left_over:
-            self._delete()
+            _delete(self.path)
         elif len(names) == 1:  # as in an attempt: one request decides, and needs no marker
             return s3.put_new(self.path / names[0], files[names[0]])
-        self._marker._put()
+        s3.write(_marker(self.path))
         won = all(s3.put_new(self.path / name, files[name]) for name in names)
         if won or self.exists(names[-1]):
-            self._marker._delete()
+            _delete(_marker(self.path))
         return won
 
     def copy_to(self, target: Folder) -> None:
-        assert isinstance(target, Bucket)
+        assert isinstance(target, S3Folder)
         target._fill({name: self.path / name for name in self.names()})
 
     def remove(self) -> None:
-        """Remove this folder or file. Removing a scrap removes the folder that it hides."""
-        target = Bucket(self.path.with_name(self.path.name.removeprefix(TEMPORARY)))
-        if target._kind() == "File":
-            target._delete()
-        elif target != self or target._kind() == "Directory":
-            with target._hidden():
-                pass
+        """Remove this folder or file. Removing a marker removes the folder that it hides."""
+        if (kind := _kind(self._target)) == "File":
+            _delete(self._target)
+        elif kind == "Directory" or self._target != self.path:
+            _replace(self._target, {})
 
 
 @lru_cache(maxsize=512)
-def _segments(folder: Bucket, name: str) -> Segments:
-    return Segments(folder.path / "segments" / name, Bucket(folder.path / name)._get)
+def _segments(folder: s3.S3Path, name: str) -> Segments:
+    return Segments(folder / "segments" / name, lambda: s3.read(folder / name))

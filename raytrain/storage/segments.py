@@ -1,8 +1,8 @@
-"""A file that grows, in S3, which cannot append: numbered segments, read as one.
+"""Appending to a file in S3, which has no append: numbered segments, read as one.
 
 A writer replaces its own segment with a longer one, and begins the next when it is full or when
 another writer has come after it. So the segments stay few, and nothing written ever changes. A
-segment that is marked as whole takes the place of all before it.
+segment that is marked as a rewrite takes the place of all before it.
 """
 
 import threading
@@ -14,7 +14,7 @@ from typing import Any
 from raytrain.storage import s3
 
 FULL = 128 << 10
-WHOLE = "-whole"
+REWRITE = "-whole"
 
 
 class Segments:
@@ -30,7 +30,7 @@ class Segments:
 
     def _list(self) -> list[Any]:
         found = [each for each in s3.entries(self.folder) if each.is_file]
-        starts = (number for number, each in enumerate(found) if each.path.endswith(WHOLE))
+        starts = (number for number, each in enumerate(found) if each.path.endswith(REWRITE))
         return found[max(starts, default=0) :]
 
     @staticmethod
@@ -38,8 +38,7 @@ class Segments:
         return f"{int(last.partition('-')[0]) + 1 if last else 1:08d}-{uuid.uuid4().hex[:8]}"
 
     def _put(self, own: str, body: bytes) -> None:
-        with s3.filesystem(self.folder).open_output_stream(f"{self.folder.key}/{own}") as file:
-            file.write(body)
+        s3.write(self.folder / own, body)
         self._own, self._body = own, body
 
     def read(self, offset: int, limit: int) -> bytes:
@@ -67,7 +66,7 @@ class Segments:
     def rewrite(self, lines: bytes) -> None:
         with self._lock:
             found = self._list()
-            self._put(self._after(found[-1].base_name if found else None) + WHOLE, lines)
+            self._put(self._after(found[-1].base_name if found else None) + REWRITE, lines)
 
     def append_soon(self, line: bytes, check: Callable[[], object]) -> None:
         """Raises the error of an earlier one. Lines that pile up are sent together."""

@@ -83,7 +83,7 @@ def _entry(run: RunDir) -> Entry:
     return Entry(run, settings | more, summary)
 
 
-def _fill_in(entries: Sequence[Entry]) -> None:
+def _fill_defaults(entries: Sequence[Entry]) -> None:
     """A run from before a setting existed had its default. No run's own code is run for that."""
     keys, defaults = defaultdict[str, set[str]](set), dict[object, dict[str, Any]]()
     for entry in entries:
@@ -104,7 +104,7 @@ def _fill_in(entries: Sequence[Entry]) -> None:
             entry.settings.update({k: shown(v) for k, v in defaults[kind].items() if k in missing})
 
 
-def _name_code(entries: Sequence[Entry]) -> list[str]:
+def _add_code_digests(entries: Sequence[Entry]) -> list[str]:
     """Give each entry its code, as a setting. Returns warnings."""
     by_task, unknown = defaultdict[str, list[Entry]](list), []
     for entry in entries:
@@ -118,10 +118,10 @@ def _name_code(entries: Sequence[Entry]) -> list[str]:
                 commit = origin.get("mlflow.source.git.commit", "")[:8]
                 own = commit or origin.get("version.raytrain", ABSENT)
                 unknown += [] if installed else [entry.run.name]
-            told = installed if None not in digests or len(digests) > 2 else None
-            entry.settings["code"] = "+".join(filter(None, (own, told)))
-    told = "These runs recorded no digest of their code, so only commits and versions are compared:"
-    return [f"{told}{listing(unknown, 3)}"] if unknown else []
+            digest = installed if None not in digests or len(digests) > 2 else None
+            entry.settings["code"] = "+".join(filter(None, (own, digest)))
+    text = "These runs recorded no digest of their code, so only commits and versions are compared:"
+    return [f"{text}{listing(unknown, 3)}"] if unknown else []
 
 
 def _natural(text: str) -> tuple[float, str]:
@@ -153,10 +153,10 @@ class Comparison:
         runs = [each for run in given for each in (run, *trials_of(run))]
         runs = [run for run in runs if run.identity.kind != "search"]
         entries = list(map(_entry, {run.folder: run for run in runs}.values()))
-        _fill_in(entries)
-        uncertain = _name_code(entries)
+        _fill_defaults(entries)
+        uncertain = _add_code_digests(entries)
         failures = [each for each in entries if each.summary["status"] == "failed"]
-        failed, unlucky = [each.run.name for each in failures], {e.recipe for e in failures}
+        failed, failed_recipes = [e.run.name for e in failures], {e.recipe for e in failures}
         entries = [each for each in entries if each.summary["status"] != "failed"]
         if not any(each.summary["metrics"] for each in entries):
             raise UsageError(f"None of these runs has a score.{listing(failed)}")
@@ -181,7 +181,7 @@ class Comparison:
             key = entry.recipe, entry.settings["status"]
             seen[key, entry.settings["seed"]] += 1  # a repeated seed is no new sample
             grouped[key, seen[key, entry.settings["seed"]]].append(entry)
-        self.groups = [Group(each, each[0].recipe in unlucky) for each in grouped.values()]
+        self.groups = [Group(each, each[0].recipe in failed_recipes) for each in grouped.values()]
         self.keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
         self.differing = [key for key in self.keys if self._differs(key)]
         scored = (e.summary[kind] for e in entries for kind in ("metrics", "not_finite"))
@@ -246,11 +246,11 @@ class Comparison:
                 f"Each cell is the best on validation, over {others or 'repeats'}."
             )
 
-        def merit(group: Group) -> tuple[bool, float]:
-            whole = group.setting("status") == "finished" and not group.lost_a_seed
-            return not whole, group.cost()
+        def sort_key(group: Group) -> tuple[bool, float]:
+            finished = group.setting("status") == "finished" and not group.lost_a_seed
+            return not finished, group.cost()
 
-        self.groups = [min(each, key=merit) for each in cells.values()]
+        self.groups = [min(each, key=sort_key) for each in cells.values()]
         self.groups.sort(key=lambda group: _natural(group.setting(keys[0])))
         if len(seeds := sorted({len(group.entries) for group in self.groups})) > 1:
             self.warnings.append(f"The cells have from {seeds[0]} to {seeds[-1]} seeds.")
@@ -258,8 +258,8 @@ class Comparison:
 
     def crossed(self, rows: str, columns: str, metrics: Sequence[str]) -> Table:
         """One metric of the chosen groups, by two settings: the last that all of them have."""
-        whole = [name for name in metrics if all(group.score(name) for group in self.groups)]
-        metric = (whole or metrics)[-1]
+        common = [name for name in metrics if all(group.score(name) for group in self.groups)]
+        metric = (common or metrics)[-1]
         if metric != metrics[-1]:
             self.warnings.append(
                 f"Not all have {metrics[-1]}. `tune --test-all` tests every trial."
@@ -295,13 +295,13 @@ class Comparison:
     def curves(self, metrics: Sequence[str]) -> dict[str, Curves]:
         """Return the training loss, and the validation curve of each metric."""
         names = (f"val/{metric.partition('/')[2]}" for metric in metrics if "train/" not in metric)
-        told = [listed({key: g.setting(key) for key in self.differing}) for g in self.groups]
-        brief = len(set(told)) == len(told) and all(0 < len(each) <= 100 for each in told)
+        labels = [listed({key: g.setting(key) for key in self.differing}) for g in self.groups]
+        brief = len(set(labels)) == len(labels) and all(0 < len(each) <= 100 for each in labels)
         found: dict[str, Curves] = {}
         for metric in dict.fromkeys(["train/loss", *names]):
             labelled = {
                 label if brief else group.name: seeds
-                for label, group in zip(told, self.groups, strict=True)
+                for label, group in zip(labels, self.groups, strict=True)
                 if all(seeds := [curve(entry.run.folder, metric) for entry in group.entries])
             }
             if labelled:

@@ -1,4 +1,4 @@
-"""Pictures of a search, and of the curves of compared runs."""
+"""Plots of a search, and of the curves of compared runs."""
 
 import io
 import itertools

@@ -1,4 +1,4 @@
-"""What a search tells of itself: a line for each trial, its curves, and its reports at the end."""
+"""Reporting on a search: a message for each trial, its curves, and the final leaderboard."""
 
 import json
 import time
@@ -14,37 +14,43 @@ from raytrain.search.space import listed, shown
 PERIOD_S = 0.5
 
 
+def _cells(row: Row, rank: int, keys: list[str]) -> list[object]:
+    values = [v if type(v := row.params[key]) in (int, float) else shown(v) for key in keys]
+    seed = row.params.get("seed", row.trial.seed)
+    return [row.trial.name, row.score, *values, rank, row.status, row.steps, seed, row.reason or ""]
+
+
 class SearchReporter:
     def __init__(self, search: Search, attempt: Attempt) -> None:
         self.search, self.spec, self.attempt = search, search.spec, attempt
         self.ranking = Ranking(search)
-        self._told = {row.trial for row in self.ranking.rows() if row.settled}
-        self._named: set[str] = set()
+        self._reported = {row.trial for row in self.ranking.rows() if row.settled}
+        self._warned: set[str] = set()
         self._generations = len(search.generations())
         self._journal = Journal(attempt, 0)
-        self._charted, self._best, self._updated_at = 0, list[float](), 0.0
+        self._logged, self._best, self._updated_at = 0, list[float](), 0.0
 
     def update(self, *, now: bool = False) -> None:
         if not now and time.monotonic() - self._updated_at < PERIOD_S:
             return
         generations = self.search.generations()
         for name, change in (c for each in generations[self._generations :] for c in each.items()):
-            told = f"takes over from {change['from']} after step {change['step']:,}"
-            note(self.search.folder, f"{name} {told}, with {listed(change['params'])}")
+            text = f"takes over from {change['from']} after step {change['step']:,}"
+            note(self.search.folder, f"{name} {text}, with {listed(change['params'])}")
         points = self.ranking.points()
         for row in (row for point in points for row in point.rows):
-            if row.settled and row.trial not in self._told:
-                self._told.add(row.trial)
-                self._tell(row)
-        for point in points[self._charted :]:
+            if row.settled and row.trial not in self._reported:
+                self._reported.add(row.trial)
+                self._report(row)
+        for point in points[self._logged :]:
             if not all(row.settled for row in point.rows):
                 break
-            self._chart(point)
+            self._log_score(point)
         self._generations, self._updated_at = len(generations), time.monotonic()
 
-    def _tell(self, row: Row) -> None:
+    def _report(self, row: Row) -> None:
         total = f"/{self.spec.total}" if self.spec.total else ""
-        head = f"[{len(self._told)}{total}] {row.trial.name}"
+        head = f"[{len(self._reported)}{total}] {row.trial.name}"
         if row.status == "failed":
             first, *rest = (row.reason or "").splitlines() or [""]
             # In a traceback, the error follows the last frame, and a remedy may follow the error.
@@ -55,12 +61,12 @@ class SearchReporter:
         score = "no score" if row.score is None else f"{self.spec.objective} {row.score:.4f}"
         cut = f"  (stopped at step {row.steps:,})" if row.status == "stopped" else ""
         note(self.search.folder, f"{head}  {score}  {listed(row.params)}{cut}")
-        if new := {key: text for key, text in row.not_finite.items() if key not in self._named}:
-            self._named |= new.keys()
+        if new := {key: text for key, text in row.not_finite.items() if key not in self._warned}:
+            self._warned |= new.keys()
             note(self.search.folder, f"In {row.trial.name}: {not_finite_text(new)}", "warning")
 
-    def _chart(self, point: Point) -> None:
-        self._charted += 1
+    def _log_score(self, point: Point) -> None:
+        self._logged += 1
         if point.score:
             self._best = [min([*self._best, point.score[0]], key=self.spec.cost)]
             scores = {"search/score": point.score[0], "search/best": self._best[0]}
@@ -73,19 +79,7 @@ class SearchReporter:
         search, ranked = self.search, self.ranking.ranked()
         folder, keys = search.folder, list(self.spec.space)
         header = ["run", self.spec.objective, *keys, "rank", "status", "steps", "seed", "reason"]
-        rows = [
-            [row.trial.name, row.score]
-            + [v if type(v := row.params[key]) in (int, float) else shown(v) for key in keys]
-            + [
-                rank,
-                row.status,
-                row.steps,
-                row.params.get("seed", row.trial.seed),
-                row.reason or "",
-            ]
-            for rank, point in enumerate(ranked, 1)
-            for row in point.rows
-        ]
+        rows = [_cells(row, rank, keys) for rank, p in enumerate(ranked, 1) for row in p.rows]
         self.attempt.check_current()
         table = json.dumps({"columns": header, "data": rows})
         folder.write("reports/leaderboard.table.json", table.encode())
@@ -110,8 +104,8 @@ class SearchReporter:
     def _warn(self, ranked: list[Point]) -> None:
         folder, identities = self.search.folder, [run.identity for run in self.search.runs()]
         if len({(each.fingerprint, str(each.protocol)) for each in identities}) > 1:
-            told = "The trials differ in their data or in how they are scored, which may decide"
-            note(folder, f"{told} the ranking.", "warning")
+            text = "The trials differ in their data or in how they are scored, which may decide"
+            note(folder, f"{text} the ranking.", "warning")
         scores = [point.score for point in ranked if point.score]
         if len(scores) > 1 and len(set(scores)) == 1:
             note(folder, "All points have the same score: validation cannot choose.", "warning")

@@ -1,4 +1,4 @@
-"""Tables for other programs, in which a user's text stays text."""
+"""Tables as CSV, Markdown and LaTeX, with a user's text escaped."""
 
 import csv
 import io
