@@ -1,1 +1,1 @@
-"""The mirror of a run. Only this package knows MLflow."""
+"""Experiment tracking: mirroring runs into MLflow, and exports. Only this package knows MLflow."""

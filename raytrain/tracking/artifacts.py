@@ -1,36 +1,33 @@
-"""Uploading the files of a run that has ended."""
+"""Uploading an ended run's config, code, reports and best weights as MLflow artifacts."""
 
 import json
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from raytrain.runs import home
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.search.record import parent_of
+from raytrain.storage import paths
 from raytrain.storage.local import TEMPORARY, OutsideError
-from raytrain.tracking.client import Patient
+from raytrain.tracking.client import RunLogger
 
 BEST = "best_checkpoint"
+TABLES_TAG = "mlflow.loggedArtifacts"
 ASSEMBLY_BYTES = 20_000_000
 """Importing torch, to assemble weights, is given as long as an upload of this size."""
 
 
-class Artifacts:
-    def __init__(
-        self,
-        run: RunDir,
-        client: Patient,
-        run_id: str,
-        on_upload: Callable[[int], object],
-        warn: Callable[[str], object],
-    ) -> None:
-        self.run, self.client, self.run_id = run, client, run_id
-        self.on_upload, self.warn = on_upload, warn
-        self._errors: list[Exception] = []
+@dataclass
+class ArtifactUploader:
+    run: RunDir
+    logger: RunLogger
+    on_upload: Callable[[int], object]
+    warn: Callable[[str], object]
+    _errors: list[Exception] = field(default_factory=list)
 
     def upload(self, finished: bool) -> None:
         """Every file is tried. Raises the store's first error, so that `sync` tries again."""
@@ -38,7 +35,7 @@ class Artifacts:
             self._reports()
         else:
             self._file("config.yaml")
-            with self._alone():
+            with self._isolated():
                 for name in (self.run.folder / "code").files():
                     if name.endswith(".py"):
                         self._file(f"code/{name}", str(Path("code", name).parent))
@@ -50,14 +47,14 @@ class Artifacts:
 
     def _wanted(self) -> bool:
         """Of a search's many weights, the store gets those that were tested or have won."""
-        run_progress, parent = self.run.run_progress(), parent_of(self.run)
-        if not run_progress or run_progress.best_step is None:
+        progress, parent = self.run.run_progress(), parent_of(self.run)
+        if not progress or progress.best_step is None:
             return False
         tested = self.run.folder.exists("reports")
         return not parent or tested or best_run_of(parent).name == self.run.name
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _isolated(self) -> Iterator[None]:
         try:
             yield
         except OutsideError as error:
@@ -66,19 +63,20 @@ class Artifacts:
             self._errors.append(error)
 
     def _reports(self) -> None:
-        with self._alone():
+        with self._isolated():
             reports = (self.run.folder / "reports").names()
             for name in reports:
                 self._file(f"reports/{name}")
-            # The tag that log_table sets. log_table itself appends, so it cannot be repeated.
+            # The tag that log_table sets. log_table itself appends, so it cannot be repeated:
+            # https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/tracking/client.py
             tables = [{"path": name, "type": "table"} for name in reports if ".table." in name]
-            self.client.set_tag(self.run_id, "mlflow.loggedArtifacts", json.dumps(tables))
+            self.logger.client.set_tag(self.logger.run_id, TABLES_TAG, json.dumps(tables))
 
     def _model(self) -> None:
-        with self._alone():
+        with self._isolated():
             for name in (self.run.folder / "assets").names():
                 self._file(f"assets/{name}", BEST)
-        with self._alone():
+        with self._isolated():
             if (best := self.run.best()) and best.folder.exists(WEIGHTS):
                 self._weights(best)
 
@@ -87,17 +85,16 @@ class Artifacts:
         if best.self_contained():
             self._send(best.weights, BEST)
             return
-        self.on_upload(
-            ASSEMBLY_BYTES + sum(each.folder.size() for each in (best, best.frozen()) if each)
-        )
-        home.cache().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=home.cache()) as scratch:
+        size = sum(each.folder.size() for each in (best, best.frozen()) if each)
+        self.on_upload(ASSEMBLY_BYTES + size)
+        paths.cache().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=paths.cache()) as scratch:
             self._send(best.assemble(Path(scratch)), BEST)
 
     def _file(self, name: str, folder: str | None = None) -> None:
-        with self._alone():
+        with self._isolated():
             self._send(self.run.folder.local(name), folder)
 
     def _send(self, file: Path, folder: str | None) -> None:
         self.on_upload(file.stat().st_size)
-        self.client.log_artifact(self.run_id, str(file), folder)
+        self.logger.client.log_artifact(self.logger.run_id, str(file), folder)

@@ -1,4 +1,4 @@
-"""Loading an export as another machine would: with no network, hub cache or path of the user's.
+"""Checking that an export loads in a clean process: with no network, hub cache or user's files.
 
 It runs as a script, and imports only the standard library before it has set its own path. This
 catches honest dependencies, and is no sandbox.
@@ -20,19 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/nix", "/proc", "/sys", "/System")
-VARIABLES = (
-    "PATH",
-    "LD_",
-    "LANG",
-    "LC_",
-    "CUDA",
-    "NVIDIA",
-    "OMP_",
-    "MKL_",
-    "OPENBLAS",
-    "CC",
-    "CXX",
-)
+VARIABLES = re.compile("PATH|LD_|LANG|LC_|CUDA|NVIDIA|OMP_|MKL_|OPENBLAS|CC|CXX")
 """Starts of the names that describe the machine, and so are passed on."""
 
 
@@ -55,12 +43,8 @@ def _libraries() -> list[str]:
 
 def _machine() -> list[str]:
     """The system's folders, and those of the shared libraries that answering has loaded here."""
-    folders = [
-        *SYSTEM,
-        sys.prefix,
-        sys.base_prefix,
-        *os.environ.get("LD_LIBRARY_PATH", "").split(":"),
-    ]
+    folders = [*SYSTEM, sys.prefix, sys.base_prefix]
+    folders += os.environ.get("LD_LIBRARY_PATH", "").split(":")
     folders += [str(each) for each in Path("/usr").glob("*") if each.name != "src"]
     with suppress(OSError):
         mapped = (
@@ -70,24 +54,24 @@ def _machine() -> list[str]:
     return list(filter(None, folders))
 
 
-def ask(export: Path, model: str, request: Mapping[str, Any], room: Path) -> Result:
-    """Have the export answer one request. `room` is a new folder."""
-    room.mkdir()
-    environment = {name: text for name, text in os.environ.items() if name.startswith(VARIABLES)}
-    environment |= {"HOME": str(room), "TMPDIR": str(room), "HF_HUB_OFFLINE": "1"}
+def ask(export: Path, model: str, request: Mapping[str, Any], workdir: Path) -> Result:
+    """Have the export answer one request. `workdir` is a new folder."""
+    workdir.mkdir()
+    environment = {name: text for name, text in os.environ.items() if VARIABLES.match(name)}
+    environment |= {"HOME": str(workdir), "TMPDIR": str(workdir), "HF_HUB_OFFLINE": "1"}
     job = export, model, dict(request), _libraries(), _machine(), sys.prefix
     done = subprocess.run(
         [sys.executable, "-I", "-S", __file__],
         input=pickle.dumps(job),
         capture_output=True,
         env=environment,
-        cwd=room,
+        cwd=workdir,
         check=False,
     )
-    if not (room / "result.json").exists():
+    if not (workdir / "result.json").exists():
         last = done.stderr.decode(errors="replace").strip()[-1000:]
         return Result(None, f"Its process ended with status {done.returncode}. {last}", [])
-    return Result(*json.loads((room / "result.json").read_text()))
+    return Result(*json.loads((workdir / "result.json").read_text()))
 
 
 def _landlock(allowed: list[str]) -> None:
@@ -107,7 +91,7 @@ def _landlock(allowed: list[str]) -> None:
     libc.syscall(word(restrict), word(rules), word(0))
 
 
-def _fence(allowed: list[str], lacking: list[str]) -> None:
+def _audit(allowed: list[str], lacking: list[str]) -> None:
     """Refuse and note what Python code asks for."""
     inside = tuple(
         f"{form(each).rstrip('/')}/" for each in allowed for form in (str, os.path.realpath)
@@ -129,24 +113,24 @@ def _fence(allowed: list[str], lacking: list[str]) -> None:
 
 def _main() -> None:
     export, model, request, libraries, machine, prefix = pickle.load(sys.stdin.buffer)
-    room, lacking = Path.cwd(), list[str]()
+    workdir, lacking = Path.cwd(), list[str]()
     sys.path[:], sys.dont_write_bytecode = [str(export / "code"), *libraries], True
     sys.prefix = sys.exec_prefix = prefix
-    allowed = [str(export), str(room), *libraries, *machine]
+    allowed = [str(export), str(workdir), *libraries, *machine]
     if sys.platform == "linux":
         _landlock(allowed)
-    _fence(allowed, lacking)
+    _audit(allowed, lacking)
     try:
         from raytrain.inference.model import SavedModel
         from raytrain.inference.predict import InferenceModel
 
         lacking.clear()
-        trained = InferenceModel(SavedModel.read(export / model))
-        [answer] = trained.answer([trained.request(request)])
+        loaded = InferenceModel(SavedModel.read(export / model))
+        [answer] = loaded.answer([loaded.request(request)])
         result = Result(answer, answer.get("error"), lacking)
     except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)
         result = Result(None, "".join(traceback.format_exception_only(error)).strip(), lacking)
-    (room / "result.json").write_text(json.dumps(result, default=str))
+    (workdir / "result.json").write_text(json.dumps(result, default=str))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Talking to a store so that neither a rate limit nor one refused entry costs the rest."""
+"""MLflow's client, wrapped so that neither a rate limit nor one refused entry loses the rest."""
 
 import hashlib
 import math
@@ -6,22 +6,24 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
 """After each 429 in a row. MLflow's own retries are off, since they also wait for a dead server."""
-LIMITED = re.compile(
+RATE_LIMITED = re.compile(
     r"too many 429 |error code 429 |^429 |REQUEST_LIMIT_EXCEEDED|RESOURCE_EXHAUSTED"
 )
 REFUSED = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
-PASSING = re.compile(r"(?i)QueuePool|timed out|connection")
-"""MLflow calls any error of its database a bad request, even these."""
-STRIKES = 5
+TRANSIENT = re.compile(r"(?i)QueuePool|timed out|connection")
+"""MLflow calls any error of its database a bad request, even these:
+https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/db/utils.py"""
+MAX_REFUSALS = 5
 """Refusals in a row after which a name's finite values, or its others, are not tried again."""
 
 
-class Patient:
+class RetryingClient:
     """An `MlflowClient` whose calls wait for a server that limits their rate."""
 
     def __init__(self, client: Any) -> None:
@@ -35,7 +37,7 @@ class Patient:
                 try:
                     return method(*arguments, **options)
                 except Exception as error:  # MLflow's own, or those of requests for an artifact
-                    if not LIMITED.search(str(error)):
+                    if not RATE_LIMITED.search(str(error)):
                         raise
                 time.sleep(seconds)
             return method(*arguments, **options)
@@ -44,7 +46,8 @@ class Patient:
 
 
 def legal_name(name: str, renamed: dict[str, str], others: Collection[str]) -> str:
-    """Return a name that MLflow takes, as mlflow/utils/validation.py has it. Adds to `renamed`."""
+    """Return a name that MLflow takes, and add it to `renamed` if it differs. The rules:
+    https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/utils/validation.py"""
     if name not in renamed:
         parts = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_")).split("/")
         legal = "/".join("_" if each in ("", ".", "..") else each for each in parts)
@@ -61,33 +64,33 @@ def legal_text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")[:6000]
 
 
-def _sort_of(kind: str, entry: Any) -> object:
+def _category(kind: str, entry: Any) -> object:
     return kind, entry.key, kind == "metrics" and math.isfinite(entry.value)
 
 
-class Batches:
-    """Logs a run's entries. A store refuses a whole batch for one, so that one is searched for."""
+@dataclass
+class RunLogger:
+    """Logs to one MLflow run. One invalid entry fails its whole batch, so such a batch is split."""
 
-    def __init__(
-        self, client: Patient, run_id: str, on_refusal: Callable[[str, Exception], object]
-    ):
-        self.client, self.run_id, self.on_refusal = client, run_id, on_refusal
-        self._strikes = Counter[object]()
+    client: RetryingClient
+    run_id: str
+    on_refusal: Callable[[str, Exception], object]
+    _refusals: Counter[object] = field(default_factory=Counter)
 
     def log(self, kind: str, entries: Sequence[Any]) -> None:
         """`kind` is metrics, params or tags."""
         from mlflow.exceptions import MlflowException
 
-        entries = [each for each in entries if self._strikes[_sort_of(kind, each)] < STRIKES]
+        entries = [e for e in entries if self._refusals[_category(kind, e)] < MAX_REFUSALS]
         if not entries:
             return
         try:
             self.client.log_batch(self.run_id, **{kind: entries})
         except MlflowException as error:
-            if error.error_code not in REFUSED or PASSING.search(str(error)) or self.deleted():
+            if error.error_code not in REFUSED or TRANSIENT.search(str(error)) or self.deleted():
                 raise
             if len(entries) == 1:
-                self._strikes[_sort_of(kind, entries[0])] += 1
+                self._refusals[_category(kind, entries[0])] += 1
                 self.on_refusal(entries[0].key, error)
                 return
             by_key = groupby(sorted(entries, key=lambda each: each.key), lambda each: each.key)
@@ -96,8 +99,8 @@ class Batches:
             for part in parts if len(parts) > 1 else (entries[:half], entries[half:]):
                 self.log(kind, part)
         else:
-            for each in entries if self._strikes else ():
-                del self._strikes[_sort_of(kind, each)]
+            for each in entries if self._refusals else ():
+                del self._refusals[_category(kind, each)]
 
     def deleted(self) -> bool:
         return bool(self.client.get_run(self.run_id).info.lifecycle_stage == "deleted")

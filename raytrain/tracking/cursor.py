@@ -1,4 +1,4 @@
-"""tracking.json: how much of a run its MLflow store has."""
+"""tracking.json: how much of a run has been sent to its MLflow store."""
 
 from dataclasses import asdict, dataclass, field, replace
 
@@ -46,7 +46,7 @@ class Cursor:
 def own_uri(run: RunDir) -> str | None:
     """Return the store that the run's folder names, with the environment's credentials if they fit.
 
-    Ask `trust.trusted` before sending anything there.
+    Ask `store.trusted` before sending anything there.
     """
     named, store = named_uri(), Cursor.read(run).store
     store = label(store)  # what looks like credentials could hide another host

@@ -1,7 +1,8 @@
-"""Sending the journal's points.
+"""Sending a run's metrics from its journal to MLflow.
 
 MLflow cannot delete a point. Of several at one step it takes the latest as true, and a metric's
-final value is that of its highest step. So a correction is a later point.
+final value is that of its highest step. So a correction is a later point. See
+https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/tracking/sqlalchemy_store.py
 """
 
 import math
@@ -10,9 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from raytrain.runs.journal import FINAL, METRICS, Record, Tail, all_metrics_of
+from raytrain.runs.journal import FINAL, METRICS, Record, Tail, all_metrics_of, points
 from raytrain.runs.run import RunDir
-from raytrain.tracking.client import Batches, legal_name
+from raytrain.tracking.client import RunLogger, legal_name
 from raytrain.tracking.cursor import Cursor
 
 BATCH_BYTES = 32_000  # about 1,000 points, MLflow's limit for one request
@@ -31,21 +32,21 @@ def _same(stored: float, value: float) -> bool:
     return stored in (value, max(-sys.float_info.max, min(value, sys.float_info.max)))
 
 
-class Curves:
-    def __init__(self, run: RunDir, batches: Batches) -> None:
-        self.run, self.batches = run, batches
+class MetricSender:
+    def __init__(self, run: RunDir, logger: RunLogger) -> None:
+        self.run, self.logger = run, logger
         self._stored: dict[str, History] = {}
 
     def _history(self, key: str) -> History:
-        points = self.batches.client.get_metric_history(self.batches.run_id, key)
-        points = sorted(points, key=lambda each: each.timestamp)
-        return {each.step: (each.timestamp, each.value) for each in points}
+        history = self.logger.client.get_metric_history(self.logger.run_id, key)
+        history = sorted(history, key=lambda each: each.timestamp)
+        return {each.step: (each.timestamp, each.value) for each in history}
 
     def _points(self, record: Record, cursor: Cursor) -> list[Any]:
         """Reading what the store has is far quicker than having it drop a second copy."""
         from mlflow.entities import Metric
 
-        points, metrics, step = [], all_metrics_of(record), record["step"]
+        new, metrics, step = [], all_metrics_of(record), record["step"]
         for name, value in metrics.items():
             key, at = legal_name(name, cursor.renamed, metrics), milliseconds(record["time"])
             if cursor.compare:
@@ -55,8 +56,8 @@ class Curves:
                     if _same(stored[1], value):
                         continue
                     at = max(at, stored[0] + 1)  # whatever the clocks of two machines say
-            points.append(Metric(key, value, at, step))
-        return points
+            new.append(Metric(key, value, at, step))
+        return new
 
     def send(self, cursor: Cursor, ended: bool, sent: Callable[[], object]) -> None:
         """Send what follows the cursor, and move it. `sent` is called after each batch."""
@@ -69,7 +70,7 @@ class Curves:
             if tail.rewritten:
                 tail.rewritten, cursor.compare, cursor.offset = False, True, 0
                 self._stored.clear()
-            self.batches.log("metrics", [p for each in records for p in self._points(each, cursor)])
+            self.logger.log("metrics", [p for each in records for p in self._points(each, cursor)])
             size, cursor.offset = tail.offset - cursor.offset, tail.offset
             cursor.last = tail.last.decode("latin-1")
             sent()
@@ -85,17 +86,16 @@ class Curves:
 
         if len(self.run.attempts()) == 1:
             return
-        last: dict[str, tuple[int, float]] = {}
-        for record in sorted(Tail(self.run.folder, METRICS).read(), key=lambda each: each["step"]):
-            for name, value in all_metrics_of(record).items():
-                if record["step"] == steps or not name.startswith(FINAL[0]):
-                    last[cursor.renamed.get(name, name)] = record["step"], value
-        points = []
-        for key, shown in self.batches.client.get_run(self.batches.run_id).data.metrics.items():
+        last = {
+            cursor.renamed.get(name, name): (step, value)
+            for (step, name), value in sorted(points(self.run.folder).items())
+            if step == steps or not name.startswith(FINAL[0])
+        }
+        corrections = []
+        for key, shown in self.logger.client.get_run(self.logger.run_id).data.metrics.items():
             step, value = last.get(key, (steps, math.nan))
             if (key in last or key.startswith(FINAL[0])) and not _same(shown, value):
                 highest, (at, _) = max(self._history(key).items())
-                points.append(
-                    Metric(key, value, max(at + 1, milliseconds(time.time())), max(step, highest))
-                )
-        self.batches.log("metrics", points)
+                at = max(at + 1, milliseconds(time.time()))
+                corrections.append(Metric(key, value, at, max(step, highest)))
+        self.logger.log("metrics", corrections)

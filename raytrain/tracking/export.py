@@ -28,7 +28,7 @@ from raytrain.storage.local import Folder
 from raytrain.system import optional
 from raytrain.task import Field
 from raytrain.tracking import bundle, clean_room, sync
-from raytrain.tracking.client import Patient
+from raytrain.tracking.client import RetryingClient
 from raytrain.tracking.store import QUIET, brief, connect, full_uri, redact
 
 ENTRIES = "entries.json"
@@ -47,7 +47,8 @@ TYPES = {
 
 def _enforceable(field: Field) -> bool:
     """MLflow would refuse sound requests for the others: one that leaves an optional value out of
-    some records, or has whole numbers in a list of numbers. The model checks those itself."""
+    some records, or has whole numbers in a list of numbers. The model checks those itself. See
+    https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/models/utils.py"""
     if field.many:
         return field.required and field.kind not in ("number", "bytes")
     return field.required or field.kind in ("text", "number")
@@ -65,39 +66,34 @@ def _schema(fields: Sequence[Field], *, enforced: bool) -> Any:
     return Schema([ColSpec(kind(each), each.name, each.required) for each in fields])
 
 
-class _Tried(NamedTuple):
+class _Probe(NamedTuple):
     example: dict[str, Any]
     answer: Any
-    """None if it is another each time."""
+    """None if it differs from call to call."""
     takes: Sequence[Field]
     gives: Sequence[Field]
     pins: list[str]
 
 
-def _trial(saved: SavedModel) -> _Tried:
+def _probe(saved: SavedModel) -> _Probe:
     """Answer the task's example here, which shows what the model takes, gives and imports."""
-    trained = InferenceModel(saved)
-    if not trained.predictor.takes:
+    model = InferenceModel(saved)
+    if not model.predictor.takes:
         raise UsageError("The task cannot be exported: its predictor does not say what it `takes`.")
-    example = dict(trained.predictor.example())
-    [answer] = trained.answer([trained.request(example)])
+    example = dict(model.predictor.example())
+    [answer] = model.answer([model.request(example)])
     if "error" in answer:
         raise RaytrainError(
             f"The model does not answer its task's example: {answer['error']}\n"
             "Give the task an `example` that returns one real input."
         )
-    fields = {each.name: each for each in (*trained.predictor.gives, *NOTES)}
+    fields = {each.name: each for each in (*model.predictor.gives, *NOTES)}
     found = [each for each in fields_of([answer]) if each.name not in fields]
     gives = [each._replace(required=False) for each in (*found, *fields.values())]
-    pins = bundle.requirements(trained.task, trained.predictor.requires)
-    steady = list(trained.answer([trained.request(example)])) == [answer]
-    return _Tried(
-        example,
-        json.loads(json.dumps(answer, default=str)) if steady else None,
-        trained.predictor.takes,
-        gives,
-        pins,
-    )
+    pins = bundle.requirements(model.task, model.predictor.requires)
+    deterministic = list(model.answer([model.request(example)])) == [answer]
+    expected = json.loads(json.dumps(answer, default=str)) if deterministic else None
+    return _Probe(example, expected, model.predictor.takes, gives, pins)
 
 
 def _alike(one: Any, other: Any) -> bool:
@@ -111,12 +107,12 @@ def _alike(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _try_elsewhere(export: Path, tried: _Tried, room: Path) -> None:
+def _verify(export: Path, probe: _Probe, workdir: Path) -> None:
     gc.collect()
     torch.cuda.empty_cache()  # the GPU may have no room for a second copy of the model
-    answer, error, lacking = clean_room.ask(export, IN_EXPORT, tried.example, room)
-    if not error and tried.answer and not _alike(answer, tried.answer):
-        error = f"It answers {quote(answer)} there, and {quote(tried.answer)} here."
+    answer, error, lacking = clean_room.ask(export, IN_EXPORT, probe.example, workdir)
+    if not error and probe.answer and not _alike(answer, probe.answer):
+        error = f"It answers {quote(answer)} there, and {quote(probe.answer)} here."
     if error:
         asked = f"\nIt asked for:{listing(list(dict.fromkeys(lacking)), 5)}" if lacking else ""
         raise UsageError(
@@ -164,7 +160,8 @@ def _replacing(target: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             target.mkdir(parents=True, exist_ok=True)
-            stack.callback(_remove_if_empty, target if new else None)
+            if new:
+                stack.callback(_remove_if_empty, target)
             scratch = stack.enter_context(_scratch_in(target))
         except OSError as error:
             raise UsageError(f"Cannot write {target}: {error.strerror}.") from None
@@ -175,10 +172,9 @@ def _replacing(target: Path) -> Iterator[Path]:
             shutil.rmtree(old)
 
 
-def _remove_if_empty(folder: Path | None) -> None:
+def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
-        if folder:
-            folder.rmdir()
+        folder.rmdir()
 
 
 def export(
@@ -190,8 +186,9 @@ def export(
     saved = SavedModel.of(run, changes, checkpoint)
     with _replacing(target) as scratch:
         saved.write(folder := scratch / Path(IN_EXPORT).name)
-        tried = _trial(saved)
-        # Or MLflow would copy the pyproject.toml and uv.lock of the current folder.
+        probe = _probe(saved)
+        # Or MLflow would copy the pyproject.toml and uv.lock of the current folder:
+        # https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/pyfunc/__init__.py
         os.environ.update(QUIET, MLFLOW_UV_AUTO_DETECT="false")
         import mlflow.pyfunc
         import pandas as pd
@@ -204,16 +201,16 @@ def export(
             data_path=str(folder),
             code_paths=[str(each) for each in bundle.stage(saved.task, scratch / "code")],
             signature=ModelSignature(
-                _schema(tried.takes, enforced=True), _schema(tried.gives, enforced=False)
+                _schema(probe.takes, enforced=True), _schema(probe.gives, enforced=False)
             ),
-            input_example=pd.DataFrame([tried.example]),
-            pip_requirements=tried.pins,
+            input_example=pd.DataFrame([probe.example]),
+            pip_requirements=probe.pins,
             metadata={
                 **{"raytrain": __version__, "run": run.name, "task": run.identity.task},
                 **{"steps": saved.steps, "synthetic_data": run.identity.synthetic},
             },
         )
-        _try_elsewhere(scratch / "export", tried, scratch / "room")
+        _verify(scratch / "export", probe, scratch / "room")
 
 
 def check_name(name: str) -> None:
@@ -230,7 +227,7 @@ def register(run: RunDir, folder: Path, name: str) -> str:
     uri = full_uri(sync.trusted_target(run))
     try:
         run_id = sync.sync(run, again=False).run_id
-        return f"models:/{name}/{_new_version(Patient(connect(uri)), run_id, folder, name)}"
+        return _new_version(RetryingClient(connect(uri)), run_id, folder, name)
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of requests
         raise RaytrainError(
             f"MLflow at {redact(uri)} did not register {name}: {brief(error)}. "
@@ -238,17 +235,13 @@ def register(run: RunDir, folder: Path, name: str) -> str:
         ) from error
 
 
-@contextmanager
-def _own_entries(folder: Path) -> Iterator[str]:
-    export = Folder(folder)
-    with _scratch_in(folder) as scratch:
-        for entry in export.read_json(f"{IN_EXPORT}/{ENTRIES}"):
-            inner = [f"{entry}/{name}" for name in (export / entry).files()]
-            for name in (each for each in inner or [entry] if "__pycache__" not in each):
-                source = export.local(name)
-                (target := scratch / "export" / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(source, target)
-        yield str(scratch / "export")
+def _copy_own_entries(export: Folder, target: Path) -> None:
+    for entry in export.read_json(f"{IN_EXPORT}/{ENTRIES}"):
+        inner = [f"{entry}/{name}" for name in (export / entry).files()]
+        for name in (each for each in inner or [entry] if "__pycache__" not in each):
+            source = export.local(name)
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, target / name)
 
 
 def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> str:
@@ -258,8 +251,9 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     logged = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id)
     model = logged.model_id
     try:
-        with _own_entries(folder) as copy:
-            client.log_model_artifacts(model, copy)
+        with _scratch_in(folder) as scratch:
+            _copy_own_entries(Folder(folder), copy := scratch / "export")
+            client.log_model_artifacts(model, str(copy))
     except BaseException:
         client.finalize_logged_model(model, "FAILED")
         raise
@@ -269,6 +263,7 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    # A models:/ source would be looked up in MLflow's global store, and not in this client's.
+    # A models:/ source would be looked up in MLflow's global store, and not in this client's:
+    # https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/model_registry/sqlalchemy_store.py
     version = client.create_model_version(name, logged.artifact_location, run_id, model_id=model)
-    return str(version.version)
+    return f"models:/{name}/{version.version}"

@@ -1,7 +1,9 @@
-"""Copying a run folder into MLflow.
+"""Mirroring a run folder into MLflow.
 
 Every call may be repeated after a crash. The run is found again by a tag, and a point carries the
-journal's timestamp, so MLflow drops a second copy of it.
+journal's timestamp, so MLflow drops a second copy of it. That, and what MLflow refuses here (a
+changed parameter, a deleted run's status, a deleted experiment's name), is in
+https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/tracking/sqlalchemy_store.py
 """
 
 import hashlib
@@ -12,17 +14,16 @@ from typing import Any
 from filelock import FileLock
 
 from raytrain.runs.attempt import AttemptStatus
-from raytrain.runs.home import home
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.search.record import Search, parent_of, search_of, trials_of
 from raytrain.settings import registry
 from raytrain.storage.local import OutsideError
-from raytrain.tracking.artifacts import Artifacts
-from raytrain.tracking.client import Batches, Patient, legal_name, legal_text
+from raytrain.storage.paths import home
+from raytrain.tracking.artifacts import ArtifactUploader
+from raytrain.tracking.client import RetryingClient, RunLogger, legal_name, legal_text
 from raytrain.tracking.cursor import Cursor
-from raytrain.tracking.curves import BATCH_BYTES as BATCH_BYTES
-from raytrain.tracking.curves import Curves, milliseconds
+from raytrain.tracking.curves import MetricSender, milliseconds
 from raytrain.tracking.relocation import BESIDE, KIND
 from raytrain.tracking.store import brief, connect, full_uri, sqlite_file
 
@@ -49,7 +50,8 @@ def _search_tags(search: Search) -> dict[str, str]:
 
 
 def experiment_name(name: str, uri: str | None) -> str:
-    """Databricks takes only a path in its workspace, as `mlflow.set_experiment` documents."""
+    """Databricks takes only a path in its workspace, as `set_experiment` documents:
+    https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/tracking/fluent.py"""
     databricks = (uri or "").partition(":")[0] == "databricks"
     return f"/Shared/{name.replace('/', '-')}" if databricks and name[0] != "/" else name
 
@@ -67,12 +69,11 @@ class Mirror:
         self.run = run
         self.uri = uri
         self.on_upload, self.on_warning = on_upload, on_warning
-        self.client = Patient(connect(full_uri(uri)))
-        self._run_id: str | None = None
+        self.client = RetryingClient(connect(full_uri(uri)))
         self._parent_id: str | None = None
         self._experiment_id = ""
         self._created = False
-        self._curves: Curves | None = None
+        self._sender: MetricSender | None = None
         self._described: tuple[int, str] | None = None
         self._trials: dict[str, Mirror] = {}
         self._warned: set[str] = set()
@@ -84,29 +85,29 @@ class Mirror:
         """
         from mlflow.exceptions import MlflowException
 
-        with self._lock():
+        key = hashlib.sha256(self.run.identity.id.encode()).hexdigest()[:24]
+        with FileLock(home() / "locks" / key):
             try:
                 return self._push(again, status_first)
             except MlflowException:
-                if not (self._curves and self._was_deleted(self._curves.batches)):
+                if not self._was_deleted():
                     raise
-            self._run_id = self._curves = self._described = None
+            self._sender = self._described = None
             return self._push(again, status_first)
 
-    @staticmethod
-    def _was_deleted(batches: Batches) -> bool:
+    def _was_deleted(self) -> bool:
         with suppress(Exception):  # the first error is the one to report
-            return batches.deleted()
+            return self._sender is not None and self._sender.logger.deleted()
         return False
 
     def _push(self, again: bool, status_first: bool) -> Cursor:
         # The status is read first, so an ended run has no more points to come.
         attempt, state = self.run.latest()
         cursor = Cursor.for_store(self.run, self.uri)
-        run_id = self._run_id = self._run_id or self._find_or_create()
-        curves = self._curves = self._curves or Curves(
-            self.run, Batches(self.client, run_id, self._refused)
-        )
+        if not self._sender:
+            logger = RunLogger(self.client, self._find_or_create(), self._refused)
+            self._sender = MetricSender(self.run, logger)
+        sender, run_id = self._sender, self._sender.logger.run_id
         # Interrupted while sending again, the store has no less than the stored cursor says.
         repeating = again and cursor.run_id == run_id
         if again or cursor.run_id != run_id:
@@ -122,17 +123,16 @@ class Mirror:
         if status_first and state.ended:
             self._end(run_id, state)
         if self._described != (attempt.number, state.status):
-            self._describe(curves.batches, state)
+            self._describe(sender.logger, state)
             self._described = attempt.number, state.status
         known = set(cursor.renamed)
-        curves.send(cursor, state.ended, save)
+        sender.send(cursor, state.ended, save)
         for name in cursor.renamed.keys() - known if not self.run.identity.parent else ():
-            self._warn(
-                name, f"MLflow refuses the name {name}, and has it as {cursor.renamed[name]}."
-            )
+            legal = cursor.renamed[name]
+            self._warn(name, f"MLflow refuses the name {name}, and has it as {legal}.")
         self._push_trials(run_id, again)
         if state.ended and cursor.settled != attempt.number:
-            self._conclude(curves, state, cursor)
+            self._conclude(sender, state, cursor)
             cursor.settled = attempt.number
         if cursor.error or state.ended:
             cursor.error = None
@@ -145,16 +145,11 @@ class Mirror:
             self.on_warning(text)
 
     def _refused(self, key: str, error: Exception) -> None:
-        self._warn(
-            key, f"MLflow refused {key} of {self.run.name} ({brief(error)}). It has the rest."
-        )
-
-    def _lock(self) -> FileLock:
-        key = hashlib.sha256(self.run.identity.id.encode()).hexdigest()[:24]
-        return FileLock(home() / "locks" / key)
+        text = f"MLflow refused {key} of {self.run.name} ({brief(error)}). It has the rest."
+        self._warn(key, text)
 
     def _push_trials(self, run_id: str, again: bool) -> None:
-        """They come before a search's own end, so a search that is settled lacks none."""
+        """They come before a search's own end, so a search that is fully sent lacks none."""
         for run in trials_of(self.run):
             cursor = Cursor.for_store(run, self.uri)
             if again or not (cursor.run_id and cursor.settled == run.attempts()[-1].number):
@@ -178,10 +173,9 @@ class Mirror:
         if (found := self.client.get_experiment_by_name(name)) is None:
             file = sqlite_file(full_uri(self.uri))
             location = (file.parent / "artifacts").as_uri() if file else None
+            tags = KIND | (BESIDE if file else {})
             try:
-                return str(
-                    self.client.create_experiment(name, location, KIND | (BESIDE if file else {}))
-                )
+                return str(self.client.create_experiment(name, location, tags))
             except MlflowException:
                 if (found := self.client.get_experiment_by_name(name)) is None:
                     raise
@@ -217,8 +211,8 @@ class Mirror:
                 self.client.restore_run(run_id)
                 self.client.set_terminated(run_id, "KILLED")
                 self.client.delete_run(run_id)
-            told = "was deleted in MLflow while it ran. Its record continues in a new MLflow run."
-            self._warn(run_id, f"{self.run.name} {told}")
+            text = "was deleted in MLflow while it ran. Its record continues in a new MLflow run."
+            self._warn(run_id, f"{self.run.name} {text}")
 
     def _find_or_create(self) -> str:
         identity = self.run.identity
@@ -239,12 +233,12 @@ class Mirror:
         self._created = True
         return str(created.info.run_id)
 
-    def _describe(self, batches: Batches, state: AttemptStatus) -> None:
+    def _describe(self, logger: RunLogger, state: AttemptStatus) -> None:
         from mlflow.entities import Param, RunTag
 
         identity = self.run.identity
         settings = {key: _text(value) for key, value in self.run.settings().items()}
-        run_progress = self.run.run_progress()
+        progress = self.run.run_progress()
         changing = [*identity.resumable, "train.compile"]  # which older runs do not list
         tags = {
             **identity.provenance,
@@ -256,18 +250,18 @@ class Mirror:
             "workers": str(state.workers),
             "device": state.device,
             "threads": str(state.threads),
-            "best_step": _text(run_progress and run_progress.best_step),
+            "best_step": _text(progress and progress.best_step),
             "raytrain.status": state.status,
             "raytrain.reason": _text(state.reason)[:4000],
             "raytrain.path": str(self.run.folder.path),
             **identity.tags,
         }
-        # A file may be mended from another place, and MLflow refuses to change a parameter.
+        # A file may be fixed and resumed from another path, and a parameter cannot change.
         if registry.is_file(file := settings.get("task", "")):
             tags["task.file"] = file
             with suppress(OutsideError):  # the upload says so
                 tags["code.file"] = "→".join(self.run.code_digests())
-            settings["task"] = self.client.get_run(batches.run_id).data.params.get("task", file)
+            settings["task"] = self.client.get_run(logger.run_id).data.params.get("task", file)
         if search := search_of(self.run):
             tags |= _search_tags(search)
             searched = {key: str(each) for key, each in search.spec.space.items()}
@@ -278,20 +272,20 @@ class Mirror:
         for kind, entry, values in (("params", Param, settings), ("tags", RunTag, tags)):
             renamed: dict[str, str] = {}
             legal = {legal_name(k, renamed, values): legal_text(v) for k, v in values.items()}
-            batches.log(kind, [entry(*pair) for pair in legal.items()])
+            logger.log(kind, [entry(*pair) for pair in legal.items()])
         if not state.ended:
-            self.client.update_run(batches.run_id, status="RUNNING")
+            self.client.update_run(logger.run_id, status="RUNNING")
 
     def _end(self, run_id: str, state: AttemptStatus) -> None:
         self.client.set_terminated(run_id, STATUS[state.status], milliseconds(state.heartbeat))
 
-    def _conclude(self, curves: Curves, state: AttemptStatus, cursor: Cursor) -> None:
-        run_id, run_progress = curves.batches.run_id, self.run.run_progress()
-        if state.status == "finished" and run_progress:
-            curves.conclude(cursor, run_progress.step)
+    def _conclude(self, sender: MetricSender, state: AttemptStatus, cursor: Cursor) -> None:
+        run_id, progress = sender.logger.run_id, self.run.run_progress()
+        if state.status == "finished" and progress:
+            sender.conclude(cursor, progress.step)
         self._end(run_id, state)
         for other in self._own_runs(self._experiment_id):
             if other != run_id:  # from a request that timed out here and went through there
                 self.client.delete_run(other)
-        artifacts = Artifacts(self.run, self.client, run_id, self.on_upload, self.on_warning)
-        artifacts.upload(state.status == "finished")
+        uploader = ArtifactUploader(self.run, sender.logger, self.on_upload, self.on_warning)
+        uploader.upload(state.status == "finished")

@@ -1,4 +1,4 @@
-"""Which code ran: versions and commits, as MLflow tags."""
+"""A run's provenance: package versions, the git commit and a digest of the code."""
 
 import getpass
 import hashlib

@@ -1,7 +1,8 @@
-"""Keeping a home's MLflow database true to where the home is now.
+"""Updating the paths in RAYTRAIN_HOME's MLflow database after the folder was moved or copied.
 
-MLflow stores the absolute place of each artifact, and has no call that changes one. So in a copied
-home it would write into the original, and in a moved one find nothing.
+MLflow stores the absolute location of each artifact, and has no call that changes one. So in a
+copied home it would write into the original, and in a moved one find nothing. Its tables:
+https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/tracking/dbmodels/models.py
 """
 
 import sqlite3
@@ -9,10 +10,12 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from raytrain.storage.paths import home
+
 KIND = {"mlflow.experimentKind": "custom_model_development"}
 BESIDE = {"raytrain.artifacts": "beside the database"}
 """The tag of an experiment whose artifacts move with the database."""
-PLACES = (
+COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
     ("logged_models", "artifact_location"),
@@ -30,9 +33,11 @@ _RUNS = """
     WHERE artifact_location = ? AND key = 'raytrain.path'
 """
 _UNUSED_DEFAULT = """
-    experiment_id = 0 AND artifact_location != ?
+    SELECT 1 FROM experiments WHERE experiment_id = 0 AND artifact_location != ?
     AND NOT EXISTS (SELECT 1 FROM runs WHERE experiment_id = 0)
 """
+_MOVE_DEFAULT = "UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0"
+_TAG_DEFAULT = "INSERT OR IGNORE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)"
 
 
 def _home_of(location: str) -> str:
@@ -48,9 +53,8 @@ def _was_a_home(database: sqlite3.Connection, location: str, artifacts: Path) ->
 
 
 def _move(
-    database: sqlite3.Connection, place: tuple[str, str], old: str, new: str, only: str = ""
+    database: sqlite3.Connection, table: str, column: str, old: str, new: str, only: str = ""
 ) -> None:
-    table, column = place
     database.execute(
         f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
         f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/' {only}",
@@ -58,27 +62,20 @@ def _move(
     )
 
 
-def relocate(file: Path, patience_s: float) -> None:
+def relocate(timeout_s: float = 30.0) -> None:
     """It only reads, unless something has moved. Raises sqlite3's errors."""
-    if not (file.exists() and file.stat().st_size):
+    if not ((file := home() / "mlflow.db").exists() and file.stat().st_size):
         return
     artifacts = file.parent / "artifacts"
     here = artifacts.as_uri()
-    with closing(sqlite3.connect(file, timeout=patience_s)) as database, database:
+    with closing(sqlite3.connect(file, timeout=timeout_s)) as database, database:
         for old, tag in database.execute(_ELSEWHERE, (here, *BESIDE, *KIND)).fetchall():
             if tag in BESIDE or _was_a_home(database, old, artifacts):
-                for place in PLACES:
-                    _move(database, place, old, here)
+                for table, column in COLUMNS:
+                    _move(database, table, column, old, here)
                 runs = f"{_home_of(old)}runs", str(file.parent / "runs")
-                _move(database, ("tags", "value"), *runs, "AND key = 'raytrain.path'")
+                _move(database, "tags", "value", *runs, "AND key = 'raytrain.path'")
         # MLflow's own experiment would have its artifacts in the folder where the store was made.
-        if database.execute(
-            f"SELECT 1 FROM experiments WHERE {_UNUSED_DEFAULT}", (here,)
-        ).fetchall():
-            database.execute(
-                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0", (here,)
-            )
-            insert = (
-                "INSERT OR IGNORE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)"
-            )
-            database.executemany(insert, BESIDE.items())
+        if database.execute(_UNUSED_DEFAULT, (here,)).fetchall():
+            database.execute(_MOVE_DEFAULT, (here,))
+            database.executemany(_TAG_DEFAULT, BESIDE.items())

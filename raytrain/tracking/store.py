@@ -1,12 +1,20 @@
-"""Which MLflow store is meant, and opening it safely."""
+"""Which MLflow store is meant, whether it is trusted, and connecting to it.
+
+A run folder may be anybody's, so a store that only a folder names is never sent to. MLflow's
+client gives the user's token to any server:
+https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/utils/credentials.py
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+import shlex
 import ssl
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +22,7 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
-from raytrain.runs.home import home
+from raytrain.storage.paths import home
 from raytrain.tracking.relocation import relocate
 
 if TYPE_CHECKING:
@@ -27,7 +35,8 @@ QUIET = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
-    # With MLflow's retries, one call to a server that is down blocks for four minutes.
+    # With MLflow's retries, one call to a server that is down blocks for four minutes:
+    # https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/utils/request_utils.py
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }
 CERTIFICATES = ("MLFLOW_TRACKING_SERVER_CERT_PATH", "MLFLOW_TRACKING_CLIENT_CERT_PATH")
@@ -64,9 +73,34 @@ def _is_own(file: Path) -> bool:
     return os.path.realpath(file) == os.path.realpath(home() / "mlflow.db")
 
 
-def follow_home(patience_s: float = 30.0) -> None:
-    """Point the home's own store at the home, which may have been moved or copied."""
-    relocate(home() / "mlflow.db", patience_s)
+def _trust_file(store: str) -> Path:
+    digest = hashlib.sha256(ascii(store).encode()).hexdigest()[:32]
+    return home() / "stores" / f"{os.getuid()}-{digest}"
+
+
+def trusted(uri: str | None) -> bool:
+    """Whether it is the home's own store, or MLFLOW_TRACKING_URI now or in an earlier command."""
+    if (store := label(uri)) is None:
+        return True
+    file = _trust_file(store)
+    if uri == named_uri():
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if not file.exists():
+                file.write_text(f"{store}\n", errors="replace")
+        return True
+    with suppress(OSError):  # in a colleague's home, their files do not count
+        return uri == store and file.lstat().st_uid == os.getuid()
+    return False
+
+
+def refusal(uri: str | None, name: str) -> str:
+    """Say why nothing was sent, and how to have it sent."""
+    setting = f"MLFLOW_TRACKING_URI={shlex.quote(label(uri) or '')}"
+    return (
+        f"Nothing of {name} is sent to MLflow: its folder names a store that you have never set. "
+        f"If you trust that store: {setting} raytrain sync {shlex.quote(name)}"
+    )
 
 
 def redact(text: str) -> str:
@@ -122,15 +156,16 @@ def connect(uri: str) -> MlflowClient:
     from mlflow import MlflowClient
 
     if (file := sqlite_file(uri)) and not (file.exists() and file.stat().st_size):
-        # Two processes that create the schema together fail, and a killed one leaves half of it.
+        # Two processes that create the schema together fail, and a killed one leaves half of it:
+        # https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/db/utils.py
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_name(f".{file.name}.lock")):
             if not (file.exists() and file.stat().st_size):
                 for stale in file.parent.glob(".new-store-*"):
                     stale.unlink()
-                draft = file.with_name(f".new-store-{os.getpid()}.db")
-                MlflowClient(sqlite_uri(draft)).search_experiments(max_results=1)
-                draft.replace(file)
+                new = file.with_name(f".new-store-{os.getpid()}.db")
+                MlflowClient(sqlite_uri(new)).search_experiments(max_results=1)
+                new.replace(file)
     if file and _is_own(file):
-        follow_home()
+        relocate()
     return MlflowClient(uri)

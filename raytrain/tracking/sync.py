@@ -12,9 +12,9 @@ from raytrain.search.record import parent_of
 from raytrain.system import optional
 from raytrain.tracking.cursor import Cursor, behind, own_uri, unattempted
 from raytrain.tracking.mirror import Mirror
-from raytrain.tracking.store import brief, follow_home, full_uri, named_uri, redact
-from raytrain.tracking.trust import refusal, trusted
-from raytrain.tracking.writer import HURRIED_S, Writer
+from raytrain.tracking.relocation import relocate
+from raytrain.tracking.store import brief, full_uri, named_uri, redact, refusal, trusted
+from raytrain.tracking.writer import QUICK_S, Writer
 
 
 def correct_killed(spare: RunDir | None = None, among: list[RunDir] | None = None) -> list[str]:
@@ -24,8 +24,8 @@ def correct_killed(spare: RunDir | None = None, among: list[RunDir] | None = Non
     On a disk all runs are looked at. In S3 that is slow, so there it is only those given.
     """
     with suppress(OSError, sqlite3.Error):  # sending tells of a store that is locked or damaged
-        follow_home(patience_s=1.0)
-    warnings, strange, spent_s = list[str](), dict[str | None, str](), 0.0
+        relocate(timeout_s=1.0)
+    warnings, untrusted, spent_s = list[str](), dict[str | None, str](), 0.0
     everything = home.all_runs()[0] if home.runs_folder().on_disk else []
     given = {run.folder: run for run in among or []}
     for run in (given | {each.folder: each for each in everything}).values():
@@ -35,12 +35,12 @@ def correct_killed(spare: RunDir | None = None, among: list[RunDir] | None = Non
                 continue
             if not trusted(uri := own_uri(run)):
                 if run.folder in given and not resumed:
-                    strange.setdefault(uri, refusal(uri, home.reference_to(run)))
-            elif spent_s < HURRIED_S:  # the next command sees to the others
+                    untrusted.setdefault(uri, refusal(uri, home.reference_to(run)))
+            elif spent_s < QUICK_S:  # the next command sees to the others
                 since = time.monotonic()
                 warnings += _send_end(run, uri)
                 spent_s += time.monotonic() - since
-    return [*warnings, *strange.values()]
+    return [*warnings, *untrusted.values()]
 
 
 def _waiting(run: RunDir) -> bool:
@@ -52,7 +52,7 @@ def _waiting(run: RunDir) -> bool:
 
 
 def _send_end(run: RunDir, uri: str | None) -> list[str]:
-    writer = Writer(run, uri, hurried=True)
+    writer = Writer(run, uri, quick=True)
     try:
         writer.finish()
         while writer.busy:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.runs.home import all_runs, ensure_writable, home
+from raytrain.runs.home import all_runs, ensure_writable
+from raytrain.storage.paths import home
 from raytrain.system import optional
 from raytrain.system.subprocess import ManagedProcess, attach
 from raytrain.tracking.store import QUIET, connect, full_uri, named_uri, redact

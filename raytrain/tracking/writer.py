@@ -1,4 +1,4 @@
-"""The helper process that mirrors a run while it trains.
+"""The subprocess that mirrors a run into MLflow and TensorBoard while it trains.
 
 It is a process, not a thread, so that MLflow never holds the interpreter of a worker that runs
 inside the command, and so that a call that hangs can be left behind.
@@ -14,18 +14,27 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from raytrain.runs.home import home, reference_to
+from raytrain.runs.home import reference_to
 from raytrain.runs.logs import Log
 from raytrain.runs.run import RunDir
 from raytrain.storage import s3
+from raytrain.storage.paths import home
 from raytrain.system import optional
 from raytrain.system.subprocess import ManagedProcess, attach
 from raytrain.tracking.board import Board
 from raytrain.tracking.cursor import Cursor
 from raytrain.tracking.mirror import Mirror
-from raytrain.tracking.store import CERTIFICATES, QUIET, full_uri, named_uri, redact, sqlite_file
-from raytrain.tracking.store import brief as brief
-from raytrain.tracking.trust import refusal, trusted
+from raytrain.tracking.store import (
+    CERTIFICATES,
+    QUIET,
+    brief,
+    full_uri,
+    named_uri,
+    redact,
+    refusal,
+    sqlite_file,
+    trusted,
+)
 
 PERIOD_S = 2.0
 REMOTE_GRACE_S = 8.0
@@ -33,20 +42,20 @@ REMOTE_GRACE_S = 8.0
 UPLOAD_S = 3.0
 UPLOAD_BYTES = 2_000_000
 LOCAL_GRACE_S = 300.0
-HURRIED_S = 5.0
+QUICK_S = 5.0
 LOG = "logs/tracking.log"
 
 
 class Writer:
-    """The command's end of the helper. It sends nothing to a store that is not trusted."""
+    """The command's end of the subprocess. It sends nothing to a store that is not trusted."""
 
     def __init__(
-        self, run: RunDir, uri: str | None, *, tensorboard: bool = False, hurried: bool = False
+        self, run: RunDir, uri: str | None, *, tensorboard: bool = False, quick: bool = False
     ) -> None:
-        """A `hurried` one gives the store HURRIED_S in all, whatever there is to send."""
+        """A `quick` one gives the store QUICK_S in all, whatever there is to send."""
         self.run = run
         self.store = redact(full_uri(uri))
-        self.warned = False
+        self._warned = False
         sending = trusted(uri)
         self._warnings = [] if sending else [refusal(uri, reference_to(run))]
         self._ended = self._died = False
@@ -63,7 +72,7 @@ class Writer:
             "MLFLOW_TRACKING_URI": (uri or "") if sending else "",
             "RAYTRAIN_HOME": str(home()),
         }
-        wanted = {"tensorboard": tensorboard, "hurried": hurried, "unsent": not sending}
+        wanted = {"tensorboard": tensorboard, "quick": quick, "unsent": not sending}
         self._arguments = [str(run.folder.path), *filter(wanted.get, wanted)]
         self._log = Log(LOG, run.folder)
         home().mkdir(parents=True, exist_ok=True)
@@ -85,8 +94,8 @@ class Writer:
             self._ended |= kind == "end"
             if kind == "warning":
                 self._warnings.append(text)
-            elif kind == "error" and not self.warned:
-                self.warned = True
+            elif kind == "error" and not self._warned:
+                self._warned = True
                 self._warnings.append(
                     f"MLflow at {self.store} is not taking this run ({text}). {remedy}"
                 )
@@ -103,7 +112,7 @@ class Writer:
         return self._warnings.pop(0) if self._warnings else None
 
     def finish(self) -> None:
-        """Ask for the last push, from a new helper if it has died. `busy` ends within the grace."""
+        """Ask for the last push, restarting a dead subprocess. `busy` ends within the grace."""
         self._listen()
         if self._died:
             self.process.close()
@@ -120,14 +129,14 @@ class Writer:
         self._log.close()
 
 
-class _Process:
-    def __init__(self, run: RunDir, hurried: bool) -> None:
-        self.run, self.hurried = run, hurried
+class _Subprocess:
+    def __init__(self, run: RunDir, quick: bool) -> None:
+        self.run, self.quick = run, quick
         self.uri = named_uri()
         self.finishing = threading.Event()
         self._reply = attach(lambda line: self.finishing.set())
         grace_s = LOCAL_GRACE_S if sqlite_file(full_uri(self.uri)) else REMOTE_GRACE_S
-        self.grace_s = HURRIED_S if hurried else grace_s
+        self.grace_s = QUICK_S if quick else grace_s
         self.last_error: str | None = None
 
     def reply(self, kind: str, text: str = "") -> None:
@@ -144,7 +153,7 @@ class _Process:
         self.last_error = error
 
     def allow_upload(self, size: int) -> None:
-        if not self.hurried:
+        if not self.quick:
             self.grace_s += size / UPLOAD_BYTES + (UPLOAD_S if self.finishing.is_set() else 0)
 
     def mirror(self) -> None:
@@ -153,7 +162,7 @@ class _Process:
             last = self.finishing.is_set()
             try:
                 mirror = mirror or Mirror(self.run, self.uri, self.allow_upload, warn)
-                mirror.push(status_first=self.hurried)
+                mirror.push(status_first=self.quick)
             except Exception as error:  # noqa: BLE001 (no failure of a store may end a run)
                 if brief(error) != self.last_error:
                     print(redact(traceback.format_exc()), file=sys.stderr)
@@ -164,7 +173,7 @@ class _Process:
             self.finishing.wait(PERIOD_S)
 
     def main(self, tensorboard: bool, sending: bool) -> None:
-        if not self.hurried:  # where somebody waits, there is no training to yield to
+        if not self.quick:  # where somebody waits, there is no training to yield to
             os.nice(5)
         thread = threading.Thread(target=self.mirror, daemon=True)
         if sending and optional.installed("mlflow"):
@@ -191,5 +200,5 @@ class _Process:
 
 if __name__ == "__main__":
     options = sys.argv[2:]
-    process = _Process(RunDir(s3.parse(sys.argv[1])), "hurried" in options)
+    process = _Subprocess(RunDir(s3.parse(sys.argv[1])), "quick" in options)
     process.main("tensorboard" in options, "unsent" not in options)

@@ -73,7 +73,7 @@ def test_a_server_that_limits_and_refuses_still_gets_all_the_rest(tmp_path, empt
 
 
 def test_refused_values_cost_no_other_value_of_their_name(store):
-    from raytrain.tracking.client import Batches
+    from raytrain.tracking.client import RunLogger
 
     class Picky:
         get_run = store.get_run
@@ -85,7 +85,7 @@ def test_refused_values_cost_no_other_value_of_their_name(store):
 
     run_id, refused = store.create_run("0").info.run_id, []
     points = [Metric("a", float("nan") if step < 9 else 1, 0, step) for step in range(20)]
-    Batches(Picky(), run_id, lambda key, error: refused.append(key)).log("metrics", points)
+    RunLogger(Picky(), run_id, lambda key, error: refused.append(key)).log("metrics", points)
     assert [each.step for each in store.get_metric_history(run_id, "a")] == list(range(9, 20))
     assert set(refused) == {"a"}
 
