@@ -1,4 +1,7 @@
-"""Filling in each deployment's template, and the steps that put it to use."""
+"""Filling in each deployment's template, and the steps that put it to use.
+
+Each function takes the options of its `raytrain cluster init` command, which its template sees too.
+"""
 
 import json
 import math
@@ -6,10 +9,11 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -57,13 +61,14 @@ def _fill(file: str, steps: Sequence[str], /, **values: object) -> Deployment:
     return Deployment(file, environment.from_string(template).render(values), steps)
 
 
-def _node_environment(storage: str, mlflow: str | None) -> dict[str, str]:
-    return {"RAYTRAIN_STORAGE": storage} | ({"MLFLOW_TRACKING_URI": mlflow} if mlflow else {})
+def _node_environment(options: Mapping[str, Any]) -> dict[str, str]:
+    named = {"RAYTRAIN_STORAGE": options["storage"], "MLFLOW_TRACKING_URI": options["mlflow"]}
+    return {name: value for name, value in named.items() if value}
 
 
-def _check_range(min_nodes: int, max_nodes: int) -> None:
-    if min_nodes > max_nodes:
-        raise UsageError(f"--min-nodes is {min_nodes}, and --max-nodes only {max_nodes}.")
+def _check_range(options: Mapping[str, Any]) -> None:
+    if (least := options["min_nodes"]) > (most := options["max_nodes"]):
+        raise UsageError(f"--min-nodes is {least}, and --max-nodes only {most}.")
 
 
 def docker(source: Source | None, extras: Sequence[str]) -> Deployment:
@@ -91,22 +96,10 @@ def docker(source: Source | None, extras: Sequence[str]) -> Deployment:
     )
 
 
-def kuberay(
-    *,
-    name: str,
-    storage: str,
-    claim: str | None,
-    mlflow: str | None,
-    min_nodes: int,
-    max_nodes: int,
-    gpus: int,
-    cpus: int,
-    head_cpus: int = 2,
-    head_memory: int = 16,
-    **pods: object,
-) -> Deployment:
-    _check_range(min_nodes, max_nodes)
-    if bool(claim) == storage.startswith("s3://"):
+def kuberay(**options: Any) -> Deployment:
+    _check_range(options)
+    name, most = options["name"], options["max_nodes"]
+    if bool(options["claim"]) == options["storage"].startswith("s3://"):
         raise UsageError(
             "--storage is either an s3:// URL, or a folder together with --claim, the "
             "ReadWriteMany volume claim that every pod mounts there."
@@ -124,39 +117,21 @@ def kuberay(
     return _fill(
         "kuberay.yaml",
         steps,
-        name=name,
         ray=version("ray"),
-        environment=_node_environment(storage, mlflow),
-        storage=storage,
-        claim=claim,
-        min_nodes=min_nodes,
-        max_nodes=max_nodes,
-        gpus=gpus,
-        cpus=cpus,
-        head_cpus=head_cpus,
-        head_memory=head_memory,
+        environment=_node_environment(options),
         save_seconds=SAVE_S,
-        full_size=f"gpus={gpus * max_nodes},cpus={cpus * max_nodes}",
-        **pods,
+        full_size=f"gpus={options['gpus'] * most},cpus={options['cpus'] * most}",
+        **options,
     )
 
 
-def aws(
-    *,
-    image: str,
-    storage: str,
-    mlflow: str | None,
-    min_nodes: int,
-    max_nodes: int,
-    worker_type: str,
-    **machines: object,
-) -> Deployment:
-    _check_range(min_nodes, max_nodes)
-    settings = _node_environment(storage, mlflow).items()
+def aws(**options: Any) -> Deployment:
+    _check_range(options)
+    settings = _node_environment(options).items()
     login = ["# Put your MLflow user and password in ~/.mlflow/credentials: the head gets a copy."]
     steps = [
         "# The security group must admit all traffic from itself, and SSH from your address only.",
-        *(login if mlflow else []),
+        *(login if options["mlflow"] else []),
         "ray up aws.yaml",
         "ray dashboard aws.yaml  # an SSH tunnel: leave it running",
         *SUBMIT,
@@ -165,22 +140,15 @@ def aws(
     return _fill(
         "aws.yaml",
         steps,
-        image=image,
-        ecr=re.match(r"\d+\.dkr\.ecr\.([\w-]+)\.amazonaws\.com(?=/)", image),
+        ecr=re.match(r"\d+\.dkr\.ecr\.([\w-]+)\.amazonaws\.com(?=/)", options["image"]),
         ray=version("ray"),
         exports=f"export {shlex.join(f'{key}={value}' for key, value in settings)}",
-        mlflow=mlflow,
-        min_nodes=min_nodes,
-        max_nodes=max_nodes,
-        worker_type=worker_type,
-        gpus=re.match(NVIDIA_TYPES, worker_type),
-        **machines,
+        gpus=re.match(NVIDIA_TYPES, options["worker_type"]),
+        **options,
     )
 
 
-def slurm(
-    *, storage: str, mlflow: str | None, seconds: float, notice: float, **request: object
-) -> Deployment:
+def slurm(*, seconds: float, notice: float, **options: Any) -> Deployment:
     # Slurm counts a limit in minutes, and may send its signal up to a minute early.
     if notice > 65535 or seconds < notice + 120:
         raise UsageError(
@@ -195,29 +163,22 @@ def slurm(
         "raytrain.sbatch",
         steps,
         python=sys.executable,
-        environment=_node_environment(storage, mlflow),
+        environment=_node_environment(options),
         limit="{}:{:02d}:00".format(*divmod(math.ceil(seconds / 60), 60)),
         notice=math.ceil(notice),
-        **request,
+        **options,
     )
 
 
-def mlflow(*, name: str, artifacts: str, host: str, port: int) -> Deployment:
+def mlflow(**options: Any) -> Deployment:
+    address = f"http://{options['host']}:{options['port']}"
     steps = [
         "# Keep these three in your password manager: every start needs the same values.",
         "read -rs POSTGRES_PASSWORD; read -rs MLFLOW_ADMIN_PASSWORD; read -rs MLFLOW_SECRET_KEY",
         "export POSTGRES_PASSWORD MLFLOW_ADMIN_PASSWORD MLFLOW_SECRET_KEY",
         "docker compose -f mlflow.yaml up --detach  # also takes AWS_* from this shell",
         "# Wherever runs start, with MLFLOW_TRACKING_PASSWORD set too:",
-        f"export MLFLOW_TRACKING_URI=http://{host}:{port} MLFLOW_TRACKING_USERNAME=admin",
+        f"export MLFLOW_TRACKING_URI={address} MLFLOW_TRACKING_USERNAME=admin",
     ]
-    return _fill(
-        "mlflow.yaml",
-        steps,
-        name=name,
-        artifacts=artifacts,
-        host=host,
-        port=port,
-        python=platform.python_version(),
-        mlflow=version("mlflow"),
-    )
+    versions = {"python": platform.python_version(), "mlflow": version("mlflow")}
+    return _fill("mlflow.yaml", steps, **versions, **options)

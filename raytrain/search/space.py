@@ -91,25 +91,25 @@ def _items(text: str) -> list[str]:
 
 
 def _dimension(key: str, kind: str, items: list[Any]) -> Dimension:
-    told = f"{key}={quote(str(Dimension(kind, tuple(items))))}"
+    setting = f"{key}={quote(str(Dimension(kind, tuple(items))))}"
     if any(isinstance(item, dict) for item in items):
-        raise UsageError(f"{told}: expected plain values.")
+        raise UsageError(f"{setting}: expected plain values.")
     if kind in ("choice", "grid"):
         if not 0 < len(items) <= MAX_VALUES:
-            raise UsageError(f"{told}: expected 1 to {MAX_VALUES:,} values.")
+            raise UsageError(f"{setting}: expected 1 to {MAX_VALUES:,} values.")
         return Dimension(kind, tuple(items))
     try:
         low, high = map(float, items)
     except (TypeError, ValueError):
-        raise UsageError(f"{told}: expected two numbers, the lowest and the highest.") from None
+        raise UsageError(f"{setting}: expected two numbers, the lowest and the highest.") from None
     if not -1e300 < low < high < 1e300:
-        raise UsageError(f"{told}: the first number must be below the second, and both finite.")
+        raise UsageError(f"{setting}: the first number must be below the second, and both finite.")
     if kind == "loguniform" and low <= 0:
-        raise UsageError(f"{told}: a logarithmic range must start above 0.")
+        raise UsageError(f"{setting}: a logarithmic range must start above 0.")
     if kind != "int":
         return Dimension(kind, (low, high))
     if not (low.is_integer() and high.is_integer()):
-        raise UsageError(f"{told}: expected whole numbers.")
+        raise UsageError(f"{setting}: expected whole numbers.")
     return Dimension(kind, (int(low), int(high)))
 
 

@@ -139,7 +139,7 @@ def _move_in(new: Path, target: Path, scratch: Path) -> None:
 
 @contextmanager
 def _scratch_in(target: Path) -> Iterator[Path]:
-    """It is locked while in use, so that one which a killed command left can be told."""
+    """It is locked while in use, which tells it from one that a killed command left."""
     scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=target))
     try:
         with FileLock(scratch / "lock"):

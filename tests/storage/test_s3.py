@@ -76,7 +76,10 @@ def test_a_folder_behaves_the_same_in_both_places(place):
     assert (place.names(), run.exists()) == ([], False)
 
 
-def test_of_many_who_create_a_folder_exactly_one_does(place):
+@pytest.mark.parametrize("conditional", [True, False])
+def test_of_many_who_create_a_folder_exactly_one_does(place, conditional, monkeypatch):
+    if not conditional:  # as on a server that ignores If-None-Match
+        monkeypatch.setattr(s3, "put_new", lambda path, data: s3.write(path, data) or True)
     gate = threading.Barrier(6)
 
     def create(number):
@@ -231,7 +234,8 @@ def test_a_private_ray_reaches_s3_with_the_user_s_profile(url, tmp_path, monkeyp
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in KEYS:
         monkeypatch.delenv(name)
-    code = "import sys; from raytrain import s3; print(len(s3.entries(s3.parse(sys.argv[1]))))"
+    code = "import sys; from raytrain.storage import s3\n"
+    code += "print(len(s3.entries(s3.parse(sys.argv[1]))))"
     environment = ray_environment(tmp_path / "work", 1)
     done = subprocess.run([sys.executable, "-c", code, url], env=environment, capture_output=True)
     assert done.stdout == b"1\n", done.stderr
