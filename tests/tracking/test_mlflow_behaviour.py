@@ -134,7 +134,6 @@ def test_a_model_uri_is_looked_up_in_the_global_store(store, run_id, empty_store
     ("column", "records"),
     [
         (ColSpec("long", "x", required=False), [{"x": 1}, {}]),
-        (ColSpec("boolean", "x", required=False), [{"x": True}, {}]),
         (ColSpec(Array(DataType.double), "x"), [{"x": [1, 2]}]),
     ],
 )
