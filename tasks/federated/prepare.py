@@ -4,33 +4,35 @@ import hashlib
 import json
 import shutil
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from raytrain.data import unusable
 from raytrain.data.lines import mended
-from raytrain.data.splits import SPLITS
-from raytrain.errors import UsageError
+from raytrain.data.splits import SPLITS, pick_split
+from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import cache
-from raytrain.task import OnProgress, OwnSteps, Prepared
+from raytrain.task import Assets, NewData, OnProgress, OwnSteps, Prepared
 
 from . import sample
 from .config import FederatedConfig, Federation, LabelledData
 from .data import partition
 from .data.dataset import Examples
-from .data.encode import encode
+from .data.encode import encode, write_split
 from .data.partition import Clients
+from .data.readers.folders import to_grey
 from .data.readers.locate import locate
-from .data.readers.source import Found
-from .data.schema import Schema
-from .data.splitting import split
-from .models.choice import build, choose
+from .data.readers.source import Found, Part, Source
+from .data.readers.table import gist
+from .data.schema import FILE, Schema
+from .data.splits import complete
+from .models.factory import build, choose
 from .training.algorithms import ALGORITHMS
 from .training.sampling import Sampler
-from .unused import unused_settings
 
 VERSION = 3
 SUMMARY = "summary.json"
@@ -77,7 +79,7 @@ def _origin(split: str, paths: Sequence[Path]) -> str:
 
 def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path) -> None:
     source = found.read(data, progress)
-    splits, held, warnings = split(source, data)
+    splits, held, warnings = complete(source, data)
     schema, fingerprint = encode(source, splits, data, folder, progress)
     place = f", in {data.path}" if data.path else ""
     notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
@@ -188,6 +190,48 @@ def _room_for_variates(config: FederatedConfig, values: int, root: Path) -> list
     return [f"Control variates take {size:,} MB {place} for each worker, and in each checkpoint."]
 
 
+def _uses(config: FederatedConfig) -> dict[str, dict[str, bool]]:
+    """For each choice, the settings that depend on it, and whether this run reads them."""
+    settings, model = config.federated, config.model.name
+    rules = ALGORITHMS[settings.algorithm]
+    server = ("federated.server_lr", "federated.server_eps", "optim.betas")
+    storage = ("federated.memory_mb", "federated.spill_to")
+    recurrent = ("cell", "pooling", "embedding", "head_width", "linear_head")
+    return {
+        f"federated.algorithm={settings.algorithm}": {
+            "federated.clip": rules.clips is not None,
+            "federated.mu": rules.drift == "proximal",
+            "federated.init_variates": rules.drift == "remembered",
+            **dict.fromkeys(server, rules.server is not None),
+            **dict.fromkeys(storage, rules.drift in ("fresh", "remembered")),
+        },
+        f"federated.sampling={settings.sampling}": {
+            "federated.block": settings.sampling == "periodic",
+            "federated.period": settings.sampling == "periodic",
+            "federated.sampling_alpha": settings.sampling in ("dirichlet", "target"),
+        },
+        f"federated.partition={settings.partition}": {
+            "federated.alpha": settings.partition == "dirichlet",
+            "federated.heterogeneity": settings.partition == "heterogeneity",
+        },
+        f"model.name={model}": {
+            "model.width": model in ("mlp", "cnn", "rnn"),
+            "model.layers": model == "mlp",
+            **{f"model.{name}": model == "rnn" for name in recurrent},
+        },
+    }
+
+
+def _unused(config: FederatedConfig) -> Iterator[str]:
+    """Warn of each that differs from its default. The partition and the model must be chosen."""
+    for choice, uses in _uses(config).items():
+        for key, used in uses.items():
+            group, name = key.split(".")
+            section = getattr(config, group)
+            if not used and getattr(section, name) != type(section).model_fields[name].default:
+                yield f"{key} has no effect with {choice}."
+
+
 def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepared:
     folder = _cached(config.data, root, progress)
     summary, train = Summary.read(folder), Examples(folder, "train", config.data)
@@ -212,7 +256,7 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
         skipped=summary.skipped,
         synthetic=config.data.path is None,
         notes=[*summary.notes, *_describe(config, clients, weights), *variates],
-        warnings=[*summary.warnings, *empty, *unused_settings(config)],
+        warnings=[*summary.warnings, *empty, *_unused(config)],
         settings={
             "model.name": model.name,
             **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},
@@ -223,3 +267,78 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
             f"of {sampled:,} clients × {steps:,} batches of {config.train.batch_size:,}",
         ),
     )
+
+
+def _read_new(found: Found, data: LabelledData, schema: Schema, progress: OnProgress) -> Source:
+    square = schema.kind == "images" and schema.shape[0] == schema.shape[1]
+    fitted = {"inputs": tuple(schema.columns), "user": "none", "test": 0.1}
+    data = data.model_copy(update=fitted | ({"image_size": schema.shape[0]} if square else {}))
+    source = found.read(data, progress)
+    if schema.decimal == "comma" and source.decimal is None and data.decimal == "auto":
+        return found.read(data.model_copy(update={"decimal": "comma"}), progress)
+    return source
+
+
+def _fitted(part: Part, source: Source, schema: Schema, path: Path) -> Part:
+    """Return the examples in the model's form, and with its spelling of the labels."""
+    inputs = part.inputs
+    if not isinstance(inputs, list) and inputs.ndim == 4 and schema.kind == "images":
+        inputs = to_grey(inputs) if schema.shape[2] == 1 else inputs.repeat(3 // inputs.shape[3], 3)
+    part = replace(part, inputs=inputs)
+    ours = f"{' × '.join(map(str, schema.shape))} {'texts' if schema.kind == 'text' else 'values'}"
+    if part.form() != ours:
+        raise UsageError(f"An example of {path} has {part.form()}, and the model takes {ours}.")
+    if schema.kind == "numbers" and source.columns != schema.columns:
+        raise UsageError(
+            f"Only one of {path} and the training data names its columns, so the numbers cannot "
+            "be matched. Give it the form of the training data."
+        )
+    spelled = {gist(name): name for name in schema.classes} | {c: c for c in schema.classes}
+    labels = [spelled.get(label) or spelled.get(gist(label), label) for label in part.labels]
+    return replace(part, labels=labels)
+
+
+def _label_warnings(part: Part, source: Source, schema: Schema, path: Path) -> list[str]:
+    warnings, known = list(source.warnings), set(schema.classes)
+    unseen = [label for label in part.labels if label not in known]
+    if len(unseen) == len(part):
+        raise UsageError(
+            f"No label of {path}, such as {quote(unseen[0])}, is one of the model's classes:"
+            f"{listing(schema.classes)}"
+        )
+    if unseen:
+        warnings.append(
+            f"{len(unseen):,} examples have a label that the model does not know, such as "
+            f"{quote(unseen[0])}. They count as wrong, and have no loss."
+        )
+    return warnings + unusable.skipped(source.problems, "examples")
+
+
+def prepare_new(
+    data: LabelledData, path: Path, split: str, assets: Assets, root: Path, progress: OnProgress
+) -> NewData:
+    """Cache other labelled examples for `raytrain evaluate`, with a run's classes and words."""
+    found, schema = locate(path), Schema.from_assets(assets)
+
+    def fill(folder: Path) -> None:
+        source = _read_new(found, data, schema, progress)
+        part = pick_split(source.parts, split, path)
+        if not len(part):
+            raise UsageError(f"No example of {path} can be used.{listing(source.problems, 20)}")
+        if source.problems and data.on_bad == "error":
+            raise unusable.refusal(source.problems, "examples")
+        part = _fitted(part, source, schema, path)
+        told = {
+            "examples": len(part),
+            "skipped": source.unlabelled + len(source.problems),
+            "notes": [f"Data: {source.name}."],
+            "warnings": _label_warnings(part, source, schema, path),
+        }
+        write_split(part, "test", schema, data, folder)
+        (folder / FILE).write_bytes(assets[FILE])
+        (folder / SUMMARY).write_text(json.dumps(told))
+
+    settings = data.model_dump(mode="json")
+    key = (VERSION, cache.stamps(found.files), split, settings, assets[FILE].decode())
+    folder = cache.entry(root, "federated-new", key, fill)
+    return NewData(folder, **json.loads((folder / SUMMARY).read_bytes()))

@@ -18,14 +18,13 @@ from . import metrics, report
 from .config import FederatedConfig
 from .data.dataset import UNSEEN, Batch, Examples, has_training
 from .data.encode import VECTORS
-from .data.newdata import prepare_new
 from .data.partition import Clients
 from .data.schema import Schema
 from .data.words import FIRST
-from .models.choice import build
+from .models.factory import build
 from .models.text import GAIN
 from .predictor import Classifier
-from .prepare import clients_of, prepare
+from .prepare import clients_of, prepare, prepare_new
 from .training.round import Round
 
 ROUNDS = 200

@@ -8,21 +8,22 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from raytrain.data.splits import SPLITS
+from raytrain.data.splits import SPLITS, pick_split
 from raytrain.engine.devices import CPU
 from raytrain.errors import UsageError
 from raytrain.storage import cache
-from raytrain.task import OwnSteps, Prepared
+from raytrain.task import Assets, NewData, OwnSteps, Prepared
 
 from . import metrics, models
-from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, RecommenderModel, changed
-from .data.build import build
-from .data.catalogue import FILES, TEST, TRAIN, VAL, Catalogue
+from .catalogue import FILES, TEST, TRAIN, VAL, Account, Catalogue
+from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, changed
+from .data.build import build, merge_new, read_new
 from .data.dataset import Examples, example_of
-from .data.interactions import Needs
+from .data.interactions import Needs, read
 from .data.sources import locate
+from .models.base.config import RecommenderModel
 from .models.base.recommender import ClosedForm
-from .report import Account
+from .sample import sample
 
 FORMAT = 2
 WINDOW_SETTINGS = ("window", "train_days", "test_days", "offset_days", "shift_days")
@@ -64,8 +65,11 @@ def _cached(config: RecommendationConfig, home: Path) -> Path:
     needs = Needs.of(config, times=data.split != "random")
 
     def fill(folder: Path) -> None:
-        files, account = build(source, data, needs)
-        account.store(files, folder)
+        if source:
+            rows, account = read(source, data, needs)
+        else:
+            rows, account = sample(data.sample_users, data.seed), Account()
+        account.store(build(rows, source, data, needs, account), folder)
 
     paths = [*source.files.values(), *source.lists.values()] if source else []
     key = FORMAT, data.model_dump(mode="json"), asdict(needs), cache.stamps(paths)
@@ -175,4 +179,35 @@ def prepare(
         settings=_settings(config, sizes),
         protocol=account.protocol | protocol(config, catalogue),
         own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,
+    )
+
+
+def prepare_new(
+    config: RecommendationConfig, path: Path, split: str, assets: Assets, root: Path
+) -> NewData:
+    """Cache other interactions for `raytrain evaluate`, as targets in a run's own catalogue."""
+    old, source = Catalogue.from_assets(assets), locate(path, False)
+    file = pick_split(source.files, split, path)
+    if config.labelled != (old.label is not None):
+        raise UsageError(
+            "eval.mode cannot change to or from labelled: the model was trained with it."
+        )
+
+    def fill(folder: Path) -> None:
+        rows, account = read_new(file, source.presplit, config)
+        account.protocol["split"] = f"new rows in place of the run's {split} split"
+        account.store(merge_new(old, rows, split, config, account), folder)
+
+    files = list(cache.asset_digests(assets).values())
+    settings = config.data.model_dump(mode="json"), config.model.name
+    key = FORMAT, files, split, settings, source.presplit, cache.stamps([file])
+    folder = cache.entry(root, "recommendation-new", key, fill)
+    account, merged = Account.from_folder(folder), Catalogue.from_folder(folder)
+    return NewData(
+        folder,
+        len(Examples(merged, TEST, config)),
+        account.skipped,
+        [*account.notes, f"An example is {example_of(TEST, config)}."],
+        account.warnings,
+        account.protocol | protocol(config, merged),
     )

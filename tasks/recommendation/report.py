@@ -1,30 +1,35 @@
-"""What was done to the data, for the user and for the record."""
+"""The test report: each user's held-out items beside what the model recommends."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Self
+from typing import Any
 
-from raytrain.storage import disk
-from raytrain.task import Assets
+import pyarrow as pa
 
-ACCOUNT = "account.json"
+from . import metrics
+from .data.dataset import Examples
+from .evaluation.evaluate import ranked_items
+
+REPORTED = 10_000
+"""Test examples in the table of predictions."""
+SHOWN = 20
+"""Items in one cell of that table."""
 
 
-@dataclass
-class Account:
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    protocol: dict[str, str] = field(default_factory=dict)
-    skipped: int = 0
+def prediction_table(data: Examples, predictions: pa.Table) -> pa.Table:
+    catalogue, predictions = data.catalogue, predictions[:REPORTED]
+    ranges, ids = data.ranges.take(slice(len(predictions))), catalogue.item_ids
 
-    def store(self, files: Assets, folder: Path) -> None:
-        """Write a catalogue's files, with this account of them."""
-        disk.require_room(folder.parent, sum(map(len, files.values())), "The data's cache")
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        (folder / ACCOUNT).write_text(json.dumps(asdict(self)))
+    def names(items: Any) -> str:
+        shown = ", ".join(ids[item] for item in items[:SHOWN] if item >= 0)
+        return f"{shown}, …" if len(items) > SHOWN else shown
 
-    @classmethod
-    def from_folder(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / ACCOUNT).read_text()))
+    table: dict[str, Any] = {
+        "user": [catalogue.user_ids[user] for user in ranges.user],
+        "held_out": [names(catalogue.item[a:b]) for a, b in zip(*ranges[1:], strict=True)],
+    }
+    if catalogue.label is not None:
+        table |= {"label": catalogue.label[ranges.first], "estimate": predictions["estimate"]}
+    else:
+        lists = ranked_items(predictions)
+        table["recommended"] = list(map(names, lists))
+        table["hits"] = metrics.hits(lists, data.relevant(ranges)).sum(1)
+    return pa.table(table)

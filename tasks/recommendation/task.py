@@ -12,16 +12,15 @@ from raytrain.engine.group import Group
 from raytrain.engine.update import Update
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
-from . import models
+from . import models, report
+from .catalogue import FILES, Catalogue
 from .config import RecommendationConfig
-from .data.catalogue import FILES, Catalogue
 from .data.dataset import Examples, Selection
-from .data.newdata import prepare_new
 from .evaluation import evaluate
 from .models.base.recommender import Batch, ClosedForm, Recommender
 from .models.bpr import Bpr
 from .predictor import Recommendations
-from .prepare import prepare
+from .prepare import prepare, prepare_new
 from .updates import Fit, NumberedStep, PairwiseStep
 
 
@@ -103,7 +102,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         return evaluate.score(data, predictions) | self._baselines[key]
 
     def report(self, data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
-        return evaluate.report(data, predictions)
+        return {"predictions": report.prediction_table(data, predictions)}
 
     def predictor(self, model: Recommender, assets: Assets) -> Recommendations:
         return Recommendations(model, self.config)

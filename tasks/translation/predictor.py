@@ -13,7 +13,7 @@ from raytrain.errors import UsageError
 from raytrain.task import BadInput, Field, Predictor
 
 from .config import Decoding, TranslationConfig
-from .data.batches import Batch, Sentences, make_batch
+from .data.dataset import Batch, Sentences, make_batch
 from .data.encode import encode
 from .data.languages import matching
 from .data.requests import read_sources

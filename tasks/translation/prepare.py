@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,18 @@ from raytrain.data.splits import SPLITS
 from raytrain.data.text import open_bytes
 from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import cache
-from raytrain.task import Assets, OnProgress, Prepared
+from raytrain.task import Assets, NewData, OnProgress, Prepared
 
 from . import metrics, sample
 from .config import PRESETS, ParallelData, TranslationConfig
 from .data.dataset import FACTS, facts_in
 from .data.encode import Writer
-from .data.holdout import Division, divide
 from .data.languages import script
-from .data.locate import Corpus, locate
+from .data.locate import Corpus, locate, locate_scored
+from .data.splits import Division, divide
 from .data.text import Tally, Text
 from .data.vocabulary import FILE, Pieces, Vocabulary, train_pieces
-from .models import hub
+from .models import pretrained
 
 VERSION = 1
 MAX_VOCABULARY_BYTES = 1 << 28
@@ -33,13 +34,13 @@ DECIDING = {"both_directions", "val", "test", "held_out", "seed", "max_length"}
 
 
 def load_vocabulary(assets: Assets, config: TranslationConfig) -> Vocabulary:
-    return hub.Tokens(assets, config) if config.model.pretrained else Pieces(assets[FILE])
+    return pretrained.Tokens(assets, config) if config.model.pretrained else Pieces(assets[FILE])
 
 
 def stored_assets(folder: Path) -> Assets:
     """Return the vocabulary's files, from a prepared folder."""
     if name := facts_in(folder)["pretrained"]:
-        return hub.assets_of(folder.with_name(name))
+        return pretrained.assets_of(folder.with_name(name))
     return {FILE: (folder / FILE).read_bytes()}
 
 
@@ -111,13 +112,15 @@ def _write(
 
 def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProgress) -> Path:
     data, model = config.data, config.model
-    fetched = hub.fetch(model.name, root, progress, model.revision) if model.pretrained else None
+    fetched = (
+        pretrained.fetch(model.name, root, progress, model.revision) if model.pretrained else None
+    )
     supplied = _supplied(data.vocabulary) if data.vocabulary else None
 
     def build(folder: Path) -> None:
         division = divide(text, data)
         if fetched:
-            assets = hub.assets_of(fetched)
+            assets = pretrained.assets_of(fetched)
         else:
             progress("Learning the vocabulary", 0, 0)
             assets = {FILE: supplied or _trained(text, division, data)}
@@ -162,7 +165,7 @@ def _notes(corpus: Corpus, facts: dict[str, Any], config: TranslationConfig) -> 
     ]
 
 
-def data_warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelData) -> list[str]:
+def _warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelData) -> list[str]:
     warnings = list(facts["warnings"])
     for split in SPLITS:
         if facts["sizes"].get(split) and (told := [t.told(split) for t in tallies if t.of(split)]):
@@ -185,7 +188,7 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
         model = model.model_copy(update={"name": locate_model("model.name", model.name, PRESETS)})
         if data.vocabulary:
             raise UsageError(f"data.vocabulary cannot be used: {model.name} has its own.")
-        revision = pin("model.name", model.name, model.revision, root, hub.REMEDY)
+        revision = pin("model.name", model.name, model.revision, root, pretrained.REMEDY)
     model = model.model_copy(update={"revision": revision})
     if data.path is None and {data.source, data.target} not in ({None}, set(sample.LANGUAGES)):
         raise UsageError(
@@ -215,10 +218,44 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
         skipped=sum(sum(each.of("train").values()) for each in tallies) * len(ways),
         synthetic=data.path is None,
         notes=_notes(corpus, facts, config),
-        warnings=data_warnings(tallies, facts, data),
+        warnings=_warnings(tallies, facts, data),
         settings={
             **{"data.source": source, "data.target": target},
             **{"model.name": model.name, "model.revision": revision},
         },
+        protocol=metrics.protocol(config, ways),
+    )
+
+
+def prepare_new(
+    config: TranslationConfig,
+    path: Path,
+    split: str,
+    assets: Assets,
+    root: Path,
+    progress: OnProgress,
+) -> NewData:
+    """Cache other pairs for `raytrain evaluate`, in a run's own vocabulary."""
+    data, corpus = config.data, locate_scored(path, split, config.data)
+    text = Text(corpus, data, root, progress)
+
+    def build(folder: Path) -> None:
+        everything = np.ones(text.sizes["test"], bool)
+        writer = Writer(text, load_vocabulary(assets, config), data.max_length, progress)
+        writer.write("test", {"test": everything}, folder)
+        scripts = [script(islice(side, 1000)) for side in next(text.batches("test", everything))]
+        facts = writer.facts() | {"scripts": scripts, "warnings": []}
+        (folder / FACTS).write_text(json.dumps(facts))
+
+    marks = config.model.prefix, config.model.codes, data.source, data.target
+    key = VERSION, text.digest, cache.asset_digests(assets), marks, data.max_length
+    folder = cache.entry(root, "translation-new", key, build)
+    facts = facts_in(folder)
+    ways = metrics.directions(config, facts["scripts"])
+    return NewData(
+        folder,
+        text.sizes["test"] * len(ways),
+        notes=[f"Data: {part.name}, {part.reading}." for part in corpus.parts["test"]],
+        warnings=_warnings([text.tally, Tally(**facts["tally"])], facts, data),
         protocol=metrics.protocol(config, ways),
     )

@@ -11,20 +11,18 @@ from torch.nn import functional
 from raytrain.data.rows import move_rows
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
-from . import metrics
+from . import metrics, report
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
-from .data.batches import Batch
-from .data.dataset import Pairs, facts_in
-from .data.newdata import prepare_new
+from .data.dataset import Batch, Pairs, facts_in
 from .data.vocabulary import FILE, Pieces
-from .models import hub
+from .models import pretrained
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
 from .models.layers import any_lengths
 from .models.pretrained import Pretrained
 from .models.transformer import Transformer
 from .predictor import Lines, translate
-from .prepare import load_vocabulary, prepare, stored_assets
+from .prepare import load_vocabulary, prepare, prepare_new, stored_assets
 
 
 class Translation(Task[TranslationConfig, Pairs, Translator]):
@@ -69,7 +67,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
     def build_model(self, assets: Assets) -> Translator:
         model, vocabulary = self.config.model, load_vocabulary(assets, self.config)
         if model.pretrained:
-            return Pretrained(hub.empty_model(assets), vocabulary)
+            return Pretrained(pretrained.empty_model(assets), vocabulary)
         if model.name == "hybrid":
             return Hybrid(model, vocabulary)
         return Transformer(model, vocabulary, self.config.data.max_length)
@@ -77,7 +75,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
     def load_pretrained(self, model: Translator, folder: Path) -> None:
         if isinstance(model, Pretrained):
             entry = folder.with_name(facts_in(folder)["pretrained"])
-            model.inner.load_state_dict(hub.weights_of(entry))
+            model.inner.load_state_dict(pretrained.weights_of(entry))
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
         with any_lengths(batch.source.device):
@@ -119,19 +117,8 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     def report(self, data: Pairs, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         ways, count = metrics.directions(self.config, data.facts["scripts"]), len(predictions)
-        hypotheses, references = predictions["hypothesis"].to_pylist(), self._texts(data, 1, count)
-        table = {
-            "to": [way.target for way in ways] * (count // len(ways)),
-            "source": self._texts(data, 0, count),
-            "reference": references,
-            "hypothesis": hypotheses,
-        }
-        reports: dict[str, bytes | pa.Table] = {"predictions": pa.table(table)}
-        for number, way in enumerate(ways):
-            for name, lines in (("hypotheses", hypotheses), ("references", references)):
-                text = "".join(f"{line}\n" for line in lines[number :: len(ways)])
-                reports[f"{name}.{metrics.slug(way.target)}.txt"] = text.encode()
-        return reports
+        sources, references = (self._texts(data, role, count) for role in (0, 1))
+        return report.files(ways, sources, references, predictions["hypothesis"].to_pylist())
 
     def predictor(self, model: Translator, assets: Assets) -> Lines:
         return Lines(model, self.config)

@@ -17,16 +17,14 @@ from raytrain.task import Assets, BadInput, Field, Predictor
 
 from .config import VqaConfig
 from .data.dataset import Batch, seen_rows
-from .data.features import encode_clips
-from .data.media import BadMediaError, Decoded, decode
+from .data.media import BadMediaError, Decoded, decode, sampler_of
 from .data.questions import MAX_CHOICES
-from .data.sampling import sampler_of
 from .data.sources import read_unanswered
 from .data.tokens import Reader
-from .data.vocabulary import Vocabulary
-from .data.words import UNKNOWN, plain
+from .data.vocabulary import UNKNOWN, Vocabulary, plain
 from .metrics import whole_counts
 from .models.backbones import VideoBackbone, facts_of
+from .models.features import encode_clips
 from .models.lrce import Lrce
 
 REQUEST_PIXELS = 1 << 36

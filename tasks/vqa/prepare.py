@@ -16,14 +16,13 @@ from raytrain.task import Assets, NewData, OnProgress, Prepared
 from .config import VideoData, VqaConfig
 from .data.dataset import LINKS, seen_rows
 from .data.encode import VERSION, build_vocabulary, write_splits
-from .data.features import text_features, video_features, video_statistics
+from .data.filters import Usable, sift
 from .data.heads import choose_head, fit_to_head
 from .data.questions import Question, Splits, no_choices
 from .data.sources import Source, read_new, read_source
-from .data.usable import Usable, sift
-from .data.vocabulary import FILE, Vocabulary
-from .data.words import words
+from .data.vocabulary import FILE, Vocabulary, words
 from .metrics import MONITORS
+from .models.features import text_features, video_features, video_statistics
 from .models.pretrained import Encoders, gather
 from .sample import sample_folder
 

@@ -16,9 +16,8 @@ from . import metrics, report
 from .config import VqaConfig
 from .data.dataset import Batch, Questions, links_of
 from .data.encode import IGNORED
-from .data.vocabulary import Vocabulary
-from .data.words import UNKNOWN
-from .models.fetch import WEIGHTS
+from .data.vocabulary import UNKNOWN, Vocabulary
+from .models.backbones import WEIGHTS
 from .models.lrce import Lrce
 from .predictor import Answerer
 from .prepare import prepare, prepare_new

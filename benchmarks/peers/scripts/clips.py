@@ -18,7 +18,7 @@ import numpy as np
 
 from raytrain.engine.plan import Plan
 from raytrain.settings import registry
-from raytrain.tasks.vqa.data.sampling import clip_indices
+from raytrain.tasks.vqa.data.media import clip_indices
 
 SIZE, FRAMES, SCALES = 224, 5, (3,)
 

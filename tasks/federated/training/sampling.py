@@ -8,8 +8,7 @@ from raytrain.errors import UsageError
 from raytrain.task import Indices
 
 from ..config import FederatedConfig
-from ..data.draws import log_dirichlet, uniform
-from ..data.partition import Clients
+from ..data.partition import Clients, log_dirichlet, uniform
 
 USUAL_COUNT = 20
 SHARPNESS = 5.0

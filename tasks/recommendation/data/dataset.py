@@ -10,10 +10,10 @@ import torch
 from raytrain.engine.plan import derive_seed, spread
 from raytrain.task import Dataset, Indices, Seeds
 
+from ..catalogue import CONTEXT, TRAIN, Catalogue
 from ..config import RecommendationConfig
+from ..lists import Lists, contains, spans
 from ..models.base.recommender import Batch, Query, Targets
-from .catalogue import CONTEXT, TRAIN, Catalogue
-from .lists import Lists, contains, spans
 from .negatives import Negatives
 
 KEPT_NEGATIVES = 1 << 22

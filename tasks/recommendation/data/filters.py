@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from raytrain.errors import UsageError, quote
 
+from ..catalogue import Account
 from ..config import InteractionData, changed
-from ..report import Account
 from .interactions import Interactions
 from .values import ABSENT
 

@@ -14,10 +14,9 @@ from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
 from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError, listing, quote
 
+from ..catalogue import CONTEXT, Account
 from ..config import InteractionData, RecommendationConfig
-from ..report import Account
 from . import values
-from .catalogue import CONTEXT
 from .histories import first_list, read_visits
 from .schema import EXPECTED, HISTORY, NAMES, describe, find_roles, untimed
 from .sources import Source

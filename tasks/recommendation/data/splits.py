@@ -9,10 +9,10 @@ from raytrain.engine.plan import derive_seed, shuffled
 from raytrain.errors import UsageError
 from raytrain.task import Indices
 
+from ..catalogue import CONTEXT, TEST, TRAIN, VAL
 from ..config import InteractionData
-from .catalogue import CONTEXT, TEST, TRAIN, VAL
+from ..lists import stable_order
 from .interactions import Interactions
-from .lists import stable_order
 from .values import in_days
 
 Parts = NDArray[np.int8]

@@ -1,6 +1,5 @@
 """Predicting for held-out examples, and scoring that beside the popularity baseline."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,11 @@ from raytrain.engine.loading import to_device
 from raytrain.task import Indices
 
 from .. import metrics
-from ..data.catalogue import CONTEXT, TEST
+from ..catalogue import CONTEXT, TEST
 from ..data.dataset import Examples, Ranges, make_query
-from ..data.lists import spans
+from ..lists import spans
 from ..models.base.recommender import Recommender
 from . import ranking
-
-REPORTED = 10_000
-"""Test examples in the table of predictions."""
-SHOWN = 20
-"""Items in one cell of that table."""
 
 
 def _length(data: Examples) -> int:
@@ -74,7 +68,7 @@ def predict(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Any
     return columns
 
 
-def _listed(predictions: pa.Table) -> Indices:
+def ranked_items(predictions: pa.Table) -> Indices:
     flat = predictions["items"].combine_chunks().flatten().to_numpy()
     return np.asarray(flat, np.int64).reshape(len(predictions), -1)
 
@@ -114,29 +108,10 @@ def baseline(data: Examples, count: int) -> dict[str, float]:
 
 def score(data: Examples, predictions: pa.Table) -> dict[str, float]:
     ranges = data.ranges.take(slice(len(predictions)))
-    answers = predictions["estimate"].to_numpy() if data.config.labelled else _listed(predictions)
+    answers = (
+        predictions["estimate"].to_numpy() if data.config.labelled else ranked_items(predictions)
+    )
     scores = _scores(data, ranges, answers)
     if "loss" in predictions.column_names:
         scores["loss"] = predictions["loss"].to_numpy().sum() / (ranges.end - ranges.first).sum()
     return scores
-
-
-def report(data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
-    catalogue, predictions = data.catalogue, predictions[:REPORTED]
-    ranges, ids = data.ranges.take(slice(len(predictions))), catalogue.item_ids
-
-    def names(items: Any) -> str:
-        shown = ", ".join(ids[item] for item in items[:SHOWN] if item >= 0)
-        return f"{shown}, …" if len(items) > SHOWN else shown
-
-    table: dict[str, Any] = {
-        "user": [catalogue.user_ids[user] for user in ranges.user],
-        "held_out": [names(catalogue.item[a:b]) for a, b in zip(*ranges[1:], strict=True)],
-    }
-    if catalogue.label is not None:
-        table |= {"label": catalogue.label[ranges.first], "estimate": predictions["estimate"]}
-    else:
-        lists = _listed(predictions)
-        table["recommended"] = list(map(names, lists))
-        table["hits"] = metrics.hits(lists, data.relevant(ranges)).sum(1)
-    return {"predictions": pa.table(table)}

@@ -13,8 +13,8 @@ from torch.nn import functional
 from raytrain.errors import UsageError
 from raytrain.task import Loss
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.recommender import ClosedForm, Query
 
 MAX_ITEMS = 30_000

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.factors import Factors
 from .base.recommender import Batch
 

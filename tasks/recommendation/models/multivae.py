@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from raytrain.nn.dropout import Dropout
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.recommender import Batch, Objective, Query, Recommender, lookup, table
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from raytrain.engine.precision import recurrent
 from raytrain.nn.dropout import Dropout
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.sequential import Recurrent, additive_attention
 
 

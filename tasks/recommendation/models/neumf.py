@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from raytrain.engine.devices import block_size
 from raytrain.nn.dropout import Dropout
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.dots import dots
 from .base.recommender import Batch, Objective, Query, Recommender, lookup, table
 

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from raytrain.task import Loss
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.recommender import ClosedForm, Query
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from raytrain.nn.dropout import Dropout
 
-from ..config import RecommenderModel
-from ..data.catalogue import Catalogue
+from ..catalogue import Catalogue
+from .base.config import RecommenderModel
 from .base.recommender import table
 from .base.sequential import Sequential
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from raytrain.task import OnProgress
 
-from .holdout import Mask
 from .languages import SIDES
+from .splits import Mask
 from .text import Tally, Text
 from .vocabulary import Vocabulary
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..data.batches import Batch
+from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
-from .output import tied_cross_entropy
+from .loss import tied_cross_entropy
 
 
 class Decoder(ABC):

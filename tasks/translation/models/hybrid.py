@@ -9,7 +9,7 @@ from raytrain.engine.precision import recurrent
 from raytrain.nn.dropout import Dropout
 
 from ..config import TranslatorModel
-from ..data.batches import Batch
+from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
 from .layers import Attention, Cache

@@ -1,14 +1,137 @@
 """A Hugging Face sequence-to-sequence model, behind the same loss and search as the others."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch
-from ..data.vocabulary import Vocabulary
+from raytrain.data import hub
+from raytrain.errors import UsageError, quote
+from raytrain.storage import cache, disk
+from raytrain.task import Assets, OnProgress
+
+from ..config import PRESETS, TranslationConfig
+from ..data.dataset import Batch
+from ..data.languages import english_name
+from ..data.vocabulary import Marks, Vocabulary
 from .base import Decoder, Translator
+
+T5_PREFIX = "translate {source} to {target}:"
+VERSION = 2
+REMEDY = f"The built-in models are: {', '.join(PRESETS)}."
+
+
+def fetch(name: str, root: Path, progress: OnProgress, revision: str | None = None) -> Path:
+    """Return a cache entry with the model in `weights/` and the rest of it in `assets/`.
+
+    Workers read that, so they need neither the network nor Hugging Face's own cache.
+    """
+
+    def build(folder: Path) -> None:
+        library = hub.transformers()
+        progress(f"Fetching {name}", 0, 0)
+        with hub.blamed_on(hub.named("model.name", name, revision), REMEDY):
+            config = library.AutoConfig.from_pretrained(name, revision=revision, **hub.NO_CODE)
+            if not config.is_encoder_decoder:
+                raise UsageError(
+                    f"model.name={name} is a {config.model_type} model, and translation needs a "
+                    "sequence-to-sequence one, such as google-t5/t5-small."
+                )
+            tokenizer = hub.fetch_tokenizer("model.name", name, revision)
+            model = library.AutoModelForSeq2SeqLM.from_pretrained(
+                name, revision=revision, **hub.ONLY_TENSORS
+            )
+        if getattr(model.config, "decoder_start_token_id", None) is None:
+            model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id
+        disk.require_room(root, model.get_memory_footprint(), f"Caching {name}")
+        model.save_pretrained(folder / "weights")
+        model.config.save_pretrained(folder / "assets")
+        hub.save_tokenizer(tokenizer, folder / "assets")
+
+    key = VERSION, hub.cache_key(name, revision)
+    return cache.entry(root, "translation-pretrained", key, build)
+
+
+def assets_of(entry: Path) -> Assets:
+    return hub.files_in(entry / "assets")
+
+
+def empty_model(assets: Assets) -> Any:
+    hub.mask_without_waiting()
+    kind = hub.transformers().AutoModelForSeq2SeqLM
+    return kind.from_config(hub.config_of(assets), dtype="float32", **hub.NO_CODE)
+
+
+def weights_of(entry: Path) -> Any:
+    kind = hub.transformers().AutoModelForSeq2SeqLM
+    return kind.from_pretrained(entry / "weights", **hub.ONLY_TENSORS).state_dict()
+
+
+class Tokens(Vocabulary):
+    """A model's own tokenizer. Its marks are found by looking at what it puts around a text."""
+
+    def __init__(self, assets: Assets, config: TranslationConfig) -> None:
+        self.tokenizer = own = hub.tokenizer_of(assets)
+        self.config, model = config, hub.config_of(assets)
+        self.size, self.unknown = model.get_text_config(decoder=True).vocab_size, own.unk_token_id
+        end = self._end = own.eos_token_id if own.eos_token_id is not None else own.sep_token_id
+        before, after, lead = zip(*(self._frame(model, way) for way in (1, -1)), strict=True)
+        banned = {*own.all_special_ids, *range(len(own), self.size)} - {end}
+        banned &= set(range(self.size))
+        self.marks = Marks(own.pad_token_id or 0, end, before, after, lead, sorted(banned))
+        room = getattr(model, "max_position_embeddings", None) or 10**9
+        if config.data.max_length > (room := room - len(before[0] + after[0] + lead[0])):
+            raise UsageError(f"{config.model.name} needs data.max_length={room} or less.")
+
+    def _frame(self, model: Any, way: int) -> tuple[list[int], list[int], list[int]]:
+        own, data, wanted = self.tokenizer, self.config.data, self.config.model
+        languages = (data.source or "", data.target or "")[::way]
+        if hasattr(own, "src_lang"):
+            self._speak(wanted.codes[::way] if wanted.codes else languages)
+        prefix = wanted.prefix or (T5_PREFIX if "t5" in model.model_type else "none")
+        for key, language in zip(("{source}", "{target}"), languages, strict=True):
+            prefix = prefix.replace(key, english_name(language))
+        [said] = self.encode([prefix.strip()], 0) if prefix != "none" else [[]]
+        head, tail = self._around("text")
+        first, last = self._around("text_target")
+        # mBART ends a target with its language, and starts the decoder from that.
+        lead = last[1:] or [model.decoder_start_token_id, *first]
+        if None in lead:
+            raise UsageError(f"{wanted.name} does not say which token its decoder starts from.")
+        return [*head, *said], tail, lead
+
+    def _speak(self, codes: tuple[str, ...]) -> None:
+        own = self.tokenizer
+        for code in codes:
+            names = (code, f"__{code}__")
+            known = [each for each in names if each in own.all_special_tokens]
+            if not known and code not in getattr(own, "lang_code_to_id", ()):
+                raise UsageError(
+                    f"{self.config.model.name} has no language {quote(code)}. Give its own codes "
+                    "for source and target, like model.codes=eng_Latn,deu_Latn."
+                )
+        own.src_lang, own.tgt_lang = codes
+
+    def _around(self, role: str) -> tuple[list[int], list[int]]:
+        bare = self.tokenizer(**{role: "a"}, add_special_tokens=False)["input_ids"]
+        marked = self.tokenizer(**{role: "a"})["input_ids"]
+        at = next(n for n in range(len(marked)) if marked[n : n + len(bare)] == bare)
+        return marked[:at], marked[at + len(bare) :]
+
+    def encode(self, texts: list[str], side: int) -> list[list[int]]:
+        if not texts:
+            return []
+        role = "text_target" if side else "text"
+        # A sentence that spells out a mark, like </s>, must not end there.
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        sentences: list[list[int]] = self.tokenizer(**{role: texts}, **options)["input_ids"]
+        return [[piece for piece in each if piece != self._end] for each in sentences]
+
+    def decode(self, sentences: list[list[int]]) -> list[str]:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return [self.tokenizer.decode(each, **options) for each in sentences]
 
 
 class Pretrained(Translator):

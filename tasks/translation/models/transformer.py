@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from raytrain.nn.dropout import Dropout
 
 from ..config import TranslatorModel
-from ..data.batches import Batch
+from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
 from .layers import Attention, Cache

@@ -2,24 +2,26 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from raytrain.task import Dataset, Indices, Seeds
 
 from ..config import VideoData
-from .features import Features
 from .frames import Frames
 from .media import Pixels
+from .rowstore import mapped
 from .tokens import Tokens
-from .vocabulary import FILE, Vocabulary
+from .vocabulary import FILE, PAD, Vocabulary
 
 LINKS = "links.json"
 """All that a prepared folder holds: the names of the cache entries that make up the data."""
+Floats: TypeAlias = NDArray[np.float32]
 
 
 class Batch(NamedTuple):
@@ -36,6 +38,26 @@ class Batch(NamedTuple):
     """(batch, choices, words, width): the text encoder's."""
     origin: str | None = None
     """Identifies the pretrained encoders that the tokens and features come from."""
+
+
+class Features:
+    """A frozen encoder's cached output: rows of floats, and an index into them."""
+
+    def __init__(self, folder: Path) -> None:
+        stored = json.loads((folder / "features.json").read_text())
+        self.index: Indices = np.load(folder / "index.npy")
+        store = folder.with_name(stored["store"] or folder.name)
+        self.rows: Floats = mapped(store, stored["count"], stored["shape"], np.float32)
+
+    def of_videos(self, files: Indices) -> Floats:
+        """(n,) numbers of files → (n, clips, steps, cells, width)."""
+        return self.rows[self.index[files]]
+
+    def of_texts(self, examples: Indices, tokens: NDArray[np.integer]) -> Floats:
+        """→ (n, choices, words, width). Padding, which the fusion masks, gets the first row."""
+        rows = self.index[examples][..., None] + np.arange(tokens.shape[-1])
+        found: Floats = self.rows[rows * (tokens != PAD)]
+        return found
 
 
 def links_of(folder: Path) -> dict[str, Any]:

@@ -14,8 +14,7 @@ from raytrain.task import Assets
 from ..config import VideoData
 from .questions import Question
 from .tokens import Reader
-from .vocabulary import FILE, Head, Vocabulary
-from .words import commonest, words
+from .vocabulary import FILE, Head, Vocabulary, commonest, words
 
 VERSION = 2
 IGNORED = -100

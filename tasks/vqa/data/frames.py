@@ -15,9 +15,8 @@ from raytrain.storage import cache, disk
 from raytrain.task import Indices, OnProgress
 
 from ..config import VideoData
-from .media import BadMediaError, Pixels, decode
+from .media import BadMediaError, Pixels, decode, sampler_of
 from .rowstore import Item, RowStore, mapped
-from .sampling import sampler_of
 
 VERSION = 3
 CHUNK = 64

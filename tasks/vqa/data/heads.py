@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from raytrain.errors import UsageError, quote
 
-from .columns import CHOICE_COLUMNS
-from .questions import Question, Splits
+from .questions import CHOICE_COLUMNS, Question, Splits
 from .sources import Source
 from .vocabulary import Head
 

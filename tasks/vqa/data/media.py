@@ -2,9 +2,10 @@
 
 import errno
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, TypeAlias
 
 import av
@@ -16,6 +17,8 @@ from PIL import Image, ImageSequence, UnidentifiedImageError
 
 from raytrain.data.images import DAMAGE, MAX_PIXELS, as_shown
 
+from ..config import VideoData
+
 Pixels: TypeAlias = NDArray[np.uint8]
 Sampler: TypeAlias = Callable[[int], list[list[int]]]
 MAX_FRAMES = 1_000_000
@@ -24,6 +27,29 @@ IMAGES = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")
 CONTAINERS = "gif,mov,mp4,avi,matroska,webm,mpeg,mpegts,ogg,flv,asf"
 # Before version 19, which dropped the option, PyAV refuses a file whose tags are not UTF-8.
 ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
+
+
+def clip_indices(
+    frames: int, length: int, scales: Sequence[int], spread: bool = True
+) -> list[list[int]]:
+    """Return `sum(scales)` clips of `length` frame numbers. A short video repeats frames."""
+    if frames < length:
+        return [[number * frames // length for number in range(length)]] * sum(scales)
+    if spread and sum(scales) == 1:  # whole strides would leave out up to half of the video
+        return [[(2 * number + 1) * frames // (2 * length) for number in range(length)]]
+    clips = []
+    for scale in scales:
+        stride = max(1, frames // length // scale)
+        pool = range(stride // 2, frames, stride)
+        hop = (len(pool) - length) // (scale - 1) if scale > 1 else 0
+        clips += [list(pool[number * hop : number * hop + length]) for number in range(scale)]
+    return clips
+
+
+def sampler_of(data: VideoData) -> Callable[[int], list[list[int]]]:
+    return partial(
+        clip_indices, length=data.clip_frames, scales=data.scales, spread=data.spread_one_clip
+    )
 
 
 class BadMediaError(Exception):

@@ -13,10 +13,18 @@ from raytrain.data.text import read_text
 from raytrain.errors import UsageError
 
 from ..config import VideoData
-from .columns import Columns, expected, find_columns, passed_over, require_given
 from .locate import EXTENSIONS, Locator
-from .questions import Question, no_choices, read_question
-from .words import plain
+from .questions import (
+    Columns,
+    Question,
+    expected,
+    find_columns,
+    no_choices,
+    passed_over,
+    read_question,
+    require_given,
+)
+from .vocabulary import plain
 
 MAPPING = "youtube_mapping.txt"
 TGIF_FILE = re.compile(r"(train|test|total)_(action|transition|frameqa|count)_question\..*", re.I)

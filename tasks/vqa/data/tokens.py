@@ -9,13 +9,17 @@ from numpy.typing import NDArray
 from raytrain.data import hub
 from raytrain.task import Assets, Indices
 
-from ..models.backbones import files_of
-from .vocabulary import Vocabulary
-from .words import FIRST_TOKEN, PAD, Tokeniser
+from .vocabulary import FIRST_TOKEN, PAD, Tokeniser, Vocabulary
 
 LONGEST_TOKEN = 200
 """In characters, generously. What is sure to be cut is not tokenised."""
 AT_ONCE = 4096
+
+
+def files_of(part: str, assets: Assets) -> Assets:
+    """Return a pretrained encoder's own files, which are the assets named `PART.NAME`."""
+    start = f"{part}."
+    return {name.removeprefix(start): v for name, v in assets.items() if name.startswith(start)}
 
 
 class Tokens(NamedTuple):

@@ -14,22 +14,20 @@ from torch.nn import functional
 from raytrain.data import hub
 from raytrain.task import Assets
 
-from ..data.words import FIRST_TOKEN, PAD
+from ..data.tokens import files_of
+from ..data.vocabulary import FIRST_TOKEN, PAD
 from . import swin
 from .resizing import ResizingByProducts
 
 FILE = "encoders.json"
-"""By part, what was found out about each encoder. Its own files are named `PART.NAME`."""
+"""By part, what was found out about each encoder."""
+WEIGHTS = "weights.safetensors"
+"""In the cache entry of an encoder, or of a standardiser."""
 Facts = dict[str, Any]
 
 
 def facts_of(assets: Assets) -> Facts:
     return dict(json.loads(assets.get(FILE, b"{}")))
-
-
-def files_of(part: str, assets: Assets) -> Assets:
-    start = f"{part}."
-    return {name.removeprefix(start): v for name, v in assets.items() if name.startswith(start)}
 
 
 def tower(whole: Any, part: str) -> Any:

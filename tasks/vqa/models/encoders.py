@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..config import LrceModel
-from ..data.words import PAD, UNKNOWN
+from ..data.vocabulary import PAD, UNKNOWN
 
 PATCH = 4
 PIXEL_STD = 58.0

@@ -10,8 +10,7 @@ from raytrain.task import Assets
 from ..config import VqaConfig
 from ..data.dataset import Batch
 from ..data.encode import IGNORED
-from ..data.vocabulary import Vocabulary
-from ..data.words import PAD
+from ..data.vocabulary import PAD, Vocabulary
 from .backbones import (
     Standardiser,
     TextBackbone,

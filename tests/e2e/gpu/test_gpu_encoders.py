@@ -10,7 +10,7 @@ from torch.nn import functional
 from raytrain.engine.prepare import prepare
 from raytrain.settings import registry
 from raytrain.settings.resolve import parse_overrides
-from raytrain.tasks.vqa.data import features
+from raytrain.tasks.vqa.models import features
 from raytrain.tasks.vqa.models.resizing import ResizingByProducts
 
 

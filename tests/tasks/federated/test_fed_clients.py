@@ -18,8 +18,7 @@ from raytrain.errors import UsageError
 from raytrain.settings import registry
 from raytrain.tasks.federated import metrics
 from raytrain.tasks.federated.data import partition
-from raytrain.tasks.federated.data.draws import log_dirichlet
-from raytrain.tasks.federated.data.partition import Clients
+from raytrain.tasks.federated.data.partition import Clients, log_dirichlet
 from raytrain.tasks.federated.training.sampling import Sampler
 
 LABELS = np.arange(2000) % 10

@@ -9,7 +9,7 @@ from raytrain.engine.plan import stream
 from raytrain.tasks.federated.data.dataset import flip_and_crop
 from raytrain.tasks.federated.data.schema import Schema
 from raytrain.tasks.federated.data.words import FIRST, PAD
-from raytrain.tasks.federated.models.choice import build, choose
+from raytrain.tasks.federated.models.factory import build, choose
 from raytrain.tasks.federated.models.images import Thinned
 
 

@@ -8,8 +8,8 @@ from rec_kit import SMALL, Job, write_histories
 from raytrain.engine.plan import stream
 from raytrain.engine.update import DivergedError
 from raytrain.tasks.recommendation import task as module
-from raytrain.tasks.recommendation.data.lists import Lists
 from raytrain.tasks.recommendation.data.negatives import Negatives
+from raytrain.tasks.recommendation.lists import Lists
 from raytrain.tasks.recommendation.models import neumf
 from raytrain.tasks.recommendation.models.base import dots
 from raytrain.tasks.recommendation.updates import NumberedStep, PairwiseStep

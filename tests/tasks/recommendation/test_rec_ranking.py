@@ -7,8 +7,8 @@ from rec_kit import SMALL, Job, refuses, write_histories
 from sklearn import metrics as sklearn
 
 from raytrain.tasks.recommendation import metrics
-from raytrain.tasks.recommendation.data.lists import Lists
 from raytrain.tasks.recommendation.evaluation import ranking
+from raytrain.tasks.recommendation.lists import Lists
 
 ACCURACY = ("recall", "precision", "mrr", "ndcg", "map", "hit")
 

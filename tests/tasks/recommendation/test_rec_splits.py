@@ -10,9 +10,9 @@ from rec_kit import Job, refuses, write, write_histories
 
 from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import prepare
-from raytrain.tasks.recommendation.data.lists import Lists
 from raytrain.tasks.recommendation.data.negatives import Negatives
 from raytrain.tasks.recommendation.data.values import in_days
+from raytrain.tasks.recommendation.lists import Lists
 
 WHOLE = "data.val=none data.test=none"
 SPLITS = ("train", "val", "test")

@@ -11,9 +11,9 @@ from torch.nn import functional
 from raytrain.nn.dropout import Dropout
 from raytrain.settings import registry
 from raytrain.tasks.translation import metrics
-from raytrain.tasks.translation.data.batches import Sentences, make_batch
+from raytrain.tasks.translation.data.dataset import Sentences, make_batch
 from raytrain.tasks.translation.data.vocabulary import Marks, Vocabulary
-from raytrain.tasks.translation.models import output
+from raytrain.tasks.translation.models import loss
 from raytrain.tasks.translation.models.beam_search import search
 from raytrain.tasks.translation.models.hybrid import Hybrid
 from raytrain.tasks.translation.models.transformer import Transformer
@@ -113,11 +113,11 @@ def test_padding_changes_no_loss(model):
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_the_blockwise_loss_is_torch_s_cross_entropy(smoothing, monkeypatch):
-    monkeypatch.setattr(output, "BLOCK", 1)
+    monkeypatch.setattr(loss, "BLOCK", 1)
     torch.manual_seed(0)
     inputs = [torch.randn(rows, 6, dtype=torch.float64, requires_grad=True) for rows in (150, 11)]
     labels = torch.randint(11, (150,))
-    ours = output.tied_cross_entropy(*inputs, labels, smoothing)
+    ours = loss.tied_cross_entropy(*inputs, labels, smoothing)
     theirs = functional.cross_entropy(
         functional.linear(*inputs), labels, reduction="sum", label_smoothing=smoothing
     )

@@ -14,9 +14,9 @@ from PIL import Image
 from vqa_kit import ALL, ROWS, draw_clips, prepare, split, table, task_for
 
 from raytrain.errors import RaytrainError, UsageError
-from raytrain.tasks.vqa.data import frames, usable
+from raytrain.tasks.vqa.data import filters, frames
 from raytrain.tasks.vqa.data.sources import read_source
-from raytrain.tasks.vqa.data.words import Tokeniser, plain, words
+from raytrain.tasks.vqa.data.vocabulary import Tokeniser, plain, words
 
 
 @pytest.fixture(autouse=True)
@@ -192,7 +192,7 @@ def test_bad_media_and_rows_are_listed_or_skipped_and_counted():
 
 
 def test_a_quick_refusal_says_that_decoding_may_find_more(monkeypatch):
-    monkeypatch.setattr(usable, "QUICK_FILES", 5)
+    monkeypatch.setattr(filters, "QUICK_FILES", 5)
     table("all.csv", [*ROWS, ("gone.gif", "What?", "a")])
     with pytest.raises(UsageError, match=r"gone.gif is missing.*\n.*No file has been decoded yet"):
         prepare("data.path=all.csv")

@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from raytrain.tasks.vqa.data import media
-from raytrain.tasks.vqa.data.media import BadMediaError, decode
-from raytrain.tasks.vqa.data.sampling import clip_indices
+from raytrain.tasks.vqa.data.media import BadMediaError, clip_indices, decode
 
 SAMPLER = partial(clip_indices, length=5, scales=[3])
 NOISE = np.random.default_rng(0).integers(2, size=(48, 32), dtype=np.uint8) * 255

@@ -17,8 +17,7 @@ from raytrain.errors import UsageError
 from raytrain.inference.predict import InferenceModel
 from raytrain.settings import registry
 from raytrain.settings.resolve import parse_yaml
-from raytrain.tasks.vqa.data import features
-from raytrain.tasks.vqa.models import swin
+from raytrain.tasks.vqa.models import features, swin
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 PATCHES = {**SMALL, "image_size": 8, "patch_size": 4}

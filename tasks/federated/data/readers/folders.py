@@ -21,8 +21,7 @@ from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .listing import named_splits
-from .source import MAX_BYTES, NO_TEST, Found, Part, Source, wanted
+from .source import MAX_BYTES, NO_TEST, Found, Part, Source, named_splits, wanted
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")

@@ -17,8 +17,18 @@ from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .listing import by_split, named_splits
-from .source import MAX_BYTES, Found, Part, Source, join, numbered, text_part, wanted
+from .source import (
+    MAX_BYTES,
+    Found,
+    Part,
+    Source,
+    by_split,
+    join,
+    named_splits,
+    numbered,
+    text_part,
+    wanted,
+)
 
 POLARITY = {"0": "negative", "1": "positive", "4": "positive"}
 """LEAF writes a tweet's label as 0 or 1, and the EPISODE code as "0" or "4"."""

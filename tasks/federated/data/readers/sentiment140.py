@@ -12,8 +12,7 @@ from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .listing import by_split
-from .source import MAX_BYTES, Found, Source, Texts, text_part, wanted
+from .source import MAX_BYTES, Found, Source, Texts, by_split, text_part, wanted
 
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"

@@ -1,5 +1,6 @@
 """Examples as a reader returns them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.data.numbers import Mark
-from raytrain.errors import UsageError
+from raytrain.data.splits import files_by_split, split_of
+from raytrain.errors import UsageError, listing
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
@@ -108,3 +110,21 @@ class Found(NamedTuple):
 
     files: Sequence[Path]
     read: Callable[[LabelledData, OnProgress], Source]
+
+
+def named_splits(paths: Sequence[Path]) -> dict[str, Path]:
+    """Beside a val or a test and no train, the one path that names no split is for training."""
+    named, others = files_by_split(paths), [path for path in paths if not split_of(path)]
+    if not named or not others or "train" in named:
+        return named
+    if len(others) > 1 or re.search(r"(?<![a-z])test", others[0].name.lower()):
+        raise UsageError(
+            f"data.path: cannot tell which of these in {paths[0].parent} to train on:"
+            f"{listing([path.name for path in paths])}\nPut train in the name of one."
+        )
+    return {"train": others[0], **named}
+
+
+def by_split(files: Sequence[Path]) -> dict[str, Path]:
+    """A file on its own is training data, whatever its name."""
+    return {"train": files[0]} if len(files) == 1 else named_splits(files)

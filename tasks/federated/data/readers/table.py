@@ -18,8 +18,7 @@ from raytrain.errors import UsageError, listing, quote
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .listing import by_split
-from .source import NO_TEST, Found, Part, Source, text_part, wanted
+from .source import NO_TEST, Found, Part, Source, by_split, text_part, wanted
 
 LABELS = ("label", "gold_label", "class", "target", "category", "sentiment", "y")
 USERS = ("user", "user_id", "client", "client_id")

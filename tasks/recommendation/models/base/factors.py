@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...config import RecommenderModel
-from ...data.catalogue import Catalogue
+from ...catalogue import Catalogue
+from .config import RecommenderModel
 from .recommender import Batch, Query, Recommender, lookup, table
 
 

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from raytrain.task import Loss
 
-from ...data.catalogue import Catalogue
+from ...catalogue import Catalogue
 from .dots import dots
 
 if TYPE_CHECKING:
-    from ...config import RecommenderModel
+    from .config import RecommenderModel
 
 Objective = Literal["bpr", "pointwise", "softmax"]
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...config import RecommenderModel
-from ...data.catalogue import Catalogue
+from ...catalogue import Catalogue
+from .config import RecommenderModel
 from .recommender import Batch, Objective, Query, Recommender, lookup, table
 
 BLOCK = {"cpu": 10, "cuda": 50}

@@ -1,7 +1,7 @@
 """The prepared data: who had which item, in which order and in which split."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from raytrain.storage import disk
 from raytrain.task import Assets, Indices
 
 from .lists import Lists, spans, stable_order
@@ -125,3 +126,24 @@ class Catalogue:
         labels = None if self.label is None else self.label[rows]
         sums = np.bincount(self.item[rows], labels, self.items)
         return np.asarray((sums + self.mean_label) / (self.counts + 1))
+
+
+@dataclass
+class Account:
+    """What was done to the data, for the user and for the record."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    protocol: dict[str, str] = field(default_factory=dict)
+    skipped: int = 0
+
+    def store(self, files: Assets, folder: Path) -> None:
+        """Write a catalogue's files, with this account of them."""
+        disk.require_room(folder.parent, sum(map(len, files.values())), "The data's cache")
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        (folder / "account.json").write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / "account.json").read_text()))

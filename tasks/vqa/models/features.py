@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,17 +25,16 @@ from raytrain.engine.precision import matmul_precision
 from raytrain.storage import cache, disk
 from raytrain.task import Indices, OnProgress
 
-from ..models.backbones import VideoBackbone
-from ..models.fetch import WEIGHTS
-from .frames import Frames
-from .media import Pixels
-from .rowstore import ROWS, RowStore, mapped
-from .words import PAD
+from ..data.dataset import Features, Floats
+from ..data.frames import Frames
+from ..data.media import Pixels
+from ..data.rowstore import ROWS, RowStore
+from ..data.vocabulary import PAD
+from .backbones import WEIGHTS, VideoBackbone
 
 VERSION = 2
 TEXTS = {"cpu": 64, "cuda": 512}
 """Encoded at once."""
-Floats: TypeAlias = NDArray[np.float32]
 T = TypeVar("T")
 
 
@@ -45,26 +44,6 @@ class Frozen(NamedTuple):
     identity: object
     load: Callable[[], Any]
     devices: Sequence[torch.device]
-
-
-class Features:
-    """Rows of floats, and an index into them."""
-
-    def __init__(self, folder: Path) -> None:
-        stored = json.loads((folder / "features.json").read_text())
-        self.index: Indices = np.load(folder / "index.npy")
-        store = folder.with_name(stored["store"] or folder.name)
-        self.rows: Floats = mapped(store, stored["count"], stored["shape"], np.float32)
-
-    def of_videos(self, files: Indices) -> Floats:
-        """(n,) numbers of files → (n, clips, steps, cells, width)."""
-        return self.rows[self.index[files]]
-
-    def of_texts(self, examples: Indices, tokens: NDArray[np.integer]) -> Floats:
-        """→ (n, choices, words, width). Padding, which the fusion masks, gets the first row."""
-        rows = self.index[examples][..., None] + np.arange(tokens.shape[-1])
-        found: Floats = self.rows[rows * (tokens != PAD)]
-        return found
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def _groups(whole: Part, train: Part, data: LabelledData) -> tuple[Sequence[obje
     return range(len(whole)), "examples"
 
 
-def split(source: Source, data: LabelledData) -> tuple[dict[str, Part], list[str], list[str]]:
+def complete(source: Source, data: LabelledData) -> tuple[dict[str, Part], list[str], list[str]]:
     """Return the splits that have examples, with notes and warnings for the user."""
     warnings = list(source.warnings)
     parts = _usable(source, data, warnings)
