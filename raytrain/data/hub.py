@@ -136,6 +136,13 @@ def config_of(files: Assets) -> Any:
     return transformers().AutoConfig.for_model(**json.loads(files[CONFIG]))
 
 
+def empty_model(auto_class: str, files: Assets) -> Any:
+    """Build a model with random weights, by one of transformers' classes such as AutoModel."""
+    mask_without_waiting()
+    kind = getattr(transformers(), auto_class)
+    return kind.from_config(config_of(files), dtype="float32", **NO_CODE)
+
+
 def tokenizer_of(files: Assets) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():

@@ -1,9 +1,8 @@
 """Caching the splits of a table whose columns are given as fields."""
 
 import hashlib
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache as once
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +13,13 @@ from raytrain.config import Config, DataConfig, Encoding, setting
 from raytrain.data import numbers, unusable
 from raytrain.data.records import checked, with_files
 from raytrain.data.splits import complete_splits, pick_split
-from raytrain.data.typed import Record, find_tables, mark_of, media_files, read_rows, write_arrow
+from raytrain.data.summary import Summary
+from raytrain.data.typed import Record, find_tables, mark_of, read_rows, write_arrow
 from raytrain.errors import UsageError, listing
 from raytrain.storage import cache, disk
 from raytrain.task import BadInput, Field, NewData
 
 VERSION = 2
-SUMMARY = "summary.json"
 MAX_SAMPLE = 10_000_000
 Splits = Mapping[str, Sequence[Record]]
 Read = Callable[[], tuple[Splits, list[str]]]
@@ -46,15 +45,19 @@ def reading(data: TableData) -> tuple[str | None, numbers.Mark | None]:
     return data.encoding, None if data.decimal == "auto" else data.decimal
 
 
-@dataclass(frozen=True)
-class Summary:
+@dataclass
+class TableSummary(Summary):
     fingerprint: str
     examples: dict[str, int]
-    skipped: int
-    notes: list[str]
-    warnings: list[str]
     comma: bool = False
     """Whether the training table has decimal commas."""
+
+
+def _media_files(splits: Splits, fields: Sequence[Field]) -> Iterator[Path]:
+    media = [each.name for each in fields if each.kind == "bytes"]
+    cells = (row.get(name) for name in media for rows in splits.values() for row in rows)
+    values = (one for cell in cells for one in (cell if isinstance(cell, list) else [cell]))
+    return (one for one in values if isinstance(one, Path))
 
 
 def _from_files(
@@ -75,12 +78,11 @@ def _from_files(
             problems += [f"{file}, {row.reason}" for row in rows if isinstance(row, BadInput)]
             if not splits[split]:
                 raise UsageError(f"No row of {file} can be used:{listing(problems)}")
-        if problems and data.on_bad == "error":
-            raise unusable.refusal(problems, "rows")
+        unusable.check(problems, "rows", data.on_bad)
         return splits, problems
 
-    media = any(each.kind == "bytes" for each in fields)
-    named = media_files(row for rows in read()[0].values() for row in rows) if media else []
+    has_media = any(each.kind == "bytes" for each in fields)
+    named = sorted(set(_media_files(read()[0], fields))) if has_media else []
     return read, (list(files), usual, cache.stamps([*files.values(), *named]))
 
 
@@ -113,27 +115,24 @@ def _store(
     folder: Path,
     comma: bool = False,
 ) -> None:
-    media = [each.name for each in fields if each.kind == "bytes"]
-    cells = (row.get(name) for name in media for rows in splits.values() for row in rows)
-    files = (file for cell in cells for file in (cell if isinstance(cell, list) else [cell]))
-    size = sum(file.stat().st_size for file in files if isinstance(file, Path))
+    size = sum(file.stat().st_size for file in _media_files(splits, fields))
     disk.require_room(folder.parent, size, "The cache of the table's media")
     for split, rows in splits.items():
         if rows:
             write_arrow(rows, fields, folder / f"{split}.arrow")
     contents = {split: [_content(row, fields) for row in rows] for split, rows in splits.items()}
     sizes = {split: len(rows) for split, rows in splits.items()}
-    warnings = unusable.skipped(problems, "rows")
-    summary = Summary(cache.digest(contents), sizes, len(problems), notes, warnings, comma)
-    (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
+    summary = TableSummary(cache.digest(contents), sizes, comma, skipped=len(problems), notes=notes)
+    summary.warnings = unusable.skipped(problems, "rows")
+    summary.write(folder)
 
 
 def _entry(
     root: Path, key: object, data: TableData, build: Callable[[Path], None]
-) -> tuple[Path, Summary]:
+) -> tuple[Path, TableSummary]:
     settings = data.model_dump(mode="json", include=set(TableData.model_fields))
     folder = cache.entry(root, "table", (VERSION, key, settings), build)
-    return folder, Summary(**json.loads((folder / SUMMARY).read_bytes()))
+    return folder, TableSummary.read(folder)
 
 
 def training(
@@ -142,7 +141,7 @@ def training(
     targets: Sequence[Field],
     drawn: Iterable[Mapping[str, Any]] | None,
     root: Path,
-) -> tuple[Path, Summary]:
+) -> tuple[Path, TableSummary]:
     """Cache `data.path`, or else the rows `drawn`. Rows with equal inputs stay in one split."""
     fields = [*inputs, *targets]
     if data.path is None:

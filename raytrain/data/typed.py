@@ -13,6 +13,7 @@ from raytrain.data.folders import entries, require_data, tables_among
 from raytrain.data.records import absent, arrow_schema, checked, members, with_files
 from raytrain.data.splits import SPLITS, files_by_split
 from raytrain.data.tables import Row, Table, as_text, column_name, read_table
+from raytrain.data.unusable import parse_rows
 from raytrain.errors import UsageError, listing
 from raytrain.task import BadInput, Field
 
@@ -44,8 +45,6 @@ def _locate(name: str, folders: Sequence[Path]) -> Path:
 def _record(
     row: Row, fields: Sequence[Field], folders: Sequence[Path], mark: numbers.Mark
 ) -> Record:
-    if row.fault:
-        raise UsageError(row.fault)
     cells = {each.name: row.cells.get(column_name(each.name)) for each in fields}
     files: Record = {}
     for field in (each for each in fields if each.kind == "bytes"):
@@ -87,18 +86,8 @@ def read_rows(
     table = _table(path, fields, encoding)
     for field in (each for each in fields if each.required):
         table.require(column_name(field.name))
-    mark = mark or _mark(table, fields, usual)
-    for row in table.rows:
-        try:
-            yield _record(row, fields, [path.parent, *also], mark)
-        except UsageError as error:
-            yield BadInput(f"{row.place}: {error}")
-
-
-def media_files(records: Iterable[Record]) -> list[Path]:
-    values = (value for record in records for value in record.values())
-    each = (one for value in values for one in (value if isinstance(value, list) else [value]))
-    return sorted({one for one in each if isinstance(one, Path)})
+    found, folders = mark or _mark(table, fields, usual), [path.parent, *also]
+    yield from parse_rows(table.rows, lambda row: _record(row, fields, folders, found))
 
 
 def as_table(records: Iterable[Mapping[str, Any]], fields: Sequence[Field]) -> pa.Table:

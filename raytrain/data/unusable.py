@@ -3,11 +3,15 @@
 Where there may be millions, `problems` holds the first LISTED, and `count` says how many there are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
+from raytrain.data.tables import Row
 from raytrain.errors import UsageError, listing
+from raytrain.task import BadInput
 
 LISTED = 20
+T = TypeVar("T")
 
 
 def _first(problems: Sequence[str], count: int, limit: int) -> str:
@@ -27,3 +31,21 @@ def skipped(problems: Sequence[str], things: str, count: int = 0) -> list[str]:
     """Return a warning, if there are any problems."""
     count = count or len(problems)
     return [f"Skipped {count:,} of the {things}:{_first(problems, count, 5)}"] if count else []
+
+
+def check(
+    problems: Sequence[str], things: str, on_bad: str, hint: str = "", count: int = 0
+) -> list[str]:
+    """Refuse any problems or return their warning, as `data.on_bad` says."""
+    if problems and on_bad == "error":
+        raise refusal(problems, things, hint, count)
+    return skipped(problems, things, count)
+
+
+def parse_rows(rows: Iterable[Row], parse: Callable[[Row], T]) -> Iterator[T | BadInput]:
+    """Yield each row parsed, or a BadInput if it is malformed or `parse` raises UsageError."""
+    for row in rows:
+        try:
+            yield BadInput(f"{row.place}: {row.fault}") if row.fault else parse(row)
+        except UsageError as error:
+            yield BadInput(f"{row.place}: {error}")

@@ -15,10 +15,10 @@ from raytrain.errors import UsageError
 from raytrain.task import Field, Predictor
 
 from .config import FederatedConfig
+from .data import requests
 from .data.dataset import pad_texts
 from .data.encode import number_texts
-from .data.readers import unlabelled
-from .data.readers.unlabelled import Input
+from .data.requests import Input
 from .data.schema import Schema
 from .data.words import FIRST
 
@@ -44,7 +44,7 @@ class Classifier(Predictor[Input]):
         self.gives = (Field("input"), Field("label"), Field(self.sureness, "number"))
 
     def read(self, path: Path) -> Iterator[Input]:
-        return unlabelled.read(path, self.schema, self.config.data)
+        return requests.read(path, self.schema, self.config.data)
 
     def parse(self, request: Mapping[str, Any]) -> Input:
         schema, values = self.schema, [request[each.name] for each in self.takes]
@@ -67,7 +67,7 @@ class Classifier(Predictor[Input]):
 
     def answer(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
         values = [
-            unlabelled.pixels(value, self.schema) if isinstance(value, Path | bytes) else value
+            requests.pixels(value, self.schema) if isinstance(value, Path | bytes) else value
             for _, value in inputs
         ]
         usable = [value for value in values if not isinstance(value, str)]

@@ -1,7 +1,6 @@
 """Caching the data, and checking that the federation and the model fit it."""
 
 import hashlib
-import json
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from raytrain.data import unusable
 from raytrain.data.lines import mended
 from raytrain.data.splits import SPLITS, pick_split
+from raytrain.data.summary import Summary
 from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, OwnSteps, Prepared
@@ -35,7 +35,6 @@ from .training.algorithms import ALGORITHMS
 from .training.sampling import Sampler
 
 VERSION = 3
-SUMMARY = "summary.json"
 MAX_ROUND = 1 << 24
 """Examples in one round."""
 NOTABLE_MB = 100
@@ -43,20 +42,16 @@ BY_USER = "over the users of the scored split"
 BY_MIX = "the scored split, reweighted to each client's training labels"
 
 
-@dataclass(frozen=True)
-class Summary:
-    """What reading the data found, kept so that it is read only once."""
-
+@dataclass
+class TrainingSummary(Summary):
     fingerprint: str
     examples: dict[str, int]
-    skipped: int
     natural_users: bool
-    notes: list[str]
-    warnings: list[str]
 
-    @classmethod
-    def read(cls, folder: Path) -> "Summary":
-        return cls(**json.loads((folder / SUMMARY).read_bytes()))
+
+@dataclass
+class NewSummary(Summary):
+    examples: int
 
 
 def _contents(schema: Schema) -> str:
@@ -95,9 +90,14 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
                 "They count as wrong, and have no loss."
             )
     sizes = {name: len(splits.get(name, ())) for name in SPLITS}
-    skipped = source.unlabelled + len(source.problems)
-    summary = Summary(fingerprint, sizes, skipped, source.natural_users, notes + held, warnings)
-    (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
+    TrainingSummary(
+        fingerprint,
+        sizes,
+        source.natural_users,
+        skipped=source.skipped,
+        notes=notes + held,
+        warnings=warnings,
+    ).write(folder)
 
 
 def _cached(data: LabelledData, root: Path, progress: OnProgress) -> Path:
@@ -118,7 +118,9 @@ def clients_of(config: FederatedConfig, train: Examples) -> tuple[Federation, Cl
     kept = slice(config.train.overfit or None)
     users = None if train.users is None else train.users[kept]
     count = 0 if users is None else len(np.unique(users))
-    filled = partition.settle(config.federated, count, Summary.read(train.folder).natural_users)
+    filled = partition.settle(
+        config.federated, count, TrainingSummary.read(train.folder).natural_users
+    )
     settings = config.federated.model_copy(update=filled)
     return settings, partition.divide(settings, train.labels[kept], users, config.data.seed)
 
@@ -234,7 +236,7 @@ def _unused(config: FederatedConfig) -> Iterator[str]:
 
 def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepared:
     folder = _cached(config.data, root, progress)
-    summary, train = Summary.read(folder), Examples(folder, "train", config.data)
+    summary, train = TrainingSummary.read(folder), Examples(folder, "train", config.data)
     settings, clients = clients_of(config, train)
     model = config.model.model_copy(update={"name": choose(config.model.name, train.schema)})
     config = config.model_copy(update={"federated": settings, "model": model})
@@ -298,8 +300,8 @@ def _fitted(part: Part, source: Source, schema: Schema, path: Path) -> Part:
     return replace(part, labels=labels)
 
 
-def _label_warnings(part: Part, source: Source, schema: Schema, path: Path) -> list[str]:
-    warnings, known = list(source.warnings), set(schema.classes)
+def _unknown_labels(part: Part, schema: Schema, path: Path) -> Iterator[str]:
+    known = set(schema.classes)
     unseen = [label for label in part.labels if label not in known]
     if len(unseen) == len(part):
         raise UsageError(
@@ -307,11 +309,10 @@ def _label_warnings(part: Part, source: Source, schema: Schema, path: Path) -> l
             f"{listing(schema.classes)}"
         )
     if unseen:
-        warnings.append(
+        yield (
             f"{len(unseen):,} examples have a label that the model does not know, such as "
             f"{quote(unseen[0])}. They count as wrong, and have no loss."
         )
-    return warnings + unusable.skipped(source.problems, "examples")
 
 
 def prepare_new(
@@ -325,20 +326,15 @@ def prepare_new(
         part = pick_split(source.parts, split, path)
         if not len(part):
             raise UsageError(f"No example of {path} can be used.{listing(source.problems, 20)}")
-        if source.problems and data.on_bad == "error":
-            raise unusable.refusal(source.problems, "examples")
+        skipped = unusable.check(source.problems, "examples", data.on_bad)
         part = _fitted(part, source, schema, path)
-        told = {
-            "examples": len(part),
-            "skipped": source.unlabelled + len(source.problems),
-            "notes": [f"Data: {source.name}."],
-            "warnings": _label_warnings(part, source, schema, path),
-        }
+        summary = NewSummary(len(part), skipped=source.skipped, notes=[f"Data: {source.name}."])
+        summary.warnings = [*source.warnings, *_unknown_labels(part, schema, path), *skipped]
         write_split(part, "test", schema, data, folder)
         (folder / FILE).write_bytes(assets[FILE])
-        (folder / SUMMARY).write_text(json.dumps(told))
+        summary.write(folder)
 
     settings = data.model_dump(mode="json")
     key = (VERSION, cache.stamps(found.files), split, settings, assets[FILE].decode())
     folder = cache.entry(root, "federated-new", key, fill)
-    return NewData(folder, **json.loads((folder / SUMMARY).read_bytes()))
+    return NewData(folder, **asdict(NewSummary.read(folder)))

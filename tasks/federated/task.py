@@ -90,18 +90,15 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         labels = data.labels[: len(predictions)]
         right = metrics.column(predictions, "output") == labels
         loss = metrics.column(predictions, "loss").sum() / max(1, (labels != UNSEEN).sum())
+        scores = {"accuracy": right.mean(), "loss": loss}
         if not has_training(data.folder):  # new data, which has no clients
-            return {"accuracy": right.mean(), "loss": loss}
+            return scores
         if self.config.federated.partition == "user" and data.users is not None:
             accuracies = metrics.accuracy_by_user(data.users[: len(labels)], right)
         else:
             accuracies = metrics.accuracy_by_mix(self.clients, labels, right)
-        return {
-            "accuracy": right.mean(),
-            "loss": loss,
-            **metrics.spread(accuracies),
-            "baseline/majority": (labels == np.bincount(self._train.labels).argmax()).mean(),
-        }
+        majority = (labels == np.bincount(self._train.labels).argmax()).mean()
+        return {**scores, **metrics.spread(accuracies), "baseline/majority": majority}
 
     def report(self, data: Examples, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         synthetic = self.config.data.path is None

@@ -1,15 +1,16 @@
 """The prepared data: who had which item, in which order and in which split."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from raytrain.data.summary import Summary
 from raytrain.storage import disk
 from raytrain.task import Assets, Indices
 
@@ -129,21 +130,15 @@ class Catalogue:
 
 
 @dataclass
-class Account:
+class Account(Summary):
     """What was done to the data, for the user and for the record."""
 
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    file: ClassVar[str] = "account.json"
     protocol: dict[str, str] = field(default_factory=dict)
-    skipped: int = 0
 
     def store(self, files: Assets, folder: Path) -> None:
-        """Write a catalogue's files, with this account of them."""
+        """Write a catalogue's files, with this summary of them."""
         disk.require_room(folder.parent, sum(map(len, files.values())), "The data's cache")
         for name, content in files.items():
             (folder / name).write_bytes(content)
-        (folder / "account.json").write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def from_folder(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / "account.json").read_text()))
+        self.write(folder)

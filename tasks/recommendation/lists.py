@@ -49,10 +49,6 @@ class Lists:
     def empty(cls, count: int) -> Self:
         return cls(count, np.zeros(0, np.int64), np.zeros(0, np.int64))
 
-    @classmethod
-    def from_keys(cls, count: int, keys: Indices) -> Self:
-        return cls(count, keys >> 32, keys & 0xFFFFFFFF)
-
     @cached_property
     def sizes(self) -> Indices:
         return np.bincount(self.owner, minlength=self.count)
@@ -71,7 +67,8 @@ class Lists:
 
     def as_sets(self) -> Self:
         """Sort each list, and drop its repeats."""
-        return self.from_keys(self.count, distinct(self.keys()))
+        keys = distinct(self.keys())
+        return type(self)(self.count, keys >> 32, keys & 0xFFFFFFFF)
 
     def where(self, stays: NDArray[np.bool_]) -> Self:
         return type(self)(self.count, self.owner[stays], self.item[stays])

@@ -154,7 +154,7 @@ def prepare(
     kind.check(catalogue)
     for device in [CPU] if devices is None else devices:
         kind.check_memory(catalogue, device)
-    account = Account.from_folder(folder)
+    account = Account.read(folder)
     sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
     rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))
     modes: dict[str, Literal["min", "max"]] = {
@@ -202,7 +202,7 @@ def prepare_new(
     settings = config.data.model_dump(mode="json"), config.model.name
     key = FORMAT, files, split, settings, source.presplit, cache.stamps([file])
     folder = cache.entry(root, "recommendation-new", key, fill)
-    account, merged = Account.from_folder(folder), Catalogue.from_folder(folder)
+    account, merged = Account.read(folder), Catalogue.from_folder(folder)
     return NewData(
         folder,
         len(Examples(merged, TEST, config)),

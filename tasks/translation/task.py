@@ -14,8 +14,8 @@ from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Wei
 from . import metrics, report
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
 from .data.dataset import Batch, Pairs, facts_in
+from .data.languages import SIDES
 from .data.vocabulary import FILE, Pieces
-from .models import pretrained
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
 from .models.layers import any_lengths
@@ -67,15 +67,14 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
     def build_model(self, assets: Assets) -> Translator:
         model, vocabulary = self.config.model, load_vocabulary(assets, self.config)
         if model.pretrained:
-            return Pretrained(pretrained.empty_model(assets), vocabulary)
+            return Pretrained(assets, vocabulary)
         if model.name == "hybrid":
             return Hybrid(model, vocabulary)
         return Transformer(model, vocabulary, self.config.data.max_length)
 
     def load_pretrained(self, model: Translator, folder: Path) -> None:
         if isinstance(model, Pretrained):
-            entry = folder.with_name(facts_in(folder)["pretrained"])
-            model.inner.load_state_dict(pretrained.weights_of(entry))
+            model.load_weights(folder.with_name(facts_in(folder)["pretrained"]))
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
         with any_lengths(batch.source.device):
@@ -98,12 +97,13 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     def _texts(self, data: Pairs, role: int, count: int) -> list[str]:
         """Return the sources (role 0) or the references of the first examples."""
-        sides = [data.texts(side, count) for side in (0, 1)]
-        if None in sides:
+        if data.split == "train":  # it keeps only the pieces
             vocabulary = load_vocabulary(stored_assets(data.folder), self.config)
             sides = [vocabulary.decode(data.table[side][:count].to_pylist()) for side in (0, 1)]
+        else:
+            sides = [data.table[side][:count].to_pylist() for side in SIDES]
         places = (divmod(example, data.ways) for example in range(count))
-        return [(sides[way ^ role] or [])[pair] for pair, way in places]
+        return [sides[way ^ role][pair] for pair, way in places]
 
     def score(self, data: Pairs, predictions: pa.Table) -> dict[str, float]:
         columns = predictions.to_pydict()

@@ -46,15 +46,13 @@ def _encoded(
 ) -> dict[str, Any]:
     """Cache the questions as numbers. Returns the links to them and to their frames."""
     names = [each.media for split in splits.values() for each in split]
-    texts = cache.asset_digests({k: v for k, v in assets.items() if _shapes_text(k)})
+    texts = cache.asset_digests(
+        {k: assets[k] for k in assets if k == FILE or k.startswith("text.")}
+    )
     key = (VERSION, digest, usable.frames.folder.name, names, data.max_words, sorted(texts.items()))
     build = partial(write_splits, splits, assets, usable.number, data.max_words)
     questions = cache.entry(root, "vqa-questions", key, build)
     return {"questions": questions.name, "frames": usable.frames.folder.name}
-
-
-def _shapes_text(asset: str) -> bool:
-    return asset == FILE or asset.startswith("text.")
 
 
 def _linked(root: Path, links: Mapping[str, Any]) -> Path:

@@ -85,10 +85,12 @@ def _with_words(
 
 def number_texts(texts: Texts, schema: Schema, data: LabelledData) -> dict[str, NDArray[Any]]:
     """Return all `words` in one run, and as `inputs` where each text starts and ends in it."""
-    numbering = words.Numbering(schema.words, bool(schema.frozen_width))
+    ids = {word: number for number, word in enumerate(schema.words, words.FIRST)}
     run, edges = array("i"), array("q", [0])
     for text in (text for row in texts for text in row):
-        run.extend(numbering(words.split(text, data)))
+        # Words without a frozen vector are dropped. Where vectors are learned, they share one.
+        kept = (word for word in words.split(text, data) if not schema.frozen_width or word in ids)
+        run.extend([words.START, *(ids.get(word, words.UNKNOWN) for word in kept), words.END])
         edges.append(len(run))
     spans = np.stack([edges[:-1], edges[1:]], 1).reshape(len(texts), -1, 2)
     return {"words": np.array(run), "inputs": spans}

@@ -18,9 +18,7 @@ def _usable(source: Source, data: LabelledData, warnings: list[str]) -> dict[str
         raise UsageError(
             f"No example of the test split can be used.{listing(source.problems)}\n{NO_TEST}"
         )
-    if source.problems and data.on_bad == "error":
-        raise unusable.refusal(source.problems, "examples")
-    warnings += unusable.skipped(source.problems, "examples")
+    warnings += unusable.check(source.problems, "examples", data.on_bad)
     parts = dict(source.parts)
     if "train" not in parts:
         spare = "val" if "val" in parts else "test"

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 
 from ..config import LabelledData
 
@@ -21,16 +20,3 @@ def split(text: str, data: LabelledData) -> list[str]:
         text = text.lower()
     words = text.split() if data.tokens == "whitespace" else _WORD.findall(text.replace("’", "'"))
     return words[: data.max_words]
-
-
-class Numbering:
-    """Words without a frozen vector are dropped. Where vectors are learned, they share one."""
-
-    def __init__(self, words: Sequence[str], frozen: bool) -> None:
-        self.numbers = {word: number for number, word in enumerate(words, FIRST)}
-        self.frozen = frozen
-
-    def __call__(self, words: Sequence[str]) -> list[int]:
-        known = self.numbers
-        kept = (known.get(word, UNKNOWN) for word in words if not self.frozen or word in known)
-        return [START, *kept, END]

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raytrain.errors import UsageError
+from raytrain.task import Indices
 
 from ..catalogue import CONTEXT, TEST, TRAIN, VAL, Account, Catalogue
 from ..config import InteractionData, RecommendationConfig
@@ -54,9 +55,9 @@ def _filter(
     return filters.apply(rows, steps, account)
 
 
-def _repeats_of_training(rows: Interactions) -> int:
-    pairs, held = rows.pairs(), rows.part > TRAIN
-    return int(contains(distinct(pairs[~held]), np.sort(pairs[held])).sum())
+def _repeats(pairs: Indices, earlier: Indices) -> int:
+    """Count the pairs of a user and an item that are among the earlier ones."""
+    return int(contains(distinct(earlier), np.sort(pairs)).sum())
 
 
 def build(
@@ -82,7 +83,8 @@ def build(
     if not (rows.part == TRAIN).any():
         raise UsageError("Nothing is left to train on: a sequence needs two interactions.")
     unchecked = not needs.sequences and (len(given) > 1 or data.dedupe == "none")
-    if unchecked and (repeats := _repeats_of_training(rows)):
+    held = rows.part > TRAIN
+    if unchecked and (repeats := _repeats(rows.pairs()[held], rows.pairs()[~held])):
         account.warnings.append(
             f"{repeats:,} held-out interactions repeat a user and item of training, which can "
             "flatter the scores."
@@ -153,9 +155,8 @@ def merge_new(
             "No new row can be scored: the model knows none of their users and items"
             f"{', or no user has an earlier item' * sequences}. Ids are compared as text."
         )
-    pairs = distinct(user * old.items + old.item[row])
     asked = new.user.astype(np.int64) * old.items + new.item
-    if repeats := int(contains(pairs, np.sort(asked)).sum()):
+    if repeats := _repeats(asked, user * old.items + old.item[row]):
         account.warnings.append(
             f"{repeats:,} rows repeat a user and item that the run already has, which can flatter "
             "the scores."

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raytrain.data.columns import Sheet, as_texts
 from raytrain.data.tables import as_text
-from raytrain.errors import quote
+from raytrain.errors import UsageError, quote
 
 _ELEMENT = r"""(-?[\d.]+|"[^"]*"|'[^']*')"""
 _LIST = rf"^\[\s*{_ELEMENT}([,\s]+{_ELEMENT})+\s*\]$"
@@ -28,14 +28,14 @@ def first_list(text: pa.ChunkedArray) -> int | None:
 def parse_history(cell: Any, items: Container[str]) -> list[str] | None:
     """Return a cell's ids, or None if it is empty. Text that is one of `items` is not split.
 
-    Raises ValueError, with words for the user, if the cell holds something other than ids.
+    Raises UsageError if the cell holds something other than ids.
     """
     if isinstance(cell, str) and cell.startswith(("[", "{")) and cell not in items:
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
     members = cell if isinstance(cell, list) else [cell]
     if any(isinstance(each, list | tuple | dict) for each in members):
-        raise ValueError(f"a history is a flat list of ids, and this is {quote(cell)}.")
+        raise UsageError(f"a history is a flat list of ids, and this is {quote(cell)}.")
     if isinstance(cell, list):
         return [as_text(each) for each in cell]
     if not (text := as_text(cell)) or text in items:
@@ -60,6 +60,6 @@ def read_visits(
     for row, (cell, target) in enumerate(zip(cells.to_pylist(), targets.to_pylist(), strict=True)):
         try:
             visits.append([*(parse_history(cell, known) or ()), target])
-        except ValueError as error:
+        except UsageError as error:
             raise sheet.error(row, str(error)) from None
     return pa.array(visits, pa.list_(pa.string()))

@@ -128,10 +128,8 @@ def _without_bad_rows(
     first, hint = [problems[row] for row in sorted(problems)], " ".join(hints)
     if count == whole.sum():
         raise UsageError(f"No row of {sheet.path} can be used:{listing(first[:3])}\n{hint}")
-    if data.on_bad == "error":
-        raise unusable.refusal(first, "rows", hint, count)
+    account.warnings += unusable.check(first, "rows", data.on_bad, hint, count)
     account.skipped += count
-    account.warnings += unusable.skipped(first, "rows", count)
     columns = [column.filter(~bad) for column in sheet.columns]
     return replace(sheet, columns=columns, lines=sheet.lines[~bad]), table.filter(~bad)
 

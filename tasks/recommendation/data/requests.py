@@ -11,6 +11,7 @@ from raytrain.data.columns import BLANKS, plain_name
 from raytrain.data.formats import is_parquet, starts_with_records
 from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, Row, as_text, names_in, read_table
 from raytrain.data.text import read_text, split_lines
+from raytrain.data.unusable import parse_rows
 from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput
 
@@ -28,14 +29,11 @@ class Request(NamedTuple):
 
 
 def _request(row: Row, user: str, history: str, items: Container[str]) -> Request:
-    """Raises ValueError, with words for the user."""
-    if row.fault:
-        raise ValueError(row.fault)
     if isinstance(name := row.cells.get(user), list | dict):
-        raise ValueError(f"a user is text or a number, and this is {quote(name)}.")
+        raise UsageError(f"a user is text or a number, and this is {quote(name)}.")
     request = Request(as_text(name) or None, parse_history(row.cells.get(history), items))
     if request == (None, None):
-        raise ValueError("there is neither a user nor a history.")
+        raise UsageError("there is neither a user nor a history.")
     return request
 
 
@@ -46,11 +44,7 @@ def _from_table(
     user, history = table.find(*names), table.find(*HISTORIES)
     if user is None and history is None:
         table.require("user")
-    for row in table.rows:
-        try:
-            yield _request(row, user or "", history or "", items)
-        except ValueError as error:
-            yield BadInput(f"{row.place}: {error}")
+    return parse_rows(table.rows, lambda row: _request(row, user or "", history or "", items))
 
 
 def _lone_id(line: str, users: Container[str]) -> str:

@@ -73,10 +73,10 @@ def popular_among(by_popularity: Indices, candidates: Lists, k: int) -> Indices:
 
 def pieces(costs: Indices, device: torch.device = CPU) -> list[slice]:
     """Cut queries into runs whose length times their largest cost is within the budget."""
-    micro_batches, start, budget = [], 0, block_size(device, BUDGET)
+    slices, start, budget = [], 0, block_size(device, BUDGET)
     while start < len(costs):
         most = np.maximum.accumulate(costs[start : start + budget // int(costs[start]) + 1])
         size = max(1, int((most * np.arange(1, len(most) + 1) <= budget).sum()))
-        micro_batches.append(slice(start, start + size))
+        slices.append(slice(start, start + size))
         start += size
-    return micro_batches
+    return slices

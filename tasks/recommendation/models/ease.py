@@ -1,8 +1,7 @@
 """EASE, a linear autoencoder with a closed form (Steck, 2019)."""
 
-from collections.abc import Mapping
 from math import isqrt
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import psutil
@@ -26,7 +25,7 @@ class Ease(ClosedForm):
     """A query's code is its row of scores."""
 
     reads = "set"
-    defaults: ClassVar[Mapping[str, Any]] = {**ClosedForm.defaults, "model.l2": 250}
+    defaults: ClassVar = {**ClosedForm.defaults, "model.l2": 250}
     uses = ("l2",)
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:

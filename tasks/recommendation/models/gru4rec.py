@@ -1,7 +1,6 @@
 """GRU4Rec: a recurrent network over the history (Hidasi et al., 2016; Tan et al., 2016)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -14,7 +13,7 @@ from .base.sequential import Recurrent
 
 
 class Gru4Rec(Recurrent):
-    defaults: ClassVar[Mapping[str, Any]] = {**Recurrent.defaults, "model.dropout": 0.3}
+    defaults: ClassVar = {**Recurrent.defaults, "model.dropout": 0.3}
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

@@ -1,6 +1,5 @@
 """LightGCN: factors that are smoothed over the graph of interactions (He et al., 2020)."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -28,7 +27,7 @@ class _Smooth(torch.autograd.Function):
 
 
 class LightGcn(Factors):
-    defaults: ClassVar[Mapping[str, Any]] = {**Factors.defaults, "optim.lr": 0.03, "model.l2": 1e-3}
+    defaults: ClassVar = {**Factors.defaults, "optim.lr": 0.03, "model.l2": 1e-3}
     uses = (*Factors.uses, "layers")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:

@@ -1,7 +1,6 @@
 """MultiVAE: a variational autoencoder with a multinomial likelihood (Liang et al., 2018)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ class MultiVae(Recommender):
     """A query's code is the decoder's hidden layer."""
 
     reads = "set"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "train.batch_size": 256,
         "model.hidden": 600,
         "model.dropout": 0.5,

@@ -1,7 +1,6 @@
 """NARM: a recurrent network, with attention over its own earlier states (Li et al., 2017)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from .base.sequential import Recurrent, additive_attention
 class Narm(Recurrent):
     """`model.dropout` falls on the joined states, and half of it on the embeddings."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {**Recurrent.defaults, "model.dropout": 0.5}
+    defaults: ClassVar = {**Recurrent.defaults, "model.dropout": 0.5}
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

@@ -1,9 +1,8 @@
 """NeuMF: a matrix factorisation beside an MLP (He et al., 2017)."""
 
-from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -22,7 +21,7 @@ PAIRS = 2048
 class NeuMF(Recommender):
     """The first `width` numbers of a row are the factors, and the others go to the MLP."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "optim.lr": 2e-3,
         "model.dropout": 0.1,
         "train.patience": 5,

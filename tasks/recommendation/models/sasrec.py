@@ -1,8 +1,7 @@
 """SASRec: a causal Transformer over the history (Kang and McAuley, 2018), in RecBole's form."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +37,7 @@ class _Layer(nn.Module):
 
 
 class SasRec(Sequential):
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         **Sequential.defaults,
         "optim.lr": 3e-3,
         "model.hidden": 256,

@@ -1,8 +1,7 @@
 """STAMP: attention over the history, with priority for its last item (Liu et al., 2018)."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from .base.sequential import Sequential, additive_attention
 
 
 class Stamp(Sequential):
-    defaults: ClassVar[Mapping[str, Any]] = {**Sequential.defaults, "optim.lr": 3e-3}
+    defaults: ClassVar = {**Sequential.defaults, "optim.lr": 3e-3}
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from raytrain.task import Dataset, Indices, Seeds
 
-from .languages import SIDES
 from .vocabulary import Marks
 
 FACTS = "facts.json"
@@ -138,10 +137,3 @@ class Pairs(Dataset):
         pairs, ways = np.divmod(indices, self.ways)
         sources, targets = self.sentences(pairs, ways), self.sentences(pairs, 1 - ways)
         return make_batch(sources, targets, ways, self.marks, final=self.split == "test")
-
-    def texts(self, side: int, count: int) -> list[str] | None:
-        """Return a side's first sentences. The training split keeps only their pieces."""
-        if SIDES[side] not in self.table.column_names:
-            return None
-        texts: list[str] = self.table[SIDES[side]][:count].to_pylist()
-        return texts

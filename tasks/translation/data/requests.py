@@ -8,23 +8,22 @@ from pathlib import Path
 from raytrain.data.lines import stream_lines
 from raytrain.data.tables import (
     HEADER_WITHIN,
-    Row,
     as_text,
     column_name,
     is_table,
     names_in,
     read_table,
 )
-from raytrain.errors import quote
+from raytrain.data.unusable import parse_rows
+from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput
 
 COLUMNS = ("text", "source", "src", "sentence")
 
 
-def _text(row: Row, column: str) -> str | BadInput:
-    cell = row.cells.get(column)
-    if row.fault or isinstance(cell, list | dict):
-        return BadInput(f"{row.place}: {row.fault or f'{quote(cell)} is not a text.'}")
+def _text(cell: object) -> str:
+    if isinstance(cell, list | dict):
+        raise UsageError(f"{quote(cell)} is not a text.")
     return as_text(cell)
 
 
@@ -46,4 +45,4 @@ def read_sources(path: Path, language: str, encoding: str | None) -> Iterable[st
         return stream_lines(path, encoding)
     table = read_table(path, names, encoding, lenient=True)
     column = table.find(*names) or table.require("text")
-    return (_text(row, column) for row in table.rows)
+    return parse_rows(table.rows, lambda row: _text(row.cells.get(column)))

@@ -58,17 +58,6 @@ def assets_of(entry: Path) -> Assets:
     return hub.files_in(entry / "assets")
 
 
-def empty_model(assets: Assets) -> Any:
-    hub.mask_without_waiting()
-    kind = hub.transformers().AutoModelForSeq2SeqLM
-    return kind.from_config(hub.config_of(assets), dtype="float32", **hub.NO_CODE)
-
-
-def weights_of(entry: Path) -> Any:
-    kind = hub.transformers().AutoModelForSeq2SeqLM
-    return kind.from_pretrained(entry / "weights", **hub.ONLY_TENSORS).state_dict()
-
-
 class Tokens(Vocabulary):
     """A model's own tokenizer. Its marks are found by looking at what it puts around a text."""
 
@@ -135,11 +124,16 @@ class Tokens(Vocabulary):
 
 
 class Pretrained(Translator):
-    def __init__(self, inner: Any, vocabulary: Vocabulary) -> None:
+    def __init__(self, assets: Assets, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        self.inner = inner
+        self.inner = inner = hub.empty_model("AutoModelForSeq2SeqLM", assets)
         renamed = "cache" in inspect.signature(inner.forward).parameters  # after transformers 5.17
         self.cache_name = "cache" if renamed else "past_key_values"
+
+    def load_weights(self, entry: Path) -> None:
+        kind = hub.transformers().AutoModelForSeq2SeqLM
+        stored = kind.from_pretrained(entry / "weights", **hub.ONLY_TENSORS)
+        self.inner.load_state_dict(stored.state_dict())
 
     def encode(self, source: Tensor, mask: Tensor) -> Tensor:
         memory: Tensor = self.inner.get_encoder()(input_ids=source, attention_mask=mask.long())[0]

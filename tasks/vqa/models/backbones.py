@@ -39,10 +39,7 @@ def tower(whole: Any, part: str) -> Any:
 
 
 def _empty(part: str, assets: Assets) -> Any:
-    hub.mask_without_waiting()
-    config = hub.config_of(files_of(part, assets))
-    kind = hub.transformers().AutoModel
-    return tower(kind.from_config(config, dtype="float32", **hub.NO_CODE), part)
+    return tower(hub.empty_model("AutoModel", files_of(part, assets)), part)
 
 
 def is_unused(name: str) -> bool:

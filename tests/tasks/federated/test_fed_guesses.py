@@ -8,7 +8,7 @@ from fed_kit import configure, prepare
 from PIL import Image
 
 from raytrain.errors import UsageError
-from raytrain.tasks.federated.data.readers import unlabelled
+from raytrain.tasks.federated.data import requests
 from raytrain.tasks.federated.data.readers.locate import locate
 from raytrain.tasks.federated.data.schema import Schema
 
@@ -99,7 +99,7 @@ def test_the_training_tables_decimal_mark_settles_other_files():
     assert parts["val"].inputs[:, 0] == pytest.approx([1.234, 0.5])
     task, prepared = prepare("data.path=set")
     new = Path(write("new.csv", "a;id\n1.234;1\n"))
-    (row,) = unlabelled.read(new, Schema.from_assets(prepared.assets), task.config.data)
+    (row,) = requests.read(new, Schema.from_assets(prepared.assets), task.config.data)
     assert row.value.tolist() == [1234]
 
 

@@ -4,7 +4,7 @@ import io
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +21,7 @@ from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import MAX_BYTES, NO_TEST, Found, Part, Source, named_splits, wanted
+from .source import MAX_BYTES, NO_TEST, Files, Found, Part, Source, named_splits, wanted
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
@@ -66,14 +66,12 @@ def _size(files: list[Path], side: int | None) -> tuple[int, int]:
         return side, side
     sizes: Counter[tuple[int, int]] = Counter()
     for file in files[:: max(1, len(files) // SURVEYED)]:
-        try:
-            with (
-                warnings.catch_warnings(action="ignore"),
-                Image.open(file, formats=FORMATS) as image,
-            ):
-                sizes[image.size] += 1
-        except _FAILURES:
-            continue
+        with (
+            suppress(*_FAILURES),
+            warnings.catch_warnings(action="ignore"),
+            Image.open(file, formats=FORMATS) as image,
+        ):
+            sizes[image.size] += 1
     commonest = max(sizes, key=sizes.__getitem__, default=(USUAL_SIDE, USUAL_SIDE))
     return commonest if max(commonest) <= USUAL_SIDE else (USUAL_SIDE, USUAL_SIDE)
 
@@ -85,9 +83,7 @@ def _no_classes(folders: list[Path]) -> str:
     )
 
 
-def _read(
-    splits: Mapping[str, list[Path]], flat: list[Path], data: LabelledData, progress: OnProgress
-) -> Source:
+def _read(splits: Files, flat: list[Path], data: LabelledData, progress: OnProgress) -> Source:
     """`flat` are folders of splits that hold images and no classes."""
     for folder in flat:
         if not (test := split_of(folder) == "test") or data.test != "none":

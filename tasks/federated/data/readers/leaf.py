@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,20 @@ from raytrain.data.formats import json_fault
 from raytrain.data.tables import as_text
 from raytrain.data.text import read_start, read_text
 from raytrain.errors import UsageError, quote
-from raytrain.task import OnProgress
 
 from ...config import LabelledData
 from .source import (
     MAX_BYTES,
+    Files,
     Found,
     Part,
     Source,
     by_split,
+    found_in,
     join,
     named_splits,
     numbered,
     text_part,
-    wanted,
 )
 
 POLARITY = {"0": "negative", "1": "positive", "4": "positive"}
@@ -91,8 +89,7 @@ def _part(path: Path, encoding: str | None) -> Part:
     return Part(_numbers(rows, path), labels, numbered(path, len(rows)), owners)
 
 
-def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProgress) -> Source:
-    splits = wanted(splits, data)
+def _read(splits: Files, data: LabelledData) -> Source:
     parts = {
         split: join({file.name: _part(file, data.encoding) for file in files})
         for split, files in splits.items()
@@ -109,11 +106,9 @@ def _ours(files: list[Path]) -> list[Path]:
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     if ours := _ours(files):
-        splits = {split: [file] for split, file in by_split(ours).items()} or {"train": ours}
+        splits = by_split(ours) or {"train": ours}
     else:  # as LEAF's own scripts leave it: several files in a folder for each split
         shards = {folder: _ours(entries(folder)[0]) for folder in folders}
         named = named_splits([folder for folder, found in shards.items() if found])
         splits = {split: shards[folder] for split, folder in named.items()}
-    if not splits:
-        return None
-    return Found([file for each in splits.values() for file in each], partial(_read, splits))
+    return found_in(splits, _read)

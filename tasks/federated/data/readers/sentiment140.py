@@ -2,17 +2,15 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.data.splits import split_of
 from raytrain.data.text import read_start, read_text, split_lines
 from raytrain.errors import UsageError, quote
-from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import MAX_BYTES, Found, Source, Texts, by_split, text_part, wanted
+from .source import MAX_BYTES, Files, Found, Source, Texts, by_split, found_in, text_part
 
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"
@@ -60,10 +58,9 @@ def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | st
             yield number, f"expected {expected}, and found {quote(line)}"
 
 
-def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -> Source:
-    files = wanted(files, data)
+def _read(splits: Files, data: LabelledData) -> Source:
     parts, problems, neutral = {}, [], 0
-    for split, path in files.items():
+    for split, [path] in splits.items():
         texts: Texts = []
         labels, users = [], []
         for number, cells in rows(path, data.encoding):
@@ -77,8 +74,7 @@ def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -
                 users.append(cells[4])
         parts[split] = text_part(texts, labels, users)
     classes = list(CLASSES.values())
-    read = {split: [path] for split, path in files.items()}
-    return Source("Sentiment140", parts, classes, ["text"], False, neutral, problems, files=read)
+    return Source("Sentiment140", parts, classes, ["text"], False, neutral, problems, files=splits)
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
@@ -87,5 +83,5 @@ def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     tests = [file for file in ours if file.name.lower().startswith("testdata")]
     named = by_split(ours) if len(ours) < 2 else by_split([f for f in ours if f not in tests])
     if len(ours) > 1 and tests and not any(split_of(file) == "test" for file in ours):
-        named["test"] = tests[0]
-    return Found(list(named.values()), partial(_read, named)) if named else None
+        named["test"] = tests[:1]
+    return found_in(named, _read)

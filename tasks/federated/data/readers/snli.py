@@ -2,18 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.data.splits import files_by_split
 from raytrain.data.tables import as_text, column_name
 from raytrain.data.text import read_text, split_lines
 from raytrain.errors import UsageError, quote
-from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import MAX_BYTES, Found, Source, Texts, text_part, wanted
+from .source import MAX_BYTES, Files, Found, Source, Texts, found_in, text_part
 
 CLASSES = ["entailment", "neutral", "contradiction"]
 FIELDS = ("gold_label", "sentence1", "sentence2")
@@ -61,10 +59,10 @@ def _aligned(files: list[Path], data: LabelledData) -> Iterator[Row]:
     return ((number, list(row)) for number, row in enumerate(zip(*columns, strict=True), 1))
 
 
-def _read(splits: Mapping[str, list[Path]], data: LabelledData, progress: OnProgress) -> Source:
+def _read(splits: Files, data: LabelledData) -> Source:
     parts, problems, undecided = {}, [], 0
     names = {name: name for name in CLASSES} | {str(n): name for n, name in enumerate(CLASSES)}
-    for split, files in wanted(splits, data).items():
+    for split, files in splits.items():
         texts: Texts = []
         labels = []
         for number, row in _aligned(files, data) if files[1:] else _distributed(files[0], data):
@@ -89,5 +87,5 @@ def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
                 split: _aligned_files(file) if file.stem == "labels" else [file]
                 for split, file in named.items()
             }
-            return Found([f for each in splits.values() for f in each], partial(_read, splits))
+            return found_in(splits, _read)
     return None

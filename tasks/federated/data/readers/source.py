@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,8 @@ from ...config import LabelledData
 MAX_BYTES = 4 << 30
 """Of one file, unpacked, and of all images of class folders."""
 Texts: TypeAlias = list[tuple[str, ...]]
-T = TypeVar("T")
+Files: TypeAlias = Mapping[str, list[Path]]
+"""By split."""
 NO_TEST = "To go without the test split, set data.test=none."
 
 
@@ -74,7 +75,7 @@ def text_part(texts: Texts, labels: list[str], users: Sequence[str] = ()) -> Par
     return Part(texts, labels, [" | ".join(row)[:500] for row in texts], list(users))
 
 
-def wanted(splits: Mapping[str, T], data: LabelledData) -> dict[str, T]:
+def wanted(splits: Files, data: LabelledData) -> Files:
     """Leave a test unread that `data.test=none` would drop, as it may have no labels."""
     unread = "test" if data.test == "none" and len(splits) > 1 else None
     return {split: each for split, each in splits.items() if split != unread}
@@ -99,10 +100,14 @@ class Source:
     problems: list[str] = field(default_factory=list)
     """One for each example that could not be read."""
     warnings: list[str] = field(default_factory=list)
-    files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
     """What was read for each split, where the format leaves the names open."""
     decimal: Mark | None = None
     """The training table's mark, if it shows one."""
+
+    @property
+    def skipped(self) -> int:
+        return self.unlabelled + len(self.problems)
 
 
 class Found(NamedTuple):
@@ -125,6 +130,13 @@ def named_splits(paths: Sequence[Path]) -> dict[str, Path]:
     return {"train": others[0], **named}
 
 
-def by_split(files: Sequence[Path]) -> dict[str, Path]:
+def by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
     """A file on its own is training data, whatever its name."""
-    return {"train": files[0]} if len(files) == 1 else named_splits(files)
+    named = {"train": files[0]} if len(files) == 1 else named_splits(files)
+    return {split: [file] for split, file in named.items()}
+
+
+def found_in(splits: Files, read: Callable[[Files, LabelledData], Source]) -> Found | None:
+    """Return data with these files, if there are any. `read` gets the splits that are wanted."""
+    files = [file for each in splits.values() for file in each]
+    return Found(files, lambda data, _: read(wanted(splits, data), data)) if splits else None

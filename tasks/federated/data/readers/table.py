@@ -5,7 +5,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,9 @@ from raytrain.data import numbers
 from raytrain.data.folders import tables_among
 from raytrain.data.tables import MISSING, Row, Table, as_text, column_name, read_table
 from raytrain.errors import UsageError, listing, quote
-from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import NO_TEST, Found, Part, Source, by_split, text_part, wanted
+from .source import NO_TEST, Files, Found, Part, Source, by_split, found_in, text_part
 
 LABELS = ("label", "gold_label", "class", "target", "category", "sentiment", "y")
 USERS = ("user", "user_id", "client", "client_id")
@@ -233,11 +231,10 @@ def _warnings(parts: Mapping[str, Part], layout: Layout, usual: Mapping[str, str
     yield from _placeholders(parts, layout)
 
 
-def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -> Source:
-    files = wanted(files, data)
+def _read(splits: Files, data: LabelledData) -> Source:
     given = [column_name(name) for name in (data.label, data.user, *data.inputs) if name]
     expected = {*LABELS, *USERS, *(name for names in TEXTS for name in names), *given}
-    tables = {split: read_table(path, expected, data.encoding) for split, path in files.items()}
+    tables = {split: read_table(path, expected, data.encoding) for split, [path] in splits.items()}
     train = tables.get("train") or tables["val"]
     layout = _layout(train, data)
     if (test := tables.get("test")) and layout.label not in test.columns:
@@ -255,11 +252,10 @@ def _read(files: Mapping[str, Path], data: LabelledData, progress: OnProgress) -
         columns=layout.inputs,
         problems=problems,
         warnings=list(_warnings(parts, layout, usual)),
-        files={split: [path] for split, path in files.items()},
+        files=splits,
         decimal=mark,
     )
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
-    named = by_split([path] if path in files else tables_among(files))
-    return Found(list(named.values()), partial(_read, named)) if named else None
+    return found_in(by_split([path] if path in files else tables_among(files)), _read)

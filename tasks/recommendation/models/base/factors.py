@@ -1,7 +1,7 @@
 """Models with one vector for each user and each item."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from .recommender import Batch, Query, Recommender, lookup, table
 
 class Factors(Recommender):
     uses: ClassVar[tuple[str, ...]] = ("width", "l2", "negatives", "sampling")
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "train.batch_size": 8192,
         "model.negatives": 4,
         "train.patience": 6,

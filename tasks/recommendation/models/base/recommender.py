@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -93,7 +94,7 @@ class Recommender(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(chain(self.parameters(), self.buffers())).device
 
     def encode(self, query: Query) -> Tensor:
         """Return one row for each query."""
@@ -149,10 +150,6 @@ class ClosedForm(Recommender):
     @classmethod
     def objective(cls, settings: RecommenderModel) -> None:
         return None
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.buffers()).device
 
     def fit(self) -> Loss:
         """Set the weights from the catalogue's training rows, and return the loss that remains."""

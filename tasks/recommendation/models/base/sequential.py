@@ -1,7 +1,6 @@
 """Models that read a history in order, and predict the next item at every position in one pass."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ BLOCK = {"cpu": 10, "cuda": 50}
 
 class Sequential(Recommender):
     reads = "sequence"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "data.split": "leave_one_out",
         "data.dedupe": "none",
         "eval.exclude_seen": False,
@@ -72,7 +71,7 @@ class Sequential(Recommender):
 class Recurrent(Sequential):
     """Its states come from a GRU."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         **Sequential.defaults,
         "train.batch_tokens": 2048,
         "optim.lr": 5e-3,

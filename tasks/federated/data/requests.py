@@ -15,10 +15,10 @@ from raytrain.data.tables import is_table, names_in, read_table
 from raytrain.data.text import read_start, read_text, split_lines
 from raytrain.errors import UsageError
 
-from ...config import LabelledData
-from ..schema import Schema
-from . import folders, idx, sentiment140, table
-from .source import MAX_BYTES
+from ..config import LabelledData
+from .readers import folders, idx, sentiment140, table
+from .readers.source import MAX_BYTES
+from .schema import Schema
 
 
 class Input(NamedTuple):
