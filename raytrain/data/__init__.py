@@ -1,1 +1,1 @@
-"""What tasks share for reading and caching data."""
+"""Reading users' files and writing predictions: what the tasks share."""

@@ -1,4 +1,4 @@
-"""Keeping a user's text from running as a formula in a spreadsheet."""
+"""Escaping text against CSV injection, so that a spreadsheet runs none of it as a formula."""
 
 import re
 import unicodedata

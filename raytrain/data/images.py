@@ -1,4 +1,4 @@
-"""Pictures through Pillow: as a viewer would show them, and as PNG."""
+"""Images through Pillow: converting one to upright RGB, and encoding PNG."""
 
 import io
 import struct

@@ -1,4 +1,4 @@
-"""Caching the splits of a table whose columns are given as fields."""
+"""Splitting and caching the labelled table of a `TableTask`."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets write them."""
+"""Parsing numbers as people and spreadsheets write them, with either decimal mark."""
 
 import re
 from collections.abc import Iterable, Sequence

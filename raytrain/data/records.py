@@ -1,4 +1,4 @@
-"""Giving a record's values the types of its fields, whether it is a request or a table's row."""
+"""Validating and converting a request or a table's row to the types of its fields."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Moving the rows of another run's weights to where this run has their words, classes or ids."""
+"""Remapping the embedding rows of another run's weights to this run's words, classes or ids."""
 
 from __future__ import annotations
 

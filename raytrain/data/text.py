@@ -1,4 +1,4 @@
-"""Reading text files however they were saved."""
+"""Reading text files: detecting their encoding, unpacking gzip, and limiting their size."""
 
 import codecs
 import gzip

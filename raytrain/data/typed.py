@@ -1,4 +1,4 @@
-"""Tables whose columns are given as fields: reading their rows, and keeping them in Arrow."""
+"""Finding a `TableTask`'s tables, reading their rows by its fields, and storing them in Arrow."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Telling the user of examples that cannot be used, which `data.on_bad` refuses or skips.
+"""Reporting bad rows and examples, which `data.on_bad` refuses or skips.
 
 Where there may be millions, `problems` holds the first LISTED, and `count` says how many there are.
 """

@@ -1,4 +1,4 @@
-"""Writing answers as they come: as JSON lines, JSON, CSV, TSV or Parquet."""
+"""Streaming predictions to JSON lines, JSON, CSV, TSV or Parquet."""
 
 import csv
 import io

@@ -180,7 +180,7 @@ class FederatedConfig(Config):
     federated: Federation = Federation()
 
     @model_validator(mode="after")
-    def _a_round_can_honour_it(self) -> Self:
+    def _settings_apply_to_a_round(self) -> Self:
         train, optim = self.train, self.optim
         plain = (
             "clients take plain SGD steps. For an adaptive server, use federated.algorithm=fedadam"

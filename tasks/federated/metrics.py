@@ -20,7 +20,8 @@ def hinge(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
-    # F.cross_entropy has no deterministic CUDA kernel for scores with a third axis.
+    # F.cross_entropy has no deterministic CUDA kernel for scores with a third axis:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/__init__.py#L1459
     return -scores.log_softmax(1).gather(1, labels[:, None]).squeeze(1)
 
 
@@ -51,7 +52,7 @@ def accuracy_by_user(users: Indices, right: NDArray[np.bool_]) -> NDArray[np.flo
     return np.bincount(users, right) / counts
 
 
-def spread(accuracies: NDArray[np.float64]) -> dict[str, float]:
+def client_statistics(accuracies: NDArray[np.float64]) -> dict[str, float]:
     known = accuracies[~np.isnan(accuracies)]
     if not len(known):
         return {}

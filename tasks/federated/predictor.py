@@ -33,15 +33,15 @@ def _takes(schema: Schema) -> list[Field]:
     return [Field(name, "number") for name in schema.columns] or [Field("values", "number", True)]
 
 
-class Classifier(Predictor[Input]):
+class FederatedPredictor(Predictor[Input]):
     def __init__(self, config: FederatedConfig, model: nn.Module, schema: Schema) -> None:
         self.config = config
         self.model = model
         self.schema = schema
         self.chunk = config.train.eval_batch_size or config.train.batch_size
-        self.sureness = "margin" if config.federated.loss == "hinge" else "probability"
+        self.confidence = "margin" if config.federated.loss == "hinge" else "probability"
         self.takes = _takes(schema)
-        self.gives = (Field("input"), Field("label"), Field(self.sureness, "number"))
+        self.gives = (Field("input"), Field("label"), Field(self.confidence, "number"))
 
     def read(self, path: Path) -> Iterator[Input]:
         return requests.read(path, self.schema, self.config.data)
@@ -71,10 +71,10 @@ class Classifier(Predictor[Input]):
             for _, value in inputs
         ]
         usable = [value for value in values if not isinstance(value, str)]
-        verdicts = iter(self._classify(usable) if usable else ())
+        results = iter(self._classify(usable) if usable else ())
         return [
             ({"input": place} if place else {})
-            | ({"error": value} if isinstance(value, str) else next(verdicts))
+            | ({"error": value} if isinstance(value, str) else next(results))
             for (place, _), value in zip(inputs, values, strict=True)
         ]
 
@@ -88,9 +88,9 @@ class Classifier(Predictor[Input]):
         """A hinge loss trains no probabilities, so its answers give the lead over the runner-up."""
         batch, device = self._batch(values), next(self.model.parameters()).device
         scores = self.model(to_device(batch, device, self.config.train.precision)).double().cpu()
-        hinge = (name := self.sureness) == "margin"
-        sureness = -scores.topk(2).values.diff()[:, 0] if hinge else scores.softmax(1).amax(1)
-        for example, row, sure in zip(batch, scores, sureness.tolist(), strict=True):
+        hinge = (name := self.confidence) == "margin"
+        confidence = -scores.topk(2).values.diff()[:, 0] if hinge else scores.softmax(1).amax(1)
+        for example, row, sure in zip(batch, scores, confidence.tolist(), strict=True):
             if not row.isfinite().all():
                 yield {"error": "its values are too large for the model"}
                 continue

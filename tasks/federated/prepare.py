@@ -1,4 +1,4 @@
-"""Caching the data, and checking that the federation and the model fit it."""
+"""Caching training data and new data, and checking that the settings fit them."""
 
 import hashlib
 import shutil
@@ -27,7 +27,7 @@ from .data.partition import Clients
 from .data.readers.folders import to_grey
 from .data.readers.locate import locate
 from .data.readers.source import Found, Part, Source
-from .data.readers.table import gist
+from .data.readers.table import label_key
 from .data.schema import FILE, Schema
 from .data.splits import complete
 from .models.factory import build, choose
@@ -118,11 +118,11 @@ def clients_of(config: FederatedConfig, train: Examples) -> tuple[Federation, Cl
     kept = slice(config.train.overfit or None)
     users = None if train.users is None else train.users[kept]
     count = 0 if users is None else len(np.unique(users))
-    filled = partition.settle(
+    filled = partition.resolve(
         config.federated, count, TrainingSummary.read(train.folder).natural_users
     )
     settings = config.federated.model_copy(update=filled)
-    return settings, partition.divide(settings, train.labels[kept], users, config.data.seed)
+    return settings, partition.assign(settings, train.labels[kept], users, config.data.seed)
 
 
 def _empty_clients(settings: Federation, clients: Clients) -> list[str]:
@@ -281,7 +281,7 @@ def _read_new(found: Found, data: LabelledData, schema: Schema, progress: OnProg
     return source
 
 
-def _fitted(part: Part, source: Source, schema: Schema, path: Path) -> Part:
+def _conformed(part: Part, source: Source, schema: Schema, path: Path) -> Part:
     """Return the examples in the model's form, and with its spelling of the labels."""
     inputs = part.inputs
     if not isinstance(inputs, list) and inputs.ndim == 4 and schema.kind == "images":
@@ -295,8 +295,8 @@ def _fitted(part: Part, source: Source, schema: Schema, path: Path) -> Part:
             f"Only one of {path} and the training data names its columns, so the numbers cannot "
             "be matched. Give it the form of the training data."
         )
-    spelled = {gist(name): name for name in schema.classes} | {c: c for c in schema.classes}
-    labels = [spelled.get(label) or spelled.get(gist(label), label) for label in part.labels]
+    spelled = {label_key(name): name for name in schema.classes} | {c: c for c in schema.classes}
+    labels = [spelled.get(label) or spelled.get(label_key(label), label) for label in part.labels]
     return replace(part, labels=labels)
 
 
@@ -327,7 +327,7 @@ def prepare_new(
         if not len(part):
             raise UsageError(f"No example of {path} can be used.{listing(source.problems, 20)}")
         skipped = unusable.check(source.problems, "examples", data.on_bad)
-        part = _fitted(part, source, schema, path)
+        part = _conformed(part, source, schema, path)
         summary = NewSummary(len(part), skipped=source.skipped, notes=[f"Data: {source.name}."])
         summary.warnings = [*source.warnings, *_unknown_labels(part, schema, path), *skipped]
         write_split(part, "test", schema, data, folder)

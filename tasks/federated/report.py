@@ -1,4 +1,4 @@
-"""A run as a person would look at it: its test predictions, and each client's labels."""
+"""The test report: a table of predictions, and a plot of each client's labels."""
 
 import colorsys
 from collections.abc import Sequence

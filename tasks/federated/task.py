@@ -1,4 +1,4 @@
-"""The task as the engine sees it."""
+"""The federated classification task: its data, models, round and scores, wired together."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -23,7 +23,7 @@ from .data.schema import Schema
 from .data.words import FIRST
 from .models.factory import build
 from .models.text import GAIN
-from .predictor import Classifier
+from .predictor import FederatedPredictor
 from .prepare import clients_of, prepare, prepare_new
 from .training.round import Round
 
@@ -98,7 +98,7 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         else:
             accuracies = metrics.accuracy_by_mix(self.clients, labels, right)
         majority = (labels == np.bincount(self._train.labels).argmax()).mean()
-        return {**scores, **metrics.spread(accuracies), "baseline/majority": majority}
+        return {**scores, **metrics.client_statistics(accuracies), "baseline/majority": majority}
 
     def report(self, data: Examples, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         synthetic = self.config.data.path is None
@@ -107,8 +107,8 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
             "clients.png": report.label_picture(self.clients, data.schema.classes, synthetic),
         }
 
-    def predictor(self, model: nn.Module, assets: Assets) -> Classifier:
-        return Classifier(self.config, model, Schema.from_assets(assets))
+    def predictor(self, model: nn.Module, assets: Assets) -> FederatedPredictor:
+        return FederatedPredictor(self.config, model, Schema.from_assets(assets))
 
     def adapt(self, weights: Weights, theirs: Assets, model: nn.Module, ours: Assets) -> Weights:
         """Move the rows of words and classes to where this run has them."""

@@ -1,4 +1,4 @@
-"""The prepared data: who had which item, in which order and in which split."""
+"""The prepared interactions, which data and models both use: who had which item, and when."""
 
 import json
 from dataclasses import dataclass, field
@@ -130,7 +130,7 @@ class Catalogue:
 
 
 @dataclass
-class Account(Summary):
+class DataSummary(Summary):
     """What was done to the data, for the user and for the record."""
 
     file: ClassVar[str] = "account.json"

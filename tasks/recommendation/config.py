@@ -85,7 +85,7 @@ class InteractionData(DataConfig):
     sample_users: Int = setting(500, "Users in the built-in sample.", ge=1, le=1_000_000)
 
     @model_validator(mode="after")
-    def _ranges_hold_something(self) -> Self:
+    def _ranges_are_not_empty(self) -> Self:
         for name in ("rating", "per_user", "per_item"):
             low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
             if low is not None and high is not None and low > high:

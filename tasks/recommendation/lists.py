@@ -1,4 +1,4 @@
-"""Lists of items of uneven length, one for each query."""
+"""Ragged arrays: a list of items for each query, stored flat."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ def _accuracy(found: NDArray[np.bool_], relevant: Indices, k: int) -> dict[str, 
     }
 
 
-def _variety(lists: Indices, counts: Indices) -> dict[str, Floats]:
+def _diversity(lists: Indices, counts: Indices) -> dict[str, Floats]:
     listed, items = lists >= 0, len(counts)
     shown = np.sort(np.bincount(lists[listed], minlength=items))
     trained = np.flatnonzero(counts)
@@ -57,7 +57,7 @@ def of_lists(
     found = hits(lists, relevant)
     scores: dict[str, float] = {}
     for k in cutoffs:
-        terms = _accuracy(found[:, :k], relevant.sizes, k) | _variety(lists[:, :k], counts)
+        terms = _accuracy(found[:, :k], relevant.sizes, k) | _diversity(lists[:, :k], counts)
         scores |= {f"{name}_at_{k}": float(terms[name].mean()) for name in names}
     return scores
 

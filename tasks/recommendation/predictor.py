@@ -21,7 +21,7 @@ from .lists import Lists
 from .models.base.recommender import Recommender
 
 
-class Recommendations(Predictor[Request]):
+class RecommendationPredictor(Predictor[Request]):
     """A user's history is all that the run's data has of them, held-out rows included."""
 
     takes = (Field("user", required=False), Field("history", many=True, required=False))
@@ -74,11 +74,11 @@ class Recommendations(Predictor[Request]):
             user is not None and self.catalogue.end(TRAIN)[user] > self.catalogue.start(TRAIN)[user]
         )
 
-    def _hidden(self, histories: Sequence[Indices]) -> Lists:
+    def _excluded(self, histories: Sequence[Indices]) -> Lists:
         hide = self.config.predict.exclude_seen
         return Lists.of(histories) if hide else Lists.empty(len(histories))
 
-    def _personal(self, users: Indices, histories: Sequence[Indices]) -> tuple[Any, Any]:
+    def _recommend(self, users: Indices, histories: Sequence[Indices]) -> tuple[Any, Any]:
         model, read = self.model, Lists.empty(len(users))
         if model.reads == "sequence":
             read = Lists.of([each[-self.config.model.history :] for each in histories])
@@ -87,7 +87,7 @@ class Recommendations(Predictor[Request]):
         query = to_device(make_query(users, read), model.device, self.config.train.precision)
         with torch.autocast(model.device.type, enabled=False):
             scores, items = ranking.rank_all(
-                model, model.encode(query), self._hidden(histories), self.k
+                model, model.encode(query), self._excluded(histories), self.k
             )
         return items.tolist(), (
             model.estimates(scores) if self.catalogue.label is not None else scores
@@ -101,9 +101,9 @@ class Recommendations(Predictor[Request]):
         }
 
     def _warning(self, request: Request, known: bool) -> str | None:
-        if strange := [name for name in request.history or () if name not in self.items]:
-            more = f" and {len(strange) - 1:,} more" * (len(strange) > 1)
-            return f"the history's unknown items are passed over: {quote(strange[0])}{more}."
+        if unknown := [name for name in request.history or () if name not in self.items]:
+            more = f" and {len(unknown) - 1:,} more" * (len(unknown) > 1)
+            return f"the history's unknown items are passed over: {quote(unknown[0])}{more}."
         if request.history and self.model.reads == "user":
             return f"{self.config.model.name} reads no history, and only leaves its items out."
         if not known:
@@ -120,15 +120,15 @@ class Recommendations(Predictor[Request]):
         numbers = np.flatnonzero(known)
         longest = min(max(map(len, histories)), self.config.model.history)
         cost = max(catalogue.items, self.model.encoding_floats(longest))
-        for piece in ranking.pieces(np.full(len(numbers), cost), self.model.device):
-            own = numbers[piece]
+        for chunk in ranking.chunks(np.full(len(numbers), cost), self.model.device):
+            own = numbers[chunk]
             users = np.array([self.users.get(inputs[n].user or "", 0) for n in own])
-            found = self._personal(users, [histories[n] for n in own])
+            found = self._recommend(users, [histories[n] for n in own])
             for number, items, scores in zip(own, *found, strict=True):
                 answers[number] |= self._listing(items, scores)
         for number in np.flatnonzero(~known):
-            hidden = self._hidden([histories[number]])
-            [items] = ranking.popular_unseen(catalogue.by_popularity, hidden, self.k)
+            excluded = self._excluded([histories[number]])
+            [items] = ranking.popular_unseen(catalogue.by_popularity, excluded, self.k)
             answers[number] |= self._listing(items, catalogue.counts[items]) | {"fallback": True}
         for answer, request, personal in zip(answers, inputs, known, strict=True):
             if warning := self._warning(request, personal):

@@ -1,4 +1,4 @@
-"""Checking the settings against the model and the data, and caching the catalogue."""
+"""Caching the catalogue of training data or new data, and checking the settings against it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OwnSteps, Prepared
 
 from . import metrics, models
-from .catalogue import FILES, TEST, TRAIN, VAL, Account, Catalogue
+from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue, DataSummary
 from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, changed
 from .data.build import build, merge_new, read_new
 from .data.dataset import Examples, example_of
@@ -66,10 +66,10 @@ def _cached(config: RecommendationConfig, home: Path) -> Path:
 
     def fill(folder: Path) -> None:
         if source:
-            rows, account = read(source, data, needs)
+            rows, summary = read(source, data, needs)
         else:
-            rows, account = sample(data.sample_users, data.seed), Account()
-        account.store(build(rows, source, data, needs, account), folder)
+            rows, summary = sample(data.sample_users, data.seed), DataSummary()
+        summary.store(build(rows, source, data, needs, summary), folder)
 
     paths = [*source.files.values(), *source.lists.values()] if source else []
     key = FORMAT, data.model_dump(mode="json"), asdict(needs), cache.stamps(paths)
@@ -110,24 +110,24 @@ def protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, st
     }
 
 
-def _doubts(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
+def _data_warnings(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
     rows = {part: catalogue.end(part) - catalogue.start(part) for part in (TRAIN, VAL, TEST)}
-    doubts = []
+    warnings = []
     for name, part, share in (("val", VAL, config.data.val), ("test", TEST, config.data.test)):
         if share != "none" and not rows[part].any():
-            doubts.append(f"The {name} split is empty: too few interactions fall to it.")
+            warnings.append(f"The {name} split is empty: too few interactions fall to it.")
     if config.train.patience and not rows[VAL].any() and not config.train.overfit:
-        doubts.append("Without validation nothing stops early, so choose train.epochs yourself.")
+        warnings.append("Without validation nothing stops early, so choose train.epochs yourself.")
     cold = int(((rows[TRAIN] == 0) & (rows[VAL] + rows[TEST] > 0)).sum())
     if cold and not config.sequences:
-        doubts.append(
+        warnings.append(
             f"{cold:,} held-out users have no training rows. They are scored all the same."
         )
     if catalogue.label is not None and np.ptp(catalogue.label) == 0:
-        doubts.append(
+        warnings.append(
             f"Every label is {catalogue.label[0]:g}. Check data.threshold and data.rating."
         )
-    return doubts
+    return warnings
 
 
 def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, Any]:
@@ -154,7 +154,7 @@ def prepare(
     kind.check(catalogue)
     for device in [CPU] if devices is None else devices:
         kind.check_memory(catalogue, device)
-    account = Account.read(folder)
+    summary = DataSummary.read(folder)
     sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
     rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))
     modes: dict[str, Literal["min", "max"]] = {
@@ -167,17 +167,17 @@ def prepare(
         examples=sizes,
         metrics=modes,
         assets=catalogue.assets,
-        skipped=account.skipped,
+        skipped=summary.skipped,
         synthetic=config.data.path is None,
         notes=[
-            *account.notes,
-            f"Interactions, split {account.protocol['split']}: {', '.join(rows)}.",
+            *summary.notes,
+            f"Interactions, split {summary.protocol['split']}: {', '.join(rows)}.",
             f"An example is {example_of(TRAIN, config)} in training, and "
             f"{example_of(TEST, config)} in validation and the test.",
         ],
-        warnings=[*account.warnings, *_doubts(config, catalogue), *_unused(config)],
+        warnings=[*summary.warnings, *_data_warnings(config, catalogue), *_unused(config)],
         settings=_settings(config, sizes),
-        protocol=account.protocol | protocol(config, catalogue),
+        protocol=summary.protocol | protocol(config, catalogue),
         own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,
     )
 
@@ -194,20 +194,20 @@ def prepare_new(
         )
 
     def fill(folder: Path) -> None:
-        rows, account = read_new(file, source.presplit, config)
-        account.protocol["split"] = f"new rows in place of the run's {split} split"
-        account.store(merge_new(old, rows, split, config, account), folder)
+        rows, summary = read_new(file, source.presplit, config)
+        summary.protocol["split"] = f"new rows in place of the run's {split} split"
+        summary.store(merge_new(old, rows, split, config, summary), folder)
 
     files = list(cache.asset_digests(assets).values())
     settings = config.data.model_dump(mode="json"), config.model.name
     key = FORMAT, files, split, settings, source.presplit, cache.stamps([file])
     folder = cache.entry(root, "recommendation-new", key, fill)
-    account, merged = Account.read(folder), Catalogue.from_folder(folder)
+    summary, merged = DataSummary.read(folder), Catalogue.from_folder(folder)
     return NewData(
         folder,
         len(Examples(merged, TEST, config)),
-        account.skipped,
-        [*account.notes, f"An example is {example_of(TEST, config)}."],
-        account.warnings,
-        account.protocol | protocol(config, merged),
+        summary.skipped,
+        [*summary.notes, f"An example is {example_of(TEST, config)}."],
+        summary.warnings,
+        summary.protocol | protocol(config, merged),
     )

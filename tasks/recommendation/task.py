@@ -1,4 +1,4 @@
-"""The task as the engine sees it."""
+"""The recommendation task: its data, models, updates and scores, wired together."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from .data.dataset import Examples, Selection
 from .evaluation import evaluate
 from .models.base.recommender import Batch, ClosedForm, Recommender
 from .models.bpr import Bpr
-from .predictor import Recommendations
+from .predictor import RecommendationPredictor
 from .prepare import prepare, prepare_new
 from .updates import Fit, NumberedStep, PairwiseStep
 
@@ -104,8 +104,8 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
     def report(self, data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
         return {"predictions": report.prediction_table(data, predictions)}
 
-    def predictor(self, model: Recommender, assets: Assets) -> Recommendations:
-        return Recommendations(model, self.config)
+    def predictor(self, model: Recommender, assets: Assets) -> RecommendationPredictor:
+        return RecommendationPredictor(model, self.config)
 
     def adapt(self, weights: Weights, theirs: Assets, model: Recommender, ours: Assets) -> Weights:
         """Move the rows of users and items to where this catalogue has them."""

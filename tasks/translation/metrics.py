@@ -50,7 +50,7 @@ def directions(config: TranslationConfig, scripts: Sequence[str]) -> list[Direct
         source, target = names[way], names[1 - way]
         tokenizer = TOKENIZERS[scripts[1 - way]] if score.tokenizer == "auto" else score.tokenizer
         suffix = f"_{slug(source)}_{slug(target)}" if data.both_directions else ""
-        # `force` silences advice about text that looks tokenised, which would come at every score.
+        # `force` silences advice about text that looks tokenized, which would come at every score.
         bleu = BLEU(lowercase=score.lowercase, tokenize=tokenizer, force=True)
         found.append(Direction(source, target, suffix, bleu, CHRF(lowercase=score.lowercase)))
     return found

@@ -1,4 +1,4 @@
-"""Translating with a model: batches for the scores, and a user's lines."""
+"""Translating with a trained model: batches in evaluation, and a user's lines."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,8 +19,8 @@ from .data.languages import matching
 from .data.requests import read_sources
 from .data.text import clean
 from .models.base import Translator
-from .models.beam_search import search
-from .models.layers import any_lengths
+from .models.beam_search import beam_search
+from .models.layers import without_cudnn_attention
 
 SPARE_PIECES = 10
 SORTED_BATCHES = 4
@@ -33,7 +33,7 @@ def translate(
     """A blank source has a blank translation, and no translation has a line break."""
     vocabulary = model.vocabulary
     limits = ((batch.lengths * decode.max_ratio).long() + SPARE_PIECES).clamp(max=max_length)
-    found = search(
+    found = beam_search(
         model.decoder(memory, batch.mask),
         batch.target[:, : batch.lead],
         limits.where(batch.lengths > 0, 0),
@@ -55,7 +55,7 @@ def _direction(config: TranslationConfig) -> int:
     return targets.index(found[0])
 
 
-class Lines(Predictor[str]):
+class TranslationPredictor(Predictor[str]):
     takes = (Field("text"),)
     gives = (Field("translation"),)
 
@@ -100,7 +100,7 @@ class Lines(Predictor[str]):
         ways, unknown = np.full(len(sources), self.way), Sentences.of([[]] * len(sources))
         batch = make_batch(Sentences.of(sources), unknown, ways, model.vocabulary.marks, final=True)
         batch = to_device(batch, next(model.parameters()).device, config.train.precision)
-        with any_lengths(batch.source.device):
+        with without_cudnn_attention(batch.source.device):
             memory = model.encode(batch.source, batch.mask)
             return translate(model, memory, batch, self.decode, config.data.max_length)
 

@@ -1,4 +1,4 @@
-"""Checking a corpus and caching it: from files to a vocabulary and encoded splits."""
+"""Caching a corpus or new pairs: from files to a vocabulary and encoded splits."""
 
 import json
 from collections.abc import Iterator
@@ -22,9 +22,9 @@ from .data.dataset import FACTS, facts_in
 from .data.encode import Writer
 from .data.languages import script
 from .data.locate import Corpus, locate, locate_scored
-from .data.splits import Division, divide
-from .data.text import Tally, Text
-from .data.vocabulary import FILE, Pieces, Vocabulary, train_pieces
+from .data.splits import Splits, assign_splits
+from .data.text import ProblemCounts, Text
+from .data.vocabulary import FILE, SentencePiece, Vocabulary, train_pieces
 from .models import pretrained
 
 VERSION = 1
@@ -34,7 +34,11 @@ DECIDING = {"both_directions", "val", "test", "held_out", "seed", "max_length"}
 
 
 def load_vocabulary(assets: Assets, config: TranslationConfig) -> Vocabulary:
-    return pretrained.Tokens(assets, config) if config.model.pretrained else Pieces(assets[FILE])
+    return (
+        pretrained.HubVocabulary(assets, config)
+        if config.model.pretrained
+        else SentencePiece(assets[FILE])
+    )
 
 
 def stored_assets(folder: Path) -> Assets:
@@ -44,9 +48,9 @@ def stored_assets(folder: Path) -> Assets:
     return {FILE: (folder / FILE).read_bytes()}
 
 
-def _spread(text: Text, division: Division, most: int) -> Iterator[tuple[list[str], ...]]:
+def _subsample(text: Text, splits: Splits, most: int) -> Iterator[tuple[list[str], ...]]:
     """Yield about `most` training pairs, from all over the corpus."""
-    members = division.members["train"]
+    members = splits.members["train"]
     total = sum(int(mask.sum()) for mask in members.values())
     for origin, mask in members.items():
         places = np.flatnonzero(mask)
@@ -62,7 +66,7 @@ def _supplied(path: Path) -> bytes:
         model = file.read(MAX_VOCABULARY_BYTES)
     try:
         if model:
-            Pieces(model)
+            SentencePiece(model)
             return model
     except (RuntimeError, ValueError):
         pass
@@ -72,41 +76,33 @@ def _supplied(path: Path) -> bytes:
     )
 
 
-def _trained(text: Text, division: Division, data: ParallelData) -> bytes:
+def _trained(text: Text, splits: Splits, data: ParallelData) -> bytes:
     def batches() -> Iterator[list[str]]:
-        for sides in _spread(text, division, data.vocabulary_sample):
+        for sides in _subsample(text, splits, data.vocabulary_sample):
             yield [sentence for pair in zip(*sides, strict=True) for sentence in pair]
 
     return train_pieces(batches(), batches(), data.vocabulary_size)
 
 
-def _write(
-    text: Text,
-    division: Division,
-    vocabulary: Vocabulary,
-    limit: int,
-    progress: OnProgress,
-    folder: Path,
-) -> dict[str, Any]:
+def _write(writer: Writer, splits: Splits, folder: Path) -> dict[str, Any]:
     """Write the splits, and return the facts about them."""
-    writer = Writer(text, vocabulary, limit, progress)
     for split in SPLITS:
-        if split in division.members:
-            writer.write(split, division.members[split], folder)
+        if split in splits.members:
+            writer.write(split, splits.members[split], folder)
     if not writer.sizes["train"]:
         raise UsageError(
             f"No training pair is left: {writer.tally.told('train')}. "
-            f"data.max_length is {limit} pieces."
+            f"data.max_length is {writer.limit} pieces."
         )
-    writer.tally.add("train", "with a held-out target", division.left_out)
-    some = list(_spread(text, division, 1000))
+    writer.tally.add("train", "with a held-out target", splits.left_out)
+    some = list(_subsample(writer.text, splits, 1000))
     return writer.facts() | {
         "digest": writer.content.hexdigest(),
-        "pieces": vocabulary.size,
+        "pieces": writer.vocabulary.size,
         "scripts": [script(t for sides in some for t in sides[side]) for side in (0, 1)],
         "example": [side[len(side) // 2] for side in some[len(some) // 2]],
-        "notes": division.notes,
-        "warnings": division.warnings,
+        "notes": splits.notes,
+        "warnings": splits.warnings,
     }
 
 
@@ -118,15 +114,15 @@ def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProg
     supplied = _supplied(data.vocabulary) if data.vocabulary else None
 
     def build(folder: Path) -> None:
-        division = divide(text, data)
+        splits = assign_splits(text, data)
         if fetched:
             assets = pretrained.assets_of(fetched)
         else:
             progress("Learning the vocabulary", 0, 0)
-            assets = {FILE: supplied or _trained(text, division, data)}
+            assets = {FILE: supplied or _trained(text, splits, data)}
             (folder / FILE).write_bytes(assets[FILE])
-        vocabulary = load_vocabulary(assets, config)
-        facts = _write(text, division, vocabulary, data.max_length, progress, folder)
+        writer = Writer(text, load_vocabulary(assets, config), data.max_length, progress)
+        facts = _write(writer, splits, folder)
         (folder / FACTS).write_text(json.dumps(facts | {"pretrained": fetched and fetched.name}))
 
     vocabulary: object = data.vocabulary_size, data.vocabulary_sample
@@ -165,7 +161,7 @@ def _notes(corpus: Corpus, facts: dict[str, Any], config: TranslationConfig) -> 
     ]
 
 
-def _warnings(tallies: list[Tally], facts: dict[str, Any], data: ParallelData) -> list[str]:
+def _warnings(tallies: list[ProblemCounts], facts: dict[str, Any], data: ParallelData) -> list[str]:
     warnings = list(facts["warnings"])
     for split in SPLITS:
         if facts["sizes"].get(split) and (told := [t.told(split) for t in tallies if t.of(split)]):
@@ -207,7 +203,7 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
     text = Text(corpus, data, root, progress)
     folder = _encoded(text, config, root, progress)
     facts = facts_in(folder)
-    tallies = [text.tally, Tally(**facts["tally"])]
+    tallies = [text.tally, ProblemCounts(**facts["tally"])]
     ways = metrics.directions(config, facts["scripts"])
     return Prepared(
         folder=folder,
@@ -256,6 +252,6 @@ def prepare_new(
         folder,
         text.sizes["test"] * len(ways),
         notes=[f"Data: {part.name}, {part.reading}." for part in corpus.parts["test"]],
-        warnings=_warnings([text.tally, Tally(**facts["tally"])], facts, data),
+        warnings=_warnings([text.tally, ProblemCounts(**facts["tally"])], facts, data),
         protocol=metrics.protocol(config, ways),
     )

@@ -35,7 +35,7 @@ VERBS = {
 }
 
 
-class _Dice:
+class _HashRng:
     """Hashes, unlike a library's generator, give the same sample in every release."""
 
     def __init__(self, seed: int, number: int) -> None:
@@ -49,7 +49,7 @@ class _Dice:
         return list(words.items())[self.roll(len(words))]
 
 
-def _phrase(rng: _Dice, case: str) -> tuple[str, str, bool]:
+def _phrase(rng: _HashRng, case: str) -> tuple[str, str, bool]:
     (noun, own), plural = rng.pick(NOUNS), rng.roll(2) == 1
     ending = own[-1] + "s" * plural
     english, invented = ["the"], [f"l{ending}{case}", own + "s" * plural]
@@ -62,7 +62,7 @@ def _phrase(rng: _Dice, case: str) -> tuple[str, str, bool]:
 
 def pairs(count: int, seed: int) -> Iterator[tuple[str, str]]:
     for number in range(count):
-        rng = _Dice(seed, number)
+        rng = _HashRng(seed, number)
         (subject, who, plural), (thing, whom, _) = _phrase(rng, ""), _phrase(rng, "en")
         (verb, stem), denied = rng.pick(VERBS), rng.roll(4) == 0
         verb = f"{'do' if plural else 'does'} not {verb}" if denied else verb + "s" * (not plural)

@@ -1,4 +1,4 @@
-"""The task as the engine sees it."""
+"""The translation task: its data, models, loss and scores, wired together."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,13 +15,13 @@ from . import metrics, report
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
 from .data.dataset import Batch, Pairs, facts_in
 from .data.languages import SIDES
-from .data.vocabulary import FILE, Pieces
+from .data.vocabulary import FILE, SentencePiece
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
-from .models.layers import any_lengths
+from .models.layers import without_cudnn_attention
 from .models.pretrained import Pretrained
 from .models.transformer import Transformer
-from .predictor import Lines, translate
+from .predictor import TranslationPredictor, translate
 from .prepare import load_vocabulary, prepare, prepare_new, stored_assets
 
 
@@ -77,11 +77,11 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
             model.load_weights(folder.with_name(facts_in(folder)["pretrained"]))
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
-        with any_lengths(batch.source.device):
+        with without_cudnn_attention(batch.source.device):
             return Loss(model.loss(batch, self.config.model.label_smoothing), len(batch.labels))
 
     def predict(self, model: Translator, batch: Batch) -> dict[str, Any]:
-        with any_lengths(batch.source.device):
+        with without_cudnn_attention(batch.source.device):
             return self._predict(model, batch)
 
     def _predict(self, model: Translator, batch: Batch) -> dict[str, Any]:
@@ -120,8 +120,8 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
         sources, references = (self._texts(data, role, count) for role in (0, 1))
         return report.files(ways, sources, references, predictions["hypothesis"].to_pylist())
 
-    def predictor(self, model: Translator, assets: Assets) -> Lines:
-        return Lines(model, self.config)
+    def predictor(self, model: Translator, assets: Assets) -> TranslationPredictor:
+        return TranslationPredictor(model, self.config)
 
     def model_family(self) -> str:
         model = self.config.model
@@ -133,5 +133,5 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
         """Move each piece's embedding to where this vocabulary has it."""
         if not isinstance(model, TiedTranslator) or FILE not in theirs:
             return weights
-        pieces = Pieces(theirs[FILE]).names(), Pieces(ours[FILE]).names()
+        pieces = SentencePiece(theirs[FILE]).names(), SentencePiece(ours[FILE]).names()
         return move_rows(weights, model, {"embedding.weight": pieces})

@@ -17,7 +17,7 @@ MONITORS: Mapping[Head, Mapping[str, Literal["min", "max"]]] = {
 }
 
 
-def whole_counts(outputs: list[float], vocabulary: Vocabulary) -> list[str]:
+def rounded_counts(outputs: list[float], vocabulary: Vocabulary) -> list[str]:
     rounded = np.nan_to_num(outputs).round().clip(0, vocabulary.max_count)
     return [str(int(count)) for count in rounded]
 
@@ -26,7 +26,7 @@ def answers(data: Questions, predictions: pa.Table) -> list[str]:
     """Return the predicted answers as text."""
     vocabulary, outputs = data.vocabulary, predictions["output"].to_pylist()
     if vocabulary.head == "count":
-        return whole_counts(outputs, vocabulary)
+        return rounded_counts(outputs, vocabulary)
     if vocabulary.head == "choice":
         choices = data.table["choices"].to_pylist()
         return [each[output] for each, output in zip(choices, outputs, strict=False)]

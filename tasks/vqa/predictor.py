@@ -16,13 +16,13 @@ from raytrain.errors import UsageError
 from raytrain.task import Assets, BadInput, Field, Predictor
 
 from .config import VqaConfig
-from .data.dataset import Batch, seen_rows
+from .data.dataset import Batch, input_rows
 from .data.media import BadMediaError, Decoded, decode, sampler_of
 from .data.questions import MAX_CHOICES
 from .data.sources import read_unanswered
-from .data.tokens import Reader
+from .data.tokens import QuestionTokenizer
 from .data.vocabulary import UNKNOWN, Vocabulary, plain
-from .metrics import whole_counts
+from .metrics import rounded_counts
 from .models.backbones import VideoBackbone, facts_of
 from .models.features import encode_clips
 from .models.lrce import Lrce
@@ -36,7 +36,7 @@ GIVES = {
 }
 
 
-class Asked(NamedTuple):
+class Request(NamedTuple):
     media: Path | bytes
     question: str
     choices: tuple[str, ...]
@@ -46,7 +46,7 @@ class Asked(NamedTuple):
     place: str = ""
 
 
-class Answerer(Predictor[Asked]):
+class VqaPredictor(Predictor[Request]):
     """Each question goes through the model alone, so that its neighbours cannot show in it."""
 
     def __init__(self, config: VqaConfig, model: Lrce, assets: Assets) -> None:
@@ -54,7 +54,7 @@ class Answerer(Predictor[Asked]):
         self.model = model
         self.device = next(model.parameters()).device
         self.vocabulary = Vocabulary.from_assets(assets)
-        self.reader = Reader(assets, config.data.max_words)
+        self.tokenizer = QuestionTokenizer(assets, config.data.max_words)
         self.chunk = config.train.eval_batch_size or config.train.batch_size
         choices = [Field("choices", many=True)] if model.kind == "choice" else []
         self.takes = (Field("video", "bytes"), Field("question"), *choices)
@@ -72,29 +72,29 @@ class Answerer(Predictor[Asked]):
             raise UsageError(f"{len(given):,} choices are over the limit of {MAX_CHOICES}")
         return tuple(given)
 
-    def read(self, path: Path) -> Iterator[Asked | BadInput]:
+    def read(self, path: Path) -> Iterator[Request | BadInput]:
         for each in read_unanswered(path, self.data, self.model.kind == "choice"):
             try:
                 if each.flaw or each.file is None:
                     raise UsageError(each.flaw or f"{each.media[:200]} is missing")
-                yield Asked(
+                yield Request(
                     each.file, each.text, self._choices(each.written), each.media, each.place
                 )
             except UsageError as error:
                 yield BadInput(f"{each.place}: {error}")
 
-    def parse(self, request: Mapping[str, Any]) -> Asked:
+    def parse(self, request: Mapping[str, Any]) -> Request:
         if not (question := as_text(request.get("question"))):
             raise UsageError("the question is empty")
         choices = self._choices([as_text(each) for each in request.get("choices", ())])
-        return Asked(bytes(request["video"]), question, choices)
+        return Request(bytes(request["video"]), question, choices)
 
     def example(self) -> dict[str, Any]:
         choices = {"choices": ["red", "blue"]} if self.model.kind == "choice" else {}
         question = " ".join(self.vocabulary.words[:4]) or "What is this?"
         return {"video": png(Image.new("RGB", (16, 16), "red")), "question": question, **choices}
 
-    def answer(self, inputs: Sequence[Asked]) -> list[dict[str, Any]]:
+    def answer(self, inputs: Sequence[Request]) -> list[dict[str, Any]]:
         by_media: dict[Path | bytes, list[int]] = {}
         for number, each in enumerate(inputs):
             by_media.setdefault(each.media, []).append(number)
@@ -104,7 +104,7 @@ class Answerer(Predictor[Asked]):
         ]
         for media, numbers in by_media.items():
             try:
-                video = self._see(self._decode(media))
+                video = self._encode_video(self._decode(media))
             except BadMediaError as error:
                 for number in numbers:
                     name, place = inputs[number].name, inputs[number].place
@@ -126,30 +126,30 @@ class Answerer(Predictor[Asked]):
         except OSError as error:
             raise BadMediaError(f"cannot be read ({error.strerror})") from None
 
-    def _see(self, decoded: Decoded) -> Tensor:
+    def _encode_video(self, decoded: Decoded) -> Tensor:
         """→ (1, clips, steps, cells, width)."""
-        [rows] = seen_rows(decoded.clips[None], self.vocabulary, self.data)
+        [rows] = input_rows(decoded.clips[None], self.vocabulary, self.data)
         frames = decoded.frames * np.uint8(self.data.frames != "blank")
         if isinstance(encoder := self.model.video, VideoBackbone):
             return encode_clips(encoder, frames.__getitem__, rows)[None]
         video: Tensor = encoder(torch.from_numpy(frames[rows]).to(self.device))
         return video[None]
 
-    def _reply(self, video: Tensor, asked: Asked) -> dict[str, Any]:
-        texts = self.reader.read([(asked.question, [plain(each) for each in asked.choices])])
+    def _reply(self, video: Tensor, request: Request) -> dict[str, Any]:
+        texts = self.tokenizer.read([(request.question, [plain(each) for each in request.choices])])
         tokens, segments = (torch.from_numpy(each).to(self.device) for each in texts.trimmed())
         nothing = torch.empty(0)
         [output] = self.model(Batch(nothing, tokens, segments, nothing, video)).double().cpu()
         if not output.isfinite().all():
             return {"error": "the model's output for it is not a number"}
-        reply = self._result(output, asked.choices)
+        reply = self._result(output, request.choices)
         if self.vocabulary.words and (tokens <= UNKNOWN).all():
             reply["warning"] = "the model knows none of its words"
         return reply
 
     def _result(self, output: Tensor, choices: Sequence[str]) -> dict[str, Any]:
         if self.model.kind == "count":
-            [answer] = whole_counts([output.item()], self.vocabulary)
+            [answer] = rounded_counts([output.item()], self.vocabulary)
             return {"answer": answer, "count": round(output.item(), 4)}
         if choices:
             output = output.masked_fill(torch.tensor([not each for each in choices]), -torch.inf)

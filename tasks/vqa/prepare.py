@@ -1,4 +1,4 @@
-"""Checking the data and caching it: from tables and media to encoded splits."""
+"""Caching training data and new data: from tables and media to encoded splits."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,16 +14,16 @@ from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, Prepared
 
 from .config import VideoData, VqaConfig
-from .data.dataset import LINKS, seen_rows
+from .data.dataset import LINKS, input_rows
 from .data.encode import VERSION, build_vocabulary, write_splits
-from .data.filters import Usable, sift
+from .data.filters import Usable, filter_questions
 from .data.heads import choose_head, fit_to_head
 from .data.questions import Question, Splits, no_choices
 from .data.sources import Source, read_new, read_source
 from .data.vocabulary import FILE, Vocabulary, words
 from .metrics import MONITORS
 from .models.features import text_features, video_features, video_statistics
-from .models.pretrained import Encoders, gather
+from .models.pretrained import Encoders, prepare_encoders
 from .sample import sample_folder
 
 STATISTICS_FILES = 512
@@ -61,7 +61,7 @@ def _linked(root: Path, links: Mapping[str, Any]) -> Path:
     )
 
 
-def _see(
+def _encode_video(
     links: dict[str, Any],
     train: Sequence[Question],
     usable: Usable,
@@ -78,7 +78,7 @@ def _see(
     if not (cached or config.model.standardise):
         return
     files = [number for number, digest in enumerate(frames.digests) if digest] if cached else sample
-    rows, blank = seen_rows(frames.index, vocabulary, config.data), config.data.frames == "blank"
+    rows, blank = input_rows(frames.index, vocabulary, config.data), config.data.frames == "blank"
     entry = video_features(frames, files, rows, blank, encoders.frozen("video", devices), progress)
     if cached:
         links["video"] = entry.name
@@ -101,8 +101,10 @@ def prepare(
     origin = f"{source.name}, in {path}" if data.path else sample
     notes = [f"Data: {origin}. The questions are {HEAD_NAMES[head]}."]
     given = fit_to_head(source, head, notes)
-    encoders = gather(config, root, progress)  # before the decoding, which can take an hour
-    usable = sift(given, data, root, progress)
+    encoders = prepare_encoders(
+        config, root, progress
+    )  # before the decoding, which can take an hour
+    usable = filter_questions(given, data, root, progress)
     splits, held = _split(usable, source, data)
     fingerprint, frames = usable.digest(head, splits), usable.frames
     still = frames.all_still([usable.number(each) for each in splits["train"]])
@@ -115,7 +117,9 @@ def prepare(
     if devices is None:
         devices = [choose(config.train.device)]
     if devices and config.model.freeze_video:
-        _see(links, splits["train"], usable, vocabulary, encoders, config, devices, progress)
+        _encode_video(
+            links, splits["train"], usable, vocabulary, encoders, config, devices, progress
+        )
     if devices and "text" in encoders.cached:
         filled = [name for name, split in splits.items() if split]
         read = text_features(
@@ -144,7 +148,7 @@ def prepare_new(
     if head == "choice" and not any(each.choices for each in source.splits["test"]):
         raise no_choices(path)
     notes = [f"Data: {source.name}, in {path}."]
-    usable = sift(fit_to_head(source, head, notes), data, root, progress)
+    usable = filter_questions(fit_to_head(source, head, notes), data, root, progress)
     splits = usable.splits
     links = _encoded(splits, usable, usable.digest(head, splits), assets, data, root)
     warnings = [*source.warnings, *usable.warnings]

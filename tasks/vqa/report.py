@@ -1,4 +1,4 @@
-"""The test predictions as a person would look at them: a table and a picture."""
+"""The test report: a table of predictions, and a picture of examples."""
 
 import textwrap
 from itertools import cycle

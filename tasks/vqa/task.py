@@ -1,4 +1,4 @@
-"""The task as the engine sees it."""
+"""The video question answering task: its data, model, loss and scores, wired together."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from .data.encode import IGNORED
 from .data.vocabulary import UNKNOWN, Vocabulary
 from .models.backbones import WEIGHTS
 from .models.lrce import Lrce
-from .predictor import Answerer
+from .predictor import VqaPredictor
 from .prepare import prepare, prepare_new
 
 FINE_TUNING_RATE = 2e-5
@@ -99,8 +99,8 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
         table = report.prediction_table(data, predictions)
         return {"predictions": table, "examples.png": report.example_picture(data, table)}
 
-    def predictor(self, model: Lrce, assets: Assets) -> Answerer:
-        return Answerer(self.config, model, assets)
+    def predictor(self, model: Lrce, assets: Assets) -> VqaPredictor:
+        return VqaPredictor(self.config, model, assets)
 
     def model_family(self) -> str:
         model = self.config.model

@@ -1,4 +1,4 @@
-"""A prepared split, and its batches."""
+"""The dataset of a prepared split: its batches, padding and image augmentation."""
 
 import json
 from functools import cached_property
@@ -70,7 +70,7 @@ class Examples(Dataset):
 
     @cached_property
     def names(self) -> dict[str, list[str]]:
-        """Text for reports: `users` by number, and each example's `origin` and `label`."""
+        """Text for reports: each example's `origin` and `label`."""
         names: dict[str, list[str]] = json.loads((self.folder / f"{self.split}.json").read_bytes())
         return names
 

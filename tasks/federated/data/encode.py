@@ -1,4 +1,4 @@
-"""From examples as they were read to the arrays of the cache."""
+"""Encoding examples as the arrays of the cache, with their classes and vocabulary."""
 
 import hashlib
 import json
@@ -50,8 +50,8 @@ def _classes(source: Source, train: Part) -> list[str]:
     return source.classes or sorted(found, key=_by_value)
 
 
-def _moments(inputs: NDArray[Any]) -> tuple[list[float], list[float]]:
-    """Return the mean and the spread along the last axis. A constant has spread 1."""
+def _mean_and_std(inputs: NDArray[Any]) -> tuple[list[float], list[float]]:
+    """Return the mean and standard deviation along the last axis, which is 1 for a constant."""
     chunks = [
         inputs[start : start + CHUNK].reshape(-1, inputs.shape[-1])
         for start in range(0, len(inputs), CHUNK)
@@ -126,7 +126,7 @@ def encode(
     else:
         size = sum(getattr(part.inputs, "nbytes", 0) for part in splits.values())
         disk.require_room(folder.parent, size, "The data's cache")
-        shape, (mean, spread) = list(train.shape[1:]), _moments(train)
+        shape, (mean, spread) = list(train.shape[1:]), _mean_and_std(train)
         kind: Kind = "images" if len(shape) == 3 else "numbers"
         schema = Schema(kind, shape, classes, mean, spread, source.columns, decimal=source.decimal)
     for done, (name, part) in enumerate(splits.items()):

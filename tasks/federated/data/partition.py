@@ -1,4 +1,4 @@
-"""Dividing the training examples among the clients. Each example goes to exactly one."""
+"""Partitioning the training examples among clients: by heterogeneity, Dirichlet or user."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ def log_dirichlet(seed: int, alpha: float, count: int) -> NDArray[np.float64]:
     return logs
 
 
-class Mix(NamedTuple):
+class LabelShares(NamedTuple):
     """The share of each label that a client has at all, ordered by client."""
 
     client: Indices
@@ -61,11 +61,11 @@ class Clients:
         return self._order[self._edges[client] : self._edges[client + 1]]
 
     @cached_property
-    def mix(self) -> Mix:
+    def mix(self) -> LabelShares:
         classes = int(self._labels.max()) + 1
         pairs, counts = np.unique(self.owners * classes + self._labels, return_counts=True)
         client, label = np.divmod(pairs, classes)
-        return Mix(client, label, counts / self.sizes[client])
+        return LabelShares(client, label, counts / self.sizes[client])
 
 
 def _classes(labels: Indices, seed: int) -> list[Indices]:
@@ -75,8 +75,8 @@ def _classes(labels: Indices, seed: int) -> list[Indices]:
     return np.split(order, np.bincount(labels).cumsum()[:-1])
 
 
-def _slice_pools(even: Indices, skewed: Indices, count: int) -> Indices:
-    """Give client j the j-th slice of each pool, and return the owner of each item.
+def _shard_pools(even: Indices, skewed: Indices, count: int) -> Indices:
+    """Give client j the j-th shard of each pool, and return the owner of each item.
 
     One pool's remainder goes to the first clients and the other's to the last, so no client is
     empty while there are enough items.
@@ -93,18 +93,18 @@ def by_heterogeneity(labels: Indices, count: int, heterogeneity: float, seed: in
         np.split(each, [round((1 - heterogeneity) * len(each))]) for each in _classes(labels, seed)
     ]
     even, skewed = (np.concatenate(parts) for parts in zip(*cut, strict=True))
-    return _slice_pools(even[shuffled(derive_seed(seed, "pool"), len(even))], skewed, count)
+    return _shard_pools(even[shuffled(derive_seed(seed, "pool"), len(even))], skewed, count)
 
 
 def users_by_heterogeneity(
     labels: Indices, users: Indices, count: int, heterogeneity: float, seed: int
 ) -> Indices:
-    """Deal whole users, ordered by their mean label: of two classes, their share of the second."""
+    """Assign entire users, sorted by mean label: of two classes, their share of the second."""
     _, users, sizes = np.unique(users, return_inverse=True, return_counts=True)
     order = shuffled(derive_seed(seed, "users"), len(sizes))
     even, skewed = np.split(order, [round((1 - heterogeneity) * len(order))])
     leaning = np.bincount(users, labels) / sizes
-    return _slice_pools(even, skewed[np.argsort(leaning[skewed], kind="stable")], count)[users]
+    return _shard_pools(even, skewed[np.argsort(leaning[skewed], kind="stable")], count)[users]
 
 
 def by_dirichlet(labels: Indices, count: int, alpha: float, seed: int) -> Indices:
@@ -133,7 +133,7 @@ def _kind(settings: Federation, users: int, natural: bool) -> str:
     return kind
 
 
-def settle(settings: Federation, users: int, natural: bool) -> dict[str, Any]:
+def resolve(settings: Federation, users: int, natural: bool) -> dict[str, Any]:
     """Return the partition's settings, filled in. `natural` users are clients unless told."""
     kind = _kind(settings, users, natural)
     filled: dict[str, Any] = {"partition": kind, "clients": settings.clients or CLIENTS}
@@ -159,8 +159,8 @@ def settle(settings: Federation, users: int, natural: bool) -> dict[str, Any]:
     return filled | {"clients": users}
 
 
-def divide(settings: Federation, labels: Indices, users: Indices | None, seed: int) -> Clients:
-    """Divide the examples by settings that `settle` has filled in."""
+def assign(settings: Federation, labels: Indices, users: Indices | None, seed: int) -> Clients:
+    """Assign the examples to clients, by settings that `resolve` has filled in."""
     count, heterogeneity = settings.clients or CLIENTS, settings.heterogeneity or 0.0
     if settings.partition == "dirichlet":
         owners = by_dirichlet(labels, count, settings.alpha or ALPHA, seed)

@@ -1,4 +1,4 @@
-"""New inputs for a trained model: images, a table, or lines of text."""
+"""Reading the inputs of `raytrain predict`: images, a table, or lines of text."""
 
 import os
 from collections.abc import Iterator
@@ -103,7 +103,7 @@ def read(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
         raise UsageError(f"There is no file or folder {path}.")
     if schema.kind == "images":
         return _idx_images(path, schema) if idx.is_images(path) else _images(path, schema)
-    if schema.kind == "text" and schema.shape[0] == 1 and sentiment140.is_ours(path):
+    if schema.kind == "text" and schema.shape[0] == 1 and sentiment140.matches(path):
         return (
             Input(f"line {number}", cells if isinstance(cells, str) else (cells[5],))
             for number, cells in sentiment140.rows(path, data.encoding)

@@ -1,4 +1,4 @@
-"""What a model must know of its data. It travels with the weights, as an asset."""
+"""The data's schema: input shape, classes and vocabulary. It is stored with the weights."""
 
 import json
 from dataclasses import asdict, dataclass, field

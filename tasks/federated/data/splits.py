@@ -1,4 +1,4 @@
-"""Completing a source's splits: what stands in for training data, and what is held out."""
+"""The train, val and test splits: checking the given ones, and holding out the others."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""From text to the numbers of its words."""
+"""The word tokenizer, and the ids of its special tokens."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Logistic regression and the perceptron, and the scaling of inputs that all but text share."""
+"""Logistic regression and the MLP, and the input normalization that all but text share."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..data.schema import Schema
 
 
-class Standardise(nn.Module):
-    """Gives the last axis, of channels or numbers, the training split's mean 0 and spread 1."""
+class Normalize(nn.Module):
+    """Standardizes the last axis, of channels or numbers, by the training split's statistics."""
 
     mean: Tensor
     scale: Tensor
@@ -31,7 +31,7 @@ class Dense(nn.Module):
     def __init__(self, schema: Schema, hidden: Sequence[int], dropout: float) -> None:
         super().__init__()
         widths = [math.prod(schema.shape), *hidden]
-        self.standardise = Standardise(schema)
+        self.standardise = Normalize(schema)
         self.dropout = nn.Dropout(dropout)
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self.head = nn.Linear(widths[-1], len(schema.classes))

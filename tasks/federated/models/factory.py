@@ -8,9 +8,9 @@ from ..config import ClassifierModel, ModelName
 from ..data.schema import Kind, Schema
 from .dense import Dense
 from .images import cifar_resnet, cnn, resnet18
-from .text import Recurrent
+from .text import RnnClassifier
 
-FITTING: dict[Kind, tuple[ModelName, ...]] = {
+MODELS_FOR: dict[Kind, tuple[ModelName, ...]] = {
     "images": ("logreg", "mlp", "cnn", "resnet18", "resnet32", "resnet56"),
     "numbers": ("logreg", "mlp"),
     "text": ("rnn",),
@@ -19,12 +19,12 @@ TINY_SIDE = 16
 
 
 def choose(wanted: ModelName, schema: Schema) -> ModelName:
-    if wanted in FITTING[schema.kind]:
+    if wanted in MODELS_FOR[schema.kind]:
         return wanted
     if wanted != "auto":
         raise UsageError(
             f"model.name={wanted} cannot read {schema.kind}. "
-            f"Choose from: {', '.join(FITTING[schema.kind])}."
+            f"Choose from: {', '.join(MODELS_FOR[schema.kind])}."
         )
     if schema.kind == "text":
         return "rnn"
@@ -37,7 +37,7 @@ def build(config: ClassifierModel, schema: Schema) -> nn.Module:
     """Every model ends in a linear layer named `head`, with a row for each class."""
     name = choose(config.name, schema)
     if name == "rnn":
-        return Recurrent(schema, config)
+        return RnnClassifier(schema, config)
     if name == "cnn":
         return cnn(schema, config.width, config.dropout)
     if name == "resnet18":

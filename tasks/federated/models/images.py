@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.schema import Schema
-from .dense import Standardise
+from .dense import Normalize
 
 
 class ImageClassifier(nn.Module):
     def __init__(self, schema: Schema, body: Sequence[nn.Module], width: int, dropout: float):
         super().__init__()
-        self.standardise = Standardise(schema)
+        self.standardise = Normalize(schema)
         self.body = nn.Sequential(*body, nn.Dropout(dropout))
         self.head = nn.Linear(width, len(schema.classes))
 
@@ -31,12 +31,12 @@ def cnn(schema: Schema, width: int, dropout: float) -> ImageClassifier:
     return ImageClassifier(schema, body, width, dropout)
 
 
-def _normed(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequential:
+def _conv_bn(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequential:
     convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(after))
 
 
-class Thinned(nn.Module):
+class ZeroPadShortcut(nn.Module):
     """A shortcut without weights: every second pixel, between channels of zeros."""
 
     def __init__(self, before: int, after: int) -> None:
@@ -50,13 +50,13 @@ class Thinned(nn.Module):
 Shortcut = Callable[[int, int], nn.Module]
 
 
-class Block(nn.Module):
+class BasicBlock(nn.Module):
     """A block that widens also halves the picture."""
 
     def __init__(self, before: int, after: int, shortcut: Shortcut) -> None:
         super().__init__()
-        self.first = _normed(before, after, 3, 1 if before == after else 2)
-        self.second = _normed(after, after, 3)
+        self.first = _conv_bn(before, after, 3, 1 if before == after else 2)
+        self.second = _conv_bn(after, after, 3)
         self.shortcut = nn.Identity() if before == after else shortcut(before, after)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -64,8 +64,11 @@ class Block(nn.Module):
         return summed.relu_()
 
 
-class MeanOfPixels(nn.Module):
-    """Adaptive pooling would do, but it has no deterministic gradient on CUDA."""
+class GlobalAvgPool(nn.Module):
+    """Adaptive pooling would do, but it has no deterministic gradient on CUDA.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/__init__.py#L1440
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         return features.mean((2, 3))
@@ -74,13 +77,15 @@ class MeanOfPixels(nn.Module):
 def _blocks(widths: Sequence[int], depth: int, shortcut: Shortcut) -> list[nn.Module]:
     outputs = [width for width in widths for _ in range(depth)]
     pairs = zip([widths[0], *outputs], outputs, strict=False)
-    return [*(Block(before, after, shortcut) for before, after in pairs), MeanOfPixels()]
+    return [*(BasicBlock(before, after, shortcut) for before, after in pairs), GlobalAvgPool()]
 
 
 def cifar_resnet(schema: Schema, depth: int, dropout: float) -> ImageClassifier:
     """`depth` blocks in each of three stages make 6 × depth + 2 layers."""
-    stem = [_normed(schema.shape[2], 16, 3), nn.ReLU()]
-    model = ImageClassifier(schema, [*stem, *_blocks((16, 32, 64), depth, Thinned)], 64, dropout)
+    stem = [_conv_bn(schema.shape[2], 16, 3), nn.ReLU()]
+    model = ImageClassifier(
+        schema, [*stem, *_blocks((16, 32, 64), depth, ZeroPadShortcut)], 64, dropout
+    )
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(module.weight)
@@ -88,8 +93,8 @@ def cifar_resnet(schema: Schema, depth: int, dropout: float) -> ImageClassifier:
 
 
 def resnet18(schema: Schema, dropout: float) -> ImageClassifier:
-    stem = [_normed(schema.shape[2], 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    blocks = _blocks((64, 128, 256, 512), 2, lambda before, after: _normed(before, after, 1, 2))
+    stem = [_conv_bn(schema.shape[2], 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    blocks = _blocks((64, 128, 256, 512), 2, lambda before, after: _conv_bn(before, after, 1, 2))
     model = ImageClassifier(schema, [*stem, *blocks], 512, dropout)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):

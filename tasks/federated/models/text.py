@@ -13,10 +13,10 @@ CELLS = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}
 GAIN = 16.0
 """On learned word vectors. A word is in few batches, so at the one rate of plain SGD its vector
 would hardly move. Stored small and read large, it learns GAIN² times as fast."""
-FIRST_SPREAD = 0.5
+INIT_STD = 0.5
 
 
-class Recurrent(nn.Module):
+class RnnClassifier(nn.Module):
     def __init__(self, schema: Schema, config: ClassifierModel) -> None:
         super().__init__()
         embedding, width = schema.frozen_width or config.embedding, config.head_width
@@ -24,16 +24,16 @@ class Recurrent(nn.Module):
         self.words = nn.Embedding(FIRST + len(schema.words), embedding, PAD)
         self.words.requires_grad_(not schema.frozen_width)
         self.gain = 1.0 if schema.frozen_width else GAIN
-        nn.init.normal_(self.words.weight, std=FIRST_SPREAD / GAIN)
+        nn.init.normal_(self.words.weight, std=INIT_STD / GAIN)
         self.directions = nn.ModuleList(
             CELLS[config.cell](embedding, config.width, batch_first=True) for _ in range(2)
         )
         features = 2 * config.width * (4 if schema.shape[0] == 2 else 1)
         dropout = 0.0 if config.linear_head else config.dropout
-        bend = nn.Identity if config.linear_head else nn.Tanh
+        activation = nn.Identity if config.linear_head else nn.Tanh
         self.hidden = nn.Sequential(
-            *(nn.Dropout(dropout), nn.Linear(features, width), bend()),
-            *(nn.Dropout(dropout), nn.Linear(width, width), bend()),
+            *(nn.Dropout(dropout), nn.Linear(features, width), activation()),
+            *(nn.Dropout(dropout), nn.Linear(width, width), activation()),
             nn.Dropout(dropout),
         )
         self.head = nn.Linear(width, len(schema.classes))

@@ -1,4 +1,4 @@
-"""Dealing clients to the workers, and loading each client's batches."""
+"""Sharding a round's clients over the ranks, and loading each client's batches."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -69,7 +69,7 @@ class Assigner:
     def turns(
         self, chosen: Indices, purpose: str, number: int, steps: int, batch: int
     ) -> Iterator[ClientChunk]:
-        """Yield the turns of round `number`, from 0. Each `purpose` has its own order of data."""
+        """Yield the chunks of round `number`, from 0. Each `purpose` has its own order of data."""
         group = self.group
         parts = max(group.size, self.config.train.micro_batches or 1)
         fitting = max(1, STACK_VALUES[group.device.type] // self.gradients.weights.size)

@@ -1,4 +1,4 @@
-"""Which clients take part in each round."""
+"""Client sampling: which clients take part in each round."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""The adaptive server optimisers (Reddi et al. 2021), with the rates of Flower 1.42."""
+"""The adaptive server optimizers (Reddi et al. 2021), with the rates of Flower 1.42."""
 
 import math
 from typing import Any, Literal

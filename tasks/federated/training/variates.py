@@ -43,7 +43,7 @@ class Variates:
         size, settings = assigner.gradients.weights.size, assigner.config.federated
         dtype = np.float64 if self.like.dtype == torch.float64 else np.float32
         self.rows: NDArray[Any] | Tensor
-        """On a GPU they stay there if they fit. On disk, each turn waits for its copies."""
+        """On a GPU they stay there if they fit. On disk, each chunk waits for its copies."""
         if self.like.is_cuda and count * size * self.like.itemsize <= settings.memory_mb << 20:
             self.rows = self.like.new_zeros(count, size)
         else:
@@ -70,12 +70,12 @@ class Variates:
     def _slots(self, clients: Indices) -> Indices:
         return clients
 
-    def _gradients(self, turn: ClientChunk, weights: Tensor, statistics: Tensor) -> Tensor:
+    def _gradients(self, chunk: ClientChunk, weights: Tensor, statistics: Tensor) -> Tensor:
         """Return this rank's mean gradients. What they do to BatchNorm's statistics is dropped."""
-        if not turn.batches:
+        if not chunk.batches:
             return weights.new_empty(0, len(weights))
-        rows = statistics.repeat(len(turn.own), 1)
-        return self.assigner.gradients.mean(weights, rows, turn.batches)[0]
+        rows = statistics.repeat(len(chunk.own), 1)
+        return self.assigner.gradients.mean(weights, rows, chunk.batches)[0]
 
     def correction(self, clients: Indices) -> Tensor:
         """Return what each client adds to its gradients: the mean less its own variate."""
@@ -88,13 +88,13 @@ class Fresh(Variates):
     def _slots(self, clients: Indices) -> Indices:
         return np.searchsorted(self.chosen, clients)
 
-    def measure(self, turns: list[ClientChunk], weights: Tensor, statistics: Tensor) -> None:
-        self.chosen = np.concatenate([turn.clients for turn in turns])
+    def measure(self, chunks: list[ClientChunk], weights: Tensor, statistics: Tensor) -> None:
+        self.chosen = np.concatenate([chunk.clients for chunk in chunks])
         self.mean.zero_()
-        for turn in turns:
-            gradients = self._gradients(turn, weights, statistics)
-            self._write(self._slots(turn.own), gradients)
-            self.mean += self.assigner.weigh(turn.own, gradients)
+        for chunk in chunks:
+            gradients = self._gradients(chunk, weights, statistics)
+            self._write(self._slots(chunk.own), gradients)
+            self.mean += self.assigner.weigh(chunk.own, gradients)
         with self.group.waiting():
             self.group.start_sum(self.mean)()
         self.mean /= self.assigner.masses[self.chosen].sum()
@@ -115,19 +115,19 @@ class Remembered(Variates):
     def initialise(self, weights: Tensor, statistics: Tensor) -> None:
         config, everyone = self.assigner.config, np.arange(len(self.rows))
         shape = config.federated.local_steps, config.train.batch_size
-        for turn in self.assigner.turns(everyone, "first variates", 0, *shape):
-            self.replace(turn, self._gradients(turn, weights, statistics))
+        for chunk in self.assigner.turns(everyone, "first variates", 0, *shape):
+            self.replace(chunk, self._gradients(chunk, weights, statistics))
         self.settle()
 
-    def replace(self, turn: ClientChunk, own: Tensor) -> None:
-        """Take the new variates of a turn's clients, of which this rank has made `own`."""
-        new = self.group.interleave(own, len(turn.clients))
-        self._change += self.assigner.weigh(turn.clients, new.double() - self._read(turn.clients))
-        self._write(turn.clients, new)
+    def replace(self, chunk: ClientChunk, own: Tensor) -> None:
+        """Take the new variates of a chunk's clients, of which this rank has made `own`."""
+        new = self.group.interleave(own, len(chunk.clients))
+        self._change += self.assigner.weigh(chunk.clients, new.double() - self._read(chunk.clients))
+        self._write(chunk.clients, new)
         self._blank = False
 
     def settle(self) -> None:
-        """Move the mean, which all turns of a round have to see unchanged."""
+        """Move the mean, which all chunks of a round have to see unchanged."""
         self.mean += self._change / self._mass
         self._change.zero_()
 

@@ -1,4 +1,4 @@
-"""From `data.path` to a catalogue: read, filter, split and number."""
+"""Building a catalogue from interactions, and merging new ones into a run's own."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from raytrain.errors import UsageError
 from raytrain.task import Indices
 
-from ..catalogue import CONTEXT, TEST, TRAIN, VAL, Account, Catalogue
+from ..catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue, DataSummary
 from ..config import InteractionData, RecommendationConfig
 from ..lists import contains, distinct, spans
 from . import filters, splits
@@ -42,17 +42,17 @@ def _pack(rows: Interactions, data: InteractionData, labelled: bool) -> dict[str
 
 
 def _filter(
-    rows: Interactions, source: Source | None, data: InteractionData, account: Account
+    rows: Interactions, source: Source | None, data: InteractionData, summary: DataSummary
 ) -> Interactions:
     lists = source.lists if source else {}
     listed = {role: read_listed(path, role, data) for role, path in lists.items()}
     steps = filters.chosen_steps(data, listed)
     if source and source.presplit:
         if data.listed_only or len(steps) > (data.dedupe != "none"):
-            account.warnings.append("Files that are already split are not filtered.")
+            summary.warnings.append("Files that are already split are not filtered.")
         steps = {}
-    account.warnings += filters.placeholders(rows, filters.complete(rows))
-    return filters.apply(rows, steps, account)
+    summary.warnings += filters.placeholders(rows, filters.complete(rows))
+    return filters.apply(rows, steps, summary)
 
 
 def _repeats(pairs: Indices, earlier: Indices) -> int:
@@ -61,7 +61,11 @@ def _repeats(pairs: Indices, earlier: Indices) -> int:
 
 
 def build(
-    rows: Interactions, source: Source | None, data: InteractionData, needs: Needs, account: Account
+    rows: Interactions,
+    source: Source | None,
+    data: InteractionData,
+    needs: Needs,
+    summary: DataSummary,
 ) -> dict[str, bytes]:
     """Return the catalogue's files. The rows of the built-in sample have no source."""
     given = set(source.files) if source else {"train"}
@@ -69,15 +73,15 @@ def build(
         raise UsageError("data.split=window needs one table, and these files are already split.")
     if len(given) == 1 and (rows.part == CONTEXT).any():
         raise UsageError("A table of histories must come split, into train, val and test files.")
-    rows = _filter(rows, source, data, account)
+    rows = _filter(rows, source, data, summary)
     if not needs.ratings and rows.rating is not None and (low := int((rows.rating <= 0).sum())):
-        account.warnings.append(
+        summary.warnings.append(
             f"{low:,} rows have a rating of 0 or less, and count as interactions like any other. "
             "data.min_rating drops them, and eval.mode=labelled learns from them."
         )
     before, rows = len(rows), splits.split(rows, data, needs.sequences, given)
     if data.split == "window":
-        account.notes.append(
+        summary.notes.append(
             f"Removed {before - len(rows):,} rows as outside the window or new to its training."
         )
     if not (rows.part == TRAIN).any():
@@ -85,25 +89,25 @@ def build(
     unchecked = not needs.sequences and (len(given) > 1 or data.dedupe == "none")
     held = rows.part > TRAIN
     if unchecked and (repeats := _repeats(rows.pairs()[held], rows.pairs()[~held])):
-        account.warnings.append(
+        summary.warnings.append(
             f"{repeats:,} held-out interactions repeat a user and item of training, which can "
             "flatter the scores."
         )
-    account.protocol["split"] = splits.describe(data, given, timed=rows.time is not None)
+    summary.protocol["split"] = splits.describe(data, given, timed=rows.time is not None)
     return _pack(rows, data, needs.labels)
 
 
 def read_new(
     file: Path, presplit: bool, config: RecommendationConfig
-) -> tuple[Interactions, Account]:
+) -> tuple[Interactions, DataSummary]:
     """Filter as training would, but for the k-core, which is a property of a whole data set."""
     unfiltered = {"min_per_user": 1, "min_per_item": 1, "max_per_user": None, "max_per_item": None}
     data = config.data.model_copy(update=unfiltered)
     needs = Needs.of(config, times=config.sequences)
-    rows, account = read(Source({"test": file}, {}), data, needs)
+    rows, summary = read(Source({"test": file}, {}), data, needs)
     as_given = presplit or (rows.part == CONTEXT).any()
-    rows = filters.apply(rows, {} if as_given else filters.chosen_steps(data, {}), account)
-    return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable")), account
+    rows = filters.apply(rows, {} if as_given else filters.chosen_steps(data, {}), summary)
+    return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable")), summary
 
 
 def _places(ids: pa.Array, known: list[str]) -> NDArray[np.int32]:
@@ -112,7 +116,7 @@ def _places(ids: pa.Array, known: list[str]) -> NDArray[np.int32]:
 
 
 def _numbered(
-    rows: Interactions, old: Catalogue, sequences: bool, account: Account
+    rows: Interactions, old: Catalogue, sequences: bool, summary: DataSummary
 ) -> tuple[Interactions, list[str]]:
     """Return the rows that the model can be asked about, in its numbers, and all the users.
 
@@ -122,34 +126,38 @@ def _numbered(
     if (rows.part == CONTEXT).any():  # each visit brings its own history
         users[:] = -1
     if sequences:
-        strangers = np.flatnonzero(users < 0)
-        users[strangers] = old.users + np.arange(len(strangers))
-        names = [*names, *rows.user_ids.take(strangers).to_pylist()]
+        new_users = np.flatnonzero(users < 0)
+        users[new_users] = old.users + np.arange(len(new_users))
+        names = [*names, *rows.user_ids.take(new_users).to_pylist()]
     rows = replace(
         rows, user=users[rows.user], item=_places(rows.item_ids, old.item_ids)[rows.item]
     )
     known = (rows.user >= 0) & (rows.item >= 0)
     if lost := int((~known & (rows.part == TEST)).sum()):
-        account.skipped += lost
+        summary.skipped += lost
         what = "an item" if sequences else "a user or an item"
-        account.protocol["left_out"] = f"{lost:,} rows with {what} that the model does not know"
-        account.warnings.append(f"Left out {account.protocol['left_out']}.")
+        summary.protocol["left_out"] = f"{lost:,} rows with {what} that the model does not know"
+        summary.warnings.append(f"Left out {summary.protocol['left_out']}.")
     return rows.take(known), names
 
 
 def merge_new(
-    old: Catalogue, rows: Interactions, split: str, config: RecommendationConfig, account: Account
+    old: Catalogue,
+    rows: Interactions,
+    split: str,
+    config: RecommendationConfig,
+    summary: DataSummary,
 ) -> dict[str, bytes]:
     """Return the files of a catalogue in which new rows take the place of the run's own split.
 
     A user's history is then what the run has before that split.
     """
     sequences = config.sequences
-    new, names = _numbered(rows, old, sequences, account)
+    new, names = _numbered(rows, old, sequences, summary)
     user, row = spans(old.start(CONTEXT), old.end(VAL if split == "test" else TRAIN))
     part = sum((row >= old.start(each)[user] for each in (TRAIN, VAL)), np.int64(CONTEXT))
     if sequences and len(new):
-        new.part[splits.openings(new.user) & ~np.isin(new.user, user)] = CONTEXT
+        new.part[splits.first_rows(new.user) & ~np.isin(new.user, user)] = CONTEXT
     if not (new.part == TEST).any():
         raise UsageError(
             "No new row can be scored: the model knows none of their users and items"
@@ -157,7 +165,7 @@ def merge_new(
         )
     asked = new.user.astype(np.int64) * old.items + new.item
     if repeats := _repeats(asked, user * old.items + old.item[row]):
-        account.warnings.append(
+        summary.warnings.append(
             f"{repeats:,} rows repeat a user and item that the run already has, which can flatter "
             "the scores."
         )

@@ -1,4 +1,4 @@
-"""A split as examples: each is a user and a range of that user's rows, which are its targets."""
+"""The dataset of a split. An example is a user and a range of that user's rows, its targets."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from ..catalogue import CONTEXT, TRAIN, Catalogue
 from ..config import RecommendationConfig
 from ..lists import Lists, contains, spans
 from ..models.base.recommender import Batch, Query, Targets
-from .negatives import Negatives
+from .negatives import NegativeSampler
 
 KEPT_NEGATIVES = 1 << 22
 """With data this small, negatives are kept from one validation to the next."""
@@ -113,11 +113,13 @@ class Examples(Dataset):
             ).as_sets()
         return Lists.empty(len(user))
 
-    def _sampler(self, seen: Lists, popular: bool) -> Negatives:
-        return Negatives(seen, self.catalogue.items, self.catalogue.counts if popular else None)
+    def _sampler(self, seen: Lists, popular: bool) -> NegativeSampler:
+        return NegativeSampler(
+            seen, self.catalogue.items, self.catalogue.counts if popular else None
+        )
 
     @cached_property
-    def _unseen(self) -> Negatives:
+    def _unseen(self) -> NegativeSampler:
         """Held-out items can be drawn: to leave them out would tell training what they are."""
         seen = Lists(self.catalogue.users, *self.catalogue.graph())
         return self._sampler(seen, self.config.model.sampling == "popular").tabulate()
@@ -125,7 +127,7 @@ class Examples(Dataset):
     def relevant(self, ranges: Ranges) -> Lists:
         return self.catalogue.lists(ranges.first, ranges.end).as_sets()
 
-    def hidden(self, ranges: Ranges) -> Lists:
+    def excluded(self, ranges: Ranges) -> Lists:
         """Return the items that may not be listed: the user's earlier ones, but never a target."""
         catalogue = self.catalogue
         if not self.config.eval.exclude_seen:
@@ -163,7 +165,7 @@ class Examples(Dataset):
 
 @dataclass(frozen=True)
 class Selection:
-    """A batch for evaluation. Its tensors are made piece by piece, which bounds their memory."""
+    """A batch for evaluation. Its tensors are made chunk by chunk, which bounds their memory."""
 
     examples: Examples
     ranges: Ranges

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from raytrain.errors import UsageError, quote
 
-from ..catalogue import Account
+from ..catalogue import DataSummary
 from ..config import InteractionData, changed
 from .interactions import Interactions
 from .values import ABSENT
@@ -51,17 +51,19 @@ def placeholders(rows: Interactions, counted: Flags) -> list[str]:
     return warnings
 
 
-def _unrepeated(rows: Interactions, keep: str) -> Flags:
-    """Sorting by two keys is slow, so only the rows that have a twin are sorted by time."""
+def _deduplicated(rows: Interactions, keep: str) -> Flags:
+    """Sorting by two keys is slow, so only the rows that have a duplicate are sorted by time."""
     pairs, stays = rows.pairs(), np.ones(len(rows), bool)
     order = pairs.argsort()
     same = np.diff(pairs[order]) == 0
-    twins = np.sort(order[np.append(same, False) | np.append(False, same)])
-    twins = twins[
-        np.lexsort([pairs[twins]] if rows.time is None else [rows.time[twins], pairs[twins]])
+    duplicates = np.sort(order[np.append(same, False) | np.append(False, same)])
+    duplicates = duplicates[
+        np.lexsort(
+            [pairs[duplicates]] if rows.time is None else [rows.time[duplicates], pairs[duplicates]]
+        )
     ]
-    repeats = np.diff(pairs[twins]) == 0
-    stays[(twins[1:] if keep == "first" else twins[:-1])[repeats]] = False
+    repeats = np.diff(pairs[duplicates]) == 0
+    stays[(duplicates[1:] if keep == "first" else duplicates[:-1])[repeats]] = False
     return stays
 
 
@@ -75,7 +77,7 @@ def _in_range(rows: Interactions, low: float | None, high: float | None) -> Flag
     return (rows.rating >= low) & (rows.rating <= high)
 
 
-def _core(rows: Interactions, data: InteractionData) -> Flags:
+def _k_core(rows: Interactions, data: InteractionData) -> Flags:
     """Each removal can push others below their least count, so repeat until none is."""
     alive = np.arange(len(rows))
     limits = (data.min_per_user, data.max_per_user), (data.min_per_item, data.max_per_item)
@@ -99,18 +101,18 @@ def chosen_steps(data: InteractionData, listed: Mapping[str, pa.Array]) -> dict[
     steps: dict[str, Step] = {}
     if data.dedupe != "none":
         label = f"repeats of a user and item (data.dedupe={data.dedupe})"
-        steps[label] = partial(_unrepeated, keep=data.dedupe)
+        steps[label] = partial(_deduplicated, keep=data.dedupe)
     if told := _settings(data, "min_rating", "max_rating"):
         step = partial(_in_range, low=data.min_rating, high=data.max_rating)
         steps[f"ratings out of range ({told})"] = step
     for role, ids in listed.items():
         steps[f"{role}s not listed (data.listed_only)"] = partial(_among, role=role, ids=ids)
     if told := _settings(data, "min_per_user", "max_per_user", "min_per_item", "max_per_item"):
-        steps[f"rows outside the k-core ({told})"] = partial(_core, data=data)
+        steps[f"rows outside the k-core ({told})"] = partial(_k_core, data=data)
     return steps
 
 
-def _census(rows: Interactions) -> NDArray[np.int64]:
+def _counts(rows: Interactions) -> NDArray[np.int64]:
     """Count the rows, the users and the items. An empty cell is no id."""
     counts = [len(rows)]
     for codes, ids in ((rows.user, rows.user_ids), (rows.item, rows.item_ids)):
@@ -124,14 +126,14 @@ def _spelled(census: NDArray[np.int64]) -> str:
     return "{}, {} and {}".format(*(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in pairs))
 
 
-def apply(rows: Interactions, steps: Mapping[str, Step], account: Account) -> Interactions:
+def apply(rows: Interactions, steps: Mapping[str, Step], summary: DataSummary) -> Interactions:
     """Return the complete rows that the steps leave, and tell what each of them removed."""
-    size = _census(rows)
-    account.notes.append(f"Read {_spelled(size)}.")
-    bad = ["bad ratings or times (data.on_bad=skip)"] if account.skipped else []
-    account.protocol["filtered"] = "; ".join([*bad, *steps]) or "nothing"
+    size = _counts(rows)
+    summary.notes.append(f"Read {_spelled(size)}.")
+    bad = ["bad ratings or times (data.on_bad=skip)"] if summary.skipped else []
+    summary.protocol["filtered"] = "; ".join([*bad, *steps]) or "nothing"
     if incomplete := int((~complete(rows)).sum()):
-        account.skipped += incomplete
+        summary.skipped += incomplete
         steps = {"rows without a user or an item": complete, **steps}
     for label, step in steps.items():
         stays = step(rows)
@@ -141,7 +143,7 @@ def apply(rows: Interactions, steps: Mapping[str, Step], account: Account) -> In
             )
         before = size
         if not stays.all():
-            size = _census(rows := rows.take(stays))
+            size = _counts(rows := rows.take(stays))
         lost = "nothing" if stays.all() else _spelled(before - size)
-        account.notes.append(f"Filter of {label}: removed {lost}.")
+        summary.notes.append(f"Filter of {label}: removed {lost}.")
     return rows

@@ -14,7 +14,7 @@ from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
 from raytrain.data.splits import SPLITS
 from raytrain.errors import UsageError, listing, quote
 
-from ..catalogue import CONTEXT, Account
+from ..catalogue import CONTEXT, DataSummary
 from ..config import InteractionData, RecommendationConfig
 from . import values
 from .histories import first_list, read_visits
@@ -108,7 +108,7 @@ def _without_bad_rows(
     roles: dict[str, int],
     data: InteractionData,
     needs: Needs,
-    account: Account,
+    summary: DataSummary,
 ) -> tuple[Sheet, pa.Table]:
     """Refuse or skip the rows whose rating or time is unreadable, or is needed and absent."""
     whole = pc.and_(pc.not_equal(table["user"], ""), pc.not_equal(table["item"], "")).to_numpy()
@@ -128,8 +128,8 @@ def _without_bad_rows(
     first, hint = [problems[row] for row in sorted(problems)], " ".join(hints)
     if count == whole.sum():
         raise UsageError(f"No row of {sheet.path} can be used:{listing(first[:3])}\n{hint}")
-    account.warnings += unusable.check(first, "rows", data.on_bad, hint, count)
-    account.skipped += count
+    summary.warnings += unusable.check(first, "rows", data.on_bad, hint, count)
+    summary.skipped += count
     columns = [column.filter(~bad) for column in sheet.columns]
     return replace(sheet, columns=columns, lines=sheet.lines[~bad]), table.filter(~bad)
 
@@ -149,22 +149,22 @@ def _unfold(file: _File, items: pa.Array) -> pa.Table:
 
 
 def _read_file(
-    path: Path, split: str, data: InteractionData, needs: Needs, account: Account
+    path: Path, split: str, data: InteractionData, needs: Needs, summary: DataSummary
 ) -> _File:
     sheet = read_sheet(path, EXPECTED, data.header, data.encoding)
     roles = find_roles(sheet, data)
     ids = {role: _ids(sheet, roles[role], role) for role in ("user", "item")}
     part = np.full(len(sheet.lines), SPLITS.index(split), np.int8)
     table = pa.table({**ids, "part": part, **_measures(sheet, roles, data)})
-    sheet, table = _without_bad_rows(sheet, table, roles, data, needs, account)
+    sheet, table = _without_bad_rows(sheet, table, roles, data, needs, summary)
     if HISTORY in (names := [plain_name(name) for name in sheet.names or ()]):
         if not needs.sequences:
             raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
         roles["history"] = names.index(HISTORY)
     elif needs.times and data.time is None and "time" not in roles:
-        account.warnings.append(untimed(sheet, roles))
-    if (note := describe(sheet, roles)) not in account.notes:
-        account.notes.append(note)
+        summary.warnings.append(untimed(sheet, roles))
+    if (note := describe(sheet, roles)) not in summary.notes:
+        summary.notes.append(note)
     return _File(split, table, (sheet, roles["history"]) if "history" in roles else None)
 
 
@@ -173,13 +173,13 @@ def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
-def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, Account]:
-    """Return the rows, with an account of the columns taken and of the bad rows skipped.
+def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, DataSummary]:
+    """Return the rows, with a summary of the columns taken and of the bad rows skipped.
 
     A missing id is the empty text. Ratings or times that only other files have are NaN.
     """
-    account = Account()
-    files = [_read_file(path, split, data, needs, account) for split, path in source.files.items()]
+    summary = DataSummary()
+    files = [_read_file(path, split, data, needs, summary) for split, path in source.files.items()]
     tables = [file.table for file in files]
     if any(file.histories for file in files):
         items = pc.unique(pa.chunked_array([c for each in tables for c in each["item"].chunks]))
@@ -193,7 +193,7 @@ def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interacti
     table = pa.concat_tables(tables, promote_options="default")
     (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])
     others = {name: table[name].to_numpy() for name in table.column_names[2:]}
-    return Interactions(user_ids, item_ids, user, item, **others), account
+    return Interactions(user_ids, item_ids, user, item, **others), summary
 
 
 def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:

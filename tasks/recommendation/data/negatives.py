@@ -1,4 +1,4 @@
-"""Drawing items that a user does not have, exactly and without rejection."""
+"""Negative sampling: drawing items that a user does not have, without rejection."""
 
 from typing import Self
 
@@ -14,7 +14,7 @@ TABLE = 1 << 21
 """The most points that `tabulate` stores."""
 
 
-class Negatives:
+class NegativeSampler:
     """Lay the items along a line, each as long as its weight, and cut out a list's own.
 
     A draw is a point on what remains. One binary search tells how much was cut out before it.

@@ -32,7 +32,7 @@ def _last_sizes(sizes: Indices, val: float, test: float) -> tuple[Indices, Indic
     return ((val > 0) & (sizes - tested > 1)).astype(np.int64), tested
 
 
-def openings(user: NDArray[np.int32]) -> NDArray[np.bool_]:
+def first_rows(user: NDArray[np.int32]) -> NDArray[np.bool_]:
     """Mark each user's first row."""
     first = np.full(user.max(initial=0) + 1, len(user))
     np.minimum.at(first, user, np.arange(len(user)))
@@ -102,7 +102,7 @@ def split(
         rows = _by_window(rows, data, sequences)
     part = rows.part.copy()
     if sequences:
-        part[openings(rows.user)] = CONTEXT
+        part[first_rows(rows.user)] = CONTEXT
     if data.split != "window":
         val, test = _shares(data)
         shares = val * ("val" not in given), test * ("test" not in given)

@@ -33,7 +33,7 @@ def _costs(data: Examples, ranges: Ranges) -> Indices:
     return np.asarray(np.maximum(costs, _length(data) + 4 * targets * config.eval.negatives))
 
 
-def _predict_piece(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Tensor]:
+def _predict_chunk(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Tensor]:
     config, columns = data.config, {}
     query = make_query(ranges.user, data.history(ranges.user, ranges.first))
     codes = model.encode(to_device(query, model.device, config.train.precision))
@@ -49,7 +49,7 @@ def _predict_piece(model: Recommender, data: Examples, ranges: Ranges) -> dict[s
     elif config.eval.negatives:
         columns["items"] = ranking.rank_among(model, codes, data.candidates(ranges), _length(data))
     else:
-        columns["items"] = ranking.rank_all(model, codes, data.hidden(ranges), _length(data))[1]
+        columns["items"] = ranking.rank_all(model, codes, data.excluded(ranges), _length(data))[1]
     return columns
 
 
@@ -58,8 +58,8 @@ def predict(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Any
     own = model.encoding_floats(min(int(history.max()), data.config.model.history))
     with torch.autocast(model.device.type, enabled=False):  # 16 bits would tie many scores
         parts = [
-            _predict_piece(model, data, ranges.take(piece))
-            for piece in ranking.pieces(np.maximum(_costs(data, ranges), own), model.device)
+            _predict_chunk(model, data, ranges.take(chunk))
+            for chunk in ranking.chunks(np.maximum(_costs(data, ranges), own), model.device)
         ]
     columns: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     if (items := columns.get("items")) is not None:
@@ -87,7 +87,7 @@ def _popular(data: Examples, ranges: Ranges) -> Indices:
     order = data.catalogue.by_popularity
     if data.config.eval.negatives:
         return ranking.popular_among(order, data.candidates(ranges), _length(data))
-    return ranking.popular_unseen(order, data.hidden(ranges), _length(data))
+    return ranking.popular_unseen(order, data.excluded(ranges), _length(data))
 
 
 def baseline(data: Examples, count: int) -> dict[str, float]:
@@ -96,8 +96,8 @@ def baseline(data: Examples, count: int) -> dict[str, float]:
     if data.config.labelled:
         answers: Any = catalogue.item_means[catalogue.item[ranges.first]]
     else:
-        parts = ranking.pieces(_costs(data, ranges))
-        answers = np.concatenate([_popular(data, ranges.take(piece)) for piece in parts])
+        parts = ranking.chunks(_costs(data, ranges))
+        answers = np.concatenate([_popular(data, ranges.take(chunk)) for chunk in parts])
     scores = _scores(data, ranges, answers)
     if data.part != TEST:
         monitor = (data.config.train.monitor or "").removeprefix("val/")

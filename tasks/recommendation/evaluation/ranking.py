@@ -1,4 +1,4 @@
-"""The best items for some queries. Of equal scores, the item that the data has first wins."""
+"""Top-k ranking of items. Of equal scores, the item that the data has first wins."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ..lists import Lists, contains, spans
 from ..models.base.recommender import Recommender
 
 BUDGET = 1 << 22
-"""Numbers in the largest tensor of one piece of work on a CPU, unless a single query needs more."""
+"""Numbers in the largest tensor of one chunk on a CPU, unless a single query needs more."""
 DENSE_FROM = 1 / 16
 """Share of the items from which it is faster to score all than to look each one up."""
 
@@ -32,9 +32,9 @@ def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, columns.gather(1, order).masked_fill(values == -torch.inf, -1)
 
 
-def rank_all(model: Recommender, codes: Tensor, hidden: Lists, k: int) -> tuple[Tensor, Tensor]:
+def rank_all(model: Recommender, codes: Tensor, excluded: Lists, k: int) -> tuple[Tensor, Tensor]:
     scores = model.score_all(codes).contiguous()
-    places = torch.from_numpy(hidden.owner * scores.shape[1] + hidden.item).to(scores.device)
+    places = torch.from_numpy(excluded.owner * scores.shape[1] + excluded.item).to(scores.device)
     scores.view(-1).index_fill_(0, places, -torch.inf)
     return top(scores, k)
 
@@ -56,12 +56,12 @@ def rank_among(model: Recommender, codes: Tensor, candidates: Lists, k: int) -> 
     return items.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -1)
 
 
-def popular_unseen(by_popularity: Indices, hidden: Lists, k: int) -> Indices:
-    """Return the first k items that are not hidden, without a score for every item."""
-    needed = np.minimum(hidden.sizes + k, len(by_popularity))
+def popular_unseen(by_popularity: Indices, excluded: Lists, k: int) -> Indices:
+    """Return the first k items that are not excluded, without a score for every item."""
+    needed = np.minimum(excluded.sizes + k, len(by_popularity))
     owner, places = spans(np.zeros_like(needed), needed)
-    lists = Lists(hidden.count, owner, by_popularity[places])
-    return lists.where(~contains(np.sort(hidden.keys()), lists.keys())).padded(k)
+    lists = Lists(excluded.count, owner, by_popularity[places])
+    return lists.where(~contains(np.sort(excluded.keys()), lists.keys())).padded(k)
 
 
 def popular_among(by_popularity: Indices, candidates: Lists, k: int) -> Indices:
@@ -71,8 +71,8 @@ def popular_among(by_popularity: Indices, candidates: Lists, k: int) -> Indices:
     return Lists(best.count, best.owner, by_popularity[best.item]).padded(k)
 
 
-def pieces(costs: Indices, device: torch.device = CPU) -> list[slice]:
-    """Cut queries into runs whose length times their largest cost is within the budget."""
+def chunks(costs: Indices, device: torch.device = CPU) -> list[slice]:
+    """Cut queries into chunks whose length times their largest cost is within the budget."""
     slices, start, budget = [], 0, block_size(device, BUDGET)
     while start < len(costs):
         most = np.maximum.accumulate(costs[start : start + budget // int(costs[start]) + 1])

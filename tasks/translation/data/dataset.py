@@ -1,4 +1,4 @@
-"""A prepared split, read from its memory-mapped Arrow file."""
+"""The dataset of a prepared split, read from memory-mapped Arrow, and its padded batches."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raytrain.task import Dataset, Indices, Seeds
 
-from .vocabulary import Marks
+from .vocabulary import SpecialTokens
 
 FACTS = "facts.json"
 
@@ -31,7 +31,7 @@ class Sentences(NamedTuple):
         flat = np.array([piece for each in sentences for piece in each], np.int32)
         return cls(flat, lengths.cumsum() - lengths, lengths)
 
-    def framed(
+    def padded(
         self, frames: Sequence[tuple[Sequence[int], Sequence[int]]], kinds: Indices, pad: int
     ) -> tuple[Indices, Indices]:
         """Put each sentence between the tokens of its kind's frame. Returns rows and lengths."""
@@ -53,7 +53,7 @@ class Batch(NamedTuple):
     mask: Tensor
     """True at the source's real tokens."""
     lengths: Tensor
-    """Pieces in each source, without its marks."""
+    """Pieces in each source, without its special tokens."""
     target: Tensor
     """[sentences, length]: the decoder's input, which starts with `lead` given tokens."""
     lead: int
@@ -70,12 +70,12 @@ class Batch(NamedTuple):
 
 
 def make_batch(
-    sources: Sentences, targets: Sentences, directions: Indices, marks: Marks, final: bool
+    sources: Sentences, targets: Sentences, directions: Indices, marks: SpecialTokens, final: bool
 ) -> Batch:
     """A direction is 0 for source to target, and 1 for the way back."""
     frames = list(zip(marks.before, marks.after, strict=True))
-    source, lengths = sources.framed(frames, directions, marks.pad)
-    target, ends = targets.framed(
+    source, lengths = sources.padded(frames, directions, marks.pad)
+    target, ends = targets.padded(
         [(each, [marks.end]) for each in marks.lead], directions, marks.pad
     )
     lead, steps = len(marks.lead[0]), np.arange(1, target.shape[1])
@@ -106,7 +106,7 @@ class Pairs(Dataset):
     def __init__(self, folder: Path, split: str, both_directions: bool) -> None:
         self.folder, self.split, self.ways = folder, split, 1 + both_directions
         self.facts = facts_in(folder)
-        self.marks = Marks(**self.facts["marks"])
+        self.marks = SpecialTokens(**self.facts["marks"])
         whole = pa.memory_map(str(folder / f"{split}.arrow")).read_buffer()
         self.table = pa.ipc.open_file(whole).read_all()
         self.words = np.frombuffer(whole, np.int32, whole.size // 4)

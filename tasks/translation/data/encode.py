@@ -1,4 +1,4 @@
-"""Writing each split's pieces to Arrow."""
+"""Tokenizing each split, and writing its pieces (subword tokens) to Arrow."""
 
 import hashlib
 from collections import Counter
@@ -15,7 +15,7 @@ from raytrain.task import OnProgress
 
 from .languages import SIDES
 from .splits import Mask
-from .text import Tally, Text
+from .text import ProblemCounts, Text
 from .vocabulary import Vocabulary
 
 PIECES = [(f"{side}_pieces", pa.list_(pa.int32())) for side in SIDES]
@@ -37,7 +37,7 @@ class Writer:
         self, text: Text, vocabulary: Vocabulary, limit: int, progress: OnProgress
     ) -> None:
         self.text, self.vocabulary, self.limit, self.progress = text, vocabulary, limit, progress
-        self.tally, self.content, self.sizes = Tally(), hashlib.sha256(), Counter[str]()
+        self.tally, self.content, self.sizes = ProblemCounts(), hashlib.sha256(), Counter[str]()
         self.pieces = self.unknown = self.done = 0
 
     def write(self, split: str, members: Mapping[str, Mask], folder: Path) -> None:

@@ -37,7 +37,7 @@ def clean(text: str) -> str:
 
 
 @dataclass
-class Tally:
+class ProblemCounts:
     """Pairs with a problem, by split and kind, and where the first of each is."""
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Tally:
         )
 
 
-def _usable(part: Part, split: str, tally: Tally) -> Iterator[tuple[str, str]]:
+def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str, str]]:
     """Yield a part's cleaned pairs. Only the training split loses any."""
     rows, problems = 0, Counter[str]()
     first: dict[str, int] = {}
@@ -110,7 +110,7 @@ def _keys(texts: Sequence[str], seed: int) -> Keys:
 
 
 def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> None:
-    tally, sizes, content = Tally(), {}, hashlib.sha256()
+    tally, sizes, content = ProblemCounts(), {}, hashlib.sha256()
     # Files of plain lines are about as large as their cache. Others may hold much that is not read.
     lines = [
         file
@@ -160,7 +160,7 @@ class Text:
         facts = json.loads((self.folder / "text.json").read_text())
         self.digest: str = facts["digest"]
         self.sizes: dict[str, int] = facts["sizes"]
-        self.tally = Tally(**facts["tally"])
+        self.tally = ProblemCounts(**facts["tally"])
 
     def keys(self, split: str) -> Keys:
         """Return [pairs, 2]: the hashes of source and target."""

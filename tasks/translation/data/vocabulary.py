@@ -1,4 +1,4 @@
-"""Text to pieces and back: the interface, and SentencePiece behind it."""
+"""The tokenizer's interface, and SentencePiece behind it. A piece is a subword token."""
 
 import io
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ RESERVED = 6
 
 
 @dataclass(frozen=True)
-class Marks:
+class SpecialTokens:
     """The tokens that are not text. The lists have an entry for each of the two directions."""
 
     pad: int
@@ -43,20 +43,20 @@ class Marks:
 
 
 class Vocabulary(ABC):
-    marks: Marks
+    marks: SpecialTokens
     size: int
     unknown: int | None
 
     @abstractmethod
     def encode(self, texts: list[str], side: int) -> list[list[int]]:
-        """Return pieces without marks, for the source language (side 0) or the target's."""
+        """Return pieces without special tokens, for the source language (side 0) or the target."""
 
     @abstractmethod
     def decode(self, sentences: list[list[int]]) -> list[str]: ...
 
 
-class Pieces(Vocabulary):
-    """A SentencePiece model. Marks that a user's own model lacks get ids after its last."""
+class SentencePiece(Vocabulary):
+    """A SentencePiece model. Special tokens that a user's model lacks get ids after its last."""
 
     def __init__(self, model: bytes) -> None:
         self.processor = own = sentencepiece.SentencePieceProcessor(model_proto=model)
@@ -67,7 +67,7 @@ class Pieces(Vocabulary):
         self.size, self.unknown = next(spare), own.unk_id()
         controls = [each for each in range(len(own)) if own.is_control(each)]
         banned = sorted({pad, start, back, self.unknown, *controls} - {end})
-        self.marks = Marks(pad, end, [[], []], [[end], [end]], [[start], [back]], banned)
+        self.marks = SpecialTokens(pad, end, [[], []], [[end], [end]], [[start], [back]], banned)
 
     def encode(self, texts: list[str], side: int) -> list[list[int]]:
         sentences: list[list[int]] = self.processor.encode(texts) if texts else []
@@ -77,7 +77,7 @@ class Pieces(Vocabulary):
         return [self.processor.decode(each) if each else "" for each in sentences]
 
     def names(self) -> list[str | int]:
-        """Return what each token is called in any vocabulary: its piece, or a mark's role."""
+        """Return what each token is called in any vocabulary: its piece, or its special role."""
         own, marks = self.processor, self.marks
         special = [marks.pad, marks.end, marks.lead[0][0], marks.lead[1][0], own.unk_id()]
         return [special.index(n) if n in special else own.id_to_piece(n) for n in range(self.size)]

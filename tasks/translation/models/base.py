@@ -1,4 +1,4 @@
-"""What every translation model offers to the loss and to the search."""
+"""The translation models' interface, for the loss and for beam search."""
 
 from abc import ABC, abstractmethod
 
@@ -19,7 +19,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def select(self, rows: Tensor, sentences: Tensor | None) -> None:
-        """Go on with these rows, equally many for each sentence that stays. None: all stay."""
+        """Keep these rows, equally many for each sentence that stays. None: all stay."""
 
 
 class Translator(nn.Module, ABC):

@@ -16,7 +16,7 @@ def _log_probabilities(logits: Tensor) -> Tensor:
     return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 
-def search(
+def beam_search(
     decoder: Decoder,
     lead: Tensor,
     limits: Tensor,
@@ -26,10 +26,10 @@ def search(
     beam: int,
     penalty: float,
 ) -> list[list[int]]:
-    """Return each sentence's best pieces, without the end mark.
+    """Return each sentence's best pieces, without the end token.
 
     `lead` is [sentences, n]: the tokens that the decoder starts with. A translation has from one
-    piece to its sentence's limit, and is worth its log-probability over (pieces + 1) ** penalty.
+    piece to its sentence's limit, and scores its log-probability over (pieces + 1) ** penalty.
     Every choice, that of when to stop too, is made within one sentence.
     """
     for column in lead.T[:-1]:
@@ -43,7 +43,7 @@ def search(
     # Each sentence's best finished translation: its number of pieces, and then those.
     found = lead.new_zeros(len(lead), int(own_limits.max()) + 2)
     excluded = upload(torch.tensor(banned, dtype=torch.int64))
-    # Of the sentences still searched: their numbers, best finished worth and finished count.
+    # Of the sentences still searched: their numbers, best finished score and finished count.
     numbers = torch.arange(len(lead), device=device)
     best = torch.full((len(lead),), -inf, device=device)
     finished = torch.zeros_like(numbers)
@@ -57,16 +57,16 @@ def search(
             options[..., end].fill_(-inf)
         if len(full := upload((own_limits < length).nonzero()[:, 0])):
             options[full] = options[full].where(torch.arange(size, device=device) == end, -inf)
-        # At most `beam` of these end, so that `beam` others are left to go on.
+        # At most `beam` of these end, so that `beam` others are left to extend.
         top, places = topk(options.flatten(1), min(2 * beam, scores.shape[1] * size))
         firsts = torch.arange(len(top), device=device)[:, None] * scores.shape[1]
         parents, tokens = firsts + places // size, places % size
 
         ending = (tokens[:, :beam] == end) & top[:, :beam].isfinite()
-        worth, which = (top[:, :beam].where(ending, -inf) / length**penalty).max(1)
+        score, which = (top[:, :beam].where(ending, -inf) / length**penalty).max(1)
         winners = pad(pieces[parents.gather(1, which[:, None])[:, 0]], (1, 0), value=length - 1)
-        found[numbers, :length] = winners.where((worth > best)[:, None], found[numbers, :length])
-        best, finished = torch.maximum(best, worth), finished + ending.sum(1)
+        found[numbers, :length] = winners.where((score > best)[:, None], found[numbers, :length])
+        best, finished = torch.maximum(best, score), finished + ending.sum(1)
 
         scores, kept = top.where(tokens != end, -inf).topk(min(beam, top.shape[1]))
         can_win = scores[:, 0] / (limits + 1) ** penalty > best

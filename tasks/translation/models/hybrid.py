@@ -12,10 +12,10 @@ from ..config import TranslatorModel
 from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
-from .layers import Attention, Cache
+from .layers import Attention, KVCache
 
 
-class Reader(nn.Module):
+class BiLstm(nn.Module):
     """A bidirectional LSTM whose backward half starts at each sentence's own end."""
 
     def __init__(self, width: int) -> None:
@@ -67,8 +67,8 @@ class DecoderLayer(nn.Module):
         self.norm = nn.LayerNorm(model.width)
         self.dropout = Dropout(model.dropout)
 
-    def forward(self, y: Tensor, cache: Cache | None) -> Tensor:
-        normed: Tensor = self.norm(y + self.dropout(self.attention.to_past(y, cache)))
+    def forward(self, y: Tensor, cache: KVCache | None) -> Tensor:
+        normed: Tensor = self.norm(y + self.dropout(self.attention.self_attend(y, cache)))
         return normed
 
 
@@ -76,7 +76,7 @@ class Hybrid(TiedTranslator):
     def __init__(self, model: TranslatorModel, vocabulary: Vocabulary) -> None:
         width = model.width
         super().__init__(vocabulary, width, 2 * width**-0.5)
-        self.reader = Reader(width)
+        self.reader = BiLstm(width)
         self.source = nn.ModuleList(EncoderLayer(width, model.dropout) for _ in range(model.layers))
         self.pool = nn.Linear(width, 1, bias=False)
         self.start = nn.Linear(width, 2 * width)
@@ -99,7 +99,7 @@ class Hybrid(TiedTranslator):
         return torch.stack(self.start((weights * memory).sum(1)).tanh().chunk(2, 1))[:, None]
 
     def decode(
-        self, tokens: Tensor, state: Tensor, source: Tensor, mask: Tensor, caches: list[Cache]
+        self, tokens: Tensor, state: Tensor, source: Tensor, mask: Tensor, caches: list[KVCache]
     ) -> tuple[Tensor, Tensor]:
         """Return the last layer and the LSTM's next state. Training has no caches."""
         x = self.dropout(self.embedding(tokens))
@@ -111,19 +111,19 @@ class Hybrid(TiedTranslator):
 
     def features(self, memory: Tensor, batch: Batch) -> Tensor:
         state = self.first_state(memory, batch.mask)
-        y, _ = self.decode(batch.target, state, self.cross.pairs(memory), batch.mask, [])
+        y, _ = self.decode(batch.target, state, self.cross.keys_values(memory), batch.mask, [])
         return leaky_relu(self.last(batch.labelled(y)))
 
     def decoder(self, memory: Tensor, mask: Tensor) -> Decoder:
-        return _Search(self, memory, mask)
+        return _Decoder(self, memory, mask)
 
 
-class _Search(Decoder):
+class _Decoder(Decoder):
     def __init__(self, model: Hybrid, memory: Tensor, mask: Tensor) -> None:
         self.model, self.mask = model, mask
         self.state = model.first_state(memory, mask)
-        self.source = model.cross.pairs(memory).contiguous()
-        self.caches = [Cache() for _ in model.target]
+        self.source = model.cross.keys_values(memory).contiguous()
+        self.caches = [KVCache() for _ in model.target]
 
     def step(self, tokens: Tensor) -> Tensor:
         model = self.model

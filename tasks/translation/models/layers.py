@@ -1,4 +1,4 @@
-"""Cached attention, which both built-in models use."""
+"""Multi-head attention with a KV cache, which both built-in models use."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,28 +9,31 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
-def any_lengths(device: torch.device) -> AbstractContextManager[object]:
-    """Leave out cuDNN's attention, which torch prefers on an H100. It plans anew for each shape."""
+def without_cudnn_attention(device: torch.device) -> AbstractContextManager[object]:
+    """Leave out cuDNN's attention, which torch prefers on an H100. It plans anew for each shape.
+
+    https://github.com/pytorch/pytorch/pull/155958
+    """
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
 
 
-class Cache:
+class KVCache:
     """Keys and values, as [2, rows, heads, positions, head width]."""
 
-    pairs: Tensor | None = None
+    keys_values: Tensor | None = None
     rows: Tensor | None = None
-    """Those that go on. They are picked when the cache grows, so that it is copied only once."""
+    """Those that are kept. They are picked when the cache grows, so that it is copied only once."""
 
     def extend(self, new: Tensor) -> Tensor:
-        old, rows, self.rows = self.pairs, self.rows, None
+        old, rows, self.rows = self.keys_values, self.rows, None
         if old is None or rows is None:
-            self.pairs = new if old is None else torch.cat([old, new], 3)
-            return self.pairs
-        self.pairs = new.new_empty(*new.shape[:3], old.shape[3] + 1, new.shape[4])
-        torch.index_select(old, 1, rows, out=self.pairs[:, :, :, :-1])
-        self.pairs[:, :, :, -1:] = new
-        return self.pairs
+            self.keys_values = new if old is None else torch.cat([old, new], 3)
+            return self.keys_values
+        self.keys_values = new.new_empty(*new.shape[:3], old.shape[3] + 1, new.shape[4])
+        torch.index_select(old, 1, rows, out=self.keys_values[:, :, :, :-1])
+        self.keys_values[:, :, :, -1:] = new
+        return self.keys_values
 
     def select(self, rows: Tensor) -> None:
         self.rows = rows if self.rows is None else self.rows[rows]
@@ -53,17 +56,17 @@ class Attention(nn.Module):
         self.key_value = nn.Linear(width, 2 * heads * head_width)
         self.out = nn.Linear(heads * head_width, width)
 
-    def pairs(self, x: Tensor) -> Tensor:
-        """Return the keys and values of `x`, in the shape that a `Cache` holds."""
+    def keys_values(self, x: Tensor) -> Tensor:
+        """Return the keys and values of `x`, in the shape that a `KVCache` holds."""
         both = self.activation(self.key_value(x)).unflatten(2, (2, self.heads, -1))
-        pairs: Tensor = both.permute(2, 0, 3, 1, 4)
-        return pairs
+        keys_values: Tensor = both.permute(2, 0, 3, 1, 4)
+        return keys_values
 
     def forward(
-        self, x: Tensor, pairs: Tensor, mask: Tensor | None = None, causal: bool = False
+        self, x: Tensor, keys_values: Tensor, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:
-        """`x` may have several rows for each of `pairs`: the beams of one sentence."""
-        keys, values = pairs.unbind()
+        """`x` may have several rows for each of `keys_values`: the beams of one sentence."""
+        keys, values = keys_values.unbind()
         queries = self.activation(self.query(x)).view(len(keys), -1, self.heads, keys.shape[3])
         mixed = functional.scaled_dot_product_attention(
             queries.transpose(1, 2),
@@ -75,8 +78,8 @@ class Attention(nn.Module):
         )
         return self.activation(self.out(mixed.transpose(1, 2).reshape(*x.shape[:2], -1)))
 
-    def to_past(self, x: Tensor, cache: Cache | None) -> Tensor:
+    def self_attend(self, x: Tensor, cache: KVCache | None) -> Tensor:
         """Causal self-attention: over a whole target, or from one new position to the cache."""
         if cache is None:
-            return self.forward(x, self.pairs(x), causal=True)
-        return self.forward(x, cache.extend(self.pairs(x)))
+            return self.forward(x, self.keys_values(x), causal=True)
+        return self.forward(x, cache.extend(self.keys_values(x)))

@@ -1,4 +1,4 @@
-"""The output layer and its loss in one, which is half of a small model's work on a CPU."""
+"""Fused output layer and cross-entropy, which are half of a small model's work on a CPU."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ BLOCK = 1 << 20
 """Logits in a block: few enough to stay in the processor's cache."""
 
 
-class _Blockwise(torch.autograd.Function):
+class _FusedCrossEntropy(torch.autograd.Function):
     """Takes the loss and both gradients from each block of logits, and keeps no block."""
 
     @staticmethod
@@ -20,9 +20,9 @@ class _Blockwise(torch.autograd.Function):
         # The loss is logsumexp(logits) less the logits' mean under the smoothed target. That mean
         # is linear in the weights, so it needs no logits.
         wanted = (1 - smoothing) * weight[labels] + smoothing * weight.mean(0)
-        by_features = -wanted
-        by_weight = (features.sum(0) * (-smoothing / len(weight))).repeat(len(weight), 1)
-        by_weight.index_add_(0, labels, features, alpha=smoothing - 1)
+        grad_features = -wanted
+        grad_weight = (features.sum(0) * (-smoothing / len(weight))).repeat(len(weight), 1)
+        grad_weight.index_add_(0, labels, features, alpha=smoothing - 1)
         losses = -(features * wanted).sum(1)
         rows = max(64, BLOCK // len(weight))
         for start in range(0, len(features), rows):
@@ -33,15 +33,15 @@ class _Blockwise(torch.autograd.Function):
             odds = logits.sub_(top).clamp_min_(-60).exp_()
             total = odds.sum(1, keepdim=True)
             losses[block] += (top + total.log())[:, 0]
-            by_features[block] += (odds @ weight) / total
-            by_weight.addmm_(odds.T, features[block] / total)
-        ctx.save_for_backward(by_features, by_weight)
+            grad_features[block] += (odds @ weight) / total
+            grad_weight.addmm_(odds.T, features[block] / total)
+        ctx.save_for_backward(grad_features, grad_weight)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        by_features, by_weight = ctx.saved_tensors
-        return gradient * by_features, gradient * by_weight, None, None
+        grad_features, grad_weight = ctx.saved_tensors
+        return gradient * grad_features, gradient * grad_weight, None, None
 
 
 def tied_cross_entropy(
@@ -50,7 +50,7 @@ def tied_cross_entropy(
     """Return the summed, label-smoothed cross-entropy of `features @ weight.T`."""
     # Compiled, the loop over blocks would be traced anew for each number of labels.
     if features.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()):
-        total: Tensor = _Blockwise.apply(features, weight, labels, smoothing)  # type: ignore[no-untyped-call]
+        total: Tensor = _FusedCrossEntropy.apply(features, weight, labels, smoothing)  # type: ignore[no-untyped-call]
         return total
     logits = functional.linear(features, weight)
     return functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)

@@ -1,4 +1,4 @@
-"""A Hugging Face sequence-to-sequence model, behind the same loss and search as the others."""
+"""Hugging Face sequence-to-sequence models: fetching one, its tokenizer, and decoding."""
 
 import inspect
 from pathlib import Path
@@ -15,7 +15,7 @@ from raytrain.task import Assets, OnProgress
 from ..config import PRESETS, TranslationConfig
 from ..data.dataset import Batch
 from ..data.languages import english_name
-from ..data.vocabulary import Marks, Vocabulary
+from ..data.vocabulary import SpecialTokens, Vocabulary
 from .base import Decoder, Translator
 
 T5_PREFIX = "translate {source} to {target}:"
@@ -58,27 +58,29 @@ def assets_of(entry: Path) -> Assets:
     return hub.files_in(entry / "assets")
 
 
-class Tokens(Vocabulary):
-    """A model's own tokenizer. Its marks are found by looking at what it puts around a text."""
+class HubVocabulary(Vocabulary):
+    """A model's own tokenizer. Its special tokens are those that it puts around a text."""
 
     def __init__(self, assets: Assets, config: TranslationConfig) -> None:
         self.tokenizer = own = hub.tokenizer_of(assets)
         self.config, model = config, hub.config_of(assets)
         self.size, self.unknown = model.get_text_config(decoder=True).vocab_size, own.unk_token_id
         end = self._end = own.eos_token_id if own.eos_token_id is not None else own.sep_token_id
-        before, after, lead = zip(*(self._frame(model, way) for way in (1, -1)), strict=True)
+        before, after, lead = zip(
+            *(self._special_tokens(model, way) for way in (1, -1)), strict=True
+        )
         banned = {*own.all_special_ids, *range(len(own), self.size)} - {end}
         banned &= set(range(self.size))
-        self.marks = Marks(own.pad_token_id or 0, end, before, after, lead, sorted(banned))
+        self.marks = SpecialTokens(own.pad_token_id or 0, end, before, after, lead, sorted(banned))
         room = getattr(model, "max_position_embeddings", None) or 10**9
         if config.data.max_length > (room := room - len(before[0] + after[0] + lead[0])):
             raise UsageError(f"{config.model.name} needs data.max_length={room} or less.")
 
-    def _frame(self, model: Any, way: int) -> tuple[list[int], list[int], list[int]]:
+    def _special_tokens(self, model: Any, way: int) -> tuple[list[int], list[int], list[int]]:
         own, data, wanted = self.tokenizer, self.config.data, self.config.model
         languages = (data.source or "", data.target or "")[::way]
         if hasattr(own, "src_lang"):
-            self._speak(wanted.codes[::way] if wanted.codes else languages)
+            self._set_languages(wanted.codes[::way] if wanted.codes else languages)
         prefix = wanted.prefix or (T5_PREFIX if "t5" in model.model_type else "none")
         for key, language in zip(("{source}", "{target}"), languages, strict=True):
             prefix = prefix.replace(key, english_name(language))
@@ -91,7 +93,7 @@ class Tokens(Vocabulary):
             raise UsageError(f"{wanted.name} does not say which token its decoder starts from.")
         return [*head, *said], tail, lead
 
-    def _speak(self, codes: tuple[str, ...]) -> None:
+    def _set_languages(self, codes: tuple[str, ...]) -> None:
         own = self.tokenizer
         for code in codes:
             names = (code, f"__{code}__")
@@ -113,7 +115,7 @@ class Tokens(Vocabulary):
         if not texts:
             return []
         role = "text_target" if side else "text"
-        # A sentence that spells out a mark, like </s>, must not end there.
+        # A sentence that spells out a special token, like </s>, must not end there.
         options = {"add_special_tokens": False, "split_special_tokens": True}
         sentences: list[list[int]] = self.tokenizer(**{role: texts}, **options)["input_ids"]
         return [[piece for piece in each if piece != self._end] for each in sentences]
@@ -154,10 +156,10 @@ class Pretrained(Translator):
         return batch.labelled(self.run(memory, batch.mask, batch.target, use_cache=False).logits)
 
     def decoder(self, memory: Tensor, mask: Tensor) -> Decoder:
-        return _Search(self, memory, mask)
+        return _Decoder(self, memory, mask)
 
 
-class _Search(Decoder):
+class _Decoder(Decoder):
     def __init__(self, model: Pretrained, memory: Tensor, mask: Tensor) -> None:
         self.model, self.memory, self.mask = model, memory, mask
         self.cache: Any = None

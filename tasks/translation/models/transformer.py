@@ -9,7 +9,7 @@ from ..config import TranslatorModel
 from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
 from .base import Decoder, TiedTranslator
-from .layers import Attention, Cache
+from .layers import Attention, KVCache
 
 
 def _sinusoids(length: int, width: int) -> Tensor:
@@ -34,7 +34,7 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         normed = self.attention_norm(x)
-        x = x + self.dropout(self.attention(normed, self.attention.pairs(normed), mask))
+        x = x + self.dropout(self.attention(normed, self.attention.keys_values(normed), mask))
         fed: Tensor = x + self.dropout(self.feedforward(x))
         return fed
 
@@ -45,8 +45,8 @@ class DecoderLayer(EncoderLayer):
         self.cross_norm = nn.LayerNorm(model.width)
         self.cross = Attention(model.width, model.heads, model.width // model.heads)
 
-    def decode(self, x: Tensor, source: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
-        x = x + self.dropout(self.attention.to_past(self.attention_norm(x), cache))
+    def decode(self, x: Tensor, source: Tensor, mask: Tensor, cache: KVCache | None) -> Tensor:
+        x = x + self.dropout(self.attention.self_attend(self.attention_norm(x), cache))
         x = x + self.dropout(self.cross(self.cross_norm(x), source, mask))
         fed: Tensor = x + self.dropout(self.feedforward(x))
         return fed
@@ -91,20 +91,20 @@ class Transformer(TiedTranslator):
     def features(self, memory: Tensor, batch: Batch) -> Tensor:
         x = self.embed(batch.target)
         for layer in self.decoder_layers():
-            x = layer.decode(x, layer.cross.pairs(memory), batch.mask, None)
+            x = layer.decode(x, layer.cross.keys_values(memory), batch.mask, None)
         features: Tensor = self.target.norm(batch.labelled(x))
         return features
 
     def decoder(self, memory: Tensor, mask: Tensor) -> Decoder:
-        return _Search(self, memory, mask)
+        return _Decoder(self, memory, mask)
 
 
-class _Search(Decoder):
+class _Decoder(Decoder):
     def __init__(self, model: Transformer, memory: Tensor, mask: Tensor) -> None:
         self.model, self.mask, self.position = model, mask, 0
         self.layers = model.decoder_layers()
-        self.sources = [layer.cross.pairs(memory).contiguous() for layer in self.layers]
-        self.caches = [Cache() for _ in self.layers]
+        self.sources = [layer.cross.keys_values(memory).contiguous() for layer in self.layers]
+        self.caches = [KVCache() for _ in self.layers]
 
     def step(self, tokens: Tensor) -> Tensor:
         x = self.model.embed(tokens[:, None], self.position)

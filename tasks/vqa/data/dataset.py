@@ -1,4 +1,4 @@
-"""A prepared split, and its batches."""
+"""The dataset of a prepared split: batches of frames and tokens, or of cached features."""
 
 import json
 from pathlib import Path
@@ -64,7 +64,7 @@ def links_of(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / LINKS).read_text()))
 
 
-def seen_rows(index: Indices, vocabulary: Vocabulary, data: VideoData) -> Indices:
+def input_rows(index: Indices, vocabulary: Vocabulary, data: VideoData) -> Indices:
     """(files, clips, frames) sampled rows → those that the model sees."""
     if vocabulary.clips == vocabulary.clip_frames == 1:  # a model of stills
         clip, frame = (size // 2 for size in index.shape[1:])
@@ -88,7 +88,7 @@ class Questions(Dataset):
         self._labels = self._integers("label")
         self._media = self._integers("media_number")
         self._blank = data.frames == "blank"
-        self._rows = seen_rows(self._frames.index, self.vocabulary, data)
+        self._rows = input_rows(self._frames.index, self.vocabulary, data)
         self._video = Features(root / links["video"]) if "video" in links else None
         self._text = Features(root / links["text"][split]) if "text" in links else None
         self._origin = links.get("origin")

@@ -1,4 +1,4 @@
-"""Turning questions into numbers. Everything here is learned from the training split alone."""
+"""Encoding questions and labels. Everything here is learned from the training split alone."""
 
 import re
 import statistics
@@ -13,7 +13,7 @@ from raytrain.task import Assets
 
 from ..config import VideoData
 from .questions import Question
-from .tokens import Reader
+from .tokens import QuestionTokenizer
 from .vocabulary import FILE, Head, Vocabulary, commonest, words
 
 VERSION = 2
@@ -40,7 +40,7 @@ def build_vocabulary(
     )
 
 
-class _Guesser:
+class _Baselines:
     """The baselines that see no picture: the commonest answer, overall or to the same question."""
 
     def __init__(self, train: Sequence[Question]) -> None:
@@ -79,18 +79,18 @@ def write_splits(
     folder: Path,
 ) -> None:
     """Write each split as a table, and its word ids as an array that can be memory-mapped."""
-    vocabulary, reader = Vocabulary.from_assets(assets), Reader(assets, max_words)
+    vocabulary, tokenizer = Vocabulary.from_assets(assets), QuestionTokenizer(assets, max_words)
     types = commonest(map(_type, splits.get("train") or splits["test"]), MAX_TYPES)
     baselines = {}
     if "train" in splits:
-        guesser = _Guesser(splits["train"])
+        guesser = _Baselines(splits["train"])
         baselines = {"commonest_answer": guesser.commonest, "question_only": guesser.from_question}
     outputs = {answer: number for number, answer in enumerate(vocabulary.answers)}
 
     for name, split in splits.items():
         if not split:
             continue
-        tokens, firsts = reader.read([(each.text, each.choices) for each in split])
+        tokens, firsts = tokenizer.read([(each.text, each.choices) for each in split])
         np.save(folder / f"{name}.tokens.npy", tokens)
         np.save(folder / f"{name}.firsts.npy", firsts)
         table = pa.table(

@@ -1,4 +1,4 @@
-"""Decoding the media, and parting the questions that can be used from those that cannot."""
+"""Filtering out the questions whose row is bad, or whose media are missing or corrupt."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -64,7 +64,7 @@ class Usable:
         return cache.digest(head, rows)
 
 
-def sift(splits: Splits, data: VideoData, root: Path, progress: OnProgress) -> Usable:
+def filter_questions(splits: Splits, data: VideoData, root: Path, progress: OnProgress) -> Usable:
     """Decode the media, and refuse or skip what is bad."""
     strict = data.on_bad == "error"
     named = {q.file for split in splits.values() for q in split if q.file and not q.flaw}

@@ -36,7 +36,7 @@ _READINGS: dict[str, Callable[[Question], int]] = {
 """The ways in which an answer may give the place of its choice."""
 
 
-def _settle_choices(
+def _resolve_choices(
     questions: Sequence[Question], train: Sequence[Question], first: int | None
 ) -> tuple[list[Question], str]:
     """Turn each answer into the text of its choice, and say how the answers were read.
@@ -55,7 +55,7 @@ def _settle_choices(
             "Set data.first_choice=0 or data.first_choice=1."
         )
 
-    def settle(question: Question) -> Question:
+    def resolve(question: Question) -> Question:
         if question.flaw:
             return question
         if len(question.choices) < 2:
@@ -67,14 +67,14 @@ def _settle_choices(
             return replace(question, flaw=flaw)
         return replace(question, answer=question.choices[number])
 
-    return [settle(each) for each in questions], best
+    return [resolve(each) for each in questions], best
 
 
 def fit_to_head(source: Source, head: Head, notes: list[str]) -> Splits:
     questions = [each for split in source.splits.values() for each in split]
     deciding = source.splits.get("train", questions)
     if any(each.choices for each in deciding):
-        questions, reading = _settle_choices(questions, deciding, source.first_choice)
+        questions, reading = _resolve_choices(questions, deciding, source.first_choice)
         notes.append(f"The answers are read as {reading}.")
     if head != "choice":
         questions = [replace(each, choices=()) if each.choices else each for each in questions]

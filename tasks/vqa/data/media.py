@@ -1,4 +1,4 @@
-"""Decoding the sampled frames of one video or image."""
+"""Decoding a video or an image, and sampling its frames by LRCE's multi-segment scheme."""
 
 import errno
 import math
@@ -156,7 +156,7 @@ def _check_gif(file: IO[bytes], head: bytes, budget: float) -> None:
     """FFmpeg hides the size of a GIF that is too large, and plays a cut one without complaint."""
     _check_size(int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
     file.seek(-2, 2)
-    if file.read() != b"\0;":  # no end mark, which some whole files lack too
+    if file.read() != b"\0;":  # no end mark, which some intact files lack too
         file.seek(0)
         for count, frame in enumerate(ImageSequence.Iterator(Image.open(file, formats=["GIF"])), 1):
             _check_length(count, count * frame.width * frame.height, budget)

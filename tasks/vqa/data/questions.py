@@ -1,4 +1,4 @@
-"""From the rows of a table to questions."""
+"""Reading a table of questions: which columns hold the media, question, answer and choices."""
 
 import ast
 import re
@@ -115,7 +115,7 @@ class Question:
     file: Path | None
     text: str
     answer: str
-    """In plain form. For multiple choice, once settled, the right choice's text."""
+    """In plain form. For multiple choice, once resolved, the right choice's text."""
     choices: tuple[str, ...]
     kind: str
     flaw: str | None = None

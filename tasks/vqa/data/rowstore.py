@@ -1,7 +1,7 @@
-"""A cache entry that only grows: rows of one shape, and a note on each key.
+"""An append-only cache entry: rows of one shape, and a note on each key.
 
 All data sets that are prepared alike share it, so a new file costs only itself, and work that was
-interrupted goes on where it stopped.
+interrupted resumes where it stopped.
 """
 
 import json
@@ -50,7 +50,7 @@ class RowStore:
             self._read += len(line)
 
     def add(self, items: Iterable[Item]) -> None:
-        """Rows count once their line of notes is whole. What a crash left beyond that goes."""
+        """Rows count once their line of notes is complete. What a crash left beyond that goes."""
         with (
             FileLock(self.folder / "lock"),
             (self.folder / ROWS).open("r+b") as file,

@@ -1,4 +1,4 @@
-"""From questions to the arrays that a text encoder takes, by words or by its own tokenizer."""
+"""Tokenizing questions for a text encoder, by words or by its own tokenizer."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from raytrain.data import hub
 from raytrain.task import Assets, Indices
 
-from .vocabulary import FIRST_TOKEN, PAD, Tokeniser, Vocabulary
+from .vocabulary import FIRST_TOKEN, PAD, Vocabulary, WordTokenizer
 
 LONGEST_TOKEN = 200
-"""In characters, generously. What is sure to be cut is not tokenised."""
+"""In characters, generously. What is sure to be cut is not tokenized."""
 AT_ONCE = 4096
 
 
@@ -34,10 +34,10 @@ class Tokens(NamedTuple):
         return ids, (np.arange(ids.shape[-1]) >= self.firsts[..., None]).astype(np.int64)
 
 
-class Reader:
+class QuestionTokenizer:
     def __init__(self, assets: Assets, limit: int) -> None:
         self.limit = limit
-        self._words = Tokeniser(Vocabulary.from_assets(assets).words, limit)
+        self._words = WordTokenizer(Vocabulary.from_assets(assets).words, limit)
         self._own = hub.tokenizer_of(files) if (files := files_of("text", assets)) else None
 
     def _encode(
@@ -47,7 +47,7 @@ class Reader:
             return [self._words.encode(*pair) for pair in pairs]
         room = self.limit * LONGEST_TOKEN
         sides = [[pair[side][:room] for pair in pairs] for side in range(1 + paired)]
-        # A question that spells out a mark, like [SEP], is still only text.
+        # A question that spells out a special token, like [SEP], is still only text.
         found = self._own(*sides, truncation=True, max_length=self.limit, split_special_tokens=True)
         rows = [[FIRST_TOKEN + id for id in ids] or [FIRST_TOKEN] for ids in found["input_ids"]]
         segments = found.get("token_type_ids") or [[] for _ in rows]

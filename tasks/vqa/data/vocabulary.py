@@ -1,4 +1,4 @@
-"""All that a model takes from its training data, other than weights."""
+"""The vocabulary of words and answers, and the normalization of their text."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def commonest(items: Iterable[str], limit: int) -> list[str]:
     return [item for item, _ in Counter(items).most_common(limit)]
 
 
-class Tokeniser:
+class WordTokenizer:
     def __init__(self, vocabulary: Sequence[str], limit: int) -> None:
         self.ids = {word: number for number, word in enumerate(vocabulary, UNKNOWN + 1)}
         self.limit = limit

@@ -17,12 +17,12 @@ from raytrain.task import Assets
 from ..data.tokens import files_of
 from ..data.vocabulary import FIRST_TOKEN, PAD
 from . import swin
-from .resizing import ResizingByProducts
+from .resizing import DeterministicInterpolate
 
 FILE = "encoders.json"
 """By part, what was found out about each encoder."""
 WEIGHTS = "weights.safetensors"
-"""In the cache entry of an encoder, or of a standardiser."""
+"""In the cache entry of an encoder, or of a standardizer."""
 Facts = dict[str, Any]
 
 
@@ -61,7 +61,7 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode and not self.frozen)
         for module in self.modules():
-            # BatchNorm keeps its statistics: a slice's own would make the slicing matter.
+            # BatchNorm keeps its statistics: a micro-batch's would make their number matter.
             if getattr(module, "track_running_stats", False):
                 module.eval()
         return self
@@ -95,7 +95,7 @@ class VideoBackbone(Backbone):
         mean, std = self.scaling.to(next(self.inner.parameters()).dtype)
         pixels = (clips.to(mean.dtype) / 255 - mean) / std
         strict = clips.is_cuda and self.training and torch.are_deterministic_algorithms_enabled()
-        with self._precision(clips.device), ResizingByProducts() if strict else nullcontext():
+        with self._precision(clips.device), DeterministicInterpolate() if strict else nullcontext():
             return self._encode(pixels.flip(-1) if self.flipped else pixels)
 
     def _encode(self, pixels: Tensor) -> Tensor:
@@ -104,7 +104,8 @@ class VideoBackbone(Backbone):
     def _pool(self, cells: Tensor) -> Tensor:
         """(…, rows, columns, width) → (…, at most grid², width).
 
-        As a product, because CUDA's adaptive pooling has no deterministic gradient.
+        As a product, because CUDA's adaptive pooling has no deterministic gradient:
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/__init__.py#L1440
         """
         for axis in (-3, -2):
             if (side := cells.shape[axis]) > self.grid:
@@ -159,7 +160,7 @@ class TextBackbone(Backbone):
         return states
 
 
-class Standardiser(nn.Module):
+class Standardizer(nn.Module):
     """Takes off what all training pictures have in common, which is most of a frozen encoder's
     output in a narrow field. Until it is given their statistics, it changes nothing.
     """

@@ -1,4 +1,4 @@
-"""The memory-mapped cache of what frozen encoders make of the data.
+"""Running frozen encoders once, and caching their features in memory-mapped files.
 
 Sampling is the same in every epoch, so the features are too. Each piece of work has one thread
 and a fixed content, so that a cache which is built again has the same bits on any number of cores.
@@ -38,7 +38,7 @@ TEXTS = {"cpu": 64, "cuda": 512}
 T = TypeVar("T")
 
 
-class Frozen(NamedTuple):
+class FrozenEncoder(NamedTuple):
     """An encoder, which is loaded only if something is not cached yet."""
 
     identity: object
@@ -47,7 +47,7 @@ class Frozen(NamedTuple):
 
 
 @contextmanager
-def _threads(encoder: Frozen) -> Iterator[tuple[ThreadPoolExecutor, threading.local]]:
+def _threads(encoder: FrozenEncoder) -> Iterator[tuple[ThreadPoolExecutor, threading.local]]:
     """Yield a thread for each GPU, or else for each core, and where each finds its `network`."""
     before, own, devices = torch.get_num_threads(), threading.local(), encoder.devices
     if devices[0].type == "cuda":
@@ -76,7 +76,7 @@ def _threads(encoder: Frozen) -> Iterator[tuple[ThreadPoolExecutor, threading.lo
 def _chunks(
     encode: Callable[[Any, T], Floats],
     work: Sequence[T],
-    encoder: Frozen,
+    encoder: FrozenEncoder,
     progress: Callable[[int, int], None],
 ) -> Generator[list[tuple[T, Floats]]]:
     """Yield each piece with its rows, in order, and few enough at a time for the memory."""
@@ -91,7 +91,7 @@ def _chunks(
             yield chunk
 
 
-def _describe(
+def _write_index(
     folder: Path, shape: Sequence[int], count: int, index: Indices, store: str = ""
 ) -> None:
     """The rows are in another entry, or else in this one."""
@@ -118,7 +118,7 @@ def video_features(
     files: Sequence[int],
     rows: Indices,
     blank: bool,
-    encoder: Frozen,
+    encoder: FrozenEncoder,
     progress: OnProgress,
 ) -> Path:
     """Cache the features of these files, each seen as its `rows`."""
@@ -154,7 +154,7 @@ def video_features(
     index = np.zeros(len(rows), np.int64)
     index[list(files)] = [store.notes[keys[number]]["first"] for number in files]
     shape, count = store.notes[keys[files[0]]]["shape"], int(index.max()) + 1
-    build = partial(_describe, shape=shape, count=count, index=index, store=store.folder.name)
+    build = partial(_write_index, shape=shape, count=count, index=index, store=store.folder.name)
     return cache.entry(root, "vqa-videos", (kind, index.tolist(), list(keys.values())), build)
 
 
@@ -176,7 +176,7 @@ def video_statistics(entry: Path, files: Sequence[int]) -> Path:
 def text_features(
     questions: Path,
     splits: Sequence[str],
-    encoder: Frozen,
+    encoder: FrozenEncoder,
     progress: OnProgress,
 ) -> dict[str, Path]:
     """Cache a row for each token of each distinct text, by split."""
@@ -196,7 +196,7 @@ def text_features(
 
 
 def _encode_texts(
-    encoder: Frozen,
+    encoder: FrozenEncoder,
     tokens: NDArray[np.int32],
     firsts: NDArray[np.int32],
     progress: OnProgress,
@@ -227,4 +227,4 @@ def _encode_texts(
             file.write(rows.tobytes())
     starts = np.cumsum(lengths) - lengths
     index = starts[places.ravel()].reshape(firsts.shape)
-    _describe(folder, rows.shape[1:], int(lengths.sum()), index)
+    _write_index(folder, rows.shape[1:], int(lengths.sum()), index)

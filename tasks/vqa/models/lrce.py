@@ -12,7 +12,7 @@ from ..data.dataset import Batch
 from ..data.encode import IGNORED
 from ..data.vocabulary import PAD, Vocabulary
 from .backbones import (
-    Standardiser,
+    Standardizer,
     TextBackbone,
     VideoBackbone,
     facts_of,
@@ -41,7 +41,7 @@ class Lrce(nn.Module):
         if assets and "video" in facts:
             self.video = video_backbone(assets, model.freeze_video)
             steps = self.video.steps(vocabulary.clip_frames)
-            self.standardiser = Standardiser(self.video.cells, self.video.width)
+            self.standardiser = Standardizer(self.video.cells, self.video.width)
         else:
             self.video = VideoEncoder(model.video_width, data.frame_size, vocabulary.clip_frames)
             steps = self.video.steps

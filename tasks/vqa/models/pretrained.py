@@ -35,7 +35,7 @@ from .backbones import (
     tower,
     video_backbone,
 )
-from .features import Frozen
+from .features import FrozenEncoder
 
 VERSION = 1
 FACTS, FILES = "facts.json", "files"
@@ -120,16 +120,16 @@ def _from_hub(part: str, name: str, revision: str | None, files: Path) -> tuple[
         network = tower(whole, part)
         if network.main_input_name != {"video": "pixel_values", "text": "input_ids"}[part]:
             raise UsageError(f"{key}={name} is a {whole.config.model_type} model. {remedy}")
-        _check_whole(whole, network, set(report["missing_keys"]), f"{key}={name}")
+        _check_missing_weights(whole, network, set(report["missing_keys"]), f"{key}={name}")
         if part == "video":
-            facts = _normalisation(name, revision)
+            facts = _normalization(name, revision)
         else:
             facts = _keep_tokenizer(hub.fetch_tokenizer(key, name, revision), files)
         whole.config.save_pretrained(files)
     return network, facts
 
 
-def _check_whole(whole: Any, network: Any, missing: set[str], what: str) -> None:
+def _check_missing_weights(whole: Any, network: Any, missing: set[str], what: str) -> None:
     """transformers fills a missing tensor at random, which would pass for a pretrained one."""
     lost = {id(each) for name, each in whole.named_parameters() if name in missing}
     needed = []
@@ -141,7 +141,7 @@ def _check_whole(whole: Any, network: Any, missing: set[str], what: str) -> None
         raise UsageError(f"{what} has no weights for:{listing(needed, 3)}")
 
 
-def _normalisation(name: str, revision: str | None) -> Facts:
+def _normalization(name: str, revision: str | None) -> Facts:
     """Read how the model's processor scales pixels, as a mean and deviation of values to 1."""
     try:
         processors = hub.transformers().ImageProcessingMixin
@@ -201,16 +201,16 @@ class Encoders:
         backbone.inner.load_state_dict(load_file(self.entries[part] / WEIGHTS))
         return backbone.eval()
 
-    def frozen(self, part: str, devices: Sequence[torch.device]) -> Frozen:
+    def frozen(self, part: str, devices: Sequence[torch.device]) -> FrozenEncoder:
         config = (
             cache.file_digest(file)
             if (file := self.entries[part] / FILES / hub.CONFIG).exists()
             else None
         )
-        return Frozen((self.facts[part], config), partial(self.load, part), devices)
+        return FrozenEncoder((self.facts[part], config), partial(self.load, part), devices)
 
 
-def gather(config: VqaConfig, root: Path, progress: OnProgress) -> Encoders:
+def prepare_encoders(config: VqaConfig, root: Path, progress: OnProgress) -> Encoders:
     names = _located(config.model)
     model = config.model.model_copy(update=names)
     model = model.model_copy(update=(pins := _revisions(model, root)))
@@ -220,10 +220,10 @@ def gather(config: VqaConfig, root: Path, progress: OnProgress) -> Encoders:
             entry = found.entries[part] = _fetch(part, model, root, progress)
             facts = found.facts[part] = json.loads((entry / FACTS).read_text())
             if part == "video":
-                _settle_video(facts, config, name, found.warnings)
+                _resolve_video(facts, config, name, found.warnings)
             elif config.data.max_words < (least := facts["marks"] + 2):
                 raise UsageError(f"{name} needs data.max_words={least} or more.")
-            facts |= _shape(found, part, name, config, root)
+            facts |= _output_shape(found, part, name, config, root)
             found.notes.append(
                 f"The {part} encoder is {name}, {'frozen' if model.frozen(part) else 'fine-tuned'}."
             )
@@ -236,7 +236,7 @@ def gather(config: VqaConfig, root: Path, progress: OnProgress) -> Encoders:
     return found
 
 
-def _settle_video(facts: Facts, config: VqaConfig, name: str, warnings: list[str]) -> None:
+def _resolve_video(facts: Facts, config: VqaConfig, name: str, warnings: list[str]) -> None:
     model = config.model
     if facts.pop("guessed", False) and not (model.pixel_mean and model.pixel_std):
         warnings.append(
@@ -249,7 +249,7 @@ def _settle_video(facts: Facts, config: VqaConfig, name: str, warnings: list[str
     facts["grid"] = model.grid
 
 
-def _shape(found: Encoders, part: str, name: str, config: VqaConfig, root: Path) -> Facts:
+def _output_shape(found: Encoders, part: str, name: str, config: VqaConfig, root: Path) -> Facts:
     """Run the encoder on the largest input that it will get, once, to see what comes out."""
     key = "frame_size" if part == "video" else "max_words"
     size: int = getattr(config.data, key)

@@ -1,4 +1,4 @@
-"""Resizing as matrix products, whose gradients are deterministic on CUDA."""
+"""Interpolation as matrix products, whose gradients are deterministic on CUDA."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,8 +25,11 @@ def _resized(input: Tensor, size: Any = None, scale_factor: Any = None, **option
     return input
 
 
-class ResizingByProducts(TorchFunctionMode):
-    """Within it, `interpolate` can be trained through, as a ViT's position embeddings need."""
+class DeterministicInterpolate(TorchFunctionMode):
+    """Within it, `interpolate` can be trained through, as a ViT's position embeddings need.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/__init__.py#L1448
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

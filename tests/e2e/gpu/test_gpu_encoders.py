@@ -11,7 +11,7 @@ from raytrain.engine.prepare import prepare
 from raytrain.settings import registry
 from raytrain.settings.resolve import parse_overrides
 from raytrain.tasks.vqa.models import features
-from raytrain.tasks.vqa.models.resizing import ResizingByProducts
+from raytrain.tasks.vqa.models.resizing import DeterministicInterpolate
 
 
 def frozen(hub):
@@ -61,7 +61,7 @@ def test_a_node_encodes_on_all_of_its_workers_gpus(tiny_hub, machine):
 def test_resizing_by_products_is_torch_s_resizing(options):
     image = torch.randn(2, 3, 5, 6, dtype=torch.float64, requires_grad=True)
     theirs = functional.interpolate(image, **options)
-    with ResizingByProducts():
+    with DeterministicInterpolate():
         ours = functional.interpolate(image, **options)
     assert "Upsample" not in ours.grad_fn.name()
     both = [(each, *torch.autograd.grad(each.sin().sum(), image)) for each in (ours, theirs)]

@@ -246,8 +246,8 @@ def _blocks():
     from raytrain.tasks.recommendation.evaluation import ranking
 
     costs = np.full(1024, 1_000_000)
-    assert len(ranking.pieces(costs)) == 256
-    assert len(ranking.pieces(costs, torch.device("cuda"))) == 32
+    assert len(ranking.chunks(costs)) == 256
+    assert len(ranking.chunks(costs, torch.device("cuda"))) == 32
 
 
 def test_blocks_follow_the_gpu_s_memory(machine):

@@ -188,7 +188,7 @@ def test_a_clients_accuracy_weighs_the_classes_as_it_has_them():
     labels, right = np.array([0, 0, 1, -1]), np.array([True, False, True, False])
     accuracies = metrics.accuracy_by_mix(clients, labels, right)
     np.testing.assert_allclose(accuracies, [0.75 * 0.5 + 0.25, 1, np.nan])
-    assert metrics.spread(accuracies)["client_accuracy/min"] == 0.625
+    assert metrics.client_statistics(accuracies)["client_accuracy/min"] == 0.625
     assert metrics.accuracy_by_user(np.array([5, 9, 5, 5]), right).tolist() == [2 / 3, 0]
 
 

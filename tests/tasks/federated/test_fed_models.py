@@ -10,7 +10,7 @@ from raytrain.tasks.federated.data.dataset import flip_and_crop
 from raytrain.tasks.federated.data.schema import Schema
 from raytrain.tasks.federated.data.words import FIRST, PAD
 from raytrain.tasks.federated.models.factory import build, choose
-from raytrain.tasks.federated.models.images import Thinned
+from raytrain.tasks.federated.models.images import ZeroPadShortcut
 
 
 def images(side, channels, classes=10):
@@ -47,7 +47,7 @@ def test_the_default_suits_the_data():
 
 
 def test_a_shortcut_takes_every_second_pixel_between_channels_of_zeros():
-    out = Thinned(2, 4)(features := torch.randn(1, 2, 4, 4))
+    out = ZeroPadShortcut(2, 4)(features := torch.randn(1, 2, 4, 4))
     assert torch.equal(out[:, 1:3], features[:, :, ::2, ::2])
     assert not out[:, [0, 3]].any()
 

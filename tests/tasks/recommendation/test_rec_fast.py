@@ -8,7 +8,7 @@ from rec_kit import SMALL, Job, write_histories
 from raytrain.engine.plan import stream
 from raytrain.engine.update import DivergedError
 from raytrain.tasks.recommendation import task as module
-from raytrain.tasks.recommendation.data.negatives import Negatives
+from raytrain.tasks.recommendation.data.negatives import NegativeSampler
 from raytrain.tasks.recommendation.lists import Lists
 from raytrain.tasks.recommendation.models import neumf
 from raytrain.tasks.recommendation.models.base import dots
@@ -66,9 +66,9 @@ def test_every_way_to_dots_is_the_plain_product(change, monkeypatch):
 def test_a_table_of_negatives_changes_no_draw(weights):
     seen = Lists.of([np.array(each, np.int64) for each in ([0, 1, 2, 3], [], [0, 3], [0, 1, 2, 3])])
     asked = np.array([3, 2, 1, 0, 2]), stream(1, 0, 5), 50
-    tabled = Negatives(seen, 4, weights).tabulate()
+    tabled = NegativeSampler(seen, 4, weights).tabulate()
     assert tabled.table
-    assert tabled.draw(*asked).tolist() == Negatives(seen, 4, weights).draw(*asked).tolist()
+    assert tabled.draw(*asked).tolist() == NegativeSampler(seen, 4, weights).draw(*asked).tolist()
 
 
 @pytest.mark.parametrize(("mlp", "pairs"), [("8", 150), ("16,8,4", 2000)])

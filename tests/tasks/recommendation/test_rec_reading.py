@@ -169,8 +169,8 @@ def test_a_skipped_row_takes_its_history_with_it():
     for split in ("train", "test"):
         write(f"d/{split}.csv", "user,item_id_list,item,rating\nu,a b,c,bad\nu,d e,f,1\n")
     data = InteractionData(on_bad="skip")
-    rows, account = read(locate(Path("d"), False), data, Needs(True, False, False, True))
-    assert (rows.item_ids.take(rows.item).to_pylist(), account.skipped) == ([*"defdef"], 2)
+    rows, summary = read(locate(Path("d"), False), data, Needs(True, False, False, True))
+    assert (rows.item_ids.take(rows.item).to_pylist(), summary.skipped) == ([*"defdef"], 2)
 
 
 def test_the_account_of_a_table_is_true_to_it():

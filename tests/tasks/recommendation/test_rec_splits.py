@@ -10,7 +10,7 @@ from rec_kit import Job, refuses, write, write_histories
 
 from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import prepare
-from raytrain.tasks.recommendation.data.negatives import Negatives
+from raytrain.tasks.recommendation.data.negatives import NegativeSampler
 from raytrain.tasks.recommendation.data.values import in_days
 from raytrain.tasks.recommendation.lists import Lists
 
@@ -137,7 +137,7 @@ def test_zero_ratings_that_would_count_as_interest_are_pointed_out():
 )
 def test_negatives_are_unseen_and_follow_their_weights(seen, weights):
     lists = Lists.of([np.array(sorted(each), np.int64) for each in seen])
-    sampler = Negatives(lists, 6, weights and np.array(weights))
+    sampler = NegativeSampler(lists, 6, weights and np.array(weights))
     drawn = sampler.draw(np.arange(len(seen)), stream(1, 0, len(seen)), 4000)
     for own, row in zip(seen, drawn, strict=True):
         left = {item: w for item, w in enumerate(weights or [1] * 6) if w and item not in own}

@@ -11,7 +11,7 @@ from harness import BIN, curve, folder, predictions, raytrain, refused, start_in
 from raytrain.inference.predict import InferenceModel
 from raytrain.runs import home
 from raytrain.tasks.translation import sample
-from raytrain.tasks.translation.data.vocabulary import FILE, Pieces
+from raytrain.tasks.translation.data.vocabulary import FILE, SentencePiece
 
 SMALL = "model.width=32 model.layers=1 model.feedforward=32 model.heads=2 train.threads=1"
 
@@ -81,7 +81,9 @@ def test_init_from_moves_each_piece_to_its_place_in_the_new_vocabulary():
     raytrain(f"{corpus('old.tsv', pairs)} {options} --name old")
     job = corpus("new.tsv", [(en.upper(), de) for en, de in pairs])
     raytrain(f"{job} {options} seed=1 train.init_from=old --name new")
-    names = (Pieces((folder(n) / "assets" / FILE).read_bytes()).names() for n in ("old", "new"))
+    names = (
+        SentencePiece((folder(n) / "assets" / FILE).read_bytes()).names() for n in ("old", "new")
+    )
     old, new = ({name: row for row, name in enumerate(each)} for each in names)
     shared = sorted(old.keys() & new.keys(), key=str)
     assert any(old[piece] != new[piece] for piece in shared)

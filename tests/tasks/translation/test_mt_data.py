@@ -20,7 +20,7 @@ from raytrain.settings import registry
 from raytrain.tasks.translation import sample
 from raytrain.tasks.translation.data import text
 from raytrain.tasks.translation.data.locate import locate
-from raytrain.tasks.translation.data.vocabulary import FILE, Pieces
+from raytrain.tasks.translation.data.vocabulary import FILE, SentencePiece
 
 PAIRS = [
     ('"Stop," he said.', "„Halt“, sagte er."),
@@ -43,7 +43,7 @@ def read(path, **settings):
     data = task_for(path, **settings).config.data
     corpus = locate(data.path, data)
     return {
-        split: [pair for part in parts for pair in text._usable(part, split, text.Tally())]
+        split: [pair for part in parts for pair in text._usable(part, split, text.ProblemCounts())]
         for split, parts in corpus.parts.items()
     }
 
@@ -56,7 +56,7 @@ def prepare(path, cache="cache", **settings):
 
 def contents(task, prepared, split):
     """A prepared split's examples as text, through the batches that a model gets."""
-    data, pieces = task.open(prepared.folder, split), Pieces(prepared.assets[FILE])
+    data, pieces = task.open(prepared.folder, split), SentencePiece(prepared.assets[FILE])
     batch = data.batch(np.arange(len(data)), None)
     sources = [
         row[:length].tolist() for row, length in zip(batch.source, batch.lengths, strict=True)
@@ -348,7 +348,7 @@ def test_the_vocabulary_comes_from_training_text_and_fits_its_size():
     aligned("data/train.{}")
     aligned("data/test.{}", [("Ω", "Ж")])
     _, prepared = prepare("data", **EN_DE, data__val="none")
-    pieces = Pieces(prepared.assets[FILE])
+    pieces = SentencePiece(prepared.assets[FILE])
     marks = pieces.marks
     assert pieces.size < 100
     assert pieces.unknown in pieces.encode(["Ж"], 1)[0]
@@ -365,7 +365,7 @@ def test_a_supplied_vocabulary_gets_marks_of_its_own():
     task, prepared = prepare(
         "a.tsv", data__vocabulary="own.model", data__val="none", data__test="none"
     )
-    pieces = Pieces(prepared.assets[FILE])
+    pieces = SentencePiece(prepared.assets[FILE])
     assert prepared.assets[FILE] == Path("own.model").read_bytes()
     assert (pieces.unknown, pieces.marks.pad, pieces.size) == (0, 60, 62)
     assert contents(task, prepared, "train") == PAIRS

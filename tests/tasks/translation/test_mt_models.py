@@ -12,9 +12,9 @@ from raytrain.nn.dropout import Dropout
 from raytrain.settings import registry
 from raytrain.tasks.translation import metrics
 from raytrain.tasks.translation.data.dataset import Sentences, make_batch
-from raytrain.tasks.translation.data.vocabulary import Marks, Vocabulary
+from raytrain.tasks.translation.data.vocabulary import SpecialTokens, Vocabulary
 from raytrain.tasks.translation.models import loss
-from raytrain.tasks.translation.models.beam_search import search
+from raytrain.tasks.translation.models.beam_search import beam_search
 from raytrain.tasks.translation.models.hybrid import Hybrid
 from raytrain.tasks.translation.models.transformer import Transformer
 
@@ -24,7 +24,7 @@ SOURCES = [[4], [5, 6, 4, 4, 6, 5, 5], [6, 6, 5], [5, 4]]
 
 class Digits(Vocabulary):
     size = 7
-    marks = Marks(0, END, [[], []], [[END], [END]], [[2], [3]], [0, 2, 3])
+    marks = SpecialTokens(0, END, [[], []], [[END], [END]], [[2], [3]], [0, 2, 3])
     encode = decode = None
 
 
@@ -64,7 +64,7 @@ def searched(model, sources, limits, beam, penalty=1.0):
     batch = batch_of(sources)
     decoder = model.decoder(model.encode(batch.source, batch.mask), batch.mask)
     rules = {"end": END, "banned": Digits.marks.banned, "beam": beam, "penalty": penalty}
-    return search(decoder, batch.target[:, :1], torch.tensor(limits), **rules)
+    return beam_search(decoder, batch.target[:, :1], torch.tensor(limits), **rules)
 
 
 def test_a_wide_beam_finds_what_an_exhaustive_search_does(model):

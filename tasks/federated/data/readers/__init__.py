@@ -1,1 +1,1 @@
-"""Reading each kind of data."""
+"""A reader for each data format. `locate.FINDERS` lists them."""

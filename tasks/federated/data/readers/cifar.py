@@ -22,7 +22,7 @@ LAYOUTS = {
 """The names of the training batches, the test batch and the list of classes."""
 
 
-class _Inert:
+class _Placeholder:
     """Stands in for NumPy's classes, so that a pickle runs none of their code either."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -41,7 +41,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         arrays = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
         if module.partition(".")[0] == "numpy" and name in arrays:
-            return type(name, (_Inert,), {})
+            return type(name, (_Placeholder,), {})
         if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
             return lambda text, _: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks for {quote(f'{module}.{name}')}, which is not run")

@@ -97,7 +97,7 @@ def _read(splits: Files, data: LabelledData) -> Source:
     return Source("LEAF JSON", parts, files=splits)
 
 
-def _ours(files: list[Path]) -> list[Path]:
+def _leaf_files(files: list[Path]) -> list[Path]:
     start = re.compile(
         r'\s*(```\w*\s*)?\{\s*"(users|user_data|num_samples|hierarchies)"\s*:\s*[\[{]'
     )
@@ -105,10 +105,10 @@ def _ours(files: list[Path]) -> list[Path]:
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
-    if ours := _ours(files):
+    if ours := _leaf_files(files):
         splits = by_split(ours) or {"train": ours}
     else:  # as LEAF's own scripts leave it: several files in a folder for each split
-        shards = {folder: _ours(entries(folder)[0]) for folder in folders}
+        shards = {folder: _leaf_files(entries(folder)[0]) for folder in folders}
         named = named_splits([folder for folder, found in shards.items() if found])
         splits = {split: shards[folder] for split, folder in named.items()}
     return found_in(splits, _read)

@@ -40,7 +40,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return cells
 
 
-def is_ours(path: Path) -> bool:
+def matches(path: Path) -> bool:
     return ROW.search(read_start(path, 4096)) is not None
 
 
@@ -79,7 +79,7 @@ def _read(splits: Files, data: LabelledData) -> Source:
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     tables = [file for file in files if file == path or ".csv" in file.name.lower()]
-    ours = [file for file in tables if is_ours(file)]
+    ours = [file for file in tables if matches(file)]
     tests = [file for file in ours if file.name.lower().startswith("testdata")]
     named = by_split(ours) if len(ours) < 2 else by_split([f for f in ours if f not in tests])
     if len(ours) > 1 and tests and not any(split_of(file) == "test" for file in ours):

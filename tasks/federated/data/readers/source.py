@@ -1,4 +1,4 @@
-"""Examples as a reader returns them."""
+"""What the readers share: the examples that they return, and finding each split's files."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -140,16 +140,16 @@ def _name(row: Row, column: str) -> str:
     return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
 
 
-def gist(label: str) -> str:
+def label_key(label: str) -> str:
     folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return re.sub(r"(?<=\w)\.$", "", folded)
 
 
 def _spellings(parts: Iterable[Part]) -> dict[str, str]:
-    """Map each label to the commonest of those that have its gist."""
+    """Map each label to the commonest of those that have its `label_key`."""
     chosen: dict[str, str] = {}
     counts = Counter(label for part in parts for label in part.labels)
-    return {label: chosen.setdefault(gist(label), label) for label, _ in counts.most_common()}
+    return {label: chosen.setdefault(label_key(label), label) for label, _ in counts.most_common()}
 
 
 def decimal_mark(

@@ -1,4 +1,4 @@
-"""Models with one vector for each user and each item."""
+"""Matrix factorization: models with an embedding for each user and each item."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -52,7 +52,8 @@ class Factors(Recommender):
 
 def uses(rows: Tensor, used: Tensor) -> Tensor:
     """Return how often each row is used, as a column. −1 is none."""
-    # `bincount` would wait for a GPU, to learn the size of its result.
+    # `bincount` would wait for a GPU, to learn the size of its result:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_subclasses/fake_impls.py#L1856
     counts = used.new_zeros(len(rows) + 1).scatter_add_(0, used + 1, torch.ones_like(used))
     return counts[1:, None].to(rows.dtype)
 

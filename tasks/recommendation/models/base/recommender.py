@@ -1,4 +1,4 @@
-"""What a model gives the task: a code for each query, and scores of items for a code."""
+"""The models' interface: a code (an embedding) for each query, and items' scores for a code."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from vqa_kit import ALL, ROWS, draw_clips, prepare, split, table, task_for
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.tasks.vqa.data import filters, frames
 from raytrain.tasks.vqa.data.sources import read_source
-from raytrain.tasks.vqa.data.vocabulary import Tokeniser, plain, words
+from raytrain.tasks.vqa.data.vocabulary import WordTokenizer, plain, words
 
 
 @pytest.fixture(autouse=True)
@@ -258,8 +258,8 @@ def test_words_and_long_questions():
         "3.5",
         "1,000",
     ]
-    assert Tokeniser(["a", "b"], 4).encode("a " * 9, "b c b") == ([2, 2, 3, 1], 2)
-    assert Tokeniser([], 4).encode("?") == ([1], 1)
+    assert WordTokenizer(["a", "b"], 4).encode("a " * 9, "b c b") == ([2, 2, 3, 1], 2)
+    assert WordTokenizer([], 4).encode("?") == ([1], 1)
 
 
 def test_msrvtt_s_layout():
@@ -296,8 +296,8 @@ def test_vqa_rad_is_held_out_by_question_as_its_test_is(hold_out, shared_images,
     train, val = (split(settings, name, decoded).table.to_pydict() for name in ("train", "val"))
     assert len(train["media"]) + len(val["media"]) == 3064
     assert bool(set(train["media"]) & set(val["media"])) == shared_images
-    asked = [set(zip(each["media"], each["question"], strict=True)) for each in (train, val)]
-    assert not asked[0] & asked[1]
+    request = [set(zip(each["media"], each["question"], strict=True)) for each in (train, val)]
+    assert not request[0] & request[1]
 
 
 def test_vqa_rad(decoded):

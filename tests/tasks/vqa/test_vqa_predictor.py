@@ -89,8 +89,8 @@ def test_tables_and_requests_get_the_answers_of_evaluation(head, case):
         "choices": choices.split("|"),
     }
     request = {field.name: request[field.name] for field in predictor.takes}
-    asked = [predictor.parse(each) for each in (request, predictor.example())]
-    served, example = predictor.answer(asked)
+    request = [predictor.parse(each) for each in (request, predictor.example())]
+    served, example = predictor.answer(request)
     assert {"video": media, **served} == found[5]
     assert not {"error", "warning"} & set(example)
 
