@@ -306,7 +306,7 @@ def test_training_loses_bad_pairs_and_the_test_keeps_every_reference_whole():
         assert "1 undecodable" in warning
         assert "1 over-long" in warning
     test = task.open(prepared.folder, "test")
-    assert test.texts(1, 3) == ["leer", long, "Byte"]
+    assert test.table["target"][:3].to_pylist() == ["leer", long, "Byte"]
     assert len(test.batch(np.array([1]), None).labels) == 40 + 1  # cut first, so the end stays
 
 
