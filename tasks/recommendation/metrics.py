@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from raytrain.task import Indices
 
-from .lists import Lists, contains
+from .models.base.ragged import Lists, contains
 
 Floats = NDArray[np.float64]
 TAIL = 0.1

@@ -12,12 +12,12 @@ from raytrain.engine.loading import to_device
 from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput, Field, Indices, Predictor
 
-from .catalogue import CONTEXT, TEST, TRAIN
 from .config import RecommendationConfig
 from .data.dataset import make_query
 from .data.requests import Request, read_requests
 from .evaluation import ranking
-from .lists import Lists
+from .models.base.catalogue import CONTEXT, TEST, TRAIN
+from .models.base.ragged import Lists
 from .models.base.recommender import Recommender
 
 

@@ -15,12 +15,12 @@ from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OwnSteps, Prepared
 
 from . import metrics, models
-from .catalogue import FILES, TEST, TRAIN, VAL, Catalogue, DataSummary
 from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, changed
 from .data.build import build, merge_new, read_new
 from .data.dataset import Examples, example_of
-from .data.interactions import Needs, read
+from .data.interactions import DataSummary, Needs, read
 from .data.sources import locate
+from .models.base.catalogue import FILES, TEST, TRAIN, VAL, Catalogue
 from .models.base.config import RecommenderModel
 from .models.base.recommender import ClosedForm
 from .sample import sample

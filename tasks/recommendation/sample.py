@@ -7,7 +7,7 @@ from raytrain.engine.plan import derive_seed, stream
 from raytrain.task import Indices
 
 from .data.interactions import Interactions
-from .lists import spans
+from .models.base.ragged import spans
 
 GENRES = ("blues", "folk", "funk", "jazz", "metal", "opera", "punk", "rap", "soul", "techno")
 PER_GENRE = 40

@@ -13,10 +13,10 @@ from raytrain.engine.update import Update
 from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
 
 from . import models, report
-from .catalogue import FILES, Catalogue
 from .config import RecommendationConfig
 from .data.dataset import Examples, Selection
 from .evaluation import evaluate
+from .models.base.catalogue import FILES, Catalogue
 from .models.base.recommender import Batch, ClosedForm, Recommender
 from .models.bpr import Bpr
 from .predictor import RecommendationPredictor

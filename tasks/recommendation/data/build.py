@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from raytrain.errors import UsageError
 from raytrain.task import Indices
 
-from ..catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue, DataSummary
 from ..config import InteractionData, RecommendationConfig
-from ..lists import contains, distinct, spans
+from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
+from ..models.base.ragged import contains, distinct, spans
 from . import filters, splits
-from .interactions import Interactions, Needs, read, read_listed
+from .interactions import DataSummary, Interactions, Needs, read, read_listed
 from .sources import Source
 
 

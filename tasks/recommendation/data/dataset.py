@@ -10,9 +10,9 @@ import torch
 from raytrain.engine.plan import derive_seed, spread
 from raytrain.task import Dataset, Indices, Seeds
 
-from ..catalogue import CONTEXT, TRAIN, Catalogue
 from ..config import RecommendationConfig
-from ..lists import Lists, contains, spans
+from ..models.base.catalogue import CONTEXT, TRAIN, Catalogue
+from ..models.base.ragged import Lists, contains, spans
 from ..models.base.recommender import Batch, Query, Targets
 from .negatives import NegativeSampler
 

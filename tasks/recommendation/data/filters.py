@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from raytrain.errors import UsageError, quote
 
-from ..catalogue import DataSummary
 from ..config import InteractionData, changed
-from .interactions import Interactions
+from .interactions import DataSummary, Interactions
 from .values import ABSENT
 
 Flags = NDArray[np.bool_]

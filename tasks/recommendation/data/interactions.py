@@ -1,8 +1,8 @@
 """Reading files into arrays with one row for each interaction."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from raytrain.data import unusable
 from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
 from raytrain.data.splits import SPLITS
+from raytrain.data.summary import Summary
 from raytrain.errors import UsageError, listing, quote
+from raytrain.storage import disk
+from raytrain.task import Assets
 
-from ..catalogue import CONTEXT, DataSummary
 from ..config import InteractionData, RecommendationConfig
+from ..models.base.catalogue import CONTEXT
 from . import values
 from .histories import first_list, read_visits
 from .schema import EXPECTED, HISTORY, NAMES, describe, find_roles, untimed
@@ -61,6 +64,21 @@ class Needs:
     def of(cls, config: RecommendationConfig, times: bool) -> Self:
         ranged = (config.data.min_rating, config.data.max_rating) != (None, None)
         return cls(config.sequences, config.labelled, config.labelled or ranged, times)
+
+
+@dataclass
+class DataSummary(Summary):
+    """What was done to the data, for the user and for the record."""
+
+    file: ClassVar[str] = "account.json"
+    protocol: dict[str, str] = field(default_factory=dict)
+
+    def store(self, files: Assets, folder: Path) -> None:
+        """Write a catalogue's files, with this summary of them."""
+        disk.require_room(folder.parent, sum(map(len, files.values())), "The data's cache")
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        self.write(folder)
 
 
 @dataclass(frozen=True)

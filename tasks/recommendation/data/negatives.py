@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from raytrain.engine.plan import spread
 from raytrain.task import Indices, Seeds
 
-from ..lists import Lists, spans
+from ..models.base.ragged import Lists, spans
 
 TABLE = 1 << 21
 """The most points that `tabulate` stores."""

@@ -9,9 +9,9 @@ from raytrain.engine.plan import derive_seed, shuffled
 from raytrain.errors import UsageError
 from raytrain.task import Indices
 
-from ..catalogue import CONTEXT, TEST, TRAIN, VAL
 from ..config import InteractionData
-from ..lists import stable_order
+from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL
+from ..models.base.ragged import stable_order
 from .interactions import Interactions
 from .values import in_days
 

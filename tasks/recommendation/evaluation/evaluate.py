@@ -11,9 +11,9 @@ from raytrain.engine.loading import to_device
 from raytrain.task import Indices
 
 from .. import metrics
-from ..catalogue import CONTEXT, TEST
 from ..data.dataset import Examples, Ranges, make_query
-from ..lists import spans
+from ..models.base.catalogue import CONTEXT, TEST
+from ..models.base.ragged import spans
 from ..models.base.recommender import Recommender
 from . import ranking
 

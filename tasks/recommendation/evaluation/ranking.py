@@ -8,7 +8,7 @@ from raytrain.engine.devices import CPU, block_size
 from raytrain.nn.topk import topk
 from raytrain.task import Indices
 
-from ..lists import Lists, contains, spans
+from ..models.base.ragged import Lists, contains, spans
 from ..models.base.recommender import Recommender
 
 BUDGET = 1 << 22

@@ -12,7 +12,7 @@ from torch.nn import functional
 from raytrain.errors import UsageError
 from raytrain.task import Loss
 
-from ..catalogue import Catalogue
+from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.recommender import ClosedForm, Query
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from raytrain.engine.precision import recurrent
 from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
+from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.sequential import Recurrent
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
+from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.recommender import Batch, Objective, Query, Recommender, lookup, table
 

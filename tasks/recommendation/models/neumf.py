@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from raytrain.engine.devices import block_size
 from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
+from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.dots import dots
 from .base.recommender import Batch, Objective, Query, Recommender, lookup, table

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from raytrain.task import Loss
 
-from ..catalogue import Catalogue
+from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.recommender import ClosedForm, Query
 

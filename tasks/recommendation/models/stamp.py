@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from raytrain.nn.dropout import Dropout
 
-from ..catalogue import Catalogue
+from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.recommender import table
 from .base.sequential import Sequential, additive_attention

@@ -9,9 +9,9 @@ from raytrain.engine.plan import stream
 from raytrain.engine.update import DivergedError
 from raytrain.tasks.recommendation import task as module
 from raytrain.tasks.recommendation.data.negatives import NegativeSampler
-from raytrain.tasks.recommendation.lists import Lists
 from raytrain.tasks.recommendation.models import neumf
 from raytrain.tasks.recommendation.models.base import dots
+from raytrain.tasks.recommendation.models.base.ragged import Lists
 from raytrain.tasks.recommendation.updates import NumberedStep, PairwiseStep
 
 EXACT = f"{SMALL} data.sample_users=12 train.precision=fp64"

@@ -8,9 +8,9 @@ from rec_kit import MODELS, SEQUENTIAL, SMALL, Job, refuses, write, write_histor
 from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import models
 from raytrain.tasks.recommendation.data.dataset import make_query
-from raytrain.tasks.recommendation.lists import Lists
 from raytrain.tasks.recommendation.models import ease
 from raytrain.tasks.recommendation.models.base.dots import dots
+from raytrain.tasks.recommendation.models.base.ragged import Lists
 from raytrain.tasks.recommendation.models.base.sequential import additive_attention
 
 EXACT = f"{SMALL} data.sample_users=12 train.precision=fp64 model.dropout=0 model.noise=0"

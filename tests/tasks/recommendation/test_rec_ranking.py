@@ -8,7 +8,7 @@ from sklearn import metrics as sklearn
 
 from raytrain.tasks.recommendation import metrics
 from raytrain.tasks.recommendation.evaluation import ranking
-from raytrain.tasks.recommendation.lists import Lists
+from raytrain.tasks.recommendation.models.base.ragged import Lists
 
 ACCURACY = ("recall", "precision", "mrr", "ndcg", "map", "hit")
 

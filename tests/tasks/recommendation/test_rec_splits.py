@@ -12,7 +12,7 @@ from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import prepare
 from raytrain.tasks.recommendation.data.negatives import NegativeSampler
 from raytrain.tasks.recommendation.data.values import in_days
-from raytrain.tasks.recommendation.lists import Lists
+from raytrain.tasks.recommendation.models.base.ragged import Lists
 
 WHOLE = "data.val=none data.test=none"
 SPLITS = ("train", "val", "test")

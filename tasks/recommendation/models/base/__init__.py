@@ -1,1 +1,1 @@
-"""The base classes that the models share."""
+"""What the models share: their base classes, their settings, and the catalogue they read."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...lists import stable_order
+from .ragged import stable_order
 
 SMALL = 1 << 20
 """Numbers in the chosen rows, up to which one thread is faster than several."""

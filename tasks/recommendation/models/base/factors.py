@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...catalogue import Catalogue
+from .catalogue import Catalogue
 from .config import RecommenderModel
 from .recommender import Batch, Query, Recommender, lookup, table
 

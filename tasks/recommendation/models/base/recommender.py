@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from raytrain.task import Loss
 
-from ...catalogue import Catalogue
+from .catalogue import Catalogue
 from .dots import dots
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...catalogue import Catalogue
+from .catalogue import Catalogue
 from .config import RecommenderModel
 from .recommender import Batch, Objective, Query, Recommender, lookup, table
 

@@ -1,20 +1,18 @@
-"""The prepared interactions, which data and models both use: who had which item, and when."""
+"""The prepared interactions that a model is built on: who had which item, in which split."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from raytrain.data.summary import Summary
-from raytrain.storage import disk
 from raytrain.task import Assets, Indices
 
-from .lists import Lists, spans, stable_order
+from .ragged import Lists, spans, stable_order
 
 CONTEXT, TRAIN, VAL, TEST = -1, 0, 1, 2
 """The parts. A context row of a sequence is read by the model, and is never a target."""
@@ -127,18 +125,3 @@ class Catalogue:
         labels = None if self.label is None else self.label[rows]
         sums = np.bincount(self.item[rows], labels, self.items)
         return np.asarray((sums + self.mean_label) / (self.counts + 1))
-
-
-@dataclass
-class DataSummary(Summary):
-    """What was done to the data, for the user and for the record."""
-
-    file: ClassVar[str] = "account.json"
-    protocol: dict[str, str] = field(default_factory=dict)
-
-    def store(self, files: Assets, folder: Path) -> None:
-        """Write a catalogue's files, with this summary of them."""
-        disk.require_room(folder.parent, sum(map(len, files.values())), "The data's cache")
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        self.write(folder)
