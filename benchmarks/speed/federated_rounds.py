@@ -32,7 +32,7 @@ def round_times(settings: dict[str, Any], cache: Path) -> Iterator[float]:
     update: Any = task.update(new_model(task, prepared.assets), alone)
     for step in count(1):
         start = time.process_time()
-        update.apply(step, update.load(data, None, step), 1.0, [0.0])
+        update.apply(step, update.load(data, None, step), 1.0, ())
         yield time.process_time() - start
 
 
