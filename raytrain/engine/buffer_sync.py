@@ -152,10 +152,8 @@ class BufferSync:
 
     def notice(self, last: bool) -> Tensor | bool:
         """After a forward pass: whether a buffer has changed in a new way. It never waits."""
-        for each in [
-            *(each for each in self.tracked if not each.fits()),
-            *self.detector.suspects(),
-        ]:
+        resized = [each for each in self.tracked if not each.fits()]
+        for each in [*resized, *self.detector.suspects()]:
             if each not in self._found or not each.fits():
                 kind, start = self._kind(each), None if each in self.detector.late else each.before
                 self._found[each] = kind, self._part(each, kind, start)
@@ -170,9 +168,8 @@ class BufferSync:
     def collect(self, share: float) -> None:
         """After a micro-batch's backward pass: keep its change, and undo it."""
         self._passes += 1
-        self.detector.late |= {
-            b for b in self.detector.buffers if b.touched() and b not in self._found
-        }
+        written = {each for each in self.detector.buffers if each.touched()}
+        self.detector.late |= written - self._found.keys()
         for part in (*self.parts, *(part for _, part in self._found.values() if part)):
             part.collect(share)
 
@@ -223,10 +220,9 @@ class BufferSync:
                 if kind != CACHE:
                     self._take_rank_0s(each)
                 each.before = None
+        modules = {each.module for each in disagreed}
         for each in self.all:
-            if self.kinds.get(each.name) == COUNTER and each.module in {
-                b.module for b in disagreed
-            }:
+            if self.kinds.get(each.name) == COUNTER and each.module in modules:
                 self.kinds[each.name] = QUEUE
         self._arrange()
         return {name: kind for name, kind in self.kinds.items() if before.get(name) != kind}

@@ -112,15 +112,14 @@ class Group:
         """
         if not self.distributed:
             return lambda: [list(own)]
-        rows = torch.zeros(self.size, len(own), dtype=torch.float64)
-        rows[self.rank] = torch.tensor(own, dtype=torch.float64)
-        self._deferred = rows.flatten().to(self.device, non_blocking=True)
+        rows = [x if rank == self.rank else 0.0 for rank in range(self.size) for x in own]
+        self._deferred = torch.tensor(rows, dtype=torch.float64).to(self.device, non_blocking=True)
 
         def receive() -> list[list[float]]:
             with self.waiting():
                 if self._deferred is not None:
                     self.start_sum(self._deferred.new_empty(0))()
-                return self._arrived()[0].view(rows.shape).tolist()
+                return self._arrived()[0].view(self.size, -1).tolist()
 
         return receive
 

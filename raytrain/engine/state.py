@@ -58,7 +58,7 @@ class TrainState:
     evaluate_s: float = 0.0
     folded: Streaks = Streaks()
     mendings: int = 0
-    """How often the task's code had been replaced when the validations were scored."""
+    """How often the task's code had changed when the validations were scored."""
     changing: list[str] = field(default_factory=list)
     """The buffers that training writes."""
 

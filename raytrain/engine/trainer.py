@@ -56,7 +56,7 @@ class Trainer:
         self.update: Update[Any] = task.update(model, group) or GradientStep(task, model, group)
         self.compiled = Compiled(task, model)
         self.loader: Loader[Any] = PlanLoader(self.update, train, self.plan, group.device)
-        self.last_step = self.loader.steps or self.plan.steps
+        self.last_step = min(self.plan.steps, self.loader.steps or self.plan.steps)
         self.checkpointer = Checkpointer(
             task, model, self.update, self.loader, group, run, self.logger
         )

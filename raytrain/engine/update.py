@@ -33,7 +33,7 @@ class Outcome:
     loss_total: float
     loss_items: float
     messages: Sequence[Sequence[float]] = ()
-    """Ignored. Stored task code passes it."""
+    """Ignored. Task code that is stored with a run may pass it."""
     levels: Mapping[str, float] = field(default_factory=dict)
     """Values at this step, like `grad_norm`. Each is a curve under `train/`."""
     means: Mapping[str, tuple[float, float]] = field(default_factory=dict)

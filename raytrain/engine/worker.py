@@ -70,14 +70,12 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
     try:
         run = RunDir(job.attempt.run.path)
         task = run.task()
-        device = rank_info.device
-        group = Group(
-            rank_info.rank, job.workers, device, heartbeat, forced=bool(rank_info.backend)
-        )
+        device, forced = rank_info.device, bool(rank_info.backend)
+        group = Group(rank_info.rank, job.workers, device, heartbeat, forced=forced)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             devices.try_out(device)
-        data = Path(job.data) if job.data else _prepare_on_node(job, task, run, rank_info, group)
+        data = Path(job.data) if job.data else _node_data(job, task, run, rank_info, group)
         _set_up(job, task.config.train, rank_info, group)
         with matmul_precision(device, task.config.train.precision):
             trainer = Trainer(task, run, job.attempt, data, group, thread.stop, rank_info.notice)
@@ -109,9 +107,7 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
     return heartbeat
 
 
-def _prepare_on_node(
-    job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: Group
-) -> Path:
+def _node_data(job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: Group) -> Path:
     """Prepare the data on this node, and wait for all nodes, however long that takes."""
     done = threading.Event()
 
@@ -121,9 +117,7 @@ def _prepare_on_node(
 
     threading.Thread(target=keep_moving, daemon=True).start()
     try:
-        folder = on_this_node(
-            task, run, job.number, lambda *progress: None, _node_devices(rank_info)
-        )
+        folder = on_this_node(task, run, job.number, lambda *_: None, _node_devices(rank_info))
     except RaytrainError as error:
         raise type(error)(f"On {group.heartbeat.node}: {error}") from None
     finally:

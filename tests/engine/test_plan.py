@@ -19,13 +19,13 @@ def plan(examples=50, **settings):
 
 
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 9), st.integers(0, 3))
-def test_an_epoch_has_each_example_once_however_it_is_sliced(examples, size, micro_batches, epoch):
-    whole = plan(examples, train__batch_size=size)
-    sliced = plan(examples, train__batch_size=size, train__micro_batches=micro_batches)
+def test_an_epoch_has_each_example_once_however_it_is_cut(examples, size, micro_batches, epoch):
+    full = plan(examples, train__batch_size=size)
+    accumulated = plan(examples, train__batch_size=size, train__micro_batches=micro_batches)
     seen = []
-    for step in range(epoch * whole.per_epoch + 1, (epoch + 1) * whole.per_epoch + 1):
-        indices, seeds = whole.batch(step)
-        parts = sliced.micro_batches(step)
+    for step in range(epoch * full.per_epoch + 1, (epoch + 1) * full.per_epoch + 1):
+        indices, seeds = full.batch(step)
+        parts = accumulated.micro_batches(step)
         assert np.array_equal(np.concatenate([part.indices for part in parts]), indices)
         assert np.array_equal(np.concatenate([part.seeds for part in parts]), seeds)
         assert len({part.dropout_seed for part in parts}) == min(micro_batches, len(indices))

@@ -73,12 +73,12 @@ def test_a_workers_failure_is_told_and_leaves_no_output():
     assert list(json.loads(raytrain("predict odd --x 1 --y=-1").out)) == ["label", "probability"]
 
 
-@pytest.mark.parametrize("victim", ["helper", "command"])
+@pytest.mark.parametrize("victim", ["subprocess", "command"])
 def test_a_killed_process_is_named_and_an_interrupt_leaves_nothing(victim):
     Path("in.csv").write_text("x,y\n" + "1,2\n" * 20_000)
     command = start(f"predict {run('mine')} in.csv -o out.jsonl --workers 2")
     command.wait_for(lambda: any(file.stat().st_size for file in Path().glob(".out*")))
-    if victim == "helper":
+    if victim == "subprocess":
         [process] = psutil.Process(command.pid).children()
         process.kill()
         assert "Rank 1 died" in command.wait().expect(1).err

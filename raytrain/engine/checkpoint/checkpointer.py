@@ -123,8 +123,8 @@ class Checkpointer:
         finite = torch.stack(flags).all() if flags else True
         weights = self.strategy.state(self.model)
         if self.writer:
-            owners = {"step": self.update, "task": self.task, "loader": self.loader}
-            parts = {name: each.state_dict() for name, each in owners.items()}  # type: ignore[attr-defined]
+            owners: dict[str, Any] = {"step": self.update, "task": self.task, "loader": self.loader}
+            parts = {name: each.state_dict() for name, each in owners.items()}
             state.changing = list(self.update.changing_buffers())
             self.writer.save(weights, parts, state, finite)
         elif not finite:

@@ -65,9 +65,7 @@ class Writer:
         disk.require_room(where, first + one, "A checkpoint of this model")
         if not folder.on_disk:
             return None
-        more = (
-            self.keep + 2 - len(checkpoints(folder))
-        )  # a new one is complete before an old one goes
+        more = self.keep + 2 - len(checkpoints(folder))  # an old one goes after the new is written
         told = disk.shortage(where, first + more * one, f"Room for {more} more checkpoints")
         return told and f"{told} Lower checkpoint.keep or make room, or the run may end early."
 

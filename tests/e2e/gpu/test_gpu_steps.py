@@ -123,6 +123,27 @@ def test_control_variates_go_from_a_gpu_to_a_cpu_and_back(memory, machine):
     assert curve("run") == pytest.approx(curve("cpu"), abs=1e-9)
 
 
+OWN_OPTIMIZERS = """
+from torch import optim
+from toy_task import Toy
+
+
+class Own(Toy):
+    def optimizers(self, model):
+        first, *rest = model.parameters()
+        return [optim.SGD([first], 0.1, momentum=0.5), optim.Adam(rest, 0.1)]
+"""
+
+
+def test_a_task_s_own_optimizers_go_from_a_cpu_to_a_gpu(machine):
+    Path("own.py").write_text(OWN_OPTIMIZERS)
+    line = "submit task=own.py train.precision=fp64 model.dropout=0"
+    raytrain(f"{line} train.steps=5 --name cpu")
+    raytrain(f"{line} train.steps=2 --name run")
+    machine(1).raytrain("resume run train.steps=5")
+    assert curve("run") == pytest.approx(curve("cpu"), abs=1e-9)
+
+
 AWKWARD = """
 from dataclasses import dataclass, field
 from collections import Counter
