@@ -70,7 +70,7 @@ def test_mixed_precision_waits_no_more_and_follows_fp32(name, precision, machine
 def test_beam_search_waits_once_for_a_token(machine):
     gpu = machine(1)
     gpu.raytrain(f"{line_of('transformer')} data.val=none train.eval_batch_size=99 --name run")
-    waits = gpu.events("wait", "search ")
+    waits = gpu.events("wait", "beam_search ")
     (_, tokens), *others = waits.most_common()
     assert 1 < tokens <= 41
     assert [count for _, count in others] == [1, 1], "the limits before, and the result after"

@@ -247,8 +247,8 @@ def test_episode_measures_its_variates_on_a_whole_round_of_examples(dense, data)
 def test_a_client_sees_each_of_its_examples_once_a_pass():
     data = Rows(torch.arange(14.0)[:, None], torch.zeros(14, dtype=torch.long), [0, 1] * 7)
     update = round_of("train.batch_size=3 federated.local_steps=2", nn.Linear(1, 2), data)
-    turns = [update.load(None, None, step)[0].turns[0] for step in range(1, 8)]
-    passes = torch.cat([batch[1][0].inputs for turn in turns for batch in turn.batches]).view(6, 7)
+    chunks = [update.load(None, None, step)[0].chunks[0] for step in range(1, 8)]
+    passes = torch.cat([batch[1][0].inputs for each in chunks for batch in each.batches]).view(6, 7)
     assert (passes.sort().values == torch.arange(1, 14, 2)).all()
     assert len(passes.unique(dim=0)) > 1
 
