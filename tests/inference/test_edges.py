@@ -74,6 +74,6 @@ def test_only_the_export_s_own_files_are_registered(store, run, home):
     raytrain("export run -o model --register mine", tracked=True)
     [logged] = home.glob("artifacts/**/MLmodel")
     names = {path.name for path in logged.parent.rglob("*")}
-    assert {"model.safetensors", "requirements.txt", "mine.py", "served.py"} <= names
+    assert {"model.safetensors", "requirements.txt", "mine.py", "serving.py"} <= names
     assert not {".env", "mine.csv"} & names
     assert Path("model/.env").exists()
