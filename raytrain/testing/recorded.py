@@ -27,10 +27,10 @@ class Recorded:
         return dict(points)
 
     def curves(self) -> dict[str, dict[int, float]]:
-        """Return all curves but those of the clock."""
+        """Return all curves but timings."""
         records = self.records()
-        keys = {key for record in records for key in metrics_of(record)}
-        curves = {key: self.curve(key, records) for key in sorted(keys)}
+        keys = dict.fromkeys(key for each in records for key in metrics_of(each))
+        curves = {key: self.curve(key, records) for key in keys}
         return {key: points for key, points in curves.items() if not key.startswith("perf/")}
 
     def losses(self) -> dict[int, float]:
