@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SERVERS := $(VENV)/servers
 
-.PHONY: install demo docs bench test test-oldest test-newest lint wheel-check
+.PHONY: install demo docs bench test test-fast test-oldest test-newest lint wheel-check
 
 install: $(READY)
 
@@ -15,7 +15,8 @@ $(READY): pyproject.toml constraints.txt
 
 # An S3 server for the tests. Those that need it skip without it.
 $(SERVERS): | $(READY)
-	-micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge seaweedfs
+	-! command -v micromamba >/dev/null || \
+		micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge seaweedfs
 
 demo: $(READY)
 	$(BIN)/raytrain submit task=vqa --workers 8
@@ -28,6 +29,9 @@ bench: $(READY)
 
 test: $(READY) $(SERVERS)
 	$(BIN)/pytest -n 3 --dist worksteal
+
+test-fast: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal --fast
 
 # The promises at either end of the version ranges. They download several GB, so CI leaves them out.
 test-oldest test-newest: test-%:

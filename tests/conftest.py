@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import runpy
 import shutil
 import signal
 import sys
@@ -42,6 +43,27 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 gc.set_threshold(200_000, 50, 50)  # collecting garbage is a third of the time of imports
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="Leave out slow tests, and forbid Ray.")
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        os.environ["PYTHONPATH"] = f"{SUPPORT}/no_ray{os.pathsep}{SUPPORT}"
+        runpy.run_path(f"{SUPPORT}/no_ray/sitecustomize.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
+def pytest_collection_modifyitems(config, items):
+    from slow import is_slow
+
+    for item in filter(is_slow, items):
+        item.add_marker("slow")
+    if config.getoption("fast"):
+        config.hook.pytest_deselected(items=[e for e in items if e.get_closest_marker("slow")])
+        items[:] = [each for each in items if not each.get_closest_marker("slow")]
+
+
 def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(10_000, 10, 10)
@@ -68,6 +90,9 @@ def home(tmp_path, monkeypatch):
         with contextlib.suppress(psutil.Error):
             process.kill()
     assert not described, "processes were left behind"
+    assert not (tmp_path / "output/started-ray").exists(), (
+        "it starts Ray, and lacks the marker `ray`"
+    )
 
 
 @pytest.fixture(scope="session")
