@@ -24,9 +24,9 @@ cli>cli.remote remote=client parcel=request
 data>storage fetch=download cache
 engine>driver bandwidth
 engine>engine accord=sync assessor=evaluator loop=trainer progress=state preparing=prepare
-engine>engine norms=buffer_sync
+engine>engine norms=buffer_sync evaluate=evaluator session=trainer
 engine>engine.checkpoint saver=checkpointer best=average initial=init
-engine>engine.monitor meter=metrics stragglers failures reports
+engine>engine.monitor meter=metrics stragglers failures reports=logger
 engine>engine.optim optimiser=optimizer schedule=scheduler
 engine>inference saved=model inference=predict served=serving
 engine>nn dropout largest=topk
@@ -38,31 +38,104 @@ launch>tuning vetting=validate tuning=submit trial tune_host=tuner tune_actor=tr
 runs>storage folder=local bucket=s3_folder segments root=paths
 search>search agenda=scheduler points=sampler population=pbt
 search>search.report chronicle=reporter comparison=compare plots tables
-tasks.federated>.data data=dataset encode newdata partition schema splitting words draws readers
-tasks.federated.readers>tasks.federated.data.readers cifar folders glove idx leaf listing locate
-tasks.federated.readers>tasks.federated.data.readers sentiment140 snli source table unlabelled
+tasks.federated>. newdata=prepare unused=prepare
+tasks.federated>.data data=dataset encode partition draws=partition schema splitting=splits words
+tasks.federated>.data readers readers.unlabelled=requests readers.listing=readers.source
+tasks.federated.readers>tasks.federated.data.readers cifar folders glove idx leaf locate
+tasks.federated.readers>tasks.federated.data.readers sentiment140 snli source table
+tasks.federated>.models models.choice=factory
 tasks.federated>.training algorithms dealing=assignment gradients round sampling server variates
-tasks.recommendation>. account=report
-tasks.recommendation>.data build catalogue examples=dataset filters histories interactions lists
-tasks.recommendation>.data negatives newdata requests roles=schema sources splits values
+tasks.recommendation>. newdata=prepare
+tasks.recommendation>.data account=interactions build examples=dataset filters histories
+tasks.recommendation>.data interactions negatives requests roles=schema sources splits values
 tasks.recommendation>.evaluation evaluation=evaluate ranking
-tasks.recommendation>.models.base recommender factors sequential dots
-tasks.translation>. translate=predictor
-tasks.translation>.data batches data=dataset encode holdout languages locate newdata requests text
-tasks.translation>.data vocabulary formats
+tasks.recommendation>.models.base catalogue lists=ragged recommender factors sequential dots
+tasks.translation>. translate=predictor newdata=prepare
+tasks.translation>.data batches=dataset data=dataset encode holdout=splits languages locate
+tasks.translation>.data requests text vocabulary formats
 tasks.translation.formats>tasks.translation.data.formats aligned delimited part records tmx
-tasks.translation>.models search=beam_search hub
-tasks.vqa>.data columns data=dataset encode features frames heads locate media questions sampling
-tasks.vqa>.data sources tokens usable vocabulary words
-tasks.vqa>.models backbones encoders fetch fusion model=lrce pretrained swin
+tasks.translation>.models search=beam_search hub=pretrained models.output=loss
+tasks.vqa>.data columns=questions data=dataset encode frames heads locate media questions
+tasks.vqa>.data sampling=media sources tokens usable=filters vocabulary words=vocabulary
+tasks.vqa>.models backbones encoders features fetch=pretrained fusion model=lrce pretrained swin
 """
 # Of an old module: `old=new`, where `new` is a name in the module's new place, or `module:name`.
 NAMES = """
+cli.display Display
+cli.parcel Parcel=RemoteRequest
+cli.remote forward
+data.fetch passing=run_file
+engine.accord Message=SyncFlags Accord=StepSync
+engine.assessor Assessor=Evaluator
+engine.evaluate Portion=inference.evaluate:SplitView predict_portion=inference.evaluate:predict_view
 engine.inference Trained=InferenceModel
 engine.largest largest=topk
-engine.loading ahead=prefetch
+engine.loading ahead=prefetch AHEAD=PREFETCH
+engine.meter Meter=TrainMetrics
+engine.norms RunningStatistics=BufferSync
+engine.optimiser build_optimiser=build_optimizer
 engine.plan Slice=MicroBatch
+engine.progress Progress=TrainState
 engine.saved Saved=SavedModel
+engine.worker Seat=RankInfo work=run_worker
+launch.crew Ending=LaunchResult Crew=Launcher
+launch.diagnosis Verdict=RunResult judge=classify_exit
+launch.driver Blueprint=RunPlan identify=new_metadata
+launch.loopback SETTINGS=NODE_SETTINGS
+launch.nodes Kept=NodeRecord kept=own_nodes
+launch.supervisor View=Reporter Terms=TrialOptions
+launch.torchrun Torchrun=TorchrunLauncher
+launch.vetting vet=validate_search
+processes Helper=ManagedProcess
+runs.attempt State=AttemptStatus Pulse=Heartbeat birth_of=start_time_of
+runs.bucket Bucket=S3Folder
+runs.checkpoints first_whole=first_intact
+runs.clean whole_run=entire_run
+runs.folder SCRAP=TEMPORARY
+runs.run Identity=RunMetadata Standing=RunProgress Run=RunDir
+search.agenda Order=TrialJob Agenda=TrialScheduler
+search.chronicle Chronicle=SearchReporter
+search.points dice=rng_for
+search.ranking standing_for=best_run_of
+search.removal whole=of_run
+tracking.board Board=TensorBoardWriter
+tracking.mirror BATCH_BYTES=tracking.curves:BATCH_BYTES
+tasks.federated.data MARGIN UNSEEN Batch flip_and_crop pad_texts has_training Examples
+tasks.federated.dealing Turn=ClientChunk Dealer=Assigner
+tasks.federated.metrics spread=client_statistics
+tasks.federated.models.dense Standardise=Normalize
+tasks.federated.models.images Thinned=ZeroPadShortcut Block=BasicBlock MeanOfPixels=GlobalAvgPool
+tasks.federated.models.text Recurrent=RnnClassifier
+tasks.federated.partition Mix=LabelShares settle=resolve divide=assign
+tasks.federated.predictor Classifier=FederatedPredictor
+tasks.federated.readers.sentiment140 is_ours=matches
+tasks.federated.readers.table gist=label_key
+tasks.federated.splitting split=complete
+tasks.recommendation.account Account=DataSummary
+tasks.recommendation.config Width=tasks.recommendation.models.base.config:Width
+tasks.recommendation.evaluation predict baseline score
+tasks.recommendation.negatives Negatives=NegativeSampler
+tasks.recommendation.predictor Recommendations=RecommendationPredictor
+tasks.recommendation.ranking pieces=chunks
+tasks.recommendation.splits openings=first_rows
+tasks.translation.data FACTS facts_in Pairs
+tasks.translation.holdout Division=Splits divide=assign_splits
+tasks.translation.hub Tokens=HubVocabulary
+tasks.translation.models.hybrid Reader=BiLstm
+tasks.translation.models.layers Cache=KVCache
+tasks.translation.search search=beam_search
+tasks.translation.text Tally=ProblemCounts
+tasks.translation.translate Lines=TranslationPredictor
+tasks.translation.vocabulary Marks=SpecialTokens Pieces=SentencePiece
+tasks.vqa.backbones Standardiser=Standardizer
+tasks.vqa.data LINKS Batch links_of seen_rows=input_rows Questions
+tasks.vqa.features Frozen=FrozenEncoder
+tasks.vqa.metrics whole_counts=rounded_counts
+tasks.vqa.predictor Asked=Request Answerer=VqaPredictor
+tasks.vqa.pretrained gather=prepare_encoders
+tasks.vqa.tokens Reader=QuestionTokenizer
+tasks.vqa.usable sift=filter_questions
+tasks.vqa.words Tokeniser=WordTokenizer
 """
 
 

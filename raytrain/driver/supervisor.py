@@ -137,6 +137,8 @@ class Supervisor:
                 continue
             if not (result.retry and self.launcher.restartable):
                 return result
+            if self._stop_reason == "SIGTERM" and not self.signals.reason:
+                self._stop_reason = None  # Ray's own, with which it ends a failed rank's peers
             if self._stop_reason:
                 return self._stopped("; the workers ended before they could save")
             run_progress = self.run.run_progress()

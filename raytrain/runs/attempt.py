@@ -39,7 +39,7 @@ def this_machine() -> str:
     return socket.gethostname()
 
 
-def birth_of(pid: int) -> str | None:
+def start_time_of(pid: int) -> str | None:
     """Return a process's start time, which tells it from a later one with its id. None if dead."""
     try:
         process = psutil.Process(pid)
@@ -75,7 +75,7 @@ class AttemptStatus:
     """The owner's last heartbeat, which for an ended attempt is its end."""
     machine: str = field(default_factory=this_machine)
     pid: int = field(default_factory=os.getpid)
-    birth: str | None = field(default_factory=lambda: birth_of(os.getpid()))
+    birth: str | None = field(default_factory=lambda: start_time_of(os.getpid()))
     elastic: Sequence[int] = ()
     """The least and the most workers, if their number may change."""
 
@@ -89,7 +89,7 @@ class AttemptStatus:
 
     def owner_alive(self) -> bool:
         if not self.elsewhere:
-            return self.birth is not None and birth_of(self.pid) == self.birth
+            return self.birth is not None and start_time_of(self.pid) == self.birth
         return time.time() - self.heartbeat < SILENCE_S
 
 

@@ -18,7 +18,7 @@ def with_trials(runs: Iterable[RunDir]) -> dict[Folder, RunDir]:
     return found
 
 
-def whole(run: RunDir, removing: Container[Folder]) -> clean.Removal:
+def of_run(run: RunDir, removing: Container[Folder]) -> clean.Removal:
     """A trial whose search stays is dropped from it, and so is not trained again."""
     removal, parent = clean.entire_run(run), parent_of(run)
     if parent is None or parent.folder in removing:

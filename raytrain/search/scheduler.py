@@ -29,7 +29,7 @@ class TrialJob:
 
 
 class TrialScheduler:
-    """`orders` yields None while all that is left has to wait for a trial that is running."""
+    """`jobs` yields None while all that is left has to wait for a trial that is running."""
 
     def __init__(self, search: Search) -> None:
         self.search, self.spec, self.ranking = search, search.spec, Ranking(search)
@@ -46,7 +46,7 @@ class TrialScheduler:
     def out_of_time(self) -> bool:
         return self.deadline is not None and time.time() >= self.deadline
 
-    def orders(self) -> Iterator[TrialJob | None]:
+    def jobs(self) -> Iterator[TrialJob | None]:
         if self.search.winner() is None:
             yield from self._generations() if self.spec.scheduler == "pbt" else self._points()
             yield from self._wait()

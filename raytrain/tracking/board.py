@@ -7,7 +7,7 @@ from raytrain.runs.journal import METRICS, Tail, all_metrics_of
 from raytrain.runs.run import RunDir
 
 
-class Board:
+class TensorBoardWriter:
     """Writes the whole journal anew, so that a resumed run has one point per step here too.
 
     A run in S3 gets the events when it ends.

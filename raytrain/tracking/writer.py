@@ -21,7 +21,7 @@ from raytrain.storage import s3
 from raytrain.storage.paths import home
 from raytrain.system import optional
 from raytrain.system.subprocess import ManagedProcess, attach
-from raytrain.tracking.board import Board
+from raytrain.tracking.board import TensorBoardWriter
 from raytrain.tracking.cursor import Cursor
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import (
@@ -183,7 +183,7 @@ class _Subprocess:
                 import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
             thread.start()
-        board = Board(self.run) if tensorboard else None
+        board = TensorBoardWriter(self.run) if tensorboard else None
         while not self.finishing.wait(PERIOD_S):
             if board:
                 board.push()

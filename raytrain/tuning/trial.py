@@ -26,7 +26,7 @@ from raytrain.search.record import Ending, Search
 from raytrain.search.scheduler import PAUSE, TIME_LIMIT, TrialJob
 from raytrain.search.space import listed
 from raytrain.settings import registry
-from raytrain.tracking.board import Board
+from raytrain.tracking.board import TensorBoardWriter
 from raytrain.tracking.cursor import Cursor
 
 SEARCH_STOPS = "the search's own stop"
@@ -131,7 +131,7 @@ class TrialRun(Signals):
             self._record_values(run, supervisor.attempt)
         result = supervisor.supervise(store)
         if supervisor.config.tracking.tensorboard:
-            Board(run).close()
+            TensorBoardWriter(run).close()
         return result
 
     def _supervisor(self, plan: RunPlan, launcher: Launcher, started: float) -> Supervisor:

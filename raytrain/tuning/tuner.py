@@ -33,7 +33,7 @@ class Dispatcher:
     """Hands Tune the scheduler's jobs, and an idle one while the scheduler waits."""
 
     def __init__(self, scheduler: TrialScheduler) -> None:
-        self.scheduler, self._jobs = scheduler, scheduler.orders()
+        self.scheduler, self._jobs = scheduler, scheduler.jobs()
         self._next: TrialJob | None = None
         self._given: dict[str, Trial] = {}
         self.exhausted = False

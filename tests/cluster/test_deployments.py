@@ -1,4 +1,4 @@
-"""The files that `cluster init` writes. benchmarks/slurm.py runs the batch script under Slurm."""
+"""The files that `cluster init` writes. `bench.py slurm` runs the batch script under Slurm."""
 
 import json
 import os

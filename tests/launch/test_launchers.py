@@ -5,14 +5,18 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from forked import NoWriter
 from harness import until
 
+import raytrain
+from raytrain.driver import launchers, supervisor
 from raytrain.errors import UsageError
 from raytrain.launch.local import LocalLauncher
 from raytrain.launch.ray.connection import Connection
 from raytrain.launch.ray.launcher import RayLauncher
-from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.request import Call, LaunchRequest, LaunchResult
 from raytrain.launch.resources import Resources
+from raytrain.runs.attempt import BY_COMMAND
 
 RANKS = """
 from raytrain.errors import UsageError
@@ -56,3 +60,23 @@ def test_the_ray_launcher_runs_one_request_after_another():
         assert launch(launcher, "meet", "é").value == ["é0", "é1"]
         [failed] = launch(launcher, "refuse").heartbeats
     assert (failed.rank, failed.reason, failed.exit_status) == (1, "Rank 1 refuses.", 2)
+
+
+@pytest.mark.parametrize(("reason", "status"), [("SIGTERM", "finished"), (BY_COMMAND, "stopped")])
+def test_a_sigterm_to_the_peers_of_a_dead_rank_does_not_stop_the_run(monkeypatch, reason, status):
+    class DiesOnce(LocalLauncher):
+        restartable, attempt = True, None
+
+        def start(self, request):
+            self.attempt = request.attempt
+            if self.attempt.number > 1:
+                super().start(request)
+            else:
+                self.attempt.request_stop(reason)
+
+        def poll(self):
+            return super().poll() if self.attempt.number > 1 else LaunchResult(deaths={0: "died"})
+
+    monkeypatch.setattr(launchers, "LocalLauncher", DiesOnce)
+    monkeypatch.setattr(supervisor, "Writer", NoWriter)
+    assert raytrain.submit("toy", {"train.steps": 2}, quiet=True).status == status

@@ -49,7 +49,7 @@ def carry_out(scheduler, order, cut=False):
 
 def run_all(search, cut=lambda order: False):
     scheduler = TrialScheduler(search)
-    for order in scheduler.orders():
+    for order in scheduler.jobs():
         carry_out(scheduler, order, cut(order))
     return describe(search.run)
 
@@ -64,7 +64,7 @@ def test_a_combination_that_cannot_run_is_recorded_and_never_wins():
 
 def test_a_trial_that_diverges_after_the_best_score_does_not_win(monkeypatch):
     scheduler = TrialScheduler(create("optim.lr=grid:1e-5,2e-2 train.epochs=3 train.monitor=fit"))
-    for order in scheduler.orders():
+    for order in scheduler.jobs():
         monkeypatch.setenv("TOY_FAULT", "nan:0:20" if order.trial.point == 2 else "none:0:0")
         carry_out(scheduler, order)
     assert max(curve("s-002", "val/fit").values()) > max(curve("s-001", "val/fit").values())
@@ -103,7 +103,7 @@ def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
     monkeypatch.setenv("TOY_SLEEP", "0.01")
     search = create("optim.lr=uniform:0.01,0.02 train.epochs=1e6", seconds=3600)
     scheduler = TrialScheduler(search)
-    orders = scheduler.orders()
+    orders = scheduler.jobs()
     order = next(orders)
     assert order.deadline == pytest.approx(search.run.state().started + 3600)
     monkeypatch.setattr(TrialRun, "refresh", lambda self, heartbeat: late(self))
@@ -137,7 +137,7 @@ def test_pbt_s_changed_values_reach_the_optimizer_and_stay_in_range():
 
 def test_a_cut_leader_that_diverges_later_gives_way_to_the_next(monkeypatch):
     scheduler = TrialScheduler(create("optim.lr=grid:1e-5,2e-2 train.epochs=3", scheduler="asha"))
-    for order in scheduler.orders():
+    for order in scheduler.jobs():
         monkeypatch.setenv("TOY_FAULT", "nan:0:20" if order.trial.point == 2 else "none:0:0")
         carry_out(scheduler, order, cut=True)
     summary = describe(scheduler.search.run)
@@ -149,7 +149,7 @@ def test_an_error_before_training_leaves_no_trial_running(monkeypatch):
     scheduler = TrialScheduler(create("optim.lr=grid:1e-2"))
     monkeypatch.setattr(Supervisor, "supervise", lambda *anything: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        carry_out(scheduler, next(scheduler.orders()))
+        carry_out(scheduler, next(scheduler.jobs()))
     assert RunDir(folder("s-001")).state().status == "failed"
 
 
@@ -178,7 +178,7 @@ def test_data_that_changes_before_the_leader_s_last_order_fails_the_search(cut):
     scheduler = TrialScheduler(
         create("optim.lr=grid:1e-2 data.path=data train.epochs=2", scheduler="asha")
     )
-    orders = scheduler.orders()
+    orders = scheduler.jobs()
     carry_out(scheduler, next(orders), cut)
     Path("data").write_text("second")
     carry_out(scheduler, next(orders))

@@ -259,7 +259,7 @@ def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[R
     if failed:  # a trial goes with its search
         chosen += [run for run in ended if run.state().status == "failed" and not parent_of(run)]
     named = removal.with_trials(chosen)
-    removals = [removal.whole(run, named) for run in named.values()]
+    removals = [removal.of_run(run, named) for run in named.values()]
     rest = [run for run in ended if run.folder not in named]
     if checkpoints:
         removals += [each for run in rest for each in clean.spare_checkpoints(run)]

@@ -20,7 +20,7 @@ import psutil
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.launch.cluster.jobs import ENTRY, token_file
 from raytrain.launch.ray.env import NODE_SETTINGS, USER_HOME, ray_environment, scratch_folder
-from raytrain.runs.attempt import birth_of, this_machine
+from raytrain.runs.attempt import start_time_of, this_machine
 from raytrain.storage.local import Folder, to_json
 from raytrain.storage.paths import STORAGE, home, storage
 from raytrain.system import optional
@@ -58,7 +58,7 @@ class NodeRecord:
 
     @property
     def alive(self) -> bool:
-        return birth_of(self.pid) == self.birth
+        return start_time_of(self.pid) == self.birth
 
     def log_tail(self) -> str:
         return _records().read(self.log.name)[-1500:].decode(errors="replace").strip()
@@ -230,7 +230,7 @@ def _start(
         )
     _DAEMONS.append(daemon)
     node = NodeRecord(
-        head, address, host, daemon.pid, birth_of(daemon.pid), this_machine(), scratch
+        head, address, host, daemon.pid, start_time_of(daemon.pid), this_machine(), scratch
     )
     try:
         _records().write(f"{node.name}.json", to_json(asdict(node)))

@@ -66,7 +66,7 @@ class Assigner:
         masses = torch.from_numpy(self.masses[clients]).to(rows.device, non_blocking=True)
         return masses @ rows.double()
 
-    def turns(
+    def chunks(
         self, chosen: Indices, purpose: str, number: int, steps: int, batch: int
     ) -> Iterator[ClientChunk]:
         """Yield the chunks of round `number`, from 0. Each `purpose` has its own order of data."""

@@ -70,8 +70,8 @@ class Round(Update[list[Exchange]]):
         size, work = self.config.train.batch_size, []
         for number in range((step - 1) * self.exchanges, step * self.exchanges):
             chosen = self.sampler.draw(number)
-            chunks = self.assigner.turns(chosen, "steps", number, self.batches, size)
-            probes = self.assigner.turns(chosen, "variates", number, 1, self.batches * size)
+            chunks = self.assigner.chunks(chosen, "steps", number, self.batches, size)
+            probes = self.assigner.chunks(chosen, "variates", number, 1, self.batches * size)
             work.append(Exchange(list(chunks), list(probes) if self.rules.drift == "fresh" else []))
         return work
 

@@ -115,7 +115,7 @@ class Remembered(Variates):
     def initialise(self, weights: Tensor, statistics: Tensor) -> None:
         config, everyone = self.assigner.config, np.arange(len(self.rows))
         shape = config.federated.local_steps, config.train.batch_size
-        for chunk in self.assigner.turns(everyone, "first variates", 0, *shape):
+        for chunk in self.assigner.chunks(everyone, "first variates", 0, *shape):
             self.replace(chunk, self._gradients(chunk, weights, statistics))
         self.settle()
 
