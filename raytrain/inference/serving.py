@@ -2,7 +2,6 @@
 
 import base64
 import os
-import pickle
 import queue
 import sys
 import threading
@@ -50,15 +49,6 @@ class Served:
         return list(self.model.answer(map(self.model.request, rows)))
 
 
-def _packed(value: Any) -> str:
-    """For the pipe between a server and its own subprocess. Nothing else is ever unpickled."""
-    return base64.b64encode(pickle.dumps(value)).decode()
-
-
-def _unpacked(line: str) -> Any:
-    return pickle.loads(base64.b64decode(line))
-
-
 class OnGpu:
     """Keeps the model in a process of its own, which is replaced after a CUDA fault.
 
@@ -89,10 +79,10 @@ class OnGpu:
                 self._replace()
             healthy = False
             try:
-                self._process.send(_packed(rows))
-                if (line := self._process.await_reply()) is None:
+                self._process.send(rows)
+                if (reply := self._process.await_reply()) is None:
                     raise RaytrainError("The model's process has ended. Its output says why.")
-                answers, healthy = _unpacked(line)
+                answers, healthy = reply
             finally:  # also after an interrupt, or its reply would answer the next request
                 if not healthy:
                     self._replace()
@@ -109,19 +99,19 @@ def _load_pyfunc(path: str) -> Served | OnGpu:
 
 
 def main() -> None:
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[list[dict[str, Any]]] = queue.SimpleQueue()
     reply = attach(requests.put)
     served = Served(InferenceModel(SavedModel.read(Path(sys.argv[1]))))
     device = served.model.device
     memory.tune_for_training()
     while True:
-        rows = _unpacked(requests.get())
+        rows = requests.get()
         try:
             answers: list[Answer] | str = served.answer(rows)
         except Exception as error:  # noqa: BLE001 (the process boundary: the server reports it)
             traceback.print_exc()
             answers = f"{type(error).__name__}: {error}"
-        reply(_packed((answers, served.model.device == device)))
+        reply((answers, served.model.device == device))
 
 
 if __name__ == "__main__":

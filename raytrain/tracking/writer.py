@@ -4,7 +4,6 @@ It is a process, not a thread, so that MLflow never holds the interpreter of a w
 inside the command, and so that a call that hangs can be left behind.
 """
 
-import json
 import os
 import sys
 import threading
@@ -89,8 +88,8 @@ class Writer:
             f"Nothing is lost: `raytrain sync {self.run.name}` sends whatever it still lacks at "
             "the end."
         )
-        while line := self.process.reply():
-            kind, text = json.loads(line)
+        while reply := self.process.reply():
+            kind, text = reply
             self._ended |= kind == "end"
             if kind == "warning":
                 self._warnings.append(text)
@@ -140,7 +139,7 @@ class _Subprocess:
         self.last_error: str | None = None
 
     def reply(self, kind: str, text: str = "") -> None:
-        self._reply(json.dumps([kind, text]))
+        self._reply((kind, text))
 
     def fail(self, error: str, *, final: bool) -> None:
         with suppress(OSError):
