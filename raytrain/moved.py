@@ -77,6 +77,7 @@ engine.optimiser build_optimiser=build_optimizer
 engine.plan Slice=MicroBatch
 engine.progress Progress=TrainState
 engine.saved Saved=SavedModel
+engine.schedule rate_factor=lr_scale
 engine.worker Seat=RankInfo work=run_worker
 launch.crew Ending=LaunchResult Crew=Launcher
 launch.diagnosis Verdict=RunResult judge=classify_exit

@@ -11,8 +11,7 @@ from raytrain.driver.reporter import Reporter
 from raytrain.driver.watchdog import RunResult, Watchdog, classify_exit
 from raytrain.engine.job import Job
 from raytrain.launch.base import Launcher
-from raytrain.launch.ray.connection import LostError
-from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
 from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Heartbeat
@@ -113,7 +112,7 @@ class Supervisor:
         result = RunResult("failed", "The command ended unexpectedly.", 1)
         try:
             result = self._attempts(writer)
-        except LostError as error:
+        except RayError as error:
             result = RunResult("failed", str(error), 1)
         finally:
             self.launcher.close()
@@ -173,7 +172,7 @@ class Supervisor:
                 self.state = self.attempt.update(self.state, status="queued")
                 least = count(min([self.resources.workers, *self.resources.elastic]), "worker")
                 self._note(f"Waiting until the cluster has room for {least}.")
-            time.sleep(self.run.folder.pace)
+            time.sleep(self.run.folder.poll_interval_s)
         if workers != self.state.workers:
             self._note(f"Going from {self.state.workers} to {count(workers, 'worker')}.")
         if (workers, "running") != (self.state.workers, self.state.status):
@@ -195,9 +194,15 @@ class Supervisor:
         last = time.monotonic()
         while True:
             ended = self.launcher.poll()
-            heartbeats = self.attempt.heartbeats()
+            try:
+                heartbeats = self.attempt.heartbeats()
+                self._tick(writer, heartbeats.get(0))
+            except OSError:  # the workers may outlast an outage of the storage
+                if ended or self.signals.reason:
+                    raise
+                self.launcher.wait(self.run.folder.poll_interval_s)
+                continue
             self._note_first_step([*heartbeats.values(), *(ended.heartbeats if ended else [])])
-            self._tick(writer, heartbeats.get(0))
             before, last = last, time.monotonic()
             if ended and ended.no_room and not heartbeats:
                 self._moving = True
@@ -212,9 +217,11 @@ class Supervisor:
             if self._stop_reason and unstarted and self.launcher.restartable:
                 return self._stopped()
             if result := watchdog.check(heartbeats, last - before):
+                with suppress(OSError):  # a worker in a thread that was only slow cannot be killed
+                    self.attempt.request_stop("train.timeout")
                 return result
             self._grow(heartbeats.get(0))
-            self.launcher.wait(self.run.folder.pace)
+            self.launcher.wait(self.run.folder.poll_interval_s)
 
     def _grow(self, rank_zero: Heartbeat | None) -> None:
         """Unlike Ray's own elastic training, this saves first, and so loses no step."""
@@ -268,6 +275,6 @@ class Supervisor:
         self.reporter.refresh(None)
         with suppress(OSError):
             for name in (METRICS, EVENTS, LOG):
-                self.run.folder.bind(name)
+                self.run.folder.merge_segments(name)
         with suppress(OSError):  # on a full disk, the next command finds the owner dead
             self.attempt.update(self.state, status=result.status, reason=result.reason)

@@ -26,7 +26,7 @@ class RankInfo:
     device: torch.device
     store: dist.Store | None = None
     """Where the ranks meet. Needed for more than one."""
-    notice: Callable[[], bool] = lambda: False
+    preempted: Callable[[], bool] = lambda: False
     """Whether a machine is about to be taken away. All ranks call it together."""
     node: str | None = None
     """Its machine, where the host's name is not enough."""

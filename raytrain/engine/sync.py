@@ -83,6 +83,6 @@ class StepSync:
             heartbeat.held = count
             while not (attempt.released(count) or attempt.stop_reason()):
                 heartbeat.moves += 1
-                time.sleep(attempt.run.pace / 10)
+                time.sleep(attempt.run.poll_interval_s / 10)
             heartbeat.held = 0
         return self.group.broadcast(attempt.released(count))

@@ -16,7 +16,7 @@ from raytrain.engine.loader import Loader, PlanLoader
 from raytrain.engine.modes import begin_training
 from raytrain.engine.monitor.logger import RunLogger
 from raytrain.engine.monitor.metrics import TrainMetrics
-from raytrain.engine.optim.scheduler import rate_factor
+from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.plan import Plan
 from raytrain.engine.step import GradientStep
 from raytrain.engine.sync import StepSync
@@ -110,7 +110,7 @@ class Trainer:
         scheduled = self.plan.due(self.config.train.log_every, step)
         logged = scheduled or step == self.last_step
         work = metrics.timed_next(batches)
-        rate = rate_factor(self.plan, step, state.plateaus(self.config))
+        rate = lr_scale(self.plan, step, state.plateaus(self.config))
         self.sync.start(metrics, self.checkpointer.overdue(), logged)
         with self.group.stopwatch.step(self.group.device), self.compiled.active():
             outcome = self.update.apply(step, work, rate, ())

@@ -47,7 +47,7 @@ class _HeartbeatThread(threading.Thread):
                 if self.heartbeat.beats % 5 == 0 or self.heartbeat.held:
                     self.publish()
             self.heartbeat.beats += 1
-            if self._over.wait(self.attempt.run.pace):
+            if self._over.wait(self.attempt.run.poll_interval_s):
                 return
 
     def publish(self) -> None:
@@ -78,7 +78,7 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         data = Path(job.data) if job.data else _node_data(job, task, run, rank_info, group)
         _set_up(job, task.config.train, rank_info, group)
         with matmul_precision(device, task.config.train.precision):
-            trainer = Trainer(task, run, job.attempt, data, group, thread.stop, rank_info.notice)
+            trainer = Trainer(task, run, job.attempt, data, group, thread.stop, rank_info.preempted)
             memory.tune_for_training()
             heartbeat.phase = "training"
             thread.publish()  # at once: a stop kills workers that are starting, without a save

@@ -12,6 +12,10 @@ from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import Attempt, Heartbeat
 
 
+class RayError(RaytrainError):
+    """A call on the Ray host has failed, or the host has ended."""
+
+
 @dataclass(frozen=True)
 class Call:
     """A function, as `module:name`, with arguments that can be pickled."""

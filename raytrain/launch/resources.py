@@ -73,28 +73,28 @@ def no_compiler(machine: str, device: str) -> str:
     return f"train.compile needs a {kind} compiler, and {machine} has none. Install {program}."
 
 
-def place(train: TrainConfig, workers: int, here: int, gpus: int) -> Placement:
-    """Place `workers`, of which `here` run on this machine with its `gpus`."""
+def place(train: TrainConfig, workers: int, local: int, gpus: int) -> Placement:
+    """Place `workers`, of which `local` run on this machine with its `gpus`."""
     device = "cuda" if train.device == "cuda" or (train.device == "auto" and gpus) else "cpu"
-    if device == "cuda" and here > gpus:
+    if device == "cuda" and local > gpus:
         fewer = f"--workers {gpus} or " if gpus else ""
         raise UsageError(
-            f"Each worker needs a GPU: that is {count(here, 'GPU')}, and this machine has {gpus}. "
+            f"Each worker needs a GPU: that is {count(local, 'GPU')}, and this machine has {gpus}. "
             f"Use {fewer}train.device=cpu."
         )
-    if here * WORKER_BYTES > (memory := psutil.virtual_memory().total):
+    if local * WORKER_BYTES > (memory := psutil.virtual_memory().total):
         raise UsageError(
-            f"{count(here, 'worker')} need at least {here * WORKER_BYTES / 2**30:,.0f} GB of "
+            f"{count(local, 'worker')} need at least {local * WORKER_BYTES / 2**30:,.0f} GB of "
             f"memory, and this machine has {memory / 2**30:.0f} GB. Use fewer --workers."
         )
     warnings = []
     available = cores()
-    if device == "cpu" and here > available:
+    if device == "cpu" and local > available:
         warnings.append(
-            f"{here} workers share {count(available, 'core')} (oversubscribed): the training is "
+            f"{local} workers share {count(available, 'core')} (oversubscribed): the training is "
             f"the same, but --workers {available} would be faster."
         )
-    threads = train.threads or max(1, available // here)
+    threads = train.threads or max(1, available // local)
     return Placement(workers, threads, device, tuple(warnings))
 
 
@@ -116,10 +116,12 @@ class Resources:
 
     on_cluster = False
 
-    def __init__(self, workers: int = 1, here: int | None = None, gpus: Gpus | None = None) -> None:
-        """`here` of the workers run on this machine. `gpus` is for a process that sees none."""
+    def __init__(
+        self, workers: int = 1, local: int | None = None, gpus: Gpus | None = None
+    ) -> None:
+        """`local` of the workers run on this machine. `gpus` is for a process that sees none."""
         self.workers = workers
-        self.here = workers if here is None else here
+        self.local_workers = workers if local is None else local
         self.asked = workers
         """More than `workers` if this machine has too few GPUs. It decides the micro-batches."""
         self.elastic: tuple[int, ...] = ()
@@ -132,7 +134,7 @@ class Resources:
         """Ask for so many workers, before any has started. With GPUs, each needs its own."""
         gpus = self.gpus() if device != "cpu" and workers > 1 else 0
         self.asked = workers
-        self.workers = self.here = min(workers, gpus or workers)
+        self.workers = self.local_workers = min(workers, gpus or workers)
 
     def check(self, task: AnyTask) -> None:
         """Refuse what would fail where the workers run."""
@@ -142,22 +144,22 @@ class Resources:
 
     def place(self, train: TrainConfig) -> Placement:
         """Like the function, and it says why there are fewer GPUs or workers than expected."""
-        workers, here = self.workers, self.here
+        workers, local = self.workers, self.local_workers
         if train.device == "cpu":
-            return place(train, workers, here, 0)
+            return place(train, workers, local, 0)
         gpus = self.find_gpus()
         if gpus.problem and not gpus.usable and train.device == "cuda":
             raise UsageError(f"train.device=cuda, and {gpus.problem}.")
         # torchrun has started its ranks already, and on one machine they can share its GPUs.
-        shared = under_torchrun() and here == workers and 0 < gpus.usable < here
-        placement = place(train, workers, here, here if shared else gpus.usable)
+        shared = under_torchrun() and local == workers and 0 < gpus.usable < local
+        placement = place(train, workers, local, local if shared else gpus.usable)
         warnings = []
         if gpus.problem and gpus.usable < self.asked:
             fate = "It is left out" if gpus.usable else "This runs on the CPU"
             warnings.append(f"{gpus.problem}. {fate}.")
         if shared:
             warnings.append(
-                f"{here} ranks share {count(gpus.usable, 'GPU')}, over gloo: the training is the "
+                f"{local} ranks share {count(gpus.usable, 'GPU')}, over gloo: the training is the "
                 f"same, but --nproc-per-node {gpus.usable} would be faster."
             )
         return replace(placement, warnings=(*warnings, *placement.warnings), bf16=gpus.bf16)
@@ -167,8 +169,10 @@ class Resources:
         import torch
 
         if kind != "cuda":
-            return [torch.device("cpu")] * self.here
-        return [torch.device("cuda", rank % max(1, self.gpus())) for rank in range(self.here)]
+            return [torch.device("cpu")] * self.local_workers
+        return [
+            torch.device("cuda", rank % max(1, self.gpus())) for rank in range(self.local_workers)
+        ]
 
     def reserve(self, request: LaunchRequest) -> int | None:
         return request.workers

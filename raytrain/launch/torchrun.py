@@ -22,7 +22,7 @@ class TorchrunLauncher(LocalLauncher):
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"raytrain/{restart}", store)
         self._sent = self.rank > 0
-        if self.resources.here == workers:
+        if self.resources.local_workers == workers:
             keep_on_loopback(os.environ)
 
     def _send(self, request: LaunchRequest | None) -> None:
@@ -34,7 +34,10 @@ class TorchrunLauncher(LocalLauncher):
         """NCCL refuses two ranks on one GPU, so ranks that share GPUs talk over gloo."""
         self._send(request)
         device = self.resources.devices(request.device)[int(os.environ["LOCAL_RANK"])]
-        apart = request.device == "cuda" and self.resources.here <= self.resources.gpus()
+        one_node = self.resources.local_workers == request.workers  # or all could not agree
+        apart = request.device == "cuda" and not (
+            one_node and request.workers > self.resources.gpus()
+        )
         return RankInfo(self.rank, device, self.store, backend="nccl" if apart else "gloo")
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ class Folder:
     root: Path | None = field(default=None, compare=False, repr=False)
     """The folder that this one was reached from. Links may lead anywhere within that."""
     on_disk: ClassVar[bool] = True
-    pace: ClassVar[float] = 0.1
+    poll_interval_s: ClassVar[float] = 0.1
     """Seconds between two polls of a process that waits for a change."""
 
     def __truediv__(self, name: str) -> "Folder":
@@ -172,7 +172,7 @@ class Folder:
         """Replace all that was appended. Only the run's owner may."""
         self.write(name, lines)
 
-    def bind(self, name: str) -> None:
+    def merge_segments(self, name: str) -> None:
         """Leave all that was appended as one plain file, which on a disk it always is."""
 
     def drop_torn_line(self, name: str) -> None:

@@ -68,7 +68,7 @@ def _replace(path: s3.S3Path, files: Mapping[str, Path]) -> None:
 class S3Folder(Folder):
     path: s3.S3Path
     on_disk: ClassVar[bool] = False
-    pace: ClassVar[float] = 0.5
+    poll_interval_s: ClassVar[float] = 0.5
 
     @property
     def _target(self) -> s3.S3Path:
@@ -136,7 +136,7 @@ class S3Folder(Folder):
     def rewrite(self, name: str, lines: bytes) -> None:
         _segments(self.path, name).rewrite(lines)
 
-    def bind(self, name: str) -> None:
+    def merge_segments(self, name: str) -> None:
         if data := self.read(name):
             self.write(name, data)
 

@@ -148,7 +148,7 @@ class SearchSupervisor(Supervisor):
             report.update()
             if self._stop_reason and not search.points():
                 break
-            time.sleep(2 * self.run.folder.pace)
+            time.sleep(2 * self.run.folder.poll_interval_s)
         self.launcher.close()
         self._pass_on_stop()
         return ended

@@ -115,7 +115,7 @@ class TrialRun(Signals):
         """This process lives on, so an attempt that an error left open would seem to run."""
         if run := self.search.open(self.name):
             state = (attempt := run.attempts()[-1]).state()
-            if not state.ended and state.pid == os.getpid():
+            if not state.ended and not state.elsewhere and state.pid == os.getpid():
                 attempt.update(state, status="failed", reason="It could not be started.")
 
     def _train(self, launcher: Launcher) -> RunResult:

@@ -85,12 +85,12 @@ def score(
     losses: list[float],
     tokens: list[int],
 ) -> dict[str, float]:
-    """Score examples whose directions take turns. Overall BLEU and chrF are their means."""
+    """Score examples whose directions take turns. Overall scores are means, but for the loss."""
     each = {}
     for number, way in enumerate(ways[: len(hypotheses)]):
         own = slice(number, None, len(ways))
         each[way.suffix] = way.score(hypotheses[own], references[own])
         each[way.suffix] |= _likelihood(losses[own], tokens[own])
-    overall = {name: fmean(scores[name] for scores in each.values()) for name in ("bleu", "chrf")}
+    overall = {name: fmean(own[name] for own in each.values()) for name in each[ways[0].suffix]}
     apart = {name + suffix: x for suffix, scores in each.items() for name, x in scores.items()}
     return overall | _likelihood(losses, tokens) | apart

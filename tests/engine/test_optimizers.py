@@ -9,7 +9,7 @@ from torch import nn
 
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.optim.optimizer import Optimizers
-from raytrain.engine.optim.scheduler import rate_factor
+from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.plan import Plan
 from raytrain.settings import registry
 
@@ -60,7 +60,7 @@ def plain_loop():
     model, data, plan = new_model(task, {}), task.open(None, "train"), Plan(task.config, 50)
     optimizers = task.optimizers(model)
     schedules = [
-        torch.optim.lr_scheduler.LambdaLR(each, lambda done: rate_factor(plan, done + 1))
+        torch.optim.lr_scheduler.LambdaLR(each, lambda done: lr_scale(plan, done + 1))
         for each in optimizers
     ]
     for step in range(1, 13):

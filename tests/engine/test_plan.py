@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.engine.optim.scheduler import rate_factor
+from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.plan import Plan
 from raytrain.settings import registry
 
@@ -50,7 +50,7 @@ def test_batches_group_lengths_and_keep_to_their_size(lengths, size, by_tokens):
 
 def test_milestones_cut_the_rate_after_each():
     run = plan(optim__schedule="milestones", optim__milestones="3,1ep", optim__decay=0.1)
-    factors = [rate_factor(run, step) for step in (3, 4, 7, 8)]
+    factors = [lr_scale(run, step) for step in (3, 4, 7, 8)]
     assert factors == pytest.approx([1, 0.1, 0.1, 0.01])
 
 
@@ -75,12 +75,12 @@ def test_steps_win_over_epochs():
 )
 def test_schedules_by_hand(schedule, expected):
     run = plan(optim__schedule=schedule, optim__warmup=4, optim__floor=0.1, train__steps=14)
-    assert {step: rate_factor(run, step) for step in expected} == pytest.approx(expected)
+    assert {step: lr_scale(run, step) for step in expected} == pytest.approx(expected)
 
 
 def test_plateaus_cut_the_rate_down_to_the_floor():
     run = plan(optim__schedule="plateau", optim__floor=0.1)
-    assert [rate_factor(run, 9, cuts) for cuts in (0, 1, 2, 9)] == [1, 0.5, 0.25, 0.1]
+    assert [lr_scale(run, 9, cuts) for cuts in (0, 1, 2, 9)] == [1, 0.5, 0.25, 0.1]
 
 
 @pytest.mark.parametrize("growth", [1, 2])
@@ -97,7 +97,7 @@ def test_cosine_with_restarts_is_lrce_s(growth):
             share = (
                 u / warm if u < warm else (1 + math.cos(math.pi * (u - warm) / (length - warm))) / 2
             )
-            assert lr * rate_factor(run, start + step + 1) == pytest.approx(
+            assert lr * lr_scale(run, start + step + 1) == pytest.approx(
                 floor + (peak - floor) * share
             )
         start += length * 100

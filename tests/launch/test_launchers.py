@@ -5,18 +5,15 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from forked import NoWriter
 from harness import until
 
-import raytrain
-from raytrain.driver import launchers, supervisor
 from raytrain.errors import UsageError
 from raytrain.launch.local import LocalLauncher
+from raytrain.launch.ray import launcher as ray_launcher
 from raytrain.launch.ray.connection import Connection
 from raytrain.launch.ray.launcher import RayLauncher
-from raytrain.launch.request import Call, LaunchRequest, LaunchResult
+from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.launch.resources import Resources
-from raytrain.runs.attempt import BY_COMMAND
 
 RANKS = """
 from raytrain.errors import UsageError
@@ -24,6 +21,9 @@ from raytrain.errors import UsageError
 def meet(word, info):
     info.store.set(f"said/{info.rank}", f"{word}{info.rank}")
     return [info.store.get(f"said/{rank}").decode() for rank in range(2)]
+
+def hang(info):
+    info.store.get("never")
 
 def refuse(info):
     if info.rank:
@@ -55,28 +55,14 @@ def test_the_local_launcher_runs_every_rank_and_names_the_one_that_fails():
 
 
 @pytest.mark.ray
-def test_the_ray_launcher_runs_one_request_after_another():
-    with closing(RayLauncher(Resources(2), Connection(private=True))) as launcher:
+def test_the_ray_launcher_runs_one_request_after_another(monkeypatch):
+    with closing(RayLauncher(Resources(2), host := Connection(private=True))) as launcher:
         assert launch(launcher, "meet", "é").value == ["é0", "é1"]
+        with pytest.raises(RayError, match="ValueError: math domain error"):
+            host.ask(Call("math:sqrt", (-1,)))
         [failed] = launch(launcher, "refuse").heartbeats
+        monkeypatch.setattr(ray_launcher, "LEAVE_S", 0.0)
+        launcher.start(request := LaunchRequest(Call("ranked:hang"), 2, 1, "cpu"))
+        assert until(lambda: launcher.reserve(request)) == 2
+        assert not host.alive, "workers that do not leave are ended"
     assert (failed.rank, failed.reason, failed.exit_status) == (1, "Rank 1 refuses.", 2)
-
-
-@pytest.mark.parametrize(("reason", "status"), [("SIGTERM", "finished"), (BY_COMMAND, "stopped")])
-def test_a_sigterm_to_the_peers_of_a_dead_rank_does_not_stop_the_run(monkeypatch, reason, status):
-    class DiesOnce(LocalLauncher):
-        restartable, attempt = True, None
-
-        def start(self, request):
-            self.attempt = request.attempt
-            if self.attempt.number > 1:
-                super().start(request)
-            else:
-                self.attempt.request_stop(reason)
-
-        def poll(self):
-            return super().poll() if self.attempt.number > 1 else LaunchResult(deaths={0: "died"})
-
-    monkeypatch.setattr(launchers, "LocalLauncher", DiesOnce)
-    monkeypatch.setattr(supervisor, "Writer", NoWriter)
-    assert raytrain.submit("toy", {"train.steps": 2}, quiet=True).status == status

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.optim.optimizer import build_optimizer
-from raytrain.engine.optim.scheduler import rate_factor
+from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.plan import Plan
 from raytrain.launch.resources import cores
 from raytrain.system import memory
@@ -46,7 +46,7 @@ def main(run: str) -> None:
     for step in range(1, plan.steps + 1):
         own = plan.micro_batches(step)[dist.get_rank()]
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_factor(plan, step)
+            group["lr"] = group["peak"] * lr_scale(plan, step)
         torch.default_generator.manual_seed(own.dropout_seed)
         optimizer.zero_grad()
         loss = shared(data.batch(own.indices, own.seeds))

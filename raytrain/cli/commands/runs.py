@@ -168,7 +168,7 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
             echo(line)
         if state.ended or not follow:
             break
-        time.sleep(3 * found.folder.pace)
+        time.sleep(3 * found.folder.poll_interval_s)
     if as_json:
         echo_json(records)
     elif state.ended and not raw:
@@ -200,10 +200,10 @@ def stop(run: str, as_json: bool) -> None:
         if not told and (why := latest[0].suspension()):
             told = True
             echo(f"{found.name} {why} The request stays if you leave with Ctrl-C.", err=as_json)
-        time.sleep(found.folder.pace)
+        time.sleep(found.folder.poll_interval_s)
     alone = not found.identity.parent  # a trial's end is sent by its search, in its own time
     while alone and unattempted(found) and found.state().owner_alive():  # MLflow is getting it
-        time.sleep(found.folder.pace)
+        time.sleep(found.folder.poll_interval_s)
     if as_json:
         echo_json(describe(found))
     elif not state.ended:

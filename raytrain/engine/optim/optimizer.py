@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import chain
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor, nn
@@ -146,7 +146,12 @@ class _Fused(torch.optim.Optimizer):
 
 
 def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
-    return _Fused(parameter_groups(model, optim), optim)
+    """Return the optimizer of `optim.name`. Any torch optimizer takes these groups."""
+    groups = parameter_groups(model, optim)
+    match optim.name:
+        case "adamw" | "adam" | "sgd":
+            return _Fused(groups, optim)
+    assert_never(optim.name)
 
 
 class Optimizers:

@@ -5,7 +5,7 @@ import math
 from raytrain.engine.plan import Plan
 
 
-def rate_factor(plan: Plan, step: int, plateaus: int = 0) -> float:
+def lr_scale(plan: Plan, step: int, plateaus: int = 0) -> float:
     """Return the share of its peak rate that every parameter group has at `step` (from 1)."""
     optim = plan.config.optim
     warmup = plan.in_steps(optim.warmup)

@@ -12,7 +12,7 @@ from raytrain.errors import UsageError
 from raytrain.launch.cluster import log_stream, on_host
 from raytrain.launch.cluster.capacity import Capacity, Node, autoscaling_limits, problems
 from raytrain.launch.ray.connection import Connection
-from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.launch.resources import Placement, Resources
 from raytrain.runs import home
 from raytrain.settings import registry
@@ -139,7 +139,11 @@ class ClusterResources(Resources):
             return 0
         if not self._asking and time.monotonic() - self._asked_at < LOOK_EVERY_S:
             return 0
-        if (room := self._room(request, 0, self.workers - request.workers)) is None:
+        try:
+            room = self._room(request, 0, self.workers - request.workers)
+        except RayError:  # it is in the log, and the run trains on until the next look
+            room, self._asking, self._asked_at = None, None, time.monotonic()
+        if room is None:
             return 0
         before, self._spare = self._spare, room
         return room if room == before else 0

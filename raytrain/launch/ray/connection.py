@@ -9,9 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from raytrain.errors import RaytrainError
 from raytrain.launch.ray import env
-from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.launch.resources import cores, under_torchrun
 from raytrain.runs.logs import LOG, Log
 from raytrain.system import optional
@@ -19,10 +18,6 @@ from raytrain.system.subprocess import ManagedProcess
 
 HOST = "raytrain.launch.ray.host"
 _early: list["Connection"] = []
-
-
-class LostError(RaytrainError):
-    """The connection to Ray has ended."""
 
 
 class Connection:
@@ -75,7 +70,9 @@ class Connection:
         """Return the latest reply from this call's function, or None if none has come."""
         while self._process and (reply := self._process.reply()):
             self._replies.update([reply])
-        return self._replies.pop(call.function, None)
+        if isinstance(value := self._replies.pop(call.function, None), RayError):
+            raise value
+        return value
 
     def ask(self, call: Call) -> Any:
         self.connect()
@@ -88,8 +85,8 @@ class Connection:
                 raise self.lost()
             time.sleep(0.02)
 
-    def lost(self) -> LostError:
-        return LostError(f"The connection to Ray has ended. The end of its log:\n{self.log.end()}")
+    def lost(self) -> RayError:
+        return RayError(f"The connection to Ray has ended. The end of its log:\n{self.log.end()}")
 
     def close(self) -> None:
         self._held.close()

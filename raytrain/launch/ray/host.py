@@ -16,7 +16,7 @@ from typing import Any
 
 from raytrain.launch.ray import env, fork_server
 from raytrain.launch.ray.trainer import fit
-from raytrain.launch.request import Call, LaunchRequest
+from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.system.subprocess import attach
 
 OBJECT_STORE_BYTES = 100 << 20  # nothing large goes through it
@@ -56,10 +56,14 @@ def main() -> None:
 
     pool = ThreadPoolExecutor(1)  # so that calls are answered while workers run
     while True:
-        if isinstance(request := requests.get(), Call):
-            reply((request.function, request()))
-        else:
+        if isinstance(request := requests.get(), LaunchRequest):
             pool.submit(launch, replace(request, scratch=scratch))
+            continue
+        try:
+            reply((request.function, request()))
+        except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)
+            traceback.print_exc()
+            reply((request.function, RayError(f"Ray failed: {type(error).__name__}: {error}")))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,9 @@ from raytrain.launch.request import LaunchRequest, LaunchResult
 from raytrain.launch.resources import Resources
 from raytrain.runs.attempt import Attempt
 
+LEAVE_S = 60.0
+"""After this, workers that have saved and still not ended are killed."""
+
 
 class RayLauncher(Launcher):
     restartable = True
@@ -21,18 +25,20 @@ class RayLauncher(Launcher):
     def __init__(self, resources: Resources, host: Connection | Path) -> None:
         """An actor of a private Ray needs no connection, and gives its host's scratch folder."""
         super().__init__(resources)
-        self._host = host
+        self._host, self._leaving_since = host, 0.0
         self._request: LaunchRequest | None = None
         self._future: Future[LaunchResult] = Future()
 
     def reserve(self, request: LaunchRequest) -> int | None:
         if self._request:  # the last workers have saved, and are leaving
-            self.poll()
+            self._leaving_since = self._leaving_since or time.monotonic()
+            if not self.poll() and time.monotonic() - self._leaving_since > LEAVE_S:
+                self.close()
             return None
         return super().reserve(request)
 
     def start(self, request: LaunchRequest) -> None:
-        self._request = request
+        self._request, self._leaving_since = request, 0.0
         if isinstance(host := self._host, Path):
             self._future = ThreadPoolExecutor(1).submit(fit, replace(request, scratch=host))
             return
