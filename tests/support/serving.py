@@ -17,7 +17,7 @@ def served(folder, **more):
     server = subprocess.Popen(line.split(), env=os.environ | environment | more, cwd=folder.parent)
 
     def ready():
-        assert server.poll() is None
+        assert server.poll() is None, "the model server has ended"
         with suppress(requests.ConnectionError):
             return session.get(f"{url}/ping").ok
 
@@ -27,7 +27,9 @@ def served(folder, **more):
             until(ready)
             yield lambda sent: session.post(f"{url}/invocations", json=sent).json()
     finally:
-        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+        alive = server.poll() is None
+        children = psutil.Process(server.pid).children(recursive=True) if alive else []
+        for process in [*children, server]:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
         server.wait()
