@@ -16,7 +16,7 @@ from raytrain.search.space import separate
 from raytrain.settings import registry
 from raytrain.settings.resolve import MAX_BYTES, parse_overrides, parse_yaml
 from raytrain.storage import s3
-from raytrain.tracking.store import named_uri, redact
+from raytrain.tracking.store import named_uri, redact, trusted
 
 SERVICES = (
     *("MLFLOW_TRACKING_URI", "MLFLOW_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
@@ -29,6 +29,7 @@ GPU_SETTINGS = re.compile(
 
 
 def services(*, warn: bool) -> dict[str, str]:
+    trusted(named_uri())  # which this home remembers, for when it resumes the run itself
     named = {name: os.environ.get(name) for name in SERVICES} | {SERVICES[0]: named_uri()}
     named |= {name: value for name, value in os.environ.items() if GPU_SETTINGS.fullmatch(name)}
     for name, value in named.items():

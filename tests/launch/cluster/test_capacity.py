@@ -23,7 +23,7 @@ from raytrain.launch.cluster.staging import staged
 from raytrain.launch.local import LocalLauncher
 from raytrain.launch.request import LaunchResult
 from raytrain.runs.attempt import Heartbeat
-from raytrain.tracking.store import redact
+from raytrain.tracking.store import redact, trusted
 
 
 def node(cpus, gpus=0, free=None, **found):
@@ -268,3 +268,12 @@ def test_a_run_whose_room_another_job_takes_waits_again_and_loses_no_restart(mon
     monkeypatch.setattr(supervisor, "Writer", NoWriter)
     run = api.submit("toy", {"train.steps": 2, "train.restarts": 0}, name="run", quiet=True)
     assert (run.status, len(list(folder("run").glob("attempts/*")))) == ("finished", 4)
+
+
+def test_a_store_that_was_set_for_a_cluster_is_remembered_here(monkeypatch):
+    store = "http://127.0.0.1:9"
+    assert not trusted(store)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    services(warn=False)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    assert trusted(store)
