@@ -1,6 +1,5 @@
 """What the shell's Tab key offers. It must be quick, so it loads no task and asks no cluster."""
 
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
@@ -30,6 +29,8 @@ def run_names(context: click.Context, parameter: click.Parameter, typed: str) ->
 
 
 def task_names(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    from importlib.metadata import entry_points
+
     own = [path.name for path in Path().glob("*.py")]
     names = [*sorted(entry_points(group="raytrain.tasks").names), *sorted(own)]
     return [name for name in names if name.startswith(typed)]
