@@ -91,6 +91,7 @@ def test_no_summary_in_the_help_is_cut_short(capsys):
     assert "..." not in capsys.readouterr().out.partition("Commands:")[2]
 
 
+@pytest.mark.slow
 def test_json_is_all_of_stdout_and_has_the_contract_s_keys():
     result = raytrain(f"{JOB} --name run --json", TOY_FAULT="chatter:0:2")
     summary = result.json

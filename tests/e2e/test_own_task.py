@@ -76,6 +76,7 @@ def prepared(**settings):
     return prepare(task, Quiet.progress)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs_as_written():
     write_example()
     _, scores, answer, _ = (

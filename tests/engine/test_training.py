@@ -128,6 +128,7 @@ def test_without_validation_the_last_checkpoint_is_tested():
     refused(f"{TOY} data.val=none optim.schedule=plateau", "plateau", "validation")
 
 
+@pytest.mark.slow
 def test_overfit_trains_and_validates_on_the_same_few(tmp_path):
     line = f"{TOY} train.overfit=3 model.dropout=0 train.steps=150 train.eval_every=50 --name run"
     summary = raytrain(f"{line} --json", TOY_SEEN=tmp_path / "seen").json

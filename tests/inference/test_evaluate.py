@@ -44,6 +44,7 @@ def test_the_runs_own_test_gets_the_same_scores_as_new_data(name):
     assert summary["metrics"] == pytest.approx({key: recorded[key] for key in summary["metrics"]})
 
 
+@pytest.mark.slow
 def test_any_checkpoint_is_scored_on_workers_and_the_run_stays_as_it_is():
     write_data("mine", "moved")
     line, before = f"evaluate {run('mine')} data.path=moved", contents(run("mine"))

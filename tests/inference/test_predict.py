@@ -40,6 +40,7 @@ def test_eleven_inputs_on_two_ranks_are_answered_in_order(name):
         assert one == pytest.approx(other, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_workers_keep_bad_rows_in_their_places():
     rows = [f"{number},{5 - number}" for number in range(11)]
     rows[2], rows[5], rows[6] = "1,lots", "1,2,3", '"1,2'
@@ -53,6 +54,7 @@ def test_workers_keep_bad_rows_in_their_places():
     assert "input 3: line 4" in done.err and "3 of 11 inputs" in done.err
 
 
+@pytest.mark.slow
 def test_a_workers_failure_is_told_and_leaves_no_output():
     raytrain("new odd")
     hook = """

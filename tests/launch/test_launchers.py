@@ -45,6 +45,7 @@ def launch(launcher, function, *arguments):
     return until(launcher.poll)
 
 
+@pytest.mark.slow
 def test_the_local_launcher_runs_every_rank_and_names_the_one_that_fails():
     with closing(LocalLauncher(Resources(2))) as launcher:
         assert launch(launcher, "meet", "é").value == ["é0", "é1"]

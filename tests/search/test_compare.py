@@ -22,6 +22,7 @@ def run(name, settings, **options):
     return raytrain(line, **options).json["metrics"]
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_and_each_cell_is_chosen_on_validation():
     made = {
         (width, lr, seed): run(

@@ -120,6 +120,7 @@ def test_the_time_limit_stops_a_trial_and_starts_no_other(monkeypatch):
     assert "is not tested" in search_result(search).reason
 
 
+@pytest.mark.slow
 def test_pbt_s_changed_values_reach_the_optimizer_and_stay_in_range():
     line = "optim.lr=loguniform:1e-5,3e-2 optim.weight_decay=uniform:0,0.1 train.epochs=4"
     search = create(line, scheduler="pbt", trials=4)
@@ -153,6 +154,7 @@ def test_an_error_before_training_leaves_no_trial_running(monkeypatch):
     assert RunDir(folder("s-001")).state().status == "failed"
 
 
+@pytest.mark.slow
 def test_an_extended_search_records_its_new_winner_and_keeps_its_trials_whole():
     search = create("optim.lr=grid:1e-5,1e-3,2e-2 train.epochs=2", trials=1)
     attempt = search.run.attempts()[-1]

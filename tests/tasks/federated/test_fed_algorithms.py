@@ -89,6 +89,7 @@ KNOWN = {
 
 
 @pytest.mark.parametrize("h", KNOWN)
+@pytest.mark.slow
 def test_the_known_answers(h):
     minimiser, fedavg, local_clip = KNOWN[h]
     exact = dict.fromkeys(("episode", "episode_mem", "scaffold_clip", "minibatch_clip"), minimiser)

@@ -105,6 +105,7 @@ def test_a_kill_and_a_resume_change_no_bit(name):
     assert list(curve("run").values()) == losses
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_reports_and_predicts():
     summary = raytrain(f"{SUBMIT} train.steps=40 --name run --json").json
     assert summary["metrics"]["test/accuracy"] > 0.9

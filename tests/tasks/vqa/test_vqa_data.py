@@ -76,6 +76,7 @@ def test_vocabularies_come_from_training_alone_and_unknown_answers_are_wrong():
     assert prepare("data.path=. data.val=none")[1].examples == {"train": 9, "val": 0, "test": 4}
 
 
+@pytest.mark.slow
 def test_weights_outside_their_run_keep_their_answers():
     line = f"submit task=vqa {ALL} data.frame_size=16 train.threads=1 train.overfit=9 --json"
     rows = [("0.gif", "one", "a"), ("1.gif", "two", "b"), ("2.gif", "three", "c")]
