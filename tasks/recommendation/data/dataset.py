@@ -61,13 +61,19 @@ class Examples(Dataset):
     def __init__(self, catalogue: Catalogue, part: int, config: RecommendationConfig) -> None:
         self.catalogue, self.part, self.config = catalogue, part, config
         self.kind = config.kind
-        self.ranges = _ranges(catalogue, part, config)
         pairwise = self.kind.objective(config.model) in ("bpr", "pointwise")
         self.negatives = config.model.negatives if pairwise and not config.labelled else 0
         """For each target of the loss."""
         self._fixed: dict[tuple[bytes, int, bool], Indices] = {}
 
+    @cached_property
+    def ranges(self) -> Ranges:
+        return _ranges(self.catalogue, self.part, self.config)
+
     def __len__(self) -> int:
+        catalogue, part = self.catalogue, self.part
+        if self.kind.reads == "user" and part == TRAIN:  # one for each row, which may be millions
+            return int((catalogue.end(part) - catalogue.start(part)).sum())
         return len(self.ranges.user)
 
     def lengths(self) -> Indices | None:

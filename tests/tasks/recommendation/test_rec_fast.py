@@ -11,7 +11,7 @@ from raytrain.tasks.recommendation import task as module
 from raytrain.tasks.recommendation.data.negatives import NegativeSampler
 from raytrain.tasks.recommendation.models import neumf
 from raytrain.tasks.recommendation.models.base import dots
-from raytrain.tasks.recommendation.models.base.ragged import Lists
+from raytrain.tasks.recommendation.models.base.ragged import Lists, stable_order
 from raytrain.tasks.recommendation.updates import NumberedStep, PairwiseStep
 
 EXACT = f"{SMALL} data.sample_users=12 train.precision=fp64"
@@ -85,3 +85,13 @@ def test_both_scores_of_neumf_are_its_definition(mlp, pairs, monkeypatch):
     rows, every = torch.arange(len(users)), torch.arange(items.shape[1]).expand(len(users), -1)
     torch.testing.assert_close(model.score(model.users, rows, every), expected)
     torch.testing.assert_close(model.score_all(model.users), expected)
+
+
+@pytest.mark.parametrize("size", [0, 1, 5000])
+def test_the_packed_sort_is_numpys_stable_one_even_where_its_words_tie(size):
+    draw = np.random.default_rng(size)
+    few, alike = draw.integers(0, 9, size), draw.integers(0, 50, size)
+    for keys in (few, np.sort(few), few << 58 | alike):
+        assert (stable_order(keys) == np.argsort(keys, kind="stable")).all()
+        for minor in (alike.astype(np.uint64), draw.integers(0, 2**64, size, np.uint64)):
+            assert (stable_order(keys, minor) == np.lexsort([minor, keys])).all()

@@ -24,9 +24,30 @@ def distinct(keys: Indices) -> Indices:
     return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
 
 
-def stable_order(codes: NDArray[np.integer]) -> Indices:
-    """A stable argsort of numbers below 2³¹, by NumPy's vectorised sort, which is not stable."""
-    return np.sort(codes.astype(np.int64) << 32 | np.arange(len(codes))) & 0xFFFFFFFF
+def stable_order(keys: NDArray[np.integer], minor: NDArray[np.uint64] | None = None) -> Indices:
+    """A stable argsort of numbers from 0, and then of `minor`, several times as fast as NumPy's.
+
+    Its vectorised sort takes one word for each row: as much of the keys as fits, and the place.
+    """
+    if minor is None and (keys[1:] >= keys[:-1]).all():
+        return np.arange(len(keys))
+    place, spare = len(keys).bit_length(), 64 - int(keys.max(initial=1)).bit_length()
+    words = keys.astype(np.uint64)
+    words <<= np.uint64(spare)
+    if minor is not None:
+        words |= minor >> np.uint64(64 - spare)
+    words >>= np.uint64(place)
+    words <<= np.uint64(place)
+    words |= np.arange(len(keys), dtype=np.uint32)
+    words.sort()
+    cut = minor is not None or spare < place  # so rows may tie in the bits that fitted
+    same = np.flatnonzero((words[1:] ^ words[:-1]) < 1 << place) if cut else ()
+    words &= np.uint64((1 << place) - 1)
+    order = words.view(np.int64)
+    if len(same):
+        rows = order[tied := np.union1d(same, np.add(same, 1))]
+        order[tied] = rows[np.lexsort([keys[rows]] if minor is None else [minor[rows], keys[rows]])]
+    return order
 
 
 def contains(ordered: Indices, keys: Indices) -> NDArray[np.bool_]:
