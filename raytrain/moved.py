@@ -21,6 +21,7 @@ cli>cli.commands asking=predict_input cluster deploy manage=runs new search tool
 cli>cli.commands use=model
 cli>cli.display display=progress leaderboard output reference
 cli>cli.remote remote=client parcel=request
+data>data columns=sheet formats=structured lines=text numbers=values tables=loaded
 data>storage fetch=download cache
 engine>driver bandwidth
 engine>engine accord=sync assessor=evaluator loop=trainer progress=state preparing=prepare
@@ -47,13 +48,14 @@ tasks.federated>.models models.choice=factory
 tasks.federated>.training algorithms dealing=assignment gradients round sampling server variates
 tasks.recommendation>. newdata=prepare
 tasks.recommendation>.data account=interactions build examples=dataset filters histories
-tasks.recommendation>.data interactions negatives requests roles=schema sources splits values
+tasks.recommendation>.data interactions negatives requests roles=schema sources splits
+tasks.recommendation>data values
 tasks.recommendation>.evaluation evaluation=evaluate ranking
 tasks.recommendation>.models.base catalogue lists=ragged recommender factors sequential dots
 tasks.translation>. translate=predictor newdata=prepare
 tasks.translation>.data batches=dataset data=dataset encode holdout=splits languages locate
 tasks.translation>.data requests text vocabulary formats
-tasks.translation.formats>tasks.translation.data.formats aligned delimited part records tmx
+tasks.translation.formats>tasks.translation.data.formats aligned part tmx
 tasks.translation>.models search=beam_search hub=pretrained models.output=loss
 tasks.vqa>.data columns=questions data=dataset encode frames heads locate media questions
 tasks.vqa>.data sampling=media sources tokens usable=filters vocabulary words=vocabulary
@@ -64,7 +66,15 @@ NAMES = """
 cli.display Display
 cli.parcel Parcel=RemoteRequest
 cli.remote forward
+data.columns BLANKS=data.values:BLANKS
+data.columns plain_name=tasks.recommendation.data.schema:plain_name
 data.fetch passing=run_file
+data.formats UNCLOSED_QUOTE=data.delimited:UNCLOSED_QUOTE
+data.numbers plain=plain_numbers mark_in=data.loaded:mark_in
+data.tables SUFFIXES=data.folders:SUFFIXES is_table=data.folders:is_table
+data.tables column_name=data.header:column_name names_in=data.header:names_in
+data.tables as_text=data.values:as_text MISSING=data.values:MISSING
+data.tables HEADER_WITHIN=data.delimited:HEADER_WITHIN MAX_BYTES=data.structured:MAX_OBJECT
 engine.accord Message=SyncFlags Accord=StepSync
 engine.assessor Assessor=Evaluator
 engine.evaluate Portion=inference.evaluate:SplitView predict_portion=inference.evaluate:predict_view
@@ -119,6 +129,7 @@ tasks.recommendation.negatives Negatives=NegativeSampler
 tasks.recommendation.predictor Recommendations=RecommendationPredictor
 tasks.recommendation.ranking pieces=chunks
 tasks.recommendation.splits openings=first_rows
+tasks.recommendation.values in_days=tasks.recommendation.data.splits:in_days
 tasks.translation.data FACTS facts_in Pairs
 tasks.translation.holdout Division=Splits divide=assign_splits
 tasks.translation.hub Tokens=HubVocabulary

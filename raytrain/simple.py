@@ -7,8 +7,9 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache as once
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +44,8 @@ IGNORED = -100
 """The position of an unknown value. torch's cross-entropy gives it no loss."""
 UNKNOWN = "unknown_label"
 REPORTED = 100_000
+EAGER_BYTES = 1 << 27
+"""`learn` and `measure` get a larger split as a mapping that reads each column on first use."""
 BLANK = {"text": "text", "number": 0.0, "integer": 0, "boolean": False, "bytes": b""}
 Columns = dict[str, Any]
 _FOUND: ContextVar[list[Tensor] | None] = ContextVar("positions", default=None)
@@ -76,6 +79,22 @@ def _array(column: pa.ChunkedArray) -> Any:
 
 def _arrays(table: pa.Table) -> Columns:
     return dict(zip(table.column_names, map(_array, table.columns), strict=True))
+
+
+class _LazyColumns(Mapping[str, Any]):
+    """Makes a column's array when it is asked for, so that those never used take no memory."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table, self.array = table, once(lambda name: _array(table[name]))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.array(name)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self.table.column_names
+
+    def __len__(self) -> int:
+        return len(self.table.column_names)
 
 
 def _batch(table: pa.Table, fields: Sequence[Field], precision: str) -> Columns:
@@ -232,7 +251,9 @@ class TableTask(Task[Any, Rows, nn.Module]):
             )
 
     def _columns(self, table: pa.Table) -> Columns:
-        return _arrays(table.select([each.name for each in self.fields if each.kind != "bytes"]))
+        table = table.select([each.name for each in self.fields if each.kind != "bytes"])
+        lazy = table.get_total_buffer_size() > EAGER_BYTES
+        return cast(Columns, _LazyColumns(table)) if lazy else _arrays(table)
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         data = self.config.data

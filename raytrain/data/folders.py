@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from raytrain.data.tables import is_table
 from raytrain.errors import UsageError
 
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
 _HIDDEN = (".", "~$", "__MACOSX")
 _NOTES = re.compile(r"readme.*|licen[cs]e(\..*|.*\.txt)?", re.IGNORECASE)
 
@@ -34,6 +34,11 @@ def entries(folder: Path) -> tuple[list[Path], list[Path]]:
 def is_notes(path: Path) -> bool:
     """Whether it is a read-me or a licence, whose suffix may be a table's."""
     return _NOTES.fullmatch(path.name) is not None
+
+
+def is_table(path: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith(SUFFIXES) and not name.startswith((".", "~$"))
 
 
 def tables_among(files: Iterable[Path]) -> list[Path]:

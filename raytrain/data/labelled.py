@@ -1,29 +1,37 @@
 """Splitting and caching the labelled table of a `TableTask`."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache as once
 from pathlib import Path
-from typing import Any, Literal
+from tempfile import TemporaryFile
+from typing import IO, Any, Literal
 
+import numpy as np
 from pydantic import create_model
 
 from raytrain.config import Config, DataConfig, Encoding, setting
-from raytrain.data import numbers, unusable
+from raytrain.data import unusable
+from raytrain.data.loaded import within_memory
 from raytrain.data.records import checked, with_files
-from raytrain.data.splits import complete_splits, pick_split
+from raytrain.data.splits import SPLITS, held_out, hold_out_order, pick_split
 from raytrain.data.summary import Summary
-from raytrain.data.typed import Record, find_tables, mark_of, read_rows, write_arrow
+from raytrain.data.table import TableReader
+from raytrain.data.typed import ArrowWriter, Record, find_tables, mark_of, open_table, records_of
+from raytrain.data.values import Mark
 from raytrain.errors import UsageError, listing
 from raytrain.storage import cache, disk
 from raytrain.task import BadInput, Field, NewData
 
-VERSION = 2
+VERSION = 3
 MAX_SAMPLE = 10_000_000
-Splits = Mapping[str, Sequence[Record]]
-Read = Callable[[], tuple[Splits, list[str]]]
-"""Returns the rows of each split that is given, and what is wrong with the others."""
+SPLITTING_BYTES = 48
+"""Memory for each row, while the held-out ones are chosen."""
+Read = Callable[[str], Iterable[Record]]
+"""Streams the usable rows of a split that is given, anew at each call."""
 
 
 class TableData(DataConfig):
@@ -41,7 +49,7 @@ def with_table_settings(settings: type[Config]) -> type[Config]:
     return create_model(settings.__name__, __base__=settings, data=(data, data()))
 
 
-def reading(data: TableData) -> tuple[str | None, numbers.Mark | None]:
+def reading(data: TableData) -> tuple[str | None, Mark | None]:
     return data.encoding, None if data.decimal == "auto" else data.decimal
 
 
@@ -53,47 +61,74 @@ class TableSummary(Summary):
     """Whether the training table has decimal commas."""
 
 
-def _media_files(splits: Splits, fields: Sequence[Field]) -> Iterator[Path]:
-    media = [each.name for each in fields if each.kind == "bytes"]
-    cells = (row.get(name) for name in media for rows in splits.values() for row in rows)
-    values = (one for cell in cells for one in (cell if isinstance(cell, list) else [cell]))
-    return (one for one in values if isinstance(one, Path))
+class _Tables:
+    """The files of the splits. They are read once for each pass, so that none is held whole."""
+
+    def __init__(
+        self,
+        files: Mapping[str, Path],
+        fields: Sequence[Field],
+        data: TableData,
+        usual: Mark | None = None,
+    ) -> None:
+        self.files, self.fields, self.data, self.usual = files, fields, data, usual
+        self.opened = once(self._open)
+        self.bad: dict[str, tuple[int, list[str]]] = {}
+        """By split, how many rows are unusable, and what is wrong with the first."""
+        self.media = self._media()
+
+    def _open(self, split: str) -> tuple[TableReader, Mark]:
+        encoding, mark = reading(self.data)
+        reader = open_table(self.files[split], self.fields, encoding)
+        for _ in within_memory(reader.batches(), SPLITTING_BYTES, copies=0):
+            pass
+        return reader, mark or mark_of(reader, self.fields, self.usual)
+
+    def read(self, split: str) -> Iterator[Record]:
+        (reader, mark), good, bad, problems = self.opened(split), 0, 0, []
+        for row in records_of(reader, self.fields, mark):
+            if not isinstance(row, BadInput):
+                good += 1
+                yield row
+            elif (bad := bad + 1) <= unusable.LISTED:
+                problems.append(f"{reader.path}, {row.reason}")
+        if not good:
+            raise UsageError(f"No row of {reader.path} can be used:{listing(problems)}")
+        self.bad[split] = bad, problems
+
+    def _media(self) -> list[Path]:
+        names = [each.name for each in self.fields if each.kind == "bytes"]
+        rows = (row for split in (self.files if names else ()) for row in self.read(split))
+        cells = (row.get(name) for row in rows for name in names)
+        values = (one for cell in cells for one in (cell if isinstance(cell, list) else [cell]))
+        return sorted(one for one in values if isinstance(one, Path))
+
+    def key(self) -> object:
+        """It changes with the tables and with the media that they name."""
+        files = [*self.files.values(), *dict.fromkeys(self.media)]
+        return list(self.files), self.usual, cache.stamps(files)
+
+    def require_room(self, folder: Path) -> None:
+        size = sum(file.stat().st_size for file in self.media)
+        disk.require_room(folder.parent, size, "The cache of the table's media")
+
+    def account(self, summary: Summary) -> None:
+        """Refuse or report the unusable rows that have been read so far."""
+        summary.skipped = sum(count for count, _ in self.bad.values())
+        problems = [each for _, first in self.bad.values() for each in first]
+        summary.warnings = unusable.check(problems, "rows", self.data.on_bad, "", summary.skipped)
+        summary.warnings += [each for s in self.bad for each in self.opened(s)[0].warnings()]
 
 
-def _from_files(
-    files: Mapping[str, Path],
-    fields: Sequence[Field],
-    data: TableData,
-    usual: numbers.Mark | None = None,
-) -> tuple[Read, object]:
-    """Return the reading, and a key that changes with the tables and the media that they name."""
-
-    @once
-    def read() -> tuple[Splits, list[str]]:
-        splits: dict[str, list[Record]] = {}
-        problems: list[str] = []
-        for split, file in files.items():
-            rows = list(read_rows(file, fields, *reading(data), usual))
-            splits[split] = [row for row in rows if not isinstance(row, BadInput)]
-            problems += [f"{file}, {row.reason}" for row in rows if isinstance(row, BadInput)]
-            if not splits[split]:
-                raise UsageError(f"No row of {file} can be used:{listing(problems)}")
-        unusable.check(problems, "rows", data.on_bad)
-        return splits, problems
-
-    has_media = any(each.kind == "bytes" for each in fields)
-    named = sorted(set(_media_files(read()[0], fields))) if has_media else []
-    return read, (list(files), usual, cache.stamps([*files.values(), *named]))
+def _spelled(row: Mapping[str, Any], fields: Sequence[Field]) -> bytes:
+    return repr([row.get(each.name) for each in fields]).encode()
 
 
 def _content(row: Record, fields: Sequence[Field]) -> str:
-    whole = with_files(fields, row)
-    return hashlib.sha256(repr([whole.get(each.name) for each in fields]).encode()).hexdigest()
+    return hashlib.sha256(_spelled(with_files(fields, row), fields)).hexdigest()
 
 
-def _from_sample(
-    drawn: Iterable[Mapping[str, Any]], fields: Sequence[Field]
-) -> tuple[Read, object]:
+def _from_sample(drawn: Iterable[Mapping[str, Any]], fields: Sequence[Field]) -> list[Record]:
     rows = []
     for number, row in enumerate(drawn, 1):
         try:
@@ -104,27 +139,54 @@ def _from_sample(
             raise UsageError(f"The task's sample is over the limit of {MAX_SAMPLE:,} rows.")
     if not rows:
         raise UsageError("The task's sample has no rows.")
-    return lambda: ({"train": rows}, []), cache.digest([_content(row, fields) for row in rows])
+    return rows
+
+
+def _assigned(
+    read: Read, given: Sequence[str], ranks: Any, data: TableData, notes: list[str]
+) -> Iterator[tuple[str, Record]]:
+    """Yield each row with its split. `ranks` order the training rows by their inputs."""
+    groups, places = np.unique(ranks, return_inverse=True)
+    held, told = held_out(given, len(groups), data, "distinct inputs")
+    notes += told
+    parts = np.zeros(len(groups), np.int8)
+    for split, taken in held.items():
+        parts[taken] = SPLITS.index(split)
+    yield from zip((SPLITS[part] for part in parts[places]), read("train"), strict=True)
+    for split in given[1:]:
+        yield from (
+            ("train" if split == "val" and data.val == "none" else split, row)
+            for row in read(split)
+        )
+
+
+def _fingerprint(contents: Mapping[str, IO[bytes]]) -> str:
+    """Return `cache.digest` of each split's list of hashes, whose JSON the files hold."""
+    digest = hashlib.sha256()
+    for number, (split, file) in enumerate(contents.items()):
+        digest.update(f'{"], " if number else "[{"}"{split}": ['.encode())
+        file.seek(len(", "))
+        while block := file.read(1 << 20):
+            digest.update(block)
+    digest.update(b"]}]")
+    return digest.hexdigest()[:16]
 
 
 def _store(
-    splits: Splits,
-    fields: Sequence[Field],
-    problems: list[str],
-    notes: list[str],
-    folder: Path,
-    comma: bool = False,
-) -> None:
-    size = sum(file.stat().st_size for file in _media_files(splits, fields))
-    disk.require_room(folder.parent, size, "The cache of the table's media")
-    for split, rows in splits.items():
-        if rows:
-            write_arrow(rows, fields, folder / f"{split}.arrow")
-    contents = {split: [_content(row, fields) for row in rows] for split, rows in splits.items()}
-    sizes = {split: len(rows) for split, rows in splits.items()}
-    summary = TableSummary(cache.digest(contents), sizes, comma, skipped=len(problems), notes=notes)
-    summary.warnings = unusable.skipped(problems, "rows")
-    summary.write(folder)
+    rows: Iterable[tuple[str, Record]], fields: Sequence[Field], folder: Path
+) -> TableSummary:
+    sizes, writers = Counter(dict.fromkeys(SPLITS, 0)), dict[str, ArrowWriter]()
+    with ExitStack() as stack:
+        contents = {split: stack.enter_context(TemporaryFile(dir=folder)) for split in SPLITS}
+        for split, row in rows:
+            if split not in writers:
+                writer = ArrowWriter(folder / f"{split}.arrow", fields)
+                writers[split] = stack.enter_context(closing(writer))
+            spelled = _spelled(whole := with_files(fields, row), fields)
+            writers[split].add(whole, len(spelled))
+            contents[split].write(f', "{hashlib.sha256(spelled).hexdigest()}"'.encode())
+            sizes[split] += 1
+        return TableSummary(_fingerprint(contents), dict(sizes))
 
 
 def _entry(
@@ -144,8 +206,11 @@ def training(
 ) -> tuple[Path, TableSummary]:
     """Cache `data.path`, or else the rows `drawn`. Rows with equal inputs stay in one split."""
     fields = [*inputs, *targets]
+    tables, given = None, ["train"]
     if data.path is None:
-        origin, (read, key) = "the task's synthetic sample", _from_sample(drawn or (), fields)
+        sample, origin = _from_sample(drawn or (), fields), "the task's synthetic sample"
+        read: Read = lambda split: sample  # noqa: E731
+        key: object = cache.digest([_content(row, fields) for row in sample])
     else:
         files = find_tables(data.path)
         if "train" not in files:
@@ -153,17 +218,22 @@ def training(
         if data.test == "none":  # it may have no labels
             files.pop("test", None)
         origin = ", ".join(f"{split} from {file}" for split, file in files.items())
-        read, key = _from_files(files, fields, data)
+        tables = _Tables(files, fields, data)
+        read, key, given = tables.read, tables.key(), list(files)
 
     def build(folder: Path) -> None:
-        given, problems = read()
-        named = {split: [(_content(r, inputs), r) for r in rows] for split, rows in given.items()}
-        splits, held = complete_splits(named, lambda pair: pair[0], data, "distinct inputs")
-        rows = {split: [row for _, row in pairs] for split, pairs in splits.items()}
-        found = (
-            data.path and data.decimal == "auto" and mark_of(files["train"], fields, data.encoding)
-        )
-        _store(rows, fields, problems, [f"Data: {origin}.", *held], folder, found == "comma")
+        orders = (hold_out_order(_content(row, inputs), data.seed) for row in read("train"))
+        ranks = np.fromiter((int.from_bytes(each[:8]) for each in orders), np.uint64)
+        if tables:
+            tables.account(Summary())  # before the rows are split and stored
+            tables.require_room(folder)
+        notes = [f"Data: {origin}."]
+        summary = _store(_assigned(read, given, ranks, data, notes), fields, folder)
+        summary.notes = notes
+        if tables:
+            tables.account(summary)
+            summary.comma = data.decimal == "auto" and tables.opened("train")[1] == "comma"
+        summary.write(folder)
 
     return _entry(root, (key, inputs, targets), data, build)
 
@@ -174,14 +244,16 @@ def new(
     data: TableData,
     fields: Sequence[Field],
     root: Path,
-    usual: numbers.Mark | None = None,
+    usual: Mark | None = None,
 ) -> NewData:
     file = pick_split(find_tables(path), split, path)
-    read, key = _from_files({"test": file}, fields, data, usual)
+    tables = _Tables({"test": file}, fields, data, usual)
 
     def build(folder: Path) -> None:
-        splits, problems = read()
-        _store(splits, fields, problems, [], folder)
+        tables.require_room(folder)
+        summary = _store((("test", row) for row in tables.read("test")), fields, folder)
+        tables.account(summary)
+        summary.write(folder)
 
-    folder, found = _entry(root, ("new", key, fields), data, build)
+    folder, found = _entry(root, ("new", tables.key(), fields), data, build)
     return NewData(folder, found.examples["test"], found.skipped, warnings=found.warnings)

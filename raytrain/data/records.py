@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data import numbers
-from raytrain.data.tables import as_text
 from raytrain.data.text import MAX_LINE
+from raytrain.data.values import LARGEST, Mark, as_text, parse, storable
 from raytrain.errors import UsageError, quote
 from raytrain.task import Field
 
@@ -41,15 +40,15 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _number(value: Any, mark: numbers.Mark) -> float | None:
-    number = numbers.parse(as_text(value), mark) if isinstance(value, str) else None
+def _number(value: Any, mark: Mark) -> float | None:
+    number = parse(as_text(value), mark) if isinstance(value, str) else None
     if not isinstance(value, str | bytes):
         with suppress(TypeError, ValueError, OverflowError):
             number = float(value)
     return None if number is None or math.isnan(number) else number
 
 
-def _integer(value: Any, mark: numbers.Mark) -> int | None:
+def _integer(value: Any, mark: Mark) -> int | None:
     exact = None
     with suppress(ValueError):  # a float would round a long id
         exact = int(str(value))
@@ -58,14 +57,14 @@ def _integer(value: Any, mark: numbers.Mark) -> int | None:
     return exact if exact is not None and abs(exact) < 1 << 63 else None
 
 
-def _one(field: Field, value: Any, mark: numbers.Mark) -> Any:
+def _one(field: Field, value: Any, mark: Mark) -> Any:
     value = plain(value)
     typed: Any = None
     if field.kind == "bytes":
         typed = bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
     elif value is not None and not isinstance(value, list | tuple | dict):
         readers: dict[str, Callable[[], Any]] = {
-            "text": lambda: as_text(value),
+            "text": lambda: storable(value) if isinstance(value, str) else as_text(value),
             "number": lambda: _number(value, mark),
             "integer": lambda: _integer(value, mark),
             "boolean": lambda: _TRUTH.get(as_text(value).lower()),
@@ -73,8 +72,8 @@ def _one(field: Field, value: Any, mark: numbers.Mark) -> Any:
         typed = readers[field.kind]()
     if typed is None:
         raise UsageError(f"{field.name} is {quote(value)}, not {_EXPECTED[field.kind]}.")
-    if isinstance(typed, float) and abs(typed) > numbers.LARGEST:
-        raise UsageError(f"{field.name} is {quote(value)}, not a number up to {numbers.LARGEST:g}.")
+    if isinstance(typed, float) and abs(typed) > LARGEST:
+        raise UsageError(f"{field.name} is {quote(value)}, not a number up to {LARGEST:g}.")
     limit, unit = (MAX_MEDIA, "bytes") if field.kind == "bytes" else (MAX_LINE, "characters")
     if isinstance(typed, str | bytes) and len(typed) > limit:
         raise UsageError(f"{field.name} is over the limit of {limit:,} {unit}.")
@@ -103,7 +102,7 @@ def absent(value: Any) -> bool:
 def checked(
     fields: Iterable[Field],
     record: Mapping[str, Any],
-    mark: numbers.Mark = "point",
+    mark: Mark = "point",
     *,
     blanks: bool = False,
 ) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -61,6 +61,29 @@ def pick_split(found: Mapping[str, T], split: str, path: Path) -> T:
     return found[split]
 
 
+def hold_out_order(group: str, seed: int) -> bytes:
+    """Groups are held out in the order of this key."""
+    return hashlib.sha256(f"{seed} {group}".encode()).digest()
+
+
+def held_out(
+    given: Container[str], total: int, data: DataConfig, unit: str
+) -> tuple[dict[str, slice], list[str]]:
+    """Return which of training's groups, in their order, each missing split takes, and notes."""
+    held, notes, start = {}, [], 0
+    for split, share in (("test", data.test), ("val", data.val)):
+        if not isinstance(share, str) and split not in given and total:
+            size = max(1, round(share * total))
+            if size >= total - start:
+                raise UsageError(
+                    f"Too few {unit} ({total}) to hold out a {split} split and still train. "
+                    f"Add more, lower data.{split}, or set data.{split}=none."
+                )
+            held[split] = slice(start, start := start + size)
+            notes.append(f"Held out {size:,} of {total:,} {unit} as the {split} split.")
+    return held, notes
+
+
 def complete_splits(
     given: Mapping[str, Sequence[T]], group: Callable[[T], str], data: DataConfig, unit: str
 ) -> tuple[dict[str, list[T]], list[str]]:
@@ -70,25 +93,14 @@ def complete_splits(
     follows `data.seed` and the groups' names, and the test split is the same whatever `data.val`.
     """
     splits = {split: list(given.get(split, ())) for split in SPLITS}
-    groups = sorted(
-        {group(item) for item in splits["train"]},
-        key=lambda name: hashlib.sha256(f"{data.seed} {name}".encode()).digest(),
-    )
-    total, notes = len(groups), []
-    for split, share in (("test", data.test), ("val", data.val)):
-        if isinstance(share, str):
-            if split == "val":
-                splits["train"] += splits["val"]
-            splits[split] = []
-        elif split not in given and total:
-            size = max(1, round(share * total))
-            if size >= len(groups):
-                raise UsageError(
-                    f"Too few {unit} ({total}) to hold out a {split} split and still train. "
-                    f"Add more, lower data.{split}, or set data.{split}=none."
-                )
-            held, groups = set(groups[:size]), groups[size:]
-            splits[split] = [item for item in splits["train"] if group(item) in held]
-            splits["train"] = [item for item in splits["train"] if group(item) not in held]
-            notes.append(f"Held out {size:,} of {total:,} {unit} as the {split} split.")
+    names = {group(item) for item in splits["train"]}
+    groups = sorted(names, key=lambda name: hold_out_order(name, data.seed))
+    held, notes = held_out(given, len(groups), data, unit)
+    for split, taken in ((split, set(groups[places])) for split, places in held.items()):
+        splits[split] = [item for item in splits["train"] if group(item) in taken]
+        splits["train"] = [item for item in splits["train"] if group(item) not in taken]
+    if isinstance(data.val, str):
+        splits["train"], splits["val"] = splits["train"] + splits["val"], []
+    if isinstance(data.test, str):
+        splits["test"] = []
     return splits, notes

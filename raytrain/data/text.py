@@ -1,12 +1,12 @@
-"""Reading text files: detecting their encoding, unpacking gzip, and limiting their size."""
+"""Reading text files: unpacking gzip, decoding, and limiting their size."""
 
-import codecs
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
@@ -14,18 +14,11 @@ from raytrain.errors import UsageError
 
 MAX_LINE = 1 << 20
 """Characters in one line."""
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"%PDF": "a PDF",
-}
+WESTERN = ("cp1252",)
+MAX_MESS = 0.65
+"""Russian or Chinese, read as Windows-1252, is messier than this to charset_normalizer."""
+UNDECODABLE = "not valid text. Save it as UTF-8, or name its encoding, like data.encoding=gbk."
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
@@ -43,83 +36,85 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def guess_encoding(head: bytes, path: Path) -> str:
-    """Tell the encoding from a byte-order mark or from zero bytes, and else take UTF-8."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    for start, kind in _NOT_TEXT.items():
-        if head.startswith(start):
-            raise UsageError(f"{path} is {kind}, not text. Unpack it, or save it as CSV.")
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) and max(even, odd) > len(head) / 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > len(head) / 50 or re.search(rb"\0.*[\1-\6]|[\1-\6].*\0", head, re.DOTALL):
-        raise UsageError(f"{path} is not a text file.")
-    return "utf-8"
+def _sample(path: Path, size: int, search: bool) -> bytes:
+    """Return about `size` bytes of whole words. A `search` skips ASCII, which tells nothing."""
+    with open_bytes(path) as file:
+        blocks = iter(partial(file.read, MAX_LINE), b"")
+        block = next((each for each in blocks if not search or not each.isascii()), b"")
+        first = search and re.search(rb"[\0\x80-\xff]", block)
+        start = first.start() // 4 * 4 if first else 0
+        file.seek(file.tell() - len(block) + start if block else 0)
+        data = file.read(size + 4096)
+    return data[: next((n for n in range(size, len(data), 4) if data[n - 1] in b"\0\n ,;"), None)]
 
 
-def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
-    """Decode a whole file. Unless told, what is not UTF-8 is Windows-1252, if it looks so."""
-    chosen = encoding or guess_encoding(data[:4096], path)
-    try:
-        return data.decode(chosen).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        if not encoding and chosen == "utf-8" and (text := _western(data)) is not None:
-            return text
-        raise UsageError(
-            f"{path}, line {line}: not valid {chosen.removesuffix('-sig')}. "
-            "Save the file as UTF-8, or name the data's encoding, like data.encoding=gbk."
-        ) from None
+def find_encoding(path: Path, legacy: Sequence[str] = WESTERN, size: int = 2048) -> str:
+    """Ask charset_normalizer which of Unicode's encodings, or of the `legacy` ones, a file has."""
+    from charset_normalizer import from_bytes
+
+    sample = _sample(path, size, search=bool(legacy))
+    ranks = {name: rank for rank, name in enumerate(["utf_8", *legacy], -1 - len(legacy))}
+    wide = ["utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (b"\0" in sample)]
+    found = from_bytes(
+        sample, threshold=2, cp_isolation=[*ranks, *wide], preemptive_behaviour=False
+    )
+    # Its own first choice takes some short UTF-8 tables for UTF-16, and Chinese for Windows-1252.
+    likely = (each for each in found if each.encoding not in WESTERN or each.chaos < MAX_MESS)
+    best = min(likely, key=lambda each: ranks.get(each.encoding, 0), default=None)
+    if best is None and b"\0" in sample:
+        raise UsageError(f"{path} is not a text file. Unpack an archive, and save Excel as CSV.")
+    return best.encoding if best else "utf_8"
 
 
-def _western(data: bytes) -> str | None:
-    """Western text has its accents one or two at a time, and almost never forms UTF-8."""
-    high = bytes(byte > 127 for byte in range(256))
-    flags = data.translate(high)
-    if (
-        4 * flags.count(b"\1\1\1") * 3 > flags.count(1)
-        or not data.decode(errors="ignore").isascii()
-    ):
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
+@contextmanager
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    """Bytes that cannot be decoded stay as surrogates, for `undecodable` to find."""
+    codec = "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding
+    with open_bytes(path) as file:
+        try:
+            yield io.TextIOWrapper(file, codec, "surrogateescape", newline)
+        except UnicodeDecodeError:
+            raise UsageError(f"{path} is {UNDECODABLE}") from None
+
+
+def undecodable(text: str) -> bool:
+    return not text.isascii() and _SURROGATE.search(text) is not None
+
+
+def mended(text: str) -> str:
+    """Put the replacement character for what could not be decoded."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def read_start(path: Path, size: int, encoding: str | None = None) -> str:
-    """Return a file's first bytes, decoded well enough to recognise it. Empty if it is not text."""
-    with open_bytes(path) as file:
-        start = file.read(size)
+    """Return a file's start, decoded well enough to recognise it. Empty if it is not text."""
     try:
-        text = start.decode(encoding or guess_encoding(start[:4096], path), "replace")
+        with open_text(path, encoding or find_encoding(path, ()), "") as file:
+            return file.read(size).lstrip("\ufeff")
     except UsageError:
         return ""
-    return text.lstrip("\ufeff")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
     """Read a file of at most `limit` bytes, counted after it is unpacked."""
     with open_bytes(path) as file:
-        plain_size = 0 if isinstance(file, gzip.GzipFile) else path.stat().st_size
+        size = 0 if isinstance(file, gzip.GzipFile) else path.stat().st_size
         buffer = io.BytesIO()
-        while plain_size <= limit and buffer.tell() <= limit and (chunk := file.read(1 << 22)):
-            buffer.write(chunk)
-    if max(plain_size, buffer.tell()) > limit:
+        while max(size, buffer.tell()) <= limit and buffer.write(file.read(1 << 22)):
+            pass
+    if max(size, buffer.tell()) > limit:
         raise UsageError(f"{path} is larger than the limit of {limit >> 20:,} MB.")
     return buffer.getvalue()
 
 
 def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
     """Read a file of at most `limit` bytes, with `\\n` for every kind of line end."""
-    text = decode(read_bytes(path, limit), path, encoding).removesuffix("\x1a")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\0", "")  # the padding of fixed-width exports
-    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):  # pasted from Markdown
-        text = fenced[1]
-    if not text or text.isspace():
+    try:
+        text = read_bytes(path, limit).decode(encoding or find_encoding(path))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: {UNDECODABLE}") from None
+    if not (text := re.sub(r"\r\r?\n|\r", "\n", text.strip("\ufeff\0\x1a"))).strip():
         raise UsageError(f"{path} is empty.")
     return text
 
@@ -127,10 +122,20 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
 def split_lines(text: str, path: Path) -> list[str]:
     """Split at `\\n` alone, which `str.splitlines` does not, and refuse an over-long line."""
     lines = text.removesuffix("\n").split("\n")
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_LINE:
-            raise too_long(path, number)
+    if long := next((n for n, line in enumerate(lines, 1) if len(line) > MAX_LINE), 0):
+        raise too_long(path, long)
     return lines
+
+
+def stream_lines(path: Path, encoding: str | None = None, newline: str = "\n") -> Generator[str]:
+    """Yield the lines of a Unicode file of any size, without their ends."""
+    with open_text(path, encoding or find_encoding(path, ()), newline) as file:
+        for number, whole in enumerate(iter(partial(file.readline, MAX_LINE + 3), ""), 1):
+            # Joined files have a byte-order mark at the start of each part.
+            if len(line := whole.rstrip("\r\n\x1a").lstrip("\ufeff")) > MAX_LINE:
+                raise too_long(path, number)
+            if whole.strip("\x1a\0"):
+                yield line
 
 
 def too_long(path: Path, line: int) -> UsageError:

@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from raytrain.data import numbers
 from raytrain.data.folders import entries, require_data, tables_among
 from raytrain.data.records import absent, arrow_schema, checked, members, with_files
 from raytrain.data.splits import SPLITS, files_by_split
-from raytrain.data.tables import Row, Table, as_text, column_name, read_table
+from raytrain.data.table import Row, TableReader
 from raytrain.data.unusable import parse_rows
+from raytrain.data.values import Mark, as_text, cells_of, decimal_mark
 from raytrain.errors import UsageError, listing
 from raytrain.task import BadInput, Field
 
 Record: TypeAlias = dict[str, Any]
 """Typed values. Media are bytes, or the `Path` that a table gives for them."""
-ROWS = 1024
+ROWS, ROWS_BYTES, CHUNK_BYTES = 1024, 1 << 23, 1 << 25
+"""Limits on the rows held as Python's values, and on those held as Arrow's."""
 
 
 def find_tables(path: Path) -> dict[str, Path]:
@@ -43,9 +44,9 @@ def _locate(name: str, folders: Sequence[Path]) -> Path:
 
 
 def _record(
-    row: Row, fields: Sequence[Field], folders: Sequence[Path], mark: numbers.Mark
+    fields: Sequence[Field], keys: Mapping[str, str], folders: Sequence[Path], mark: Mark, row: Row
 ) -> Record:
-    cells = {each.name: row.cells.get(column_name(each.name)) for each in fields}
+    cells = {each.name: row.cells.get(keys.get(each.name, "")) for each in fields}
     files: Record = {}
     for field in (each for each in fields if each.kind == "bytes"):
         if not absent(cell := cells[field.name]):
@@ -58,36 +59,53 @@ def _record(
     return checked([each for each in fields if each.name not in files], cells, mark) | files
 
 
-def _table(path: Path, fields: Sequence[Field], encoding: str | None) -> Table:
-    return read_table(path, [column_name(each.name) for each in fields], encoding, lenient=True)
+def _numeric_cells(reader: TableReader, fields: Sequence[Field]) -> Iterator[tuple[str, str]]:
+    """Yield the cells of numbers that have a point or a comma, with their places."""
+    names = [each.name for each in fields if each.kind in ("number", "integer") and not each.many]
+    for batch in reader.batches() if names else ():
+        columns = [batch.columns[batch.keys.index(key)] for key in batch.match(names).values()]
+        texts = [
+            each for each in columns if each.type in (pa.string(), pa.large_string(), pa.json_())
+        ]
+        for row, cells in enumerate(zip(*map(cells_of, texts), strict=True)):
+            marked = (c for c in cells if isinstance(c, str) and ("," in c or "." in c))
+            yield from ((batch.place(row), cell) for cell in marked if row not in batch.faults)
 
 
-def _mark(table: Table, fields: Sequence[Field], usual: numbers.Mark | None) -> numbers.Mark:
-    numeric = [each for each in fields if each.kind in ("number", "integer") and not each.many]
-    return numbers.mark_in(table, [column_name(each.name) for each in numeric], usual) or "point"
+def open_table(
+    path: Path, fields: Sequence[Field], encoding: str | None, answering: bool = False
+) -> TableReader:
+    return TableReader(path, [each.name for each in fields], encoding, answering=answering)
 
 
-def mark_of(path: Path, fields: Sequence[Field], encoding: str | None) -> numbers.Mark:
-    return _mark(_table(path, fields, encoding), fields, None)
+def mark_of(reader: TableReader, fields: Sequence[Field], usual: Mark | None = None) -> Mark:
+    """`usual` is the mark of a table that does not show its own."""
+    return decimal_mark(_numeric_cells(reader, fields), usual) or "point"
+
+
+def records_of(
+    reader: TableReader, fields: Sequence[Field], mark: Mark, also: Sequence[Path] = ()
+) -> Iterator[Record | BadInput]:
+    """Stream a table's rows. Media are bytes, or paths from its folder or from one of `also`."""
+    for batch in reader.batches():
+        keys = batch.match(each.name for each in fields)
+        for field in (each for each in fields if each.required and each.name not in keys):
+            batch.require(field.name)
+        parse = partial(_record, fields, keys, [reader.path.parent, *also], mark)
+        yield from parse_rows(batch.rows(empty=True), parse)
 
 
 def read_rows(
     path: Path,
     fields: Sequence[Field],
     encoding: str | None,
-    mark: numbers.Mark | None,
-    usual: numbers.Mark | None = None,
+    mark: Mark | None,
+    usual: Mark | None = None,
     also: Sequence[Path] = (),
 ) -> Iterator[Record | BadInput]:
-    """Yield a table's rows. Media are named by paths from its folder, or are bytes in Parquet.
-
-    `usual` is the mark of a table that does not show its own, and `also` more folders for media.
-    """
-    table = _table(path, fields, encoding)
-    for field in (each for each in fields if each.required):
-        table.require(column_name(field.name))
-    found, folders = mark or _mark(table, fields, usual), [path.parent, *also]
-    yield from parse_rows(table.rows, lambda row: _record(row, fields, folders, found))
+    """Stream the rows that are to be answered."""
+    reader = open_table(path, fields, encoding, answering=True)
+    yield from records_of(reader, fields, mark or mark_of(reader, fields, usual), also)
 
 
 def as_table(records: Iterable[Mapping[str, Any]], fields: Sequence[Field]) -> pa.Table:
@@ -96,10 +114,27 @@ def as_table(records: Iterable[Mapping[str, Any]], fields: Sequence[Field]) -> p
     )
 
 
-def write_arrow(records: Iterable[Record], fields: Sequence[Field], file: Path) -> None:
-    """Media are read a few at a time, and stored, so that the workers need only this file."""
-    rest = iter(records)
-    size = ROWS if any(each.kind == "bytes" for each in fields) else None
-    with pa.ipc.new_file(str(file), arrow_schema(fields)) as writer:
-        while some := list(islice(rest, size)):
-            writer.write_table(as_table(some, fields))
+class ArrowWriter:
+    """Stores rows with their media, so that the workers need only this file."""
+
+    def __init__(self, file: Path, fields: Sequence[Field]) -> None:
+        self.fields, self.file = fields, pa.ipc.new_file(str(file), arrow_schema(fields))
+        self.rows, self.size, self.tables = list[Mapping[str, Any]](), 0, list[pa.Table]()
+
+    def add(self, row: Mapping[str, Any], size: int) -> None:
+        self.rows.append(row)
+        self.size += size
+        if len(self.rows) >= ROWS or self.size >= ROWS_BYTES:
+            self._flush(CHUNK_BYTES)
+
+    def _flush(self, least: int) -> None:
+        """A batch is gathered faster from a few large chunks than from many."""
+        self.tables.append(as_table(self.rows, self.fields))
+        self.rows, self.size = [], 0
+        if (whole := pa.concat_tables(self.tables)).get_total_buffer_size() >= least:
+            self.file.write_table(whole.combine_chunks())
+            self.tables = []
+
+    def close(self) -> None:
+        self._flush(0)
+        self.file.close()

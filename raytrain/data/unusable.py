@@ -6,7 +6,7 @@ Where there may be millions, `problems` holds the first LISTED, and `count` says
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from raytrain.data.tables import Row
+from raytrain.data.table import Row
 from raytrain.errors import UsageError, listing
 from raytrain.task import BadInput
 

@@ -11,8 +11,8 @@ from typing import IO, Any, TypeAlias
 import pyarrow as pa
 
 from raytrain.data.formulas import inert
-from raytrain.data.lines import mended
 from raytrain.data.records import arrow_schema, fields_of
+from raytrain.data.text import mended
 from raytrain.errors import RaytrainError
 from raytrain.task import Field
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain.data import corrections
 from raytrain.data.splits import SPLITS
 from raytrain.driver.ranks import ranks
 from raytrain.driver.reporter import Reporter
@@ -57,6 +58,7 @@ def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Dat
             f"{config.data.path or 'The built-in sample'}, read with these settings, is not the "
             f"data that {run.name} was trained on: the fingerprint is {prepared.fingerprint}, and "
             f"was {run.identity.fingerprint}. {moved}"
+            + corrections.since(run.identity.provenance, run.identity.task)
         )
     source = "train" if config.train.overfit and split == "val" else split
     view = SplitView(prepared.folder, source, sizes[split])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain.config import resumable, values
+from raytrain.data import corrections
 from raytrain.driver.launchers import Workers, training_launcher
 from raytrain.driver.plan import RunPlan, plan_run
 from raytrain.driver.reporter import Reporter
@@ -144,6 +145,7 @@ def check_same_data(run: RunDir, plan: RunPlan, remedy: str | None = None) -> No
         raise UsageError(
             f"The data at data.path={path} has changed since {run.name} began: its fingerprint "
             f"was {run.identity.fingerprint}, and is {now}. {remedy}"
+            + corrections.since(run.identity.provenance, run.identity.task)
         )
 
 

@@ -11,6 +11,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from raytrain.data import corrections
 from raytrain.runs.run import INSTALLED
 from raytrain.settings import registry, taskfile
 from raytrain.task import AnyTask
@@ -62,6 +63,7 @@ def _installed(task: AnyTask) -> dict[str, str]:
 
 def provenance(task: AnyTask) -> dict[str, str]:
     tags = {"version.python": platform.python_version(), "mlflow.source.name": "raytrain"}
+    tags[corrections.KEY] = str(corrections.VERSION)
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             tags[f"version.{package}"] = metadata.version(package)

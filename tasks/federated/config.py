@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from raytrain.config import (
     Beta,
@@ -101,6 +101,12 @@ class Federation(Section):
     )
 
 
+def _rising(levels: tuple[int, int] | None) -> tuple[int, int] | None:
+    if levels and levels[0] >= levels[1]:
+        raise ValueError("expected the lowest level and then a higher one, like 0,4095")
+    return levels
+
+
 class LabelledData(DataConfig):
     label: str | None = setting(None, "A table's label column. Absent: found by its name.")
     inputs: Annotated[tuple[str, ...], Listed] = setting(
@@ -121,6 +127,11 @@ class LabelledData(DataConfig):
     )
     image_size: Annotated[Annotated[Int, Field(ge=4, le=1024)] | None, Unset] = setting(
         None, "Side of the square that class folders are stretched to. Absent: as is, up to 64."
+    )
+    grey_range: Annotated[tuple[Int, Int] | None, Listed, Unset, AfterValidator(_rising)] = setting(
+        None,
+        "Levels of 16-bit images that become black and white. Absent: the training images' own.",
+        resumable=True,
     )
     augment: Annotated[bool | None, Unset] = setting(
         None, "Flip and crop training images. Absent: if they have colour."

@@ -67,7 +67,9 @@ class FederatedPredictor(Predictor[Input]):
 
     def answer(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
         values = [
-            requests.pixels(value, self.schema) if isinstance(value, Path | bytes) else value
+            requests.pixels(value, self.schema, self.config.data)
+            if isinstance(value, Path | bytes)
+            else value
             for _, value in inputs
         ]
         usable = [value for value in values if not isinstance(value, str)]

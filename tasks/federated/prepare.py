@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.data import unusable
-from raytrain.data.lines import mended
 from raytrain.data.splits import SPLITS, pick_split
 from raytrain.data.summary import Summary
+from raytrain.data.text import mended
 from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, OwnSteps, Prepared
@@ -24,7 +24,7 @@ from .data import partition
 from .data.dataset import Examples
 from .data.encode import encode, write_split
 from .data.partition import Clients
-from .data.readers.folders import to_grey
+from .data.readers.folders import FULL_RANGE, to_grey
 from .data.readers.locate import locate
 from .data.readers.source import Found, Part, Source
 from .data.readers.table import label_key
@@ -34,7 +34,7 @@ from .models.factory import build, choose
 from .training.algorithms import ALGORITHMS
 from .training.sampling import Sampler
 
-VERSION = 3
+VERSION = 4
 MAX_ROUND = 1 << 24
 """Examples in one round."""
 NOTABLE_MB = 100
@@ -47,6 +47,7 @@ class TrainingSummary(Summary):
     fingerprint: str
     examples: dict[str, int]
     natural_users: bool
+    levels: Sequence[int] | None
 
 
 @dataclass
@@ -80,6 +81,10 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
     notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
     if source.files and found.files != [data.path]:
         notes.append(f"Read {'; '.join(_origin(*each) for each in source.files.items())}.")
+    if source.levels:
+        notes.append(
+            "16-bit grey is black at {} and white at {} (data.grey_range).".format(*source.levels)
+        )
     if source.unlabelled:
         notes.append(f"Left out {source.unlabelled:,} examples that have none of these classes.")
     known = set(schema.classes)
@@ -94,6 +99,7 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
         fingerprint,
         sizes,
         source.natural_users,
+        source.levels,
         skipped=source.skipped,
         notes=notes + held,
         warnings=warnings,
@@ -261,6 +267,7 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
         warnings=[*summary.warnings, *empty, *_unused(config)],
         settings={
             "model.name": model.name,
+            **({"data.grey_range": "{},{}".format(*summary.levels)} if summary.levels else {}),
             **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},
         },
         protocol={"client_accuracy": BY_USER if settings.partition == "user" else BY_MIX},
@@ -274,6 +281,7 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
 def _read_new(found: Found, data: LabelledData, schema: Schema, progress: OnProgress) -> Source:
     square = schema.kind == "images" and schema.shape[0] == schema.shape[1]
     fitted = {"inputs": tuple(schema.columns), "user": "none", "test": 0.1}
+    fitted["grey_range"] = data.grey_range or FULL_RANGE
     data = data.model_copy(update=fitted | ({"image_size": schema.shape[0]} if square else {}))
     source = found.read(data, progress)
     if schema.decimal == "comma" and source.decimal is None and data.decimal == "auto":

@@ -53,6 +53,7 @@ class InteractionData(DataConfig):
     rating: Column = setting(None, "Column of ratings or labels, likewise. none: use no ratings.")
     time: Column = setting(None, "Column of times, likewise. none: rows are in order of time.")
     header: Flag = setting(None, "Whether the table has a header. Absent: as it looks.")
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "The tables' decimal mark.")
     day_first: Flag = setting(None, "Whether 01/02/2024 is in February. Absent: as the dates show.")
     encoding: Encoding = setting(
         None,
@@ -60,7 +61,7 @@ class InteractionData(DataConfig):
         resumable=True,
     )
     on_bad: Literal["error", "skip"] = setting(
-        "error", "What to do with a row whose rating or time is unreadable, or needed and absent."
+        "error", "What to do with a malformed row, or an unreadable or missing rating or time."
     )
     dedupe: Literal["first", "last", "none"] = setting(
         "first", "Which row of a repeated user and item stays, by time. none keeps all."

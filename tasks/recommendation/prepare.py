@@ -25,7 +25,7 @@ from .models.base.config import RecommenderModel
 from .models.base.recommender import ClosedForm
 from .sample import sample
 
-FORMAT = 2
+FORMAT = 3
 WINDOW_SETTINGS = ("window", "train_days", "test_days", "offset_days", "shift_days")
 
 

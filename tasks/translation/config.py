@@ -42,7 +42,7 @@ class ParallelData(DataConfig):
     )
     test_set: str | None = setting(None, "The same for the test files, like newstest2014.")
     held_out: Count = setting(3000, "Most source sentences that a missing split takes.")
-    encoding: Encoding = setting(None, "Encoding of the text. Absent: UTF-8, UTF-16 or UTF-32.")
+    encoding: Encoding = setting(None, "Encoding of the text. Absent: as found.")
     max_length: Int = setting(
         128, "Most pieces in a sentence, in training and in a translation.", ge=1, le=8192
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from raytrain.data.lines import mended, undecodable
+from raytrain.data.text import mended, undecodable
 from raytrain.engine.loading import to_device
 from raytrain.errors import UsageError
 from raytrain.task import BadInput, Field, Predictor

@@ -214,7 +214,7 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
         skipped=sum(sum(each.of("train").values()) for each in tallies) * len(ways),
         synthetic=data.path is None,
         notes=_notes(corpus, facts, config),
-        warnings=_warnings(tallies, facts, data),
+        warnings=text.warnings + _warnings(tallies, facts, data),
         settings={
             **{"data.source": source, "data.target": target},
             **{"model.name": model.name, "model.revision": revision},
@@ -252,6 +252,7 @@ def prepare_new(
         folder,
         text.sizes["test"] * len(ways),
         notes=[f"Data: {part.name}, {part.reading}." for part in corpus.parts["test"]],
-        warnings=_warnings([text.tally, ProblemCounts(**facts["tally"])], facts, data),
+        warnings=text.warnings
+        + _warnings([text.tally, ProblemCounts(**facts["tally"])], facts, data),
         protocol=metrics.protocol(config, ways),
     )

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from raytrain.data.images import png
-from raytrain.data.tables import as_text
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError
 from raytrain.task import Assets, BadInput, Field, Predictor
 

@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config import DataConfig
+from raytrain.data.loaded import read_table
 from raytrain.data.records import checked
 from raytrain.data.splits import complete_splits, files_by_split
-from raytrain.data.tables import as_text, read_table
 from raytrain.data.typed import find_tables
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError
 from raytrain.task import Field
 
@@ -34,7 +35,8 @@ def delimited(rows=ROWS, header=COLUMNS, **dialect):
 def read(data, name="table.csv", encoding=None):
     Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
     table = read_table(Path(name), COLUMNS, encoding)
-    return [[as_text(row.cells.get(table.require(each))) for each in COLUMNS] for row in table.rows]
+    keys = [table.find(each) or table.require(each) for each in COLUMNS]
+    return [[as_text(row.cells.get(key)) for key in keys] for row in table.rows]
 
 
 CLEAN = delimited()
@@ -118,17 +120,17 @@ def test_another_script_in_a_legacy_encoding_is_not_guessed(text, encoding):
         ("\n,,,\n", "has no rows"),
         ("video,question\na,b", "no 'answer' column. Its columns are: video, question"),
         ("video,question,answer,Answer\na,b,c,d", "two 'answer' columns"),
-        ("video,question,answer\na,b, or c,d", "line 2: 4 cells under a header of 3"),
+        ("video,question,answer\na,b, or c,d", "line 2: 4 cells in a table of 3 columns"),
         ('video,question,answer\na,b,c\na,"b,c\nd,e,f', "line 3: a quote opens here"),
         ("video,question,answer\n" + "x" * 2_000_000, "line 2: longer than the limit"),
-        ('{"a": 1}\n{"a": }', "line 2, column 7: not valid JSON"),
+        ('{"a": 1}\n{"a": }', "line 2: not valid JSON"),
         ('[{"a": 1}, 5]', "record 2: expected an object"),
         ('[{"a":' + "[" * 100_000, "nested too deeply"),
-        (b"PK\x03\x04...", "Excel workbook"),
+        (b"PK\x03\x04\x14\0\0\0\x08\0\x8d\xd8\xd8\x9d\0", "Excel"),
         (b"PAR1...", "damaged Parquet"),
         (bytes(range(256)), "not a text file"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
-        (CLEAN.encode() + b"b.gif,caf\xe9,no", "line 4: not valid utf-8"),
+        (CLEAN.encode() * 30 + b"b.gif,caf\xe9,no", "line 91: not valid text"),
     ],
     ids=range(18),
 )

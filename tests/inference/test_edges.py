@@ -5,14 +5,17 @@ from pathlib import Path
 import pytest
 from harness import raytrain, reach, refused, start
 
-from raytrain.data.tables import read_table
+from raytrain.data.loaded import read_table
 from raytrain.inference.predict import InferenceModel
 
 
 def test_a_row_to_answer_is_not_taken_for_a_comment_or_a_header():
-    Path("two.csv").write_text("text,label\n#1 fan,\n# a note,\ntext,label\nlast,\n")
+    Path("two.csv").write_text("text,label\n#1 fan,\n# a note\n# Title,\ntext,label\nlast,\n")
     Path("one.csv").write_text("text\nfirst\nText.\n")
-    for file, texts in (("two.csv", ["#1 fan", "last"]), ("one.csv", ["first", "Text."])):
+    for file, texts in (
+        ("two.csv", ["#1 fan", "# Title", "last"]),
+        ("one.csv", ["first", "Text."]),
+    ):
         rows = read_table(Path(file), ["text"], None, lenient=True).rows
         assert [row.cells["text"] for row in rows] == texts
 

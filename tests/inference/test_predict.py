@@ -17,8 +17,8 @@ from harness import raytrain, refused, start
 from use_kit import asked, read_lines, run, verdicts
 
 from raytrain.data import writing
+from raytrain.data.loaded import read_table
 from raytrain.data.records import checked
-from raytrain.data.tables import read_table
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.inference.predict import InferenceModel
 from raytrain.task import Field

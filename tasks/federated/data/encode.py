@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.lines import mended
+from raytrain.data.text import mended
 from raytrain.errors import UsageError, quote
 from raytrain.storage import cache, disk
 from raytrain.task import OnProgress

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.folders import entries
-from raytrain.data.formats import is_parquet, starts_with_records
-from raytrain.data.lines import mended
-from raytrain.data.tables import is_table, names_in, read_table
-from raytrain.data.text import read_start, read_text, split_lines
+from raytrain.data.folders import entries, is_table
+from raytrain.data.header import column_name, names_in
+from raytrain.data.loaded import read_table
+from raytrain.data.structured import is_parquet, starts_with_records
+from raytrain.data.text import mended, read_start, read_text, split_lines
 from raytrain.errors import UsageError
 
 from ..config import LabelledData
@@ -44,19 +44,19 @@ def _idx_images(path: Path, schema: Schema) -> Iterator[Input]:
     return (Input(f"#{number}", image) for number, image in enumerate(images))
 
 
-def pixels(image: Path | bytes, schema: Schema) -> NDArray[np.uint8] | str:
+def pixels(image: Path | bytes, schema: Schema, data: LabelledData) -> NDArray[np.uint8] | str:
     """Return an image in the model's form, or else what is wrong."""
     height, width, channels = schema.shape
-    decoded = folders.decode(image, (width, height))
+    decoded = folders.decode(image, (width, height), data.grey_range)
     return decoded if isinstance(decoded, str) or channels == 3 else folders.to_grey(decoded)
 
 
-def _images(path: Path, schema: Schema) -> Iterator[Input]:
+def _images(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     if path.is_dir():
         if not (files := list(_image_files(path))):
             raise UsageError(f"There are no images in {path}.")
         return (Input(mended(str(file.relative_to(path))), file) for file in files)
-    if isinstance(image := pixels(path, schema), str):
+    if isinstance(image := pixels(path, schema, data), str):
         raise UsageError(f"{image}. This model takes an image, a folder of them or an idx file.")
     return iter([Input(mended(path.name), image)])
 
@@ -70,8 +70,12 @@ def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
             f"{path} has {len(columns):,} columns, and the model takes {schema.shape[0]:,} "
             "numbers, in order, under a header."
         )
-    for name in columns:
-        found.require(name)
+    if len(set(columns)) < len(
+        columns
+    ):  # trained when the last of two alike columns stood for both
+        last = {column_name(key): key for key in found.columns}
+        columns = [last.get(name, name) for name in columns]
+    columns = table.required(found, columns)
     mark = None if text else table.decimal_mark(found, columns, data, schema.decimal) or "point"
     for row in found.rows:
         value = row.fault or table.inputs_of(row, columns, mark)
@@ -93,16 +97,15 @@ def _has_header(path: Path, schema: Schema, encoding: str | None) -> bool:
         return True
     start = read_start(path, 1 << 16, encoding).lstrip()
     names = names_in(start.partition("\n")[0])
-    return (
-        is_parquet(path) or starts_with_records(start) or names >= set(schema.columns or ["text"])
-    )
+    wanted = set(map(column_name, schema.columns or ["text"]))
+    return is_parquet(path) or starts_with_records(start) or names >= wanted
 
 
 def read(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     if not os.path.exists(path):
         raise UsageError(f"There is no file or folder {path}.")
     if schema.kind == "images":
-        return _idx_images(path, schema) if idx.is_images(path) else _images(path, schema)
+        return _idx_images(path, schema) if idx.is_images(path) else _images(path, schema, data)
     if schema.kind == "text" and schema.shape[0] == 1 and sentiment140.matches(path):
         return (
             Input(f"line {number}", cells if isinstance(cells, str) else (cells[5],))

@@ -21,7 +21,10 @@ from .sources import Source
 
 def _renumber(codes: NDArray[np.int32], ids: pa.Array) -> tuple[NDArray[np.int32], list[str]]:
     """Close the gaps that removed ids have left."""
-    used = np.bincount(codes, minlength=len(ids)) > 0
+    used = np.zeros(len(ids), bool)
+    used[codes] = True
+    if used.all():
+        return codes, ids.to_pylist()
     return (used.cumsum(dtype=np.int32) - 1)[codes], ids.filter(pa.array(used)).to_pylist()
 
 
@@ -79,6 +82,7 @@ def build(
             f"{low:,} rows have a rating of 0 or less, and count as interactions like any other. "
             "data.min_rating drops them, and eval.mode=labelled learns from them."
         )
+    timed, rows = rows.time is not None, rows if needs.labels else replace(rows, rating=None)
     before, rows = len(rows), splits.split(rows, data, needs.sequences, given)
     if data.split == "window":
         summary.notes.append(
@@ -93,7 +97,7 @@ def build(
             f"{repeats:,} held-out interactions repeat a user and item of training, which can "
             "flatter the scores."
         )
-    summary.protocol["split"] = splits.describe(data, given, timed=rows.time is not None)
+    summary.protocol["split"] = splits.describe(data, given, timed)
     return _pack(rows, data, needs.labels)
 
 

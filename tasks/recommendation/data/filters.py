@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raytrain.data.values import ABSENT
 from raytrain.errors import UsageError, quote
 
 from ..config import InteractionData, changed
 from .interactions import DataSummary, Interactions
-from .values import ABSENT
 
 Flags = NDArray[np.bool_]
 Step = Callable[[Interactions], Flags]
@@ -23,7 +23,7 @@ MANY_ROWS, LARGE_SHARE = 100, 0.01
 
 def _among(rows: Interactions, role: str, ids: pa.Array) -> Flags:
     listed = pc.is_in(getattr(rows, f"{role}_ids"), ids).to_numpy(zero_copy_only=False)
-    return np.asarray(listed[getattr(rows, role)])
+    return np.asarray(listed[getattr(rows, role)]) if listed.any() else np.zeros(len(rows), bool)
 
 
 def complete(rows: Interactions) -> Flags:
@@ -51,11 +51,12 @@ def placeholders(rows: Interactions, counted: Flags) -> list[str]:
 
 
 def _deduplicated(rows: Interactions, keep: str) -> Flags:
-    """Sorting by two keys is slow, so only the rows that have a duplicate are sorted by time."""
+    """Sorting by two keys is slow, so only rows that may have a duplicate are sorted by time."""
     pairs, stays = rows.pairs(), np.ones(len(rows), bool)
-    order = pairs.argsort()
-    same = np.diff(pairs[order]) == 0
-    duplicates = np.sort(order[np.append(same, False) | np.append(False, same)])
+    ordered, low_bits = np.sort(pairs), (1 << min(24, len(rows).bit_length())) - 1
+    repeated = np.zeros(low_bits + 1, bool)
+    repeated[ordered[1:][ordered[1:] == ordered[:-1]] & low_bits] = True
+    duplicates = np.flatnonzero(repeated[np.bitwise_and(pairs, low_bits, out=ordered)])
     duplicates = duplicates[
         np.lexsort(
             [pairs[duplicates]] if rows.time is None else [rows.time[duplicates], pairs[duplicates]]
@@ -116,7 +117,9 @@ def _counts(rows: Interactions) -> NDArray[np.int64]:
     counts = [len(rows)]
     for codes, ids in ((rows.user, rows.user_ids), (rows.item, rows.item_ids)):
         named = pc.not_equal(ids, "").to_numpy(zero_copy_only=False)
-        counts.append(int(np.count_nonzero(np.bincount(codes, minlength=len(ids))[named])))
+        used = np.zeros(len(ids), bool)
+        used[codes] = True
+        counts.append(int(np.count_nonzero(used & named)))
     return np.array(counts)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raytrain.data.columns import Sheet, as_texts
-from raytrain.data.tables import as_text
+from raytrain.data.table import Batch
+from raytrain.data.values import as_text, as_texts
 from raytrain.errors import UsageError, quote
 
 _ELEMENT = r"""(-?[\d.]+|"[^"]*"|'[^']*')"""
@@ -46,10 +46,10 @@ def parse_history(cell: Any, items: Container[str]) -> list[str] | None:
 
 
 def read_visits(
-    sheet: Sheet, column: int, targets: pa.ChunkedArray, items: pa.Array
+    batch: Batch, column: int, targets: pa.ChunkedArray, items: pa.Array
 ) -> pa.ListArray:
     """Return each row's history with its target at the end. `items` are the ids known so far."""
-    cells = sheet.columns[column]
+    cells = batch.columns[column]
     if pa.types.is_string(cells.type):
         marked = pc.any(pc.match_substring_regex(cells, r"[\[\]{|;,'\"]")).as_py()
         if not marked and not pc.any(pc.match_substring_regex(items, r"\s")).as_py():
@@ -61,5 +61,5 @@ def read_visits(
         try:
             visits.append([*(parse_history(cell, known) or ()), target])
         except UsageError as error:
-            raise sheet.error(row, str(error)) from None
+            raise batch.error(row, str(error)) from None
     return pa.array(visits, pa.list_(pa.string()))

@@ -9,19 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain.data import unusable
-from raytrain.data.columns import Sheet, as_texts, plain_name, read_sheet
+from raytrain.data import unusable, values
 from raytrain.data.splits import SPLITS
 from raytrain.data.summary import Summary
+from raytrain.data.table import Batch
 from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import disk
 from raytrain.task import Assets
 
 from ..config import InteractionData, RecommendationConfig
 from ..models.base.catalogue import CONTEXT
-from . import values
-from .histories import first_list, read_visits
-from .schema import EXPECTED, HISTORY, NAMES, describe, find_roles, untimed
+from .columns import KeptColumns, read_columns
+from .histories import read_visits
+from .schema import HISTORY, NAMES, Roles, describe, find_roles, plain_name, untimed
 from .sources import Source
 
 
@@ -46,7 +46,9 @@ class Interactions:
 
     def pairs(self) -> NDArray[np.int64]:
         """Return one number for each row's user and item."""
-        return self.user.astype(np.int64) * len(self.item_ids) + self.item
+        pairs = np.multiply(self.user, len(self.item_ids), dtype=np.int64)
+        pairs += self.item
+        return pairs
 
 
 @dataclass(frozen=True)
@@ -85,82 +87,72 @@ class DataSummary(Summary):
 class _File:
     split: str
     table: pa.Table
-    histories: tuple[Sheet, int] | None
-    """The sheet and its column of histories, if it has one."""
+    histories: tuple[Batch, int] | None
+    """The rows and their column of histories, if it has one."""
 
 
-def _ids(sheet: Sheet, column: int, role: str) -> pa.ChunkedArray:
-    remedy = f"Give each interaction a row of its own, or name another column with data.{role}."
+def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, values.Floats]:
+    found, place = {}, kept.rows.place
+    mark = None if data.decimal == "auto" else data.decimal
     try:
-        ids = as_texts(sheet.columns[column])
-    except pa.ArrowException:
-        kind = sheet.columns[column].type
-        raise UsageError(
-            f"{sheet.path}: the {role} column holds {kind}, and ids are text or numbers. {remedy}"
-        ) from None
-    if (row := sheet.nested.get(column, first_list(ids))) is not None:
-        raise sheet.error(row, f"the {role} {quote(ids[row].as_py())} is not one id. {remedy}")
-    return ids
-
-
-def _measures(
-    sheet: Sheet, roles: dict[str, int], data: InteractionData
-) -> dict[str, values.Floats]:
-    found = {}
-    try:
-        if "rating" in roles:
-            found["rating"] = values.numbers(sheet, roles["rating"], "rating")
-        if "time" in roles:
-            found["time"] = values.times(sheet, roles["time"], data.day_first)
+        if "rating" in kept.roles:
+            found["rating"] = values.numbers(kept["rating"], place, mark)
+        if "time" in kept.roles:
+            found["time"] = values.times(kept["time"], place, mark, data.day_first)
     except pa.ArrowException as error:
         raise UsageError(
-            f"{sheet.path}: cannot read the ratings or times ({error}). Name other columns with "
-            "data.rating and data.time, or set them to none."
+            f"{kept.rows.path}: cannot read the ratings or times ({error}). Name other columns "
+            "with data.rating and data.time, or set them to none."
         ) from None
     return found
 
 
+def _fault(column: pa.ChunkedArray, row: int, value: float, role: str) -> str:
+    """Say why a row has no usable rating or time."""
+    if not (cell := values.present(column[row : row + 1])[0]).is_valid:
+        return f"no {role}, and this run needs one"
+    kind = "date" if role == "time" and values.looks_like_dates(column) else "number"
+    problem = f"is not a {kind}" if np.isnan(value) else "is too large"
+    return f"the {role} {quote(cell.as_py())} {problem}"
+
+
 def _without_bad_rows(
-    sheet: Sheet,
-    table: pa.Table,
-    roles: dict[str, int],
-    data: InteractionData,
-    needs: Needs,
-    summary: DataSummary,
-) -> tuple[Sheet, pa.Table]:
-    """Refuse or skip the rows whose rating or time is unreadable, or is needed and absent."""
+    kept: KeptColumns, table: pa.Table, data: InteractionData, needs: Needs, summary: DataSummary
+) -> tuple[Batch, pa.Table]:
+    """Refuse or skip the malformed rows, and those without a rating or time that they need."""
+    rows, hints, problems = kept.rows, [], dict(kept.problems)
     whole = pc.and_(pc.not_equal(table["user"], ""), pc.not_equal(table["item"], "")).to_numpy()
-    bad, problems, hints = np.zeros(len(table), bool), {}, []
+    bad = np.zeros(len(table), bool)
     for role, needed in (("rating", needs.ratings), ("time", needs.times)):
-        if role not in roles:
+        if role not in kept.roles:
             continue
-        cells, found = sheet.columns[roles[role]], table[role].to_numpy()
+        cells, found = kept[role], table[role].to_numpy()
         own = whole & (values.unreadable(cells, found) | (np.isnan(found) & needed))
         for row in np.flatnonzero(own)[: unusable.LISTED].tolist():
-            problems[row] = str(sheet.error(row, values.fault(cells, row, found[row], role)))
+            problems[rows.lines[row]] = str(rows.error(row, _fault(cells, row, found[row], role)))
         if own.any():
             bad |= own
             hints.append(f"data.{role} picks another column, and data.{role}=none does without.")
-    if not (count := int(bad.sum())):
-        return sheet, table
-    first, hint = [problems[row] for row in sorted(problems)], " ".join(hints)
-    if count == whole.sum():
-        raise UsageError(f"No row of {sheet.path} can be used:{listing(first[:3])}\n{hint}")
+    if not (count := int(bad.sum()) + kept.rejected):
+        return rows, table
+    first, hint = [problems[line] for line in sorted(problems)], " ".join(hints)
+    if bad.sum() == whole.sum():
+        raise UsageError(f"No row of {rows.path} can be used:{listing(first[:3])}\n{hint}".strip())
     summary.warnings += unusable.check(first, "rows", data.on_bad, hint, count)
     summary.skipped += count
-    columns = [column.filter(~bad) for column in sheet.columns]
-    return replace(sheet, columns=columns, lines=sheet.lines[~bad]), table.filter(~bad)
+    columns = [column.filter(~bad) for column in rows.columns]
+    return replace(rows, columns=columns, lines=rows.lines[~bad]), table.filter(~bad)
 
 
 def _unfold(file: _File, items: pa.Array) -> pa.Table:
     """Make each row of a history and its next item a visit, in which only that item is a target."""
     if file.histories is None:
         return file.table
-    (sheet, column), table, split = file.histories, file.table, file.split
-    lists = read_visits(sheet, column, table["item"], items)
+    (rows, column), table, split = file.histories, file.table, file.split
+    lists = read_visits(rows, column, table["item"], items)
     visit = pc.list_parent_indices(lists).to_numpy()
     last = np.append(visit[1:] != visit[:-1], True)
-    lines = pa.array(sheet.lines).cast(pa.string())
+    lines = pa.array(rows.lines).cast(pa.string())
     users = pc.binary_join_element_wise(table["user"], split, lines, ":").take(visit)
     part = np.where(last, SPLITS.index(split), CONTEXT).astype(np.int8)
     return pa.table({"user": users, "item": lists.flatten(), "part": part})
@@ -169,26 +161,50 @@ def _unfold(file: _File, items: pa.Array) -> pa.Table:
 def _read_file(
     path: Path, split: str, data: InteractionData, needs: Needs, summary: DataSummary
 ) -> _File:
-    sheet = read_sheet(path, EXPECTED, data.header, data.encoding)
-    roles = find_roles(sheet, data)
-    ids = {role: _ids(sheet, roles[role], role) for role in ("user", "item")}
-    part = np.full(len(sheet.lines), SPLITS.index(split), np.int8)
-    table = pa.table({**ids, "part": part, **_measures(sheet, roles, data)})
-    sheet, table = _without_bad_rows(sheet, table, roles, data, needs, summary)
-    if HISTORY in (names := [plain_name(name) for name in sheet.names or ()]):
-        if not needs.sequences:
-            raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
-        roles["history"] = names.index(HISTORY)
-    elif needs.times and data.time is None and "time" not in roles:
-        summary.warnings.append(untimed(sheet, roles))
-    if (note := describe(sheet, roles)) not in summary.notes:
-        summary.notes.append(note)
-    return _File(split, table, (sheet, roles["history"]) if "history" in roles else None)
+    def choose(first: Batch, above: int) -> Roles:
+        roles = find_roles(first, data)
+        if HISTORY in (names := list(map(plain_name, first.names))):
+            roles["history"] = names.index(HISTORY)
+        elif needs.times and data.time is None and "time" not in roles:
+            summary.warnings.append(untimed(first, roles))
+        if (note := describe(first, roles, above)) not in summary.notes:
+            summary.notes.append(note)
+        return roles
+
+    kept = read_columns(path, data.header, data.encoding, choose)
+    summary.warnings += kept.warnings
+    ids = {role: kept[role] for role in ("user", "item")}
+    part = np.full(len(kept.rows.lines), SPLITS.index(split), np.int8)
+    table = pa.table({**ids, "part": part, **_measures(kept, data)})
+    rows, table = _without_bad_rows(kept, table, data, needs, summary)
+    if "history" not in kept.roles:
+        return _File(split, table, None)
+    if not needs.sequences:
+        raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
+    return _File(split, table, (rows, kept.roles.index("history")))
 
 
-def _encode(column: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
-    encoded = column.dictionary_encode().combine_chunks()
-    return encoded.dictionary, encoded.indices.to_numpy()
+def _are_small_numbers(ids: pa.ChunkedArray) -> bool:
+    """Whether all ids are whole numbers of up to seven digits, with no zeros in front."""
+    if not pc.all(pc.ascii_is_decimal(ids)).as_py() or pc.max(pc.binary_length(ids)).as_py() > 7:
+        return False
+    return bool(pc.all(pc.equal(ids.filter(pc.starts_with(ids, "0")), "0"), min_count=0).as_py())
+
+
+def _encode(ids: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
+    """Return the distinct ids in the order of their first rows, and each row's place in those."""
+    if not _are_small_numbers(ids):
+        encoded = ids.dictionary_encode().combine_chunks()
+        return encoded.dictionary, encoded.indices.to_numpy()
+    # A table indexed by the number stays in the CPU's cache, where a hash table of text does not.
+    chunks = [chunk.cast(pa.int32()).to_numpy() for chunk in ids.chunks if len(chunk)]
+    codes = np.full(max(chunk.max() for chunk in chunks) + 1, -1, np.int32)
+    found, count = [], 0
+    for chunk in chunks:
+        found.append(new := pc.unique(chunk[codes[chunk] < 0]).to_numpy())
+        codes[new] = np.arange(count, count := count + len(new))
+    distinct = pa.array(np.concatenate(found)).cast(pa.string())
+    return distinct, np.concatenate([codes[chunk] for chunk in chunks])
 
 
 def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, DataSummary]:
@@ -211,12 +227,19 @@ def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interacti
     table = pa.concat_tables(tables, promote_options="default")
     (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])
     others = {name: table[name].to_numpy() for name in table.column_names[2:]}
+    del files, tables, table
+    pa.default_memory_pool().release_unused()  # the ids' text, before NumPy needs the room
     return Interactions(user_ids, item_ids, user, item, **others), summary
 
 
 def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:
     """Return the ids of a .user or .item file: its column of that role, or else its first."""
-    sheet = read_sheet(path, EXPECTED, encoding=data.encoding)
     known = NAMES[role][0] | {plain_name(getattr(data, role) or role)}
-    column = next((n for n, name in enumerate(sheet.names or ()) if plain_name(name) in known), 0)
-    return _ids(sheet, column, role).combine_chunks()
+
+    def choose(first: Batch, above: int) -> Roles:
+        return {role: next((n for n, h in enumerate(first.names) if plain_name(h) in known), 0)}
+
+    kept = read_columns(path, None, data.encoding, choose)
+    if kept.problems:
+        raise UsageError(kept.problems[min(kept.problems)])
+    return kept[role].combine_chunks()

@@ -7,18 +7,23 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from raytrain.data.columns import BLANKS, plain_name
-from raytrain.data.formats import is_parquet, starts_with_records
-from raytrain.data.tables import HEADER_WITHIN, MAX_BYTES, Row, as_text, names_in, read_table
-from raytrain.data.text import read_text, split_lines
+from raytrain.data.delimited import HEADER_WITHIN
+from raytrain.data.header import names_in
+from raytrain.data.loaded import read_table
+from raytrain.data.structured import is_parquet, starts_with_records
+from raytrain.data.table import Row
+from raytrain.data.text import read_start, read_text, split_lines
 from raytrain.data.unusable import parse_rows
+from raytrain.data.values import BLANKS, as_text
 from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput
 
 from ..config import RecommendationConfig
 from .histories import parse_history
-from .schema import HISTORY, NAMES
+from .schema import HISTORY, NAMES, plain_name
 
+MAX_BYTES = 1 << 30
+"""Of a list of users, which is read whole."""
 HISTORIES = ("history", HISTORY, f"{HISTORY}_token_seq", "items")
 
 
@@ -64,8 +69,9 @@ def read_requests(
     encoding, own = config.predict.encoding, [plain_name(config.data.user or "user")]
     names = [*own, *(name for tier in NAMES["user"] for name in sorted(tier)), "users_id", "id"]
     names = [name + kind for name in names if not name.isdigit() for kind in ("", "_token")]
-    if is_parquet(path) or starts_with_records(text := read_text(path, MAX_BYTES, encoding)):
+    if is_parquet(path) or starts_with_records(read_start(path, 1 << 16, encoding)):
         return list(_from_table(path, names, encoding, items))
+    text = read_text(path, MAX_BYTES, encoding)
     if re.match(r'\s*\[\s*("|\d+\s*[,\]])', text) and text.split("\n", 1)[0] not in users:
         try:
             return [Request(as_text(each)) for each in json.loads(text)]

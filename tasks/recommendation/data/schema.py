@@ -1,15 +1,17 @@
 """Telling which columns hold the user, the item, the rating and the time."""
 
+import re
 import shlex
 
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.columns import Sheet, plain_name
+from raytrain.data.header import column_name
+from raytrain.data.table import Batch
+from raytrain.data.values import looks_like_dates, numbers, unreadable
 from raytrain.errors import UsageError, quote
 
 from ..config import InteractionData
-from .values import looks_like_dates, mostly_dates, numbers, unreadable
 
 Roles = dict[str, int]
 
@@ -40,118 +42,131 @@ NAMES: dict[str, list[set[str]]] = {
 }
 """The usual names of each role. A name of an earlier set wins; two of one set are ambiguous."""
 HISTORY = "item_id_list"
-EXPECTED = {name for tiers in NAMES.values() for tier in tiers for name in tier}
+_USUAL = {name for tiers in NAMES.values() for tier in tiers for name in tier}
+EXPECTED = {name + kind for name in _USUAL for kind in ("", "_token", "_float")}
 LARGEST_RATING, EARLIEST_TIME = 100, 10_000_000
 """An unnamed column of numbers between these could be either."""
 
 
-def _label(sheet: Sheet, column: int) -> str:
-    named = sheet.names and sheet.names[column]
+def plain_name(cell: str) -> str:
+    """Return `column_name`, less the type of a cell like `user_id:token`."""
+    return column_name(re.sub(r"(?i):\s*(token|float)(_seq)?\s*$", "", cell))
+
+
+def _label(batch: Batch, column: int) -> str:
+    named = batch.names and batch.names[column]
     return quote(named, 40) if named else f"column {column + 1}"
 
 
-def _unclear(sheet: Sheet, problem: str, *roles: str) -> UsageError:
-    have = ", ".join(_label(sheet, n) for n in range(min(30, len(sheet.columns))))
+def _unclear(batch: Batch, problem: str, *roles: str) -> UsageError:
+    have = ", ".join(_label(batch, n) for n in range(min(30, len(batch.columns))))
     keys = " and ".join(f"data.{role}" for role in roles)
     return UsageError(
-        f"{sheet.path}: {problem}. Set {keys} to a column's name or number. It has: {have}."
+        f"{batch.path}: {problem}. Set {keys} to a column's name or number. It has: {have}."
     )
 
 
-def _given(sheet: Sheet, names: list[str], role: str, wanted: str) -> int:
+def _given(batch: Batch, names: list[str], role: str, wanted: str) -> int:
+    if batch.names.count(wanted) == 1:
+        return batch.names.index(wanted)
     if plain_name(wanted) and names.count(plain_name(wanted)) == 1:
         return names.index(plain_name(wanted))
     if wanted in map(str, range(1, len(names) + 1)):
         return int(wanted) - 1
-    raise _unclear(sheet, f"data.{role}={quote(wanted)} is not exactly one of its columns", role)
+    raise _unclear(batch, f"data.{role}={quote(wanted)} is not exactly one of its columns", role)
 
 
-def _by_name(sheet: Sheet, names: dict[int, str], role: str) -> int | None:
+def _by_name(batch: Batch, names: dict[int, str], role: str) -> int | None:
     for tier in NAMES[role]:
         found = [column for column, name in names.items() if name in tier]
         if len(found) > 1:
-            both = " and ".join(_label(sheet, column) for column in found[:2])
-            raise _unclear(sheet, f"both {both} could be the {role}", role)
+            both = " and ".join(_label(batch, column) for column in found[:2])
+            raise _unclear(batch, f"both {both} could be the {role}", role)
         if found:
             return found[0]
     return None
 
 
-def _by_content(sheet: Sheet, column: int) -> str | None:
-    if pa.types.is_nested(sheet.columns[column].type):
+def _by_content(batch: Batch, column: int) -> str | None:
+    if pa.types.is_nested(batch.columns[column].type):
         return None
-    if looks_like_dates(sheet.columns[column]):
+    if looks_like_dates(batch.columns[column]):
         return "time"
     try:
-        found = numbers(sheet, column, "rating")
+        found = numbers(batch.columns[column], batch.place)
     except UsageError:
         return None
-    if (bad := unreadable(sheet.columns[column], found)).mean() > 0.05:
+    if (bad := unreadable(batch.columns[column], found)).mean() > 0.05:
         return None
     largest = np.nanmax(np.abs(found[~bad]), initial=0)
     return "rating" if largest <= LARGEST_RATING else "time" if largest >= EARLIEST_TIME else None
 
 
-def _by_position(sheet: Sheet, roles: Roles, free: list[int], unsettled: list[str]) -> None:
+def _by_position(batch: Batch, roles: Roles, free: list[int], unsettled: list[str]) -> None:
     """The first free columns are the user and the item, and the others are what they look like."""
     missing = [role for role in ("user", "item") if role not in roles]
     optional = [role for role in ("rating", "time") if role in unsettled]
-    half_named = len(missing) == 1 and sheet.names and len(free) > 1
-    if len(free) < len(missing) or half_named or (missing and len(sheet.columns) > 4):
-        raise _unclear(sheet, f"cannot tell the {' and the '.join(missing)}", *missing)
+    half_named = len(missing) == 1 and batch.names and len(free) > 1
+    if len(free) < len(missing) or half_named or (missing and len(batch.columns) > 4):
+        raise _unclear(batch, f"cannot tell the {' and the '.join(missing)}", *missing)
     roles.update(zip(missing, free, strict=False))
-    if not optional or (sheet.names and not missing):
+    if not optional or (batch.names and not missing):
         return
     for column in free[len(missing) :]:
-        role = _by_content(sheet, column)
+        role = _by_content(batch, column)
         if role in roles or role is None:
-            problem = f"cannot tell whether {_label(sheet, column)} is the rating or the time"
-            raise _unclear(sheet, f"{problem} (none does without)", *optional)
+            problem = f"cannot tell whether {_label(batch, column)} is the rating or the time"
+            raise _unclear(batch, f"{problem} (none does without)", *optional)
         if role in optional:
             roles[role] = column
 
 
-def find_roles(sheet: Sheet, data: InteractionData) -> Roles:
+def find_roles(batch: Batch, data: InteractionData) -> Roles:
     """Settings come first, then the usual names, then positions."""
-    names = [plain_name(name) for name in sheet.names or [""] * len(sheet.columns)]
+    names = [plain_name(name) for name in batch.names or [""] * len(batch.columns)]
     wanted = {role: getattr(data, role) for role in NAMES}
     roles = {
-        role: _given(sheet, names, role, name)
+        role: _given(batch, names, role, name)
         for role, name in wanted.items()
         if name is not None and (name.lower() != "none" or role in ("user", "item"))
     }
     if len(set(roles.values())) < len(roles):
-        raise _unclear(sheet, "two settings name one column", *roles)
+        raise _unclear(batch, "two settings name one column", *roles)
     # A column with no name under a header is the row number that pandas and R write.
-    free = {n: name for n, name in enumerate(names) if name or not sheet.names}
-    free = {n: name for n, name in free.items() if n not in roles.values()}
+    free = {n: name for n, name in enumerate(names) if name or not batch.names}
+    index = {n for n, name in enumerate(batch.names) if name.startswith("__")}  # in Parquet
+    free = {n: name for n, name in free.items() if n not in (*roles.values(), *index)}
     for role in NAMES:
-        if wanted[role] is None and (column := _by_name(sheet, free, role)) is not None:
+        if wanted[role] is None and (column := _by_name(batch, free, role)) is not None:
             roles[role] = column
             del free[column]
     unsettled = [role for role in NAMES if wanted[role] is None and role not in roles]
-    _by_position(sheet, roles, list(free), unsettled)
+    _by_position(batch, roles, list(free), unsettled)
     return {role: roles[role] for role in NAMES if role in roles}
 
 
-def untimed(sheet: Sheet, roles: Roles) -> str:
+def _mostly_dates(cells: pa.Array) -> bool:
+    return not pa.types.is_binary(cells.type) and looks_like_dates(cells, share=0.5)
+
+
+def untimed(batch: Batch, roles: Roles) -> str:
     """Warn that no column is taken for the times, and point to one that may hold them."""
     remedy = "If a column holds them, name it with data.time."
-    for column, cells in enumerate(sheet.columns):
-        if column not in roles.values() and mostly_dates(cells):
-            name = shlex.quote((sheet.names and sheet.names[column]) or str(column + 1))
-            remedy = f"To use the dates in {_label(sheet, column)}, set data.time={name}."
+    for column, cells in enumerate(batch.columns):
+        if column not in roles.values() and _mostly_dates(cells):
+            name = shlex.quote((batch.names and batch.names[column]) or str(column + 1))
+            remedy = f"To use the dates in {_label(batch, column)}, set data.time={name}."
             break
     return (
-        f"{sheet.path} has no times under a usual name, so the order of its rows stands for them. "
+        f"{batch.path} has no times under a usual name, so the order of its rows stands for them. "
         f"{remedy}"
     )
 
 
-def describe(sheet: Sheet, roles: Roles) -> str:
-    chosen = ", ".join(f"{role} = {_label(sheet, column)}" for role, column in roles.items())
-    unused = [_label(sheet, n) for n in range(len(sheet.columns)) if n not in roles.values()]
-    text = f"Columns{'' if sheet.names else ' (no header)'}: {chosen}."
+def describe(batch: Batch, roles: Roles, above: int = 0) -> str:
+    chosen = ", ".join(f"{role} = {_label(batch, column)}" for role, column in roles.items())
+    unused = [_label(batch, n) for n in range(len(batch.columns)) if n not in roles.values()]
+    text = f"Columns{'' if batch.names else ' (no header)'}: {chosen}."
     if unused:
         text += f" Not used: {', '.join(unused[:10])}{', …' * (len(unused) > 10)}."
-    return text + (f" Lines passed over above the table: {sheet.above}." if sheet.above else "")
+    return text + (f" Lines passed over above the table: {above}." if above else "")

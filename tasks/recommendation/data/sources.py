@@ -5,9 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain.data.folders import is_notes, require_data, visible
+from raytrain.data.folders import is_notes, is_table, require_data, visible
 from raytrain.data.splits import SPLITS, files_by_split
-from raytrain.data.tables import is_table
 from raytrain.errors import UsageError, listing
 
 USUAL = re.compile(r"u\.data|(ratings?|interactions?)\.\w+")

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from raytrain.engine.plan import derive_seed, shuffled
+from raytrain.data.values import Floats, dates
+from raytrain.engine.plan import derive_seed, stream
 from raytrain.errors import UsageError
 from raytrain.task import Indices
 
@@ -13,7 +15,6 @@ from ..config import InteractionData
 from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL
 from ..models.base.ragged import stable_order
 from .interactions import Interactions
-from .values import in_days
 
 Parts = NDArray[np.int8]
 
@@ -39,17 +40,31 @@ def first_rows(user: NDArray[np.int32]) -> NDArray[np.bool_]:
     return np.asarray(first[user] == np.arange(len(user)))
 
 
-def _by_count(rows: Interactions, data: InteractionData, shares: tuple[float, float]) -> Parts:
+def _by_count(user: NDArray[np.int32], data: InteractionData, shares: tuple[float, float]) -> Parts:
     """Hold out the last rows of each user, or of all."""
     last = data.split == "leave_one_out"
-    group = rows.user if data.per_user or last else np.zeros_like(rows.user)
+    group = user if data.per_user or last else np.zeros_like(user)
     sizes = np.bincount(group)
     val, test = (_last_sizes if last else ratio_sizes)(sizes, *shares)
     counts = np.stack([sizes - val - test, val, test], 1)
-    parts = np.empty(len(rows), np.int8)
+    parts = np.empty(len(user), np.int8)
     cycle = np.tile(np.array([TRAIN, VAL, TEST], np.int8), len(sizes))
     parts[stable_order(group)] = cycle.repeat(counts.ravel())
     return parts
+
+
+def in_days(moments: Floats) -> Floats:
+    """Convert Unix times, dates like 20240131 or a spreadsheet's 45322, as their size shows."""
+    latest = moments.max()
+    if moments.min() >= 20_000 and latest < 80_000:
+        return moments.copy()
+    if moments.min() >= 1900_00_00 and latest < 2200_00_00:
+        distinct, inverse = np.unique(moments, return_inverse=True)
+        seconds = dates(pa.chunked_array([[f"{each:.0f}" for each in distinct]]))
+        if not np.isnan(seconds).any():
+            return seconds[inverse] / 86400
+    per_second = next((unit for unit in (1, 1e3, 1e6) if latest / unit < 1e10), 1e9)
+    return moments / per_second / 86400
 
 
 def _by_window(rows: Interactions, data: InteractionData, sequences: bool) -> Interactions:
@@ -80,6 +95,13 @@ def _by_window(rows: Interactions, data: InteractionData, sequences: bool) -> In
     return rows.take(np.bincount(rows.user)[rows.user] > 1) if sequences else rows
 
 
+def _by_time(time: Floats) -> Indices:
+    whole = np.abs(time).max(initial=0) < 2**52 and (time == time.round()).all()
+    if whole:
+        return stable_order((time - time.min()).astype(np.int64))
+    return np.argsort(time, kind="stable")
+
+
 def _shares(data: InteractionData) -> tuple[float, float]:
     val, test = (0.0 if isinstance(share, str) else share for share in (data.val, data.test))
     return val, test
@@ -93,9 +115,12 @@ def split(
     In a sequence, the first row is only context: the rows after it are what is split.
     """
     if data.split == "random":
-        rows = rows.take(shuffled(derive_seed(data.seed, "split"), len(rows)))
+        # The order of `shuffled`. Grouping by user now leaves the later sorts nothing to do.
+        group = rows.user if data.per_user else np.zeros_like(rows.user)
+        order = stable_order(group, stream(derive_seed(data.seed, "split"), 0, len(rows)))
+        rows = replace(rows, time=None).take(order)
     elif rows.time is not None:
-        rows = rows.take(np.argsort(rows.time, kind="stable"))
+        rows = rows.take(_by_time(rows.time))
     if len(given) > 1:
         rows = rows.take(stable_order(np.maximum(rows.part, TRAIN)))
     if data.split == "window":
@@ -106,7 +131,7 @@ def split(
     if data.split != "window":
         val, test = _shares(data)
         shares = val * ("val" not in given), test * ("test" not in given)
-        part[part == TRAIN] = _by_count(rows.take(part == TRAIN), data, shares)
+        part[part == TRAIN] = _by_count(rows.user[part == TRAIN], data, shares)
     if data.val == "none":
         part[part == VAL] = TRAIN
     rows = replace(rows, part=part)

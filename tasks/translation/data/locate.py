@@ -3,25 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
-from raytrain.data.folders import is_notes, require_data, visible
-from raytrain.data.formats import is_json, is_parquet
-from raytrain.data.lines import stream_lines
+from raytrain.data.folders import is_notes, is_table, require_data, visible
 from raytrain.data.splits import SPLITS, split_of
-from raytrain.data.tables import is_table
 from raytrain.data.text import read_start
 from raytrain.errors import UsageError, listing, quote
 
 from ..config import ParallelData
 from .formats.aligned import aligned
-from .formats.delimited import delimited
 from .formats.part import Part, known_languages, languages_of, require_sides
-from .formats.records import json_records, parquet
+from .formats.table import table
 from .formats.tmx import tmx
 from .languages import SIDES, code, matching
 
@@ -42,16 +36,8 @@ class Corpus:
 
 def open_table(path: Path, data: ParallelData) -> Part:
     """Tell a file's format from its contents."""
-    if is_parquet(path):
-        return parquet(path, data)
-    if re.match(r"\s*<(\?xml|!DOCTYPE|tmx|!--)", read_start(path, 4096)):  # it names its encoding
-        return tmx(path, data)
-    if is_json(read_start(path, 4096, data.encoding), path):
-        return json_records(path, data)
-    with closing(stream_lines(path, data.encoding)) as lines:
-        if not any(line.strip() for line in islice(lines, 1000)):
-            raise UsageError(f"{path} is empty.")
-    return delimited(path, data)
+    is_xml = re.match(r"\s*<(\?xml|!DOCTYPE|tmx|!--)", read_start(path, 4096))
+    return tmx(path, data) if is_xml else table(path, data)  # XML names its own encoding
 
 
 def _files(folder: Path) -> list[Path]:

@@ -5,16 +5,13 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from raytrain.data.lines import stream_lines
-from raytrain.data.tables import (
-    HEADER_WITHIN,
-    as_text,
-    column_name,
-    is_table,
-    names_in,
-    read_table,
-)
+from raytrain.data.delimited import HEADER_WITHIN
+from raytrain.data.folders import is_table
+from raytrain.data.header import column_name, names_in
+from raytrain.data.loaded import read_table
+from raytrain.data.text import stream_lines
 from raytrain.data.unusable import parse_rows
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput
 

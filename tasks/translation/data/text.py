@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raytrain.data.lines import mended, undecodable
+from raytrain.data.text import UNDECODABLE, mended, undecodable
 from raytrain.errors import UsageError
 from raytrain.storage import cache, disk
 from raytrain.task import OnProgress
@@ -23,7 +23,7 @@ from .formats.part import Part
 from .languages import SIDES
 from .locate import Corpus
 
-VERSION = 1
+VERSION = 2
 ROWS = 4096
 SCHEMA = pa.schema([(side, pa.large_string()) for side in SIDES])
 Keys = NDArray[np.uint64]
@@ -63,16 +63,18 @@ class ProblemCounts:
 
 def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str, str]]:
     """Yield a part's cleaned pairs. Only the training split loses any."""
-    rows, problems = 0, Counter[str]()
+    rows, problems, cause = 0, Counter[str](), ""
     first: dict[str, int] = {}
     for number, source, target, flaw in part.pairs():
         rows += 1
         source, target, kind = clean(source), clean(target), ""
-        if flaw:
+        if flaw and flaw != UNDECODABLE:
             if split != "train":
-                raise UsageError(f"{part.files[0]}, {part.unit} {number}: {flaw}.")
-            kind = "malformed"
-        elif undecodable(source) or undecodable(target):
+                raise UsageError(
+                    f"{part.files[0]}, {part.unit} {number}: {flaw.removesuffix('.')}."
+                )
+            kind, cause = "malformed", cause or flaw
+        elif flaw or undecodable(source) or undecodable(target):
             source, target, kind = mended(source), mended(target), "undecodable"
         elif not (source and target):
             kind = "empty"
@@ -93,7 +95,7 @@ def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str,
     if problems["malformed"] > max(2, rows / 20):
         raise UsageError(
             f"{where['malformed']}: not one source and one target, like {problems['malformed']:,} "
-            f"of {rows:,} rows. Put quotes around text that contains the separator."
+            f"of {rows:,} rows: {cause}"
         )
     for kind in first:
         tally.add(split, kind, problems[kind], where[kind])
@@ -138,6 +140,7 @@ def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> Non
                 sizes[split] += len(rows)
                 progress("Reading pairs", sum(sizes.values()), 0)
     facts = {"digest": content.hexdigest()[:16], "sizes": sizes, "tally": asdict(tally)}
+    facts["warnings"] = [w for own in corpus.parts.values() for p in own for w in p.warnings()]
     (folder / "text.json").write_text(json.dumps(facts))
 
 
@@ -160,6 +163,7 @@ class Text:
         facts = json.loads((self.folder / "text.json").read_text())
         self.digest: str = facts["digest"]
         self.sizes: dict[str, int] = facts["sizes"]
+        self.warnings: list[str] = facts["warnings"]
         self.tally = ProblemCounts(**facts["tally"])
 
     def keys(self, split: str) -> Keys:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.tables import Row, Table, as_text, column_name
+from raytrain.data.header import column_name
+from raytrain.data.loaded import Table
+from raytrain.data.table import Row
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError, quote
 
 from ..config import VideoData
@@ -45,7 +48,7 @@ class Columns:
 
 
 def _given(data: VideoData) -> dict[str, str]:
-    return {role: column_name(name) for role in USUAL if (name := getattr(data, role))}
+    return {role: name for role in USUAL if (name := getattr(data, role))}
 
 
 def expected(data: VideoData) -> list[str]:
@@ -58,7 +61,7 @@ def _choice_columns(table: Table) -> list[str]:
     for name in table.columns:
         if match := re.fullmatch(r"a_?(\d+)|(?:choice|option)_?(\d+|[a-z])", name):
             mark = match[1] or match[2]
-            numbered[name] = int(mark) if mark.isdigit() else ord(mark)
+            numbered[table.require(name)] = int(mark) if mark.isdigit() else ord(mark)
     if len(numbered) >= 2:
         return sorted(numbered, key=numbered.__getitem__)
     letters = [name for name in "abcdefgh" if name in table.columns]
@@ -68,7 +71,7 @@ def _choice_columns(table: Table) -> list[str]:
 def require_given(table: Table, data: VideoData) -> None:
     """A training table must have every column that a setting names."""
     for role, name in _given(data).items():
-        if name not in table.columns:
+        if not table.find(name, exact=True):
             raise UsageError(
                 f"data.{role}={quote(getattr(data, role))} is no column of {table.path}. "
                 f"{table.column_list()}"
@@ -81,16 +84,26 @@ def passed_over(table: Table, data: VideoData) -> list[str]:
         f"{table.path} has no column {quote(getattr(data, role))} (data.{role}), so the usual "
         "names count."
         for role, name in _given(data).items()
-        if name not in table.columns
+        if not table.find(name, exact=True)
     ]
+
+
+def _usual(table: Table, names: Sequence[str], free: set[str]) -> list[str]:
+    """Two free columns of one usual name are an error."""
+    keys = [key for name in names for key in sorted(free) if column_name(key) == name]
+    for key in keys:
+        if sum(column_name(each) == column_name(key) for each in table.columns if each in free) > 1:
+            table.find(column_name(key))
+    return keys
 
 
 def find_columns(table: Table, data: VideoData, answered: bool) -> Columns:
     """A setting wins. New tables may have the usual names, although the training table had not."""
-    given = {role: name for role, name in _given(data).items() if name in table.columns}
+    named = {role: table.find(name, exact=True) for role, name in _given(data).items()}
+    given = {role: key for role, key in named.items() if key}
     free = set(table.columns) - set(given.values())
     found = {
-        role: [given[role]] if role in given else [name for name in names if name in free]
+        role: [given[role]] if role in given else _usual(table, names, free)
         for role, names in USUAL.items()
     }
     needed = ("video", "question", "answer") if answered else ("video", "question")

@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 
 from raytrain.data.folders import entries, require_data, tables_among
+from raytrain.data.loaded import Table, read_table
 from raytrain.data.splits import files_by_split, pick_split, split_of
-from raytrain.data.tables import Table, as_text, read_table
 from raytrain.data.text import read_text
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError
 
 from ..config import VideoData
@@ -179,7 +180,7 @@ def _source(files: dict[str, Path], main: str, data: VideoData) -> Source:
         table = read_table(file, expected(data), data.encoding)
         if split == "train":
             require_given(table, data)
-        warnings += passed_over(table, data)
+        warnings += table.warnings + passed_over(table, data)
         read[split] = _questions(table, find_columns(table, data, answered=True))
     name, match = read[main][0], TGIF_FILE.fullmatch(files[main].name)
     first_choice = 0 if name == "TGIF-QA" and data.first_choice is None else data.first_choice

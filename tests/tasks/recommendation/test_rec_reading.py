@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from harness import shared
 from rec_kit import Job, refuses, write
 
-from raytrain.data import columns
+from raytrain.data import delimited, loaded
 from raytrain.tasks.recommendation.config import InteractionData
 from raytrain.tasks.recommendation.data.interactions import Needs, read
 from raytrain.tasks.recommendation.data.sources import locate
@@ -102,9 +101,23 @@ def test_a_folder_stands_for_its_interactions(name, content):
 
 
 def test_blocks_do_not_change_rows_or_line_numbers(monkeypatch):
-    monkeypatch.setattr(columns, "BLOCK", 10)
+    monkeypatch.setattr(delimited, "BLOCK", 10)
     assert load(write("t.csv", CLEAN)) == ROWS
+    assert load(write("t.csv", CLEAN + '9,1,2,"1,705,276,801"')) == [
+        *ROWS,
+        ("9", "1", 2, 1705276801),
+    ]
     refuses(f"data.path={write('t.csv', CLEAN + '9,1,x,1')}", "line 6", "'x'")
+
+
+@pytest.mark.parametrize("other", ["5", "0", "07", "-7", "12345678901"])
+def test_numbered_ids_are_text_in_the_order_of_their_first_rows(other, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK", 10)
+    users = ["9", "7", "9", "30", other, "7", "2"]
+    path = Path(write("t.csv", "user,item\n" + "".join(f"{user},1\n" for user in users)))
+    rows, _ = read(locate(path, False), InteractionData(), Needs(*[False] * 4))
+    assert rows.user_ids.to_pylist() == list(dict.fromkeys(users))
+    assert rows.user_ids.take(rows.user).to_pylist() == users
 
 
 def test_the_choice_of_columns_is_printed_and_can_be_set():
@@ -126,13 +139,17 @@ def test_the_choice_of_columns_is_printed_and_can_be_set():
         ("user,item,date\n1,2,01/02/2024\n", "", ["line 2", "01/02/2024", "data.day_first"]),
         ("user,item,date\n1,2,2024-01-02\n1,3,soon\n", "", ["line 3", "'soon' is not a date"]),
         ("user,item,time\n1,2,5\n1,3,\n", "data.split=temporal", ["line 3", "no time"]),
-        ('user;item;rating\n1;2;"1,234"\n', "", ["line 2", "decimal comma"]),
+        (
+            'user;item;rating\n1;2;"1,234"\n',
+            "",
+            ["line 2", "could be 1234 or 1.234", "data.decimal"],
+        ),
         ("user,item\n1,2\n1,2,3\n", "", ["line 3", "3 cells"]),
         ('user,item\n1,"2\n1,3\n', "", ["line 2", "a quote opens"]),
         ("user,item\n", "", ["no rows"]),
         ("", "", ["is empty"]),
         (b"PAR1 broken", "", ["damaged Parquet"]),
-        (b"PK\x03\x04", "", ["Excel"]),
+        (b"PK\x03\x04\x14\0\0\0\x08\0\x8d\xd8\xd8\x9d\0", "", ["Excel"]),
         ("user,item\n1," + "2" * 2**20, "", ["line 2", "limit"]),
         ("user,item" + ",x" * 2000 + "\n1,2\n", "", ["1,000 columns"]),
         ("user,item\n1,2\n", "data.min_rating=3", ["need ratings"]),
@@ -165,6 +182,13 @@ def test_bad_ratings_and_times_are_listed_or_skipped():
     refuses("data.path=t.csv data.on_bad=skip", "No row of", "data.rating")
 
 
+def test_malformed_rows_are_listed_or_skipped_and_escaped_quotes_are_read():
+    text = 'user;item\n"u";"\\"7\\""\n"u";"open\n"v";"8";"9"\n"# 1";"8"\n'
+    refuses(f"data.path={write('t.csv', text)}", "line 3: a quote", "line 4: 3")
+    assert load("t.csv", on_bad="skip") == [("u", '"7"'), ("# 1", "8")]
+    assert Job("data.path=t.csv data.on_bad=skip").prepared.skipped == 2
+
+
 def test_a_skipped_row_takes_its_history_with_it():
     for split in ("train", "test"):
         write(f"d/{split}.csv", "user,item_id_list,item,rating\nu,a b,c,bad\nu,d e,f,1\n")
@@ -190,12 +214,12 @@ def test_the_account_of_a_table_is_true_to_it():
     assert "an interaction in training, and a user in validation" in job.told
 
 
-def test_bad_paths_name_the_cause():
+def test_bad_paths_name_the_cause(monkeypatch):
     refuses("data.path=absent", "no file or folder", "absent")
     write("two/a.csv", CLEAN), write("two/b.csv", CLEAN)
     refuses("data.path=two", "several tables", "a.csv")
-    os.truncate("two/a.csv", columns.MAX_BYTES + 1)
-    refuses("data.path=two/a.csv", "larger than the limit")
+    monkeypatch.setattr(loaded, "free_memory", lambda: 100)
+    refuses("data.path=two/a.csv", "too large", "its first 4 rows")
 
 
 def test_a_broken_json_file_is_not_read_as_delimited_text():

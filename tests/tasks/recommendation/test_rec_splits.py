@@ -11,7 +11,7 @@ from rec_kit import Job, refuses, write, write_histories
 from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import prepare
 from raytrain.tasks.recommendation.data.negatives import NegativeSampler
-from raytrain.tasks.recommendation.data.values import in_days
+from raytrain.tasks.recommendation.data.splits import in_days
 from raytrain.tasks.recommendation.models.base.ragged import Lists
 
 WHOLE = "data.val=none data.test=none"

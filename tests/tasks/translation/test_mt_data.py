@@ -157,6 +157,11 @@ def test_languages_are_found_by_name_in_any_order():
     assert part.reading == "columns 2 and 3 ('English text' and 'German')"
 
 
+def test_a_null_in_the_first_record_does_not_turn_the_direction():
+    write("a.jsonl", "\n".join(map(json.dumps, [{"en": None, "de": "leer"}, *RECORDS])))
+    assert read("a.jsonl") == {"train": PAIRS}
+
+
 def test_chinese_is_found_in_either_column_and_scored_by_its_own_tokeniser():
     write("a.tsv", "".join(f"我有{n}只猫。\tI have {n} cats.\n" for n in range(30)))
     settings = {"data.source": "en", "data.target": "zh", "data.both_directions": True}
@@ -281,8 +286,10 @@ def test_an_entity_bomb_in_tmx_is_refused():
 
 def test_a_named_encoding_is_used():
     with pytest.raises(UsageError, match=r"of the first 1,001 pairs.*data.encoding=cp1252"):
-        read(write("long.tsv", "green\tgrün\n".encode("cp1252") * 5000))
+        read(write("long.tsv", "five\tпять\n".encode("cp1251") * 5000))
     write("a.tsv", RAW.encode("cp1252"))
+    assert read("a.tsv")["train"] == PAIRS
+    assert "is read as Windows-1252" in prepare("a.tsv")[1].warnings[0]
     assert read("a.tsv", data__encoding="windows-1252")["train"] == PAIRS
     sides = '<tuv xml:lang="en"><seg>green</seg></tuv><tuv xml:lang="de"><seg>grün</seg></tuv>'
     write("b.tmx", f"<tmx><body><tu>{sides}</tu></body></tmx>".encode("utf-16"))

@@ -4,7 +4,8 @@ import io
 import unicodedata
 import warnings
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -15,8 +16,8 @@ from PIL import Image, UnidentifiedImageError
 
 from raytrain.data.folders import entries
 from raytrain.data.images import DAMAGE, MAX_PIXELS, as_shown
-from raytrain.data.lines import mended
 from raytrain.data.splits import split_of
+from raytrain.data.text import mended
 from raytrain.errors import UsageError
 from raytrain.task import OnProgress
 
@@ -29,27 +30,48 @@ SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "test",
 USUAL_SIDE = 64
 SURVEYED = 200
 """Training images whose sizes decide the size of all."""
+Levels = tuple[int, int]
+FULL_RANGE = (0, 65535)
 _FAILURES = (*DAMAGE, Image.DecompressionBombError)
 
 
-def _high_byte(grey: NDArray[Any]) -> NDArray[Any]:
-    """Whole numbers are taken for 16 bits, and floats for 0 to 255."""
-    return grey.clip(0, 255) if grey.dtype.kind == "f" else grey >> 8
+def _to_bytes(levels: Levels, grey: NDArray[Any]) -> NDArray[Any]:
+    """Whole numbers are spread from the lowest level to the highest. Floats are 0 to 255."""
+    low, high = levels
+    spread = (
+        grey if grey.dtype.kind == "f" else (grey.astype(np.int64) - low) * 256 // (high - low + 1)
+    )
+    return spread.clip(0, 255)
 
 
-def _open(path: Path | IO[bytes]) -> Image.Image:
+@contextmanager
+def _opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
     with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-        return as_shown(image, _high_byte)
+        yield image
 
 
-def decode(image: Path | bytes, size: tuple[int, int]) -> NDArray[np.uint8] | str:
+def _levels(files: list[Path]) -> Levels | None:
+    """Return the range of the 16-bit images, if it is under half of what 16 bits hold."""
+    found = []
+    for file in files:
+        with suppress(*_FAILURES), _opened(file) as image:
+            if image.mode[0] == "I":
+                found += [int((grey := np.asarray(image)).min()), int(grey.max())]
+    low, high = min(found, default=0), max(found, default=0)
+    return (low, high) if 0 < high - low < 1 << 15 else None
+
+
+def decode(
+    image: Path | bytes, size: tuple[int, int], levels: Levels | None = None
+) -> NDArray[np.uint8] | str:
     """Return (height, width, 3) bytes, stretched to `size`, or else what is wrong."""
     path = image if isinstance(image, Path) else "the input"
     try:
-        opened = _open(image if isinstance(image, Path) else io.BytesIO(image))
-        return np.asarray(opened.resize(size, Image.Resampling.BILINEAR))
+        with _opened(image if isinstance(image, Path) else io.BytesIO(image)) as opened:
+            shown = as_shown(opened, partial(_to_bytes, levels or FULL_RANGE))
+        return np.asarray(shown.resize(size, Image.Resampling.BILINEAR))
     except UnidentifiedImageError:
         return f"{path} is not an image"
     except _FAILURES as error:
@@ -96,6 +118,7 @@ def _read(splits: Files, flat: list[Path], data: LabelledData, progress: OnProgr
             f"{total:,} images of {size[0]} × {size[1]} are over the limit of "
             f"{MAX_BYTES >> 20:,} MB. Lower data.image_size."
         )
+    levels = data.grey_range or _levels(splits[first])
     problems: list[str] = []
     decoded, done = {}, 0
     for split, files in splits.items():
@@ -103,7 +126,7 @@ def _read(splits: Files, flat: list[Path], data: LabelledData, progress: OnProgr
         good: list[Path] = []
         for file in files:
             progress("Decoding images", done := done + 1, total)
-            if isinstance(image := decode(file, size), str):
+            if isinstance(image := decode(file, size, levels), str):
                 problems.append(image)
             else:
                 pixels[len(good)] = image
@@ -119,7 +142,7 @@ def _read(splits: Files, flat: list[Path], data: LabelledData, progress: OnProgr
         for split, (pixels, good) in decoded.items()
     }
     read = {split: [files[0].parent.parent] for split, files in splits.items()}
-    return Source("class folders", parts, problems=problems, files=read)
+    return Source("class folders", parts, problems=problems, files=read, levels=levels)
 
 
 def _images(classes: list[Path]) -> list[Path]:

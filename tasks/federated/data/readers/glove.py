@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.lines import stream_lines
+from raytrain.data.text import stream_lines
 from raytrain.errors import UsageError, quote
 from raytrain.task import OnProgress
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.folders import entries
-from raytrain.data.formats import json_fault
-from raytrain.data.tables import as_text
+from raytrain.data.structured import json_fault
 from raytrain.data.text import read_start, read_text
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError, quote
 
 from ...config import LabelledData

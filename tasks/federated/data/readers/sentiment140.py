@@ -1,16 +1,19 @@
 """Sentiment140 (Go, Bhayani and Huang 2009): CSV without a header, in Latin-1."""
 
-import csv
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from raytrain.data.loaded import within_memory
 from raytrain.data.splits import split_of
-from raytrain.data.text import read_start, read_text, split_lines
-from raytrain.errors import UsageError, quote
+from raytrain.data.table import TableReader
+from raytrain.data.text import WESTERN, find_encoding, read_start
+from raytrain.data.values import cells_of
+from raytrain.errors import quote
 
 from ...config import LabelledData
-from .source import MAX_BYTES, Files, Found, Source, Texts, by_split, found_in, text_part
+from .source import Files, Found, Source, Texts, by_split, found_in, text_part
 
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"
@@ -21,41 +24,28 @@ ROW = re.compile(
 )
 
 
-def _text(path: Path, encoding: str | None) -> str:
-    try:
-        return read_text(path, MAX_BYTES, encoding)
-    except UsageError:  # any fault but the encoding is raised again
-        return read_text(path, MAX_BYTES, encoding or "latin-1")
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    """Lines are parsed one by one, so that a stray quote cannot swallow the next."""
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return [line]
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
 def matches(path: Path) -> bool:
     return ROW.search(read_start(path, 4096)) is not None
 
 
 def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | str]]:
-    """Yield each line's number, and its six cells or else what is wrong with it."""
-    text = _text(path, encoding)
-    match = ROW.search(text, endpos=4096)
-    separator, above = (match[1], text.count("\n", 0, match.start())) if match else (",", 0)
-    for number, line in enumerate(split_lines(text, path), 1):
-        cells = _cells(line, separator)
-        if len(cells) == 6 and (polarity := cells[0].removesuffix(".0")) in (*CLASSES, NEUTRAL):
-            yield number, [polarity, *cells[1:]]
-        elif cells and (number > above or DATE.search(line)):  # not an added header
-            expected = "polarity (0, 2 or 4), id, date, query, user and text"
-            yield number, f"expected {expected}, and found {quote(line)}"
+    """Yield each row's line, and its six cells or else what is wrong with it."""
+    # Much of the training file is also valid UTF-8, so all of it has to be judged.
+    encoding = encoding or find_encoding(path, (*WESTERN, "latin_1"), 1 << 28)
+    reader = TableReader(path, (), encoding, header=False)
+    if layout := reader.layout:  # what is above the first date is an added header
+        dated = (line for line, cells in layout.head.items() if any(map(DATE.search, cells)))
+        reader.layout = replace(layout, first=next(dated, 1), width=6)
+    for batch in within_memory(reader.batches(), per_row=600):
+        for row, (line, *cells) in enumerate(
+            zip(batch.lines.tolist(), *map(cells_of, batch.columns), strict=True)
+        ):
+            polarity = cells[0].removesuffix(".0")
+            if row not in batch.faults and cells[5] and polarity in (*CLASSES, NEUTRAL):
+                yield line, [polarity, *cells[1:]]
+            else:
+                expected = "expected polarity (0, 2 or 4), id, date, query, user and text"
+                yield line, batch.faults.get(row) or f"{expected}, and found {quote(cells)}"
 
 
 def _read(splits: Files, data: LabelledData) -> Source:

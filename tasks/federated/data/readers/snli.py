@@ -1,13 +1,14 @@
 """SNLI (Bowman et al. 2015): its JSON lines, their tab-separated twins, or aligned text files."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from raytrain.data.loaded import within_memory
 from raytrain.data.splits import files_by_split
-from raytrain.data.tables import as_text, column_name
+from raytrain.data.table import TableReader
 from raytrain.data.text import read_text, split_lines
+from raytrain.data.values import as_text
 from raytrain.errors import UsageError, quote
 
 from ...config import LabelledData
@@ -25,22 +26,16 @@ def _lines(path: Path, data: LabelledData) -> list[str]:
 
 
 def _distributed(path: Path, data: LabelledData) -> Iterator[Row]:
-    """The tab-separated form has no quoting, so a CSV reader would misread its quotation marks."""
-    lines = [(number, line) for number, line in enumerate(_lines(path, data), 1) if line.strip()]
-    header = [] if ".jsonl" in path.name else list(map(column_name, lines.pop(0)[1].split("\t")))
-    if header and not set(FIELDS) <= set(header):
-        raise UsageError(
-            f"{path} is not as SNLI is distributed: its first line should name "
-            f"{', '.join(FIELDS)}, with tabs between. Rename it to have it read as any other table."
-        )
-    for number, line in lines:
-        try:
-            record = (
-                dict(zip(header, line.split("\t"), strict=False)) if header else json.loads(line)
+    """The quotation marks of the tab-separated form are the sentences' own."""
+    reader = TableReader(path, FIELDS, data.encoding, separators="\t", prose=True)
+    for batch in within_memory(reader.batches(), per_row=600, copies=0):
+        if len(batch.match(FIELDS)) < len(FIELDS):
+            raise UsageError(
+                f"{path} is not as SNLI is distributed: its first line should name "
+                f"{', '.join(FIELDS)}. Rename it to have it read as any other table."
             )
-            yield number, [record[name] for name in FIELDS]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            yield number, []
+        for line, row in zip(batch.lines.tolist(), batch.rows(empty=True), strict=True):
+            yield line, [row.cells.get(name) for name in FIELDS]
 
 
 def _aligned_files(labels: Path) -> list[Path]:

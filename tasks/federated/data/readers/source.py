@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.numbers import Mark
 from raytrain.data.splits import files_by_split, split_of
+from raytrain.data.values import Mark
 from raytrain.errors import UsageError, listing
 from raytrain.task import OnProgress
 
@@ -104,6 +104,8 @@ class Source:
     """What was read for each split, where the format leaves the names open."""
     decimal: Mark | None = None
     """The training table's mark, if it shows one."""
+    levels: tuple[int, int] | None = None
+    """Those of 16-bit images that became black and white."""
 
     @property
     def skipped(self) -> int:

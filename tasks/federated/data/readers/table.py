@@ -3,16 +3,19 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from raytrain.data import numbers
+from raytrain.data import values
 from raytrain.data.folders import tables_among
-from raytrain.data.tables import MISSING, Row, Table, as_text, column_name, read_table
+from raytrain.data.header import column_name
+from raytrain.data.loaded import Table, mark_in, read_table
+from raytrain.data.table import Row
+from raytrain.data.values import MISSING, as_text
 from raytrain.errors import UsageError, listing, quote
 
 from ...config import LabelledData
@@ -53,26 +56,34 @@ def _holds_numbers(table: Table, column: str) -> bool | None:
     """None for a column that is empty."""
     cells = [_cell(row, column) for row in table.rows[:: max(1, len(table.rows) // SURVEYED)]]
     filled = [cell for cell in cells if cell.lower() not in MISSING]
-    return 2 * sum(map(numbers.is_number, filled)) > len(filled) if filled else None
+    return 2 * sum(map(values.is_number, filled)) > len(filled) if filled else None
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)
 
 
+def required(table: Table, names: Sequence[str]) -> list[str]:
+    """Return the keys of these columns, each of which the table must have."""
+    keys = table.match(names)
+    return [keys.get(name) or table.require(name) for name in names]
+
+
 def _inputs(
     table: Table, data: LabelledData, taken: set[str | None], suspects: list[str]
 ) -> tuple[list[str], bool, list[str]]:
     """Return the inputs, whether they are text, and the `suspects` that a guess passed over."""
-    names = [table.require(column_name(name)) for name in data.inputs]
+    names = required(table, data.inputs)
     if clash := taken.intersection(names):
         raise UsageError(f"data.inputs names {clash.pop()!r}, which is the label or the user.")
     free = [name for name in table.columns if name not in taken and name not in suspects]
-    if not names and (known := next((each for each in TEXTS if set(each) <= set(free)), None)):
-        return list(known), True, []
+    plain = set(map(column_name, free))
+    if not names and (known := next((each for each in TEXTS if set(each) <= plain), None)):
+        return [table.find(name) or name for name in known], True, []
     kinds = {name: _holds_numbers(table, name) for name in names or free}
     # Sorted, so that the order of a table's columns does not change the model.
-    names = names or sorted(n for n in free if n not in ROW_NAMES and kinds[n] is not None)
+    guessed = (n for n in free if column_name(n) not in ROW_NAMES and kinds.get(n) is not None)
+    names = names or required(table, sorted(guessed))
     if not names:
         raise UsageError(
             f"{table.path} has no column of inputs beside its labels and users. "
@@ -90,7 +101,8 @@ def _inputs(
 
 
 def _named_like_labels(table: Table, user: str | None) -> list[str]:
-    return [name for name in LABELS if name in table.columns and name != user]
+    names = set(map(column_name, table.columns))
+    return [name for name in LABELS if name != user and name in names]
 
 
 def _guess_label(table: Table, data: LabelledData, user: str | None) -> str:
@@ -104,7 +116,7 @@ def _guess_label(table: Table, data: LabelledData, user: str | None) -> str:
             f"{table.path} has no column named label. Name the one with the classes, like "
             f"data.label={table.columns[-1][:40]}. {columns}"
         )
-    label = names[0]
+    label = table.find(names[0]) or names[0]
     if len(names) > 1 and not inputs:
         raise UsageError(
             f"{table.path} has several columns named like labels: {', '.join(names)}. As an "
@@ -122,12 +134,10 @@ def _guess_label(table: Table, data: LabelledData, user: str | None) -> str:
 
 
 def _layout(table: Table, data: LabelledData) -> Layout:
-    user = usual_user = table.find(*USERS)
+    user = usual_user = table.find(*USERS, exact=bool(data.user))
     if data.user:
-        user = None if data.user.lower() == "none" else table.require(column_name(data.user))
-    label = (
-        table.require(column_name(data.label)) if data.label else _guess_label(table, data, user)
-    )
+        user = None if data.user.lower() == "none" else table.require(data.user)
+    label = table.require(data.label) if data.label else _guess_label(table, data, user)
     taken = {label, user, None if data.inputs else usual_user}
     coordinate = "y" if "x" in table.columns else None
     suspects = [name for name in _named_like_labels(table, user) if name not in (label, coordinate)]
@@ -153,53 +163,52 @@ def _spellings(parts: Iterable[Part]) -> dict[str, str]:
 
 
 def decimal_mark(
-    table: Table, columns: list[str], data: LabelledData, usual: numbers.Mark | None = None
-) -> numbers.Mark | None:
+    table: Table, columns: list[str], data: LabelledData, usual: values.Mark | None = None
+) -> values.Mark | None:
     """`usual` is the training table's mark. It stands unless a cell of this one decides."""
-    return numbers.mark_in(table, columns, usual) if data.decimal == "auto" else data.decimal
+    return mark_in(table, columns, usual) if data.decimal == "auto" else data.decimal
 
 
-def inputs_of(row: Row, columns: list[str], mark: numbers.Mark | None) -> Any:
+def inputs_of(row: Row, columns: list[str], mark: values.Mark | None) -> Any:
     """Return a row's texts, or its numbers if there is a decimal mark, or a string: its fault."""
     stored = list(map(row.cells.get, columns))
-    if mark == "point" and (plain := numbers.plain(stored)) is not None:
+    if mark == "point" and (plain := values.plain_numbers(stored)) is not None:
         return plain
-    values: list[Any] = []
+    found: list[Any] = []
     for name, value in zip(columns, stored, strict=True):
         if not (cell := as_text(value)):
             return f"{name} is empty"
         # JSON and Parquet hold real numbers, which have no comma.
-        values.append(
-            numbers.parse(cell, mark if isinstance(value, str) else "point") if mark else cell
+        found.append(
+            values.parse(cell, mark if isinstance(value, str) else "point") if mark else cell
         )
-        if values[-1] is None:
+        if found[-1] is None:
             return f"{name} is {quote(cell)}, not a number"
-        if mark and abs(values[-1]) > numbers.LARGEST:
-            return f"{name} is {quote(cell)}, over the limit of {numbers.LARGEST:g}"
-    return tuple(values)
+        if mark and abs(found[-1]) > values.LARGEST:
+            return f"{name} is {quote(cell)}, over the limit of {values.LARGEST:g}"
+    return tuple(found)
 
 
 def _part(
     table: Table,
     layout: Layout,
     data: LabelledData,
-    usual: numbers.Mark | None,
+    usual: values.Mark | None,
     problems: list[str],
 ) -> Part:
-    named = [layout.label, *([layout.user] if layout.user else [])]
-    for name in (*named, *layout.inputs):
-        table.require(name)
+    named = required(table, [layout.label, *([layout.user] if layout.user else [])])
+    layout = replace(layout, inputs=required(table, layout.inputs))
     mark = None if layout.text else decimal_mark(table, layout.inputs, data, usual) or "point"
     rows, inputs = [], []
     for row in table.rows:
         empty = next((f"{name} is empty" for name in named if not _cell(row, name)), None)
-        if isinstance(values := empty or inputs_of(row, layout.inputs, mark), str):
-            problems.append(f"{table.path}, {row.place}: {values}")
+        if isinstance(own := empty or inputs_of(row, layout.inputs, mark), str):
+            problems.append(f"{table.path}, {row.place}: {own}")
         else:
             rows.append(row)
-            inputs.append(values)
-    labels = [_name(row, layout.label) for row in rows]
-    users = [_name(row, layout.user) for row in rows] if layout.user else []
+            inputs.append(own)
+    labels = [_name(row, named[0]) for row in rows]
+    users = [_name(row, named[1]) for row in rows] if layout.user else []
     if layout.text:
         return text_part(inputs, labels, users)
     origins = [f"{table.path.name}, {row.place}" for row in rows]
@@ -210,8 +219,8 @@ def _placeholders(parts: Mapping[str, Part], layout: Layout) -> Iterator[str]:
     """Warn, and drop nothing: NA may be North America, and `none` a class."""
     labels = (label for part in parts.values() for label in part.labels)
     users = (user for part in parts.values() for user in part.users)
-    for column, kind, values in ((layout.label, "class", labels), (layout.user, "user", users)):
-        for value, count in Counter(each for each in values if each.lower() in MISSING).items():
+    for column, kind, cells in ((layout.label, "class", labels), (layout.user, "user", users)):
+        for value, count in Counter(each for each in cells if each.lower() in MISSING).items():
             yield (
                 f"{column} is {quote(value)} in {count:,} rows, which is read as a {kind}. If it "
                 "means missing, empty those cells and set data.on_bad=skip."
@@ -237,7 +246,7 @@ def _read(splits: Files, data: LabelledData) -> Source:
     tables = {split: read_table(path, expected, data.encoding) for split, [path] in splits.items()}
     train = tables.get("train") or tables["val"]
     layout = _layout(train, data)
-    if (test := tables.get("test")) and layout.label not in test.columns:
+    if (test := tables.get("test")) and not test.find(layout.label, exact=True):
         raise UsageError(f"{test.path} has no {layout.label!r} column to be scored by. {NO_TEST}")
     mark = None if layout.text else decimal_mark(train, layout.inputs, data)
     problems: list[str] = []
@@ -251,7 +260,10 @@ def _read(splits: Files, data: LabelledData) -> Source:
         parts,
         columns=layout.inputs,
         problems=problems,
-        warnings=list(_warnings(parts, layout, usual)),
+        warnings=[
+            *(w for t in tables.values() for w in t.warnings),
+            *_warnings(parts, layout, usual),
+        ],
         files=splits,
         decimal=mark,
     )

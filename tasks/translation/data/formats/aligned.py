@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from raytrain.data.lines import stream_lines
+from raytrain.data.text import stream_lines
 from raytrain.errors import UsageError
 
 from .part import Pair, Part

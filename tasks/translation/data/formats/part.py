@@ -30,6 +30,8 @@ class Part:
     reading: str
     """How it is read, for the user and for the cache's key."""
     unit: str = "line"
+    warnings: Callable[[], list[str]] = list
+    """What the reader guessed or left out, once the pairs have been read."""
 
     @property
     def name(self) -> str:

@@ -1,0 +1,37 @@
+"""Misreadings that have been corrected, which change the fingerprint of data that has not."""
+
+from collections.abc import Mapping
+
+from raytrain.errors import listing
+
+KEY, VERSION = "version.reader", 2
+"""In a run's provenance. Runs that lack it have version 1."""
+_NUMBERS = "`(5%)` was read as −5, and digits with blanks between them, like `4 5 6`, as one number"
+_NAMES = "columns whose names differ only in case or punctuation, like T and t, were taken for one"
+_EVERY_TASK = (
+    "a row that starts with `# ` could be dropped as a comment",
+    "a JSON-lines file of one record could be read as the list inside it",
+    'quotes escaped as \\", and the quotes of tab-separated text, could be misplaced or lost',
+)
+_BY_TASK = {
+    "federated": (
+        _NAMES,
+        "16-bit images lost their low byte; data.grey_range=0,65535 reads them so again",
+        _NUMBERS,
+    ),
+    "vqa": (_NAMES,),
+    "recommendation": (),
+    "translation": (),
+}
+_OWN_TASK = (_NAMES, "text in Parquet and JSON lost its indentation and outer blanks", _NUMBERS)
+
+
+def since(provenance: Mapping[str, str], task: str) -> str:
+    """Name what has been corrected since a run began, to follow a message about its data."""
+    if int(provenance.get(KEY, 1)) >= VERSION:
+        return ""
+    corrected = listing([*_BY_TASK.get(task, _OWN_TASK), *_EVERY_TASK])
+    return (
+        "\nIf the files are as they were, the run began on a misreading that raytrain has since "
+        f"corrected:{corrected}\nThe run still predicts, and train.init_from starts from it."
+    )

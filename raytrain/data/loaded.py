@@ -1,0 +1,98 @@
+"""Holding a table in memory, and refusing one that does not fit before it is made."""
+
+import resource
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from raytrain.data.header import Header
+from raytrain.data.structured import reading_parquet
+from raytrain.data.table import Batch, Row, TableReader
+from raytrain.data.values import Mark, decimal_mark
+from raytrain.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Table(Header):
+    rows: list[Row]
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, self.keys))
+
+    def error(self, row: Row, problem: str) -> UsageError:
+        return UsageError(f"{self.path}, {row.place}: {problem}")
+
+
+def mark_in(table: Table, columns: Sequence[str], usual: Mark | None = None) -> Mark | None:
+    """Return the `decimal_mark` of these columns."""
+    cells = (
+        (f"{table.path}, {row.place}", cell)
+        for row in table.rows
+        for cell in map(row.cells.get, columns)
+        if isinstance(cell, str) and ("," in cell or "." in cell)
+    )
+    return decimal_mark(cells, usual)
+
+
+def free_memory() -> int:
+    """Return the bytes that this process can still take, within its own and a container's limit."""
+    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free.append(limit - used.vms)
+    with suppress(OSError, ValueError):
+        free.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
+    return int(min(free))
+
+
+def _stated_rows(batch: Batch) -> int:
+    import pyarrow.parquet as pq
+
+    with reading_parquet(batch.path):
+        return int(pq.read_metadata(batch.path).num_rows)
+
+
+def within_memory(
+    batches: Iterable[Batch], per_row: int, per_cell: int = 0, copies: float = 2
+) -> Iterator[Batch]:
+    """Pass batches on while what the caller will make of them fits: so many bytes, and copies."""
+    free, rows, needed, stated = free_memory(), 0, 0.0, 0
+    for batch in batches:
+        rows += len(batch.lines)
+        needed += len(batch.lines) * (per_row + per_cell * len(batch.columns))
+        needed += copies * sum(column.nbytes for column in batch.columns)
+        if batch.unit == "row" and needed > free / 50:  # enough of Parquet to judge all by
+            stated = stated or _stated_rows(batch)
+        if (whole := needed * max(1, stated / rows)) > free:
+            size = f"its first {rows:,} rows alone would fill the"
+            if stated:
+                size = f"its {stated:,} rows need {whole / 2**30:,.1f} GB, more than the"
+            raise UsageError(
+                f"{batch.path} is too large: {size} {free / 2**30:,.1f} GB of free memory. Use a "
+                "part of it, or a larger machine."
+            )
+        yield batch
+
+
+def read_table(
+    path: Path, expected: Collection[str], encoding: str | None = None, *, lenient: bool = False
+) -> Table:
+    """Read a table with a header, as rows of Python values.
+
+    A `lenient` reading keeps what needs an answer in its place: malformed rows, and empty records.
+    """
+    reader = TableReader(path, expected, encoding, answering=lenient)
+    batches = list(within_memory(reader.batches(), per_row=400, per_cell=100))
+    names, rows = batches[-1].names, list[Row]()
+    while batches:
+        batch = batches.pop(0)
+        if not lenient:
+            batch.refuse_faults()
+        rows += replace(batch, names=names).rows(empty=lenient)
+    if not rows:
+        raise UsageError(f"{path} has no rows.")
+    return Table(path, names, rows, reader.warnings())

@@ -1,0 +1,105 @@
+"""Keeping the columns of a table that have a role, while the others stream past."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.loaded import within_memory
+from raytrain.data.table import Batch, TableReader
+from raytrain.data.unusable import LISTED
+from raytrain.data.values import as_texts, cells_of
+from raytrain.errors import UsageError, quote
+
+from .histories import first_list
+from .schema import EXPECTED, Roles
+
+SEPARATORS = ("\t", "::", ",", ";", "|", " ")
+MAX_COLUMNS = 1000
+ROW_BYTES = 80
+"""Memory that filtering and splitting take for each interaction."""
+
+
+@dataclass
+class KeptColumns:
+    rows: Batch
+    """Those that are well formed, with a column for each role."""
+    roles: list[str]
+    rejected: int = 0
+    problems: dict[int, str] = field(default_factory=dict)
+    """What is wrong with the first rejected rows, by line."""
+    warnings: list[str] = field(default_factory=list)
+
+    def __getitem__(self, role: str) -> pa.ChunkedArray:
+        return self.rows.columns[self.roles.index(role)]
+
+
+def _ids(batch: Batch, cells: pa.Array, role: str, trimmed: bool) -> pa.Array:
+    remedy = f"Give each interaction a row of its own, or name another column with data.{role}."
+    try:
+        ids = cells if trimmed else as_texts(cells)
+    except pa.ArrowException:
+        raise UsageError(
+            f"{batch.path}: the {role} column holds {cells.type}, and ids are text or numbers. "
+            f"{remedy}"
+        ) from None
+    values = enumerate(cells_of(cells) if cells.type == pa.json_() else ())
+    nested = (row for row, value in values if isinstance(value, list | dict))
+    if (row := next(nested, first_list(ids))) is not None:
+        raise batch.error(row, f"the {role} {quote(ids[row].as_py())} is not one id. {remedy}")
+    return ids
+
+
+def _column(batch: Batch, role: str, cells: pa.Array, delimited: bool) -> pa.Array:
+    if role in ("user", "item"):
+        return _ids(batch, cells, role, delimited)
+    if not delimited:  # the type of a JSON column may change from batch to batch
+        return cells if batch.unit == "row" else as_texts(cells)
+    with suppress(pa.ArrowInvalid):  # whole numbers take less room than their digits
+        return cells if role == "history" else cells.cast(pa.int64()).cast(pa.float64(), safe=False)
+    return cells
+
+
+def _well_formed(batch: Batch, kept: KeptColumns) -> Batch:
+    if not batch.faults:
+        return batch
+    kept.rejected += len(batch.faults)
+    for row, fault in islice(batch.faults.items(), LISTED - len(kept.problems)):
+        kept.problems[batch.lines[row]] = str(batch.error(row, fault))
+    good = np.delete(np.arange(len(batch.lines)), list(batch.faults))
+    columns = [column.take(good) for column in batch.columns]
+    return replace(batch, columns=columns, lines=batch.lines[good], faults={})
+
+
+def _joined(chunks: tuple[pa.Array, ...]) -> pa.ChunkedArray:
+    mixed = len({chunk.type for chunk in chunks}) > 1
+    return pa.chunked_array([chunk.cast(pa.string()) for chunk in chunks] if mixed else chunks)
+
+
+def read_columns(
+    path: Path, header: bool | None, encoding: str | None, choose: Callable[[Batch, int], Roles]
+) -> KeptColumns:
+    """`choose` gets the first rows and the number of lines above them, and gives the roles."""
+    reader = TableReader(path, EXPECTED, encoding, header, SEPARATORS)
+    kept, layout = KeptColumns(Batch(path, [], [], np.zeros(0, np.int64)), []), reader.layout
+    batches = (b for each in reader.batches() if len((b := _well_formed(each, kept)).lines))
+    if (first := next(batches, None)) is None:
+        raise UsageError(kept.problems[min(kept.problems)])
+    if len(first.columns) > MAX_COLUMNS:
+        raise UsageError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns.")
+    roles = choose(first, reader.above)
+
+    def selected() -> Iterator[Batch]:
+        for batch in chain([first], batches):
+            own = [_column(batch, r, batch.columns[n], bool(layout)) for r, n in roles.items()]
+            yield replace(batch, columns=own)
+
+    held = list(within_memory(selected(), ROW_BYTES, copies=1))
+    columns = list(map(_joined, zip(*(batch.columns for batch in held), strict=True)))
+    lines = np.concatenate([batch.lines for batch in held])
+    rows = replace(first, names=list(roles), columns=columns, lines=lines)
+    return replace(kept, rows=rows, roles=list(roles), warnings=reader.warnings())
