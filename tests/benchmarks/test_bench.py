@@ -16,6 +16,7 @@ CALLS = {
     "recbole": "work --install-only",
     "joey": "multi30k work --epochs 1",
     "growth": "vqa federated --sizes 10 100",
+    "tables": "reviews --scale 0.01 --repeats 2",
     "scale": "steps compare",
     "overheads": "saving",
     "search": "bare bpr --movielens ml-100k",
