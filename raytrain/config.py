@@ -3,7 +3,7 @@
 import codecs
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
@@ -16,10 +16,11 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    model_validator,
 )
 from pydantic.fields import FieldInfo
 
-from raytrain.storage import s3
+from raytrain.storage import patterns, s3
 
 
 def setting(default: Any, help: str, *, resumable: bool = False, **bounds: Any) -> Any:
@@ -111,6 +112,8 @@ Interval: TypeAlias = Annotated[int | str, PlainValidator(_interval)]
 Period: TypeAlias = Annotated[Interval, AfterValidator(_positive)]
 Share: TypeAlias = Annotated[float | str, PlainValidator(_share)]
 Encoding: TypeAlias = Annotated[str | None, AfterValidator(_known_encoding)]
+Names: TypeAlias = Annotated[tuple[str, ...], Listed, BeforeValidator(lambda value: value or ())]
+SPLIT_FILES = ("train_files", "val_files", "test_files")
 Beta: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -133,7 +136,7 @@ class Section(BaseModel):
 class DataConfig(Section):
     path: Location | None = setting(
         None,
-        "File or folder of data, or its s3:// URL. Absent: the task's built-in sample.",
+        "File, folder or glob of data, or its s3:// URL. Absent: the task's built-in sample.",
         resumable=True,
     )
     seed: Int = setting(0, "Seed of the splits and of the built-in sample.", ge=0)
@@ -141,6 +144,57 @@ class DataConfig(Section):
         0.1, "Share held out if there is no validation file. none: train on everything."
     )
     test: Share = setting(0.1, "Share held out if there is no test file. none: do not test.")
+
+
+def _split_files(split: str) -> Any:
+    help = f"Files, folders or globs of the {split} split, from data.path. Absent: by their names."
+    return setting((), help, resumable=True, max_length=10_000)
+
+
+def _common_folder(paths: Sequence[Path]) -> Path:
+    starts = [each.parent if (start := patterns.root(each)) == each else start for each in paths]
+    for folder in (starts[0], *starts[0].parents):
+        if all(type(each) is type(folder) and each.is_relative_to(folder) for each in starts):
+            return folder
+    raise ValueError("data.train_files, val_files and test_files must be all in S3, or all local")
+
+
+def _from(folder: Path, name: str) -> str:
+    """A name counts from the data's folder, unless only the working directory has such a file."""
+    named = s3.parse(name)
+    if isinstance(named, s3.S3Path):
+        if not isinstance(folder, s3.S3Path) or not named.is_relative_to(folder):
+            raise ValueError(f"{name} is not in data.path, which alone is fetched")
+        return "/".join(named.parts[len(folder.parts) :])
+    if not isinstance(folder, s3.S3Path) and patterns.matches(folder / name):
+        return name
+    return str(whole) if patterns.matches(whole := _absolute(name)) else name
+
+
+class FileData(DataConfig):
+    """The data of a task that finds its files with `raytrain.data.files`."""
+
+    train_files: Names = _split_files("training")
+    val_files: Names = _split_files("validation")
+    test_files: Names = _split_files("test")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _anchored(cls, given: Any) -> Any:
+        """Without a path, it is the folder that has all the files."""
+        lists = {k: _items(given.get(k)) for k in SPLIT_FILES} if isinstance(given, dict) else {}
+        named = {k: [*map(str, v)] for k, v in lists.items() if v and isinstance(v, list | tuple)}
+        if not named:
+            return given
+        if given.get("path") is not None:
+            folder = patterns.folder_of(_absolute(given["path"]))
+            return given | {k: [_from(folder, name) for name in v] for k, v in named.items()}
+        if "train_files" not in named:
+            raise ValueError(f"data.{next(iter(named))} needs data.path or data.train_files")
+        paths = {key: list(map(_absolute, names)) for key, names in named.items()}
+        folder = _common_folder([path for each in paths.values() for path in each])
+        inside = {k: ["/".join(p.parts[len(folder.parts) :]) for p in v] for k, v in paths.items()}
+        return given | inside | {"path": str(folder)}
 
 
 class ModelConfig(Section):

@@ -21,7 +21,7 @@ cli>cli.commands asking=predict_input cluster deploy manage=runs new search tool
 cli>cli.commands use=model
 cli>cli.display display=progress leaderboard output reference
 cli>cli.remote remote=client parcel=request
-data>data columns=sheet formats=structured lines=text numbers=values tables=loaded
+data>data columns=legacy formats=structured lines=text numbers=values tables=loaded
 data>storage fetch=download cache
 engine>driver bandwidth
 engine>engine accord=sync assessor=evaluator loop=trainer progress=state preparing=prepare
@@ -74,6 +74,12 @@ data.numbers plain=plain_numbers mark_in=data.loaded:mark_in
 data.tables SUFFIXES=data.folders:SUFFIXES is_table=data.folders:is_table
 data.tables column_name=data.header:column_name names_in=data.header:names_in
 data.tables as_text=data.values:as_text MISSING=data.values:MISSING
+data.tables split_cells=data.legacy:split_cells SEPARATORS=data.legacy:TABLE_SEPARATORS
+data.tables UNCLOSED=data.legacy:UNCLOSED
+data.text decode=data.legacy:decode guess_encoding=data.legacy:guess_encoding
+data.labelled Splits=data.legacy:Splits
+data.typed find_tables=data.legacy:find_tables mark_of=data.legacy:mark_of
+data.typed write_arrow=data.legacy:write_arrow
 data.tables HEADER_WITHIN=data.delimited:HEADER_WITHIN MAX_BYTES=data.structured:MAX_OBJECT
 engine.accord Message=SyncFlags Accord=StepSync
 engine.assessor Assessor=Evaluator

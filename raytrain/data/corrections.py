@@ -12,6 +12,7 @@ _EVERY_TASK = (
     "a row that starts with `# ` could be dropped as a comment",
     "a JSON-lines file of one record could be read as the list inside it",
     'quotes escaped as \\", and the quotes of tab-separated text, could be misplaced or lost',
+    "a set in a split's folder, or with a name like testA, could be left out or trained on",
 )
 _BY_TASK = {
     "federated": (
@@ -23,7 +24,12 @@ _BY_TASK = {
     "recommendation": (),
     "translation": (),
 }
-_OWN_TASK = (_NAMES, "text in Parquet and JSON lost its indentation and outer blanks", _NUMBERS)
+_OWN_TASK = (
+    _NAMES,
+    "a list in Python's notation was one member",
+    "text in Parquet and JSON lost its indentation and outer blanks",
+    _NUMBERS,
+)
 
 
 def since(provenance: Mapping[str, str], task: str) -> str:

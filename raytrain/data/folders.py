@@ -2,18 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from raytrain.errors import UsageError
+from raytrain.storage import patterns
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
+SUFFIXES = (
+    *(".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson"),
+    *(".parquet", ".pq", ".arrow", ".feather"),
+)
 _HIDDEN = (".", "~$", "__MACOSX")
-_NOTES = re.compile(r"readme.*|licen[cs]e(\..*|.*\.txt)?", re.IGNORECASE)
+_NOTES = re.compile(
+    r"readme.*|licen[cs]e(\..*|.*\.txt)?|(_about|citation)(\..*)?|_success"
+    r"|(dataset_(dict|infos?)|state)\.json",
+    re.IGNORECASE,
+)
+"""What authors, Tatoeba, Spark and Hugging Face put beside their data."""
 
 
 def require_data(path: Path) -> None:
-    if not os.path.exists(path):
+    if patterns.is_pattern(path) and not patterns.matches(path):
+        raise UsageError(f"data.path: nothing matches {path}.")
+    if not os.path.exists(patterns.root(path)):
         raise UsageError(f"data.path: there is no file or folder {path}.")
 
 
@@ -31,8 +42,18 @@ def entries(folder: Path) -> tuple[list[Path], list[Path]]:
     return [each for each in found if each.is_file()], [each for each in found if each.is_dir()]
 
 
+def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Yield the visible files at any depth. A link that leads back up is not followed."""
+    if (real := os.path.realpath(folder)) not in above and os.access(folder, os.R_OK):
+        for entry in visible(folder):
+            if entry.is_dir():
+                yield from walk(entry, (*above, real))
+            else:
+                yield entry
+
+
 def is_notes(path: Path) -> bool:
-    """Whether it is a read-me or a licence, whose suffix may be a table's."""
+    """Whether it is a read-me, a licence or the like, whose suffix may be a table's."""
     return _NOTES.fullmatch(path.name) is not None
 
 
@@ -41,5 +62,9 @@ def is_table(path: Path) -> bool:
     return name.endswith(SUFFIXES) and not name.startswith((".", "~$"))
 
 
+def is_data_table(path: Path) -> bool:
+    return is_table(path) and not is_notes(path)
+
+
 def tables_among(files: Iterable[Path]) -> list[Path]:
-    return [file for file in files if is_table(file) and not is_notes(file)]
+    return list(filter(is_data_table, files))

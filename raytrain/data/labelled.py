@@ -13,20 +13,22 @@ from typing import IO, Any, Literal
 import numpy as np
 from pydantic import create_model
 
-from raytrain.config import Config, DataConfig, Encoding, setting
+from raytrain.config import Config, DataConfig, Encoding, FileData, setting
 from raytrain.data import unusable
+from raytrain.data.files import Files, find_splits
 from raytrain.data.loaded import within_memory
 from raytrain.data.records import checked, with_files
 from raytrain.data.splits import SPLITS, held_out, hold_out_order, pick_split
 from raytrain.data.summary import Summary
 from raytrain.data.table import TableReader
-from raytrain.data.typed import ArrowWriter, Record, find_tables, mark_of, open_table, records_of
+from raytrain.data.typed import ArrowWriter, Record, column_usage, mark_in, open_table, records_of
+from raytrain.data.usage import account
 from raytrain.data.values import Mark
 from raytrain.errors import UsageError, listing
 from raytrain.storage import cache, disk
 from raytrain.task import BadInput, Field, NewData
 
-VERSION = 3
+VERSION = 4
 MAX_SAMPLE = 10_000_000
 SPLITTING_BYTES = 48
 """Memory for each row, while the held-out ones are chosen."""
@@ -34,7 +36,7 @@ Read = Callable[[str], Iterable[Record]]
 """Streams the usable rows of a split that is given, anew at each call."""
 
 
-class TableData(DataConfig):
+class TableData(FileData):
     encoding: Encoding = setting(None, "Encoding of the tables. Absent: as found.")
     decimal: Literal["auto", "point", "comma"] = setting("auto", "The tables' decimal mark.")
     on_bad: Literal["error", "skip"] = setting("error", "What to do with a row that is unusable.")
@@ -66,26 +68,30 @@ class _Tables:
 
     def __init__(
         self,
-        files: Mapping[str, Path],
+        files: Files,
         fields: Sequence[Field],
         data: TableData,
         usual: Mark | None = None,
     ) -> None:
         self.files, self.fields, self.data, self.usual = files, fields, data, usual
         self.opened = once(self._open)
-        self.bad: dict[str, tuple[int, list[str]]] = {}
-        """By split, how many rows are unusable, and what is wrong with the first."""
+        self.bad: dict[Path, tuple[int, list[str]]] = {}
+        """By file, how many rows are unusable, and what is wrong with the first."""
         self.media = self._media()
 
-    def _open(self, split: str) -> tuple[TableReader, Mark]:
+    def _open(self, file: Path) -> tuple[TableReader, Mark]:
         encoding, mark = reading(self.data)
-        reader = open_table(self.files[split], self.fields, encoding)
+        reader = open_table(file, self.fields, encoding)
         for _ in within_memory(reader.batches(), SPLITTING_BYTES, copies=0):
             pass
-        return reader, mark or mark_of(reader, self.fields, self.usual)
+        return reader, mark or mark_in(reader, self.fields, self.usual)
 
     def read(self, split: str) -> Iterator[Record]:
-        (reader, mark), good, bad, problems = self.opened(split), 0, 0, []
+        for file in self.files[split]:
+            yield from self._read(file)
+
+    def _read(self, file: Path) -> Iterator[Record]:
+        (reader, mark), good, bad, problems = self.opened(file), 0, 0, []
         for row in records_of(reader, self.fields, mark):
             if not isinstance(row, BadInput):
                 good += 1
@@ -94,7 +100,7 @@ class _Tables:
                 problems.append(f"{reader.path}, {row.reason}")
         if not good:
             raise UsageError(f"No row of {reader.path} can be used:{listing(problems)}")
-        self.bad[split] = bad, problems
+        self.bad[file] = bad, problems
 
     def _media(self) -> list[Path]:
         names = [each.name for each in self.fields if each.kind == "bytes"]
@@ -105,8 +111,8 @@ class _Tables:
 
     def key(self) -> object:
         """It changes with the tables and with the media that they name."""
-        files = [*self.files.values(), *dict.fromkeys(self.media)]
-        return list(self.files), self.usual, cache.stamps(files)
+        tables = {split: cache.stamps(files) for split, files in self.files.items()}
+        return tables, self.usual, cache.stamps(dict.fromkeys(self.media))
 
     def require_room(self, folder: Path) -> None:
         size = sum(file.stat().st_size for file in self.media)
@@ -117,7 +123,7 @@ class _Tables:
         summary.skipped = sum(count for count, _ in self.bad.values())
         problems = [each for _, first in self.bad.values() for each in first]
         summary.warnings = unusable.check(problems, "rows", self.data.on_bad, "", summary.skipped)
-        summary.warnings += [each for s in self.bad for each in self.opened(s)[0].warnings()]
+        summary.warnings += [each for f in self.bad for each in self.opened(f)[0].warnings()]
 
 
 def _spelled(row: Mapping[str, Any], fields: Sequence[Field]) -> bytes:
@@ -208,16 +214,13 @@ def training(
     fields = [*inputs, *targets]
     tables, given = None, ["train"]
     if data.path is None:
-        sample, origin = _from_sample(drawn or (), fields), "the task's synthetic sample"
+        sample = _from_sample(drawn or (), fields)
         read: Read = lambda split: sample  # noqa: E731
         key: object = cache.digest([_content(row, fields) for row in sample])
     else:
-        files = find_tables(data.path)
-        if "train" not in files:
-            raise UsageError(f"{data.path} has no table with train in its name.")
+        files = find_splits(data.path, data)
         if data.test == "none":  # it may have no labels
             files.pop("test", None)
-        origin = ", ".join(f"{split} from {file}" for split, file in files.items())
         tables = _Tables(files, fields, data)
         read, key, given = tables.read, tables.key(), list(files)
 
@@ -227,15 +230,20 @@ def training(
         if tables:
             tables.account(Summary())  # before the rows are split and stored
             tables.require_room(folder)
-        notes = [f"Data: {origin}."]
+        notes = [] if tables else ["Data: the task's synthetic sample."]
         summary = _store(_assigned(read, given, ranks, data, notes), fields, folder)
         summary.notes = notes
         if tables:
             tables.account(summary)
-            summary.comma = data.decimal == "auto" and tables.opened("train")[1] == "comma"
+            reader, mark = tables.opened(tables.files["train"][0])
+            summary.comma = data.decimal == "auto" and mark == "comma"
+            column_usage(reader, inputs, targets).add_to(summary)
         summary.write(folder)
 
-    return _entry(root, (key, inputs, targets), data, build)
+    folder, summary = _entry(root, (key, inputs, targets), data, build)
+    if tables and data.path:
+        account(data.path, tables.files, data, quiet=tables.media).add_to(summary)
+    return folder, summary
 
 
 def new(
@@ -246,8 +254,7 @@ def new(
     root: Path,
     usual: Mark | None = None,
 ) -> NewData:
-    file = pick_split(find_tables(path), split, path)
-    tables = _Tables({"test": file}, fields, data, usual)
+    tables = _Tables({"test": pick_split(find_splits(path), split, path)}, fields, data, usual)
 
     def build(folder: Path) -> None:
         tables.require_room(folder)
@@ -256,4 +263,6 @@ def new(
         summary.write(folder)
 
     folder, found = _entry(root, ("new", tables.key(), fields), data, build)
-    return NewData(folder, found.examples["test"], found.skipped, warnings=found.warnings)
+    account(path, {"scored": tables.files["test"]}, quiet=tables.media).add_to(found)
+    examples = found.examples["test"]
+    return NewData(folder, examples, found.skipped, notes=found.notes, warnings=found.warnings)

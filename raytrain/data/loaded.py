@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from raytrain.data.header import Header
-from raytrain.data.structured import reading_parquet
+from raytrain.data.structured import is_parquet, reading_parquet
 from raytrain.data.table import Batch, Row, TableReader
 from raytrain.data.values import Mark, decimal_mark
 from raytrain.errors import UsageError
@@ -53,7 +53,7 @@ def _stated_rows(batch: Batch) -> int:
     import pyarrow.parquet as pq
 
     with reading_parquet(batch.path):
-        return int(pq.read_metadata(batch.path).num_rows)
+        return int(pq.read_metadata(batch.path).num_rows) if is_parquet(batch.path) else 0
 
 
 def within_memory(

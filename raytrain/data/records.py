@@ -1,6 +1,5 @@
 """Validating and converting a request or a table's row to the types of its fields."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raytrain.data.kinds import embedded, literal
 from raytrain.data.text import MAX_LINE
 from raytrain.data.values import LARGEST, Mark, as_text, parse, storable
 from raytrain.errors import UsageError, quote
@@ -61,7 +61,11 @@ def _one(field: Field, value: Any, mark: Mark) -> Any:
     value = plain(value)
     typed: Any = None
     if field.kind == "bytes":
-        typed = bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
+        held = embedded(value)
+        typed = bytes(held) if isinstance(held, bytes | bytearray | memoryview) else None
+    elif isinstance(value, bytes) and field.kind == "text":
+        with suppress(UnicodeDecodeError):  # some writers of Parquet do not mark text as such
+            typed = value.decode()
     elif value is not None and not isinstance(value, list | tuple | dict):
         readers: dict[str, Callable[[], Any]] = {
             "text": lambda: storable(value) if isinstance(value, str) else as_text(value),
@@ -81,11 +85,10 @@ def _one(field: Field, value: Any, mark: Mark) -> Any:
 
 
 def members(field: Field, value: Any) -> Sequence[Any]:
-    """Return a list's values. In a cell of text, it is written as JSON or with `|` between them."""
+    """Return a list's values. A cell of text has it as JSON or Python, or with `|` between."""
     value = plain(value)
     if isinstance(value, str) and value.startswith("["):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        value = literal(value)
     if isinstance(value, str):
         return value.split("|")
     if not isinstance(value, list | tuple):

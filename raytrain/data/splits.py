@@ -1,4 +1,4 @@
-"""Finding the files of each split, and holding out the splits that have none."""
+"""Telling a split from a name, and holding out the splits that have none."""
 
 import hashlib
 import re
@@ -17,6 +17,20 @@ _WORDS = {
     "test": r"test(ing)?",
 }
 
+_LOOSE = {
+    "test": r"test(?!ament|imon|os|i[cs]|ud).*|.*test(s|set|ing|data|split|[a-z])?|tst"
+    r"|pruebas?|тест.*|.*(测试|測試|テスト|테스트).*",
+    "val": r"(news[a-z]*|wmt)dev|dev(el(opment)?|data)|validat(e|ion.+)|val(id)?data"
+    r"|.*(验证|検証).*",
+    "train": r"train(ing)?(data|split)|.*(训练|訓練).*",
+}
+_NO_TEST = re.compile(
+    r"(la|con|pro|at|de|grea|fas|shor|hot|smar|ligh|brigh|tigh|cu|swee|sof|fit|quie|whi|stric|nea"
+    r"|fat|wet|flat|sligh)test.*"
+)
+"""Words like latest and contest."""
+_HELD = re.compile(r"(?<![a-z])(eval(uation)?(set)?|h[eo]ld[-_ ]?out|unseen)(?![a-z])", re.I)
+
 
 def split_of(path: Path) -> str | None:
     """Tell the split from a name such as `train.csv`, `val_qa.json` or `testset.json`."""
@@ -25,6 +39,31 @@ def split_of(path: Path) -> str | None:
         s for s, words in _WORDS.items() if re.search(rf"(?<![a-z])({words})(set)?(?![a-z])", name)
     ]
     return found[0] if len(found) == 1 else None
+
+
+def likely_split(name: str) -> str | None:
+    """Like `split_of`, and also for other spellings: `wmttest2022`, `testA`, `tst2010`, `devtest`.
+
+    Val with test counts as test. Train with either says nothing: such a file holds both.
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = [word for word in re.findall(r"[^\W\d_]+", spaced) if not _NO_TEST.fullmatch(word)]
+    if plain := split_of(Path(name.replace("/", ".") + "_")):
+        words.append(plain)
+    found = {
+        split
+        for split in SPLITS
+        if any(re.fullmatch(f"({_WORDS[split]})(set)?|{_LOOSE[split]}", each) for each in words)
+    }
+    if plain == "train" or found == {"train"}:
+        return "train"
+    return None if "train" in found else max(found, key=SPLITS.index, default=None)
+
+
+def is_held_out(name: str) -> bool:
+    """Whether a name says that it is not for training, even if not what for, like `eval.csv`."""
+    split = likely_split(name)
+    return split != "train" and bool(split or _HELD.search(name))
 
 
 def files_by_split(

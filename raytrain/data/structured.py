@@ -1,4 +1,4 @@
-"""The table reader's typed formats: streaming the records of JSON and the rows of Parquet."""
+"""The table reader's typed formats: streaming JSON, Parquet and Arrow."""
 
 import json
 import re
@@ -35,6 +35,12 @@ class Record(NamedTuple):
 def is_parquet(path: Path) -> bool:
     with open_bytes(path) as file:
         return file.read(4) == b"PAR1"
+
+
+def is_arrow(path: Path) -> bool:
+    """Whether it is a Feather file, or a stream as Hugging Face's `save_to_disk` writes."""
+    with open_bytes(path) as file:
+        return file.read(6).startswith((b"ARROW1", b"\xff\xff\xff\xff"))
 
 
 def starts_with_records(text: str) -> bool:
@@ -137,13 +143,29 @@ def json_chunks(records: Iterable[Record]) -> Iterator[Chunk]:
 
 
 @contextmanager
-def reading_parquet(path: Path) -> Iterator[None]:
+def reading_parquet(path: Path, form: str = "Parquet") -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise UsageError(f"{path} has rows that are too large for the memory.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
+        raise UsageError(f"{path} is a damaged {form} file: {error}") from None
+
+
+def arrow_chunks(path: Path) -> Iterator[Chunk]:
+    with reading_parquet(path, "Arrow"), pa.memory_map(str(path)) as source:
+        if source.read_at(6, 0) == b"ARROW1":
+            file = pa.ipc.open_file(source)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(source)
+        done = 0
+        for whole in batches:
+            whole.validate(full=True)
+            size = max(1, min(BATCH_ROWS, BATCH_BYTES * len(whole) // max(1, whole.nbytes)))
+            for batch in (whole.slice(start, size) for start in range(0, len(whole), size)):
+                numbers = np.arange(done + 1, (done := done + len(batch)) + 1)
+                yield batch.schema.names, batch.columns, numbers, {}
 
 
 def _longest(array: pa.Array) -> int:

@@ -82,7 +82,7 @@ class TableReader:
 
     def __post_init__(self) -> None:
         self.expected, self._codec = set(map(column_name, self.expected)), ""
-        if structured.is_parquet(self.path):
+        if structured.is_parquet(self.path) or structured.is_arrow(self.path):
             self.unit = "row"
             return
         self._codec = self.encoding or find_encoding(self.path)
@@ -105,7 +105,8 @@ class TableReader:
 
     def _chunks(self) -> Iterator[delimited.Chunk]:
         if self.unit == "row":
-            yield from structured.parquet_chunks(self.path)
+            arrow = structured.is_arrow(self.path)
+            yield from (structured.arrow_chunks if arrow else structured.parquet_chunks)(self.path)
             return
         with open_text(self.path, self._codec, self._newline) as file:
             if self.layout:

@@ -50,9 +50,11 @@ def _sample(path: Path, size: int, search: bool) -> bytes:
 
 def find_encoding(path: Path, legacy: Sequence[str] = WESTERN, size: int = 2048) -> str:
     """Ask charset_normalizer which of Unicode's encodings, or of the `legacy` ones, a file has."""
+    sample = _sample(path, size, search=bool(legacy))
+    if sample.isascii() and b"\0" not in sample:  # nothing to choose by
+        return "utf_8"
     from charset_normalizer import from_bytes
 
-    sample = _sample(path, size, search=bool(legacy))
     ranks = {name: rank for rank, name in enumerate(["utf_8", *legacy], -1 - len(legacy))}
     wide = ["utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (b"\0" in sample)]
     found = from_bytes(

@@ -1,4 +1,4 @@
-"""Finding a `TableTask`'s tables, reading their rows by its fields, and storing them in Arrow."""
+"""Reading a `TableTask`'s rows by its fields, and storing them in Arrow."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,34 +8,25 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from raytrain.data.folders import entries, require_data, tables_among
+from raytrain.data.kinds import SAMPLE, embedded, is_identifier, kind_of
 from raytrain.data.records import absent, arrow_schema, checked, members, with_files
-from raytrain.data.splits import SPLITS, files_by_split
 from raytrain.data.table import Row, TableReader
 from raytrain.data.unusable import parse_rows
+from raytrain.data.usage import Usage, columns_note
 from raytrain.data.values import Mark, as_text, cells_of, decimal_mark
-from raytrain.errors import UsageError, listing
+from raytrain.errors import UsageError
 from raytrain.task import BadInput, Field
 
 Record: TypeAlias = dict[str, Any]
 """Typed values. Media are bytes, or the `Path` that a table gives for them."""
 ROWS, ROWS_BYTES, CHUNK_BYTES = 1024, 1 << 23, 1 << 25
 """Limits on the rows held as Python's values, and on those held as Arrow's."""
-
-
-def find_tables(path: Path) -> dict[str, Path]:
-    """Return a folder's tables by split. A table on its own is for training."""
-    require_data(path)
-    if not path.is_dir():
-        return {"train": path}
-    tables = tables_among(entries(path)[0])
-    named = {"train": tables[0]} if len(tables) == 1 else files_by_split(tables)
-    if not named:
-        raise UsageError(
-            f"{path} needs one table, or tables with train, val and test in their names. It has "
-            f"{len(tables)}.{listing([file.name for file in tables])}"
-        )
-    return {split: named[split] for split in SPLITS if split in named}
+_NOT_TEXT = {
+    "file paths": "To read the files, give its Field the kind bytes.",
+    "URLs": "raytrain fetches none: download them, and give its Field the kind bytes.",
+    "lists": "To read their members, give its Field many=True.",
+    "objects": "Give each of their keys a column.",
+}
 
 
 def _locate(name: str, folders: Sequence[Path]) -> Path:
@@ -50,7 +41,7 @@ def _record(
     files: Record = {}
     for field in (each for each in fields if each.kind == "bytes"):
         if not absent(cell := cells[field.name]):
-            found = members(field, cell) if field.many else [cell]
+            found = list(map(embedded, members(field, cell) if field.many else [cell]))
             if all(isinstance(each, str) for each in found):
                 paths = [_locate(as_text(each).replace("\\", "/"), folders) for each in found]
                 if gone := [each for each in paths if not os.path.isfile(each)]:
@@ -78,9 +69,27 @@ def open_table(
     return TableReader(path, [each.name for each in fields], encoding, answering=answering)
 
 
-def mark_of(reader: TableReader, fields: Sequence[Field], usual: Mark | None = None) -> Mark:
+def mark_in(reader: TableReader, fields: Sequence[Field], usual: Mark | None = None) -> Mark:
     """`usual` is the mark of a table that does not show its own."""
     return decimal_mark(_numeric_cells(reader, fields), usual) or "point"
+
+
+def column_usage(reader: TableReader, inputs: Sequence[Field], targets: Sequence[Field]) -> Usage:
+    """Name the columns, and warn of those that seem to hold something else than their field."""
+    batch, warnings = next(reader.batches()), []
+    keys = batch.match(each.name for each in (*inputs, *targets))
+    for field in (each for each in (*inputs, *targets) if each.name in keys and not each.many):
+        cells = cells_of(batch.columns[batch.keys.index(keys[field.name])][:SAMPLE])
+        told = f"{reader.path}: the column {field.name}"
+        if field.kind == "text" and (kind := kind_of(cells)) in _NOT_TEXT:
+            warnings.append(f"{told} holds {kind}, and is read as text. {_NOT_TEXT[kind]}")
+        elif field in inputs and field.kind != "bytes" and is_identifier(field.name, cells):
+            warnings.append(f"{told} only names each row. Take it out of the task's `inputs`.")
+    roles = {
+        role: [keys[each.name] for each in fields if each.name in keys]
+        for role, fields in (("inputs", inputs), ("targets", targets))
+    }
+    return Usage([columns_note(batch.keys, roles)], warnings)
 
 
 def records_of(
@@ -105,7 +114,7 @@ def read_rows(
 ) -> Iterator[Record | BadInput]:
     """Stream the rows that are to be answered."""
     reader = open_table(path, fields, encoding, answering=True)
-    yield from records_of(reader, fields, mark or mark_of(reader, fields, usual), also)
+    yield from records_of(reader, fields, mark or mark_in(reader, fields, usual), also)
 
 
 def as_table(records: Iterable[Mapping[str, Any]], fields: Sequence[Field]) -> pa.Table:

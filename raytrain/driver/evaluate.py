@@ -22,7 +22,7 @@ from raytrain.runs.journal import by_finiteness, not_finite_text
 from raytrain.runs.run import RunDir
 from raytrain.runs.summary import summarise
 from raytrain.search.ranking import best_run_of
-from raytrain.storage import download, s3
+from raytrain.storage import download, patterns, s3
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Dat
 def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Data:
     if isinstance(path, s3.S3Path):
         path = download.data(path, home.cache(), reporter.progress)
-    elif not os.path.exists(path):
+    elif not patterns.matches(path):
         raise UsageError(f"--data: there is no file or folder {path}.")
     new = saved.task.prepare_new(path, split, saved.assets, home.cache(), reporter.progress)
     for line in new.notes:

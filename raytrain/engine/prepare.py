@@ -13,7 +13,7 @@ from raytrain.config import locations
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs.run import RunDir
 from raytrain.settings import registry
-from raytrain.storage import cache, download, paths
+from raytrain.storage import cache, download, paths, patterns
 from raytrain.storage.s3 import S3Path
 from raytrain.task import AnyTask, OnProgress, Prepared
 
@@ -34,9 +34,8 @@ def prepare(
     def named(value: Any) -> Any:
         if isinstance(value, str | Path):
             for key, copy in copies.items():
-                value = str(value).replace(
-                    f"{copy.parent}/", str(urls[key]).removesuffix(copy.name)
-                )
+                local, url = patterns.root(copy), patterns.root(urls[key])
+                value = str(value).replace(f"{local.parent}/", str(url).removesuffix(local.name))
         return value
 
     try:

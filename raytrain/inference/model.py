@@ -14,7 +14,7 @@ import torch
 import yaml
 from torch import nn
 
-from raytrain.config import flatten, locations, resumable, values
+from raytrain.config import SPLIT_FILES, FileData, flatten, locations, resumable, values
 from raytrain.engine.buffers import load_weights
 from raytrain.engine.checkpoint.files import read_weights, write_weights
 from raytrain.engine.checkpoint.init import new_model
@@ -84,6 +84,9 @@ def _cut(value: Any) -> Any:
 def _portable(task: AnyTask) -> dict[str, Any]:
     """Return the settings with each path cleared, or else cut to its last part."""
     settings = {key: _cut(value) for key, value in values(task.config).items()}
+    if isinstance(task.config.data, FileData):
+        cleared = {f"data.{key}": list[str]() for key in SPLIT_FILES}
+        task, settings = registry.amend(task, cleared), settings | cleared
     for key in (*locations(task.config), "train.threads", "train.init_from"):
         with suppress(UsageError):
             registry.amend(task, {key: None})

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from raytrain.errors import UsageError
-from raytrain.storage import cache, disk, s3
+from raytrain.storage import cache, disk, patterns, s3
 from raytrain.storage.cache import OnProgress
 
 MAX_LEASES = 16
@@ -14,7 +14,13 @@ _leased: deque[Path] = deque()
 
 
 def data(url: s3.S3Path, root: Path, progress: OnProgress) -> Path:
-    """Return a copy of a file or a folder. It is fetched again when anything in it has changed."""
+    """Return a copy of a file or a folder. It is fetched again when anything in it has changed.
+
+    Of a pattern, the folder in which it starts is fetched.
+    """
+    if (start := patterns.root(url)) != url:
+        assert isinstance(start, s3.S3Path)
+        return data(start, root, progress).joinpath(*url.parts[len(start.parts) :])
     try:
         found = s3.info(url)
         listed = [found] if found.is_file else s3.files_under(url)

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config import DataConfig
+from raytrain.data.files import find_splits
 from raytrain.data.loaded import read_table
 from raytrain.data.records import checked
 from raytrain.data.splits import complete_splits, files_by_split
-from raytrain.data.typed import find_tables
 from raytrain.data.values import as_text
 from raytrain.errors import UsageError
 from raytrain.task import Field
@@ -157,7 +157,7 @@ def test_a_folders_notes_are_no_tables():
     Path("data").mkdir()
     for name in ("README_first.txt", "LICENSE-CC.txt", "licence.json", "license_plates.csv"):
         Path("data", name).touch()
-    assert find_tables(Path("data")) == {"train": Path("data/license_plates.csv")}
+    assert find_splits(Path("data")) == {"train": [Path("data/license_plates.csv")]}
 
 
 @given(st.lists(st.integers(0, 40), min_size=20).filter(lambda groups: len(set(groups)) > 4))

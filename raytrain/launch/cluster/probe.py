@@ -36,10 +36,10 @@ def unmet() -> list[str]:
 def _sight(text: str) -> str:
     """Describe a file or folder in a way that is the same on all nodes that have the same one."""
     from raytrain.errors import UsageError
-    from raytrain.storage import s3
+    from raytrain.storage import patterns, s3
 
     try:
-        if isinstance(path := s3.parse(text), s3.S3Path):
+        if isinstance(path := patterns.root(s3.parse(text)), s3.S3Path):
             found = s3.filesystem(path).get_file_info(path.key)
             size = found.size if found.is_file else None
             if size is None and not s3.entries(path):
