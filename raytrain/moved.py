@@ -48,8 +48,7 @@ tasks.federated>.models models.choice=factory
 tasks.federated>.training algorithms dealing=assignment gradients round sampling server variates
 tasks.recommendation>. newdata=prepare
 tasks.recommendation>.data account=interactions build examples=dataset filters histories
-tasks.recommendation>.data interactions negatives requests roles=schema sources splits
-tasks.recommendation>data values
+tasks.recommendation>.data interactions negatives requests roles=schema sources splits values=legacy
 tasks.recommendation>.evaluation evaluation=evaluate ranking
 tasks.recommendation>.models.base catalogue lists=ragged recommender factors sequential dots
 tasks.translation>. translate=predictor newdata=prepare
@@ -136,6 +135,11 @@ tasks.recommendation.predictor Recommendations=RecommendationPredictor
 tasks.recommendation.ranking pieces=chunks
 tasks.recommendation.splits openings=first_rows
 tasks.recommendation.values in_days=tasks.recommendation.data.splits:in_days
+tasks.recommendation.values fault=tasks.recommendation.data.interactions:fault
+tasks.recommendation.values mostly_dates=tasks.recommendation.data.schema:mostly_dates
+tasks.recommendation.values Floats=data.values:Floats ABSENT=data.values:ABSENT
+tasks.recommendation.values looks_like_dates=data.values:looks_like_dates
+tasks.recommendation.values unreadable=data.values:unreadable
 tasks.translation.data FACTS facts_in Pairs
 tasks.translation.holdout Division=Splits divide=assign_splits
 tasks.translation.hub Tokens=HubVocabulary

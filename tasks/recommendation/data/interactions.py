@@ -107,7 +107,7 @@ def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, values.Floa
     return found
 
 
-def _fault(column: pa.ChunkedArray, row: int, value: float, role: str) -> str:
+def fault(column: pa.ChunkedArray, row: int, value: float, role: str) -> str:
     """Say why a row has no usable rating or time."""
     if not (cell := values.present(column[row : row + 1])[0]).is_valid:
         return f"no {role}, and this run needs one"
@@ -129,7 +129,7 @@ def _without_bad_rows(
         cells, found = kept[role], table[role].to_numpy()
         own = whole & (values.unreadable(cells, found) | (np.isnan(found) & needed))
         for row in np.flatnonzero(own)[: unusable.LISTED].tolist():
-            problems[rows.lines[row]] = str(rows.error(row, _fault(cells, row, found[row], role)))
+            problems[rows.lines[row]] = str(rows.error(row, fault(cells, row, found[row], role)))
         if own.any():
             bad |= own
             hints.append(f"data.{role} picks another column, and data.{role}=none does without.")

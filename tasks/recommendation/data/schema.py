@@ -145,15 +145,15 @@ def find_roles(batch: Batch, data: InteractionData) -> Roles:
     return {role: roles[role] for role in NAMES if role in roles}
 
 
-def _mostly_dates(cells: pa.Array) -> bool:
-    return not pa.types.is_binary(cells.type) and looks_like_dates(cells, share=0.5)
+def mostly_dates(column: pa.Array) -> bool:
+    return not pa.types.is_binary(column.type) and looks_like_dates(column, share=0.5)
 
 
 def untimed(batch: Batch, roles: Roles) -> str:
     """Warn that no column is taken for the times, and point to one that may hold them."""
     remedy = "If a column holds them, name it with data.time."
     for column, cells in enumerate(batch.columns):
-        if column not in roles.values() and _mostly_dates(cells):
+        if column not in roles.values() and mostly_dates(cells):
             name = shlex.quote((batch.names and batch.names[column]) or str(column + 1))
             remedy = f"To use the dates in {_label(batch, column)}, set data.time={name}."
             break

@@ -3,6 +3,7 @@
 import gzip
 import json
 from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 
 import pyarrow as pa
@@ -322,3 +323,14 @@ def test_short_dates_that_could_have_the_year_first_are_refused(form):
 def test_short_dates_are_read_once_the_setting_or_a_date_settles_them():
     assert load(write("t.csv", dated("%d.%m.%y")), day_first=True) == ROWS
     assert load(write("t.csv", "user,item,date\nu,a,31.01.70\n")) == [("u", "a", 30 * 86400)]
+
+
+def test_the_released_values_module_reads_a_sheet():
+    values = import_module("raytrain.tasks.recommendation.values")
+    text = "user;rating;time\nu;4,5;31.01.1970\nv;good;02.01.1970\n"
+    sheet = import_module("raytrain.data.columns").read_sheet(Path(write("t.csv", text)), ["user"])
+    ratings = values.numbers(sheet, 1, "rating")
+    assert (ratings[0], values.unreadable(sheet.columns[1], ratings).tolist()) == (4.5, [0, 1])
+    assert "'good' is not a number" in values.fault(sheet.columns[1], 1, ratings[1], "rating")
+    assert values.in_days(values.times(sheet, 2, None)).tolist() == [30, 1]
+    assert list(map(values.mostly_dates, sheet.columns)) == [False, False, True]
