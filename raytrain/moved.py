@@ -55,6 +55,7 @@ tasks.translation>. translate=predictor newdata=prepare
 tasks.translation>.data batches=dataset data=dataset encode holdout=splits languages locate
 tasks.translation>.data requests text vocabulary formats
 tasks.translation.formats>tasks.translation.data.formats aligned part tmx
+tasks.translation.formats>tasks.translation.data.formats delimited=legacy records=table
 tasks.translation>.models search=beam_search hub=pretrained models.output=loss
 tasks.vqa>.data columns=questions data=dataset encode frames heads locate media questions
 tasks.vqa>.data sampling=media sources tokens usable=filters vocabulary words=vocabulary
@@ -141,6 +142,8 @@ tasks.recommendation.values Floats=data.values:Floats ABSENT=data.values:ABSENT
 tasks.recommendation.values looks_like_dates=data.values:looks_like_dates
 tasks.recommendation.values unreadable=data.values:unreadable
 tasks.translation.data FACTS facts_in Pairs
+tasks.translation.formats.records parquet=table json_records=table
+tasks.translation.formats.records Records=tasks.translation.data.formats.legacy:Records
 tasks.translation.holdout Division=Splits divide=assign_splits
 tasks.translation.hub Tokens=HubVocabulary
 tasks.translation.models.hybrid Reader=BiLstm

@@ -82,7 +82,7 @@ def _quoted(text: str, separator: str, prose: bool) -> bool:
     return needed or for_commas or not re.search(r"[^\W\d]", outside)
 
 
-def _records(
+def split_records(
     block: str, line: int, separator: str, quoted: bool, rest: Callable[[], str]
 ) -> Iterator[tuple[int, int, list[str] | None]]:
     """Yield each record's line, the line after it, and its cells. A broken one has none."""
@@ -169,7 +169,7 @@ def find_layout(
     if not block.strip(BLANKS + ',;|:"'):
         raise UsageError(f"{path} has no rows.")
     for sign in separators:
-        records = _records(block, 1, sign, _quoted(block, sign, prose), lambda: "")
+        records = split_records(block, 1, sign, _quoted(block, sign, prose), lambda: "")
         parsed[sign] = [(n, end, c) for n, end, c in islice(records, HEAD) if c and any(c)]
     heads = {sign: {n: _trimmed(cells) for n, _, cells in parsed[sign]} for sign in separators}
     separator = max(separators, key=lambda sign: _merit(sign, heads[sign]))
@@ -258,7 +258,7 @@ def chunks(
             yield layout.names, columns, np.arange(line, line := line + len(columns[0])), {}
             continue
         rows, faults, damaged = Rows(), {}, undecodable(block)
-        for number, line, cells in _records(block, line, sign, quoted, rest):  # noqa: B020
+        for number, line, cells in split_records(block, line, sign, quoted, rest):  # noqa: B020
             if cells is None:
                 faults[len(rows)], cells = f"{UNCLOSED_QUOTE}.", []
             elif not any(cells):

@@ -18,6 +18,8 @@ from ..languages import SIDES, code, script
 from .part import Pair, Part, find_sides, known_languages, languages_of, require_sides
 
 SEPARATORS = ("\t", " ||| ", ",", ";", "|")
+LOOKED_AT = 100
+"""Records whose keys are looked at."""
 
 
 def _with_header(layout: Layout, data: ParallelData, path: Path) -> Layout:
@@ -117,7 +119,7 @@ def table(path: Path, data: ParallelData) -> Part:
     if reader.layout:
         return _delimited(reader, reader.layout, data)
     first = next(reader.batches())
-    names = list({key: None for each in islice(_records(first), 100) for key in each})
+    names = list({key: None for each in islice(_records(first), LOOKED_AT) for key in each})
     sides = require_sides(names, data, path)
 
     def pairs() -> Iterator[Pair]:
