@@ -22,7 +22,13 @@ _BY_TASK = {
     ),
     "vqa": (_NAMES,),
     "recommendation": (),
-    "translation": (),
+    "translation": (
+        "IWSLT's tag lines were read as pairs, and sets in XML were left out",
+        "a set named like wmttest2022 was trained on, and a table beside aligned files left out",
+        "columns of languages, ids or URLs could be taken for sentences, and a header for a pair",
+        "rows and tables in other languages, and one table in two formats, were all trained on",
+        "only one of several references was scored, and segments were paired without their ids",
+    ),
 }
 _OWN_TASK = (
     _NAMES,

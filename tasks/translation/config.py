@@ -9,8 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 from raytrain.config import (
     Config,
     Count,
-    DataConfig,
     Encoding,
+    FileData,
     Int,
     Listed,
     Location,
@@ -30,7 +30,7 @@ def _language(name: str | None) -> str | None:
 Language = Annotated[str | None, AfterValidator(_language)]
 
 
-class ParallelData(DataConfig):
+class ParallelData(FileData):
     source: Language = setting(None, "Language or column to translate from, like en.")
     target: Language = setting(None, "Language or column to translate to, like de.")
     both_directions: bool = setting(False, "Train and score target to source as well.")

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 from typing import Literal
 
@@ -19,6 +20,8 @@ MODES: Mapping[str, Literal["min", "max"]] = {
     "perplexity": "min",
     "loss": "min",
 }
+References = Sequence[str | Sequence[str]]
+"""For each example, its reference or several."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,17 @@ class Direction:
     bleu: BLEU
     chrf: CHRF
 
-    def score(self, hypotheses: list[str], references: list[str]) -> dict[str, float]:
+    def score(self, hypotheses: list[str], references: References) -> dict[str, float]:
         return {
-            "bleu": self.bleu.corpus_score(hypotheses, [references]).score,
-            "chrf": self.chrf.corpus_score(hypotheses, [references]).score,
+            "bleu": self.bleu.corpus_score(hypotheses, streams(references)).score,
+            "chrf": self.chrf.corpus_score(hypotheses, streams(references)).score,
         }
+
+
+def streams(references: References) -> list[list[str]]:
+    """Return the first references, the second ones and so on, as sacreBLEU reads its files."""
+    rows = ([each] if isinstance(each, str) else each for each in references)
+    return list(map(list, zip_longest(*rows, fillvalue="")))
 
 
 def slug(language: str) -> str:
@@ -61,12 +70,19 @@ def monitors(ways: Sequence[Direction]) -> dict[str, Literal["min", "max"]]:
     return {name + suffix: mode for suffix in suffixes for name, mode in MODES.items()}
 
 
-def protocol(config: TranslationConfig, ways: Sequence[Direction]) -> dict[str, str]:
-    told = {}
-    for way in ways:
-        way.score(["a"], ["a"])  # a signature has the number of references, once it is known
+def protocol(
+    config: TranslationConfig, ways: Sequence[Direction], references: Mapping[str, int] = {}
+) -> dict[str, str]:
+    """`references` are counted by split. The signatures are the test's."""
+    counts = {split: references[split] for split in ("val", "test") if split in references}
+    told, count = {}, counts.get("test", counts.get("val", 1))
+    for number, way in enumerate(ways):
+        # A signature has the number of references, once it is known. The way back has one.
+        way.score(["a"], [["a"] * (1 if number else count)])
         told[f"bleu{way.suffix}"] = str(way.bleu.get_signature())
     told["chrf"] = str(ways[0].chrf.get_signature())
+    if len(set(counts.values())) > 1:
+        told["references"] = "; ".join(f"{split} {each}" for split, each in counts.items())
     decode = config.decode
     test = f"beam {decode.beam}, length penalty {decode.length_penalty:g}"
     told["decoding"] = f"val greedy; test {test}" if decode.beam > 1 else "greedy"
@@ -81,7 +97,7 @@ def _likelihood(losses: Sequence[float], tokens: Sequence[int]) -> dict[str, flo
 def score(
     ways: Sequence[Direction],
     hypotheses: list[str],
-    references: list[str],
+    references: References,
     losses: list[float],
     tokens: list[int],
 ) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,25 @@ from raytrain.data.hub import locate as locate_model
 from raytrain.data.hub import pin
 from raytrain.data.splits import SPLITS
 from raytrain.data.text import open_bytes
-from raytrain.errors import UsageError, listing, quote
+from raytrain.data.usage import Usage, some
+from raytrain.errors import UsageError, quote
 from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, Prepared
 
 from . import metrics, sample
 from .config import PRESETS, ParallelData, TranslationConfig
-from .data.dataset import FACTS, facts_in
+from .data import checks
+from .data.dataset import FACTS, Pairs, facts_in
 from .data.encode import Writer
-from .data.languages import script
-from .data.locate import Corpus, locate, locate_scored
+from .data.formats.aligned import BY_LINE
+from .data.languages import SIDES, script
+from .data.locate import Corpus, files_used, locate, locate_scored
 from .data.splits import Splits, assign_splits
 from .data.text import ProblemCounts, Text
 from .data.vocabulary import FILE, SentencePiece, Vocabulary, train_pieces
 from .models import pretrained
 
-VERSION = 1
+VERSION = 2
 MAX_VOCABULARY_BYTES = 1 << 28
 DECIDING = {"both_directions", "val", "test", "held_out", "seed", "max_length"}
 """With the text and the vocabulary, these settings decide what the encoded splits hold."""
@@ -95,14 +97,15 @@ def _write(writer: Writer, splits: Splits, folder: Path) -> dict[str, Any]:
             f"data.max_length is {writer.limit} pieces."
         )
     writer.tally.add("train", "with a held-out target", splits.left_out)
-    some = list(_subsample(writer.text, splits, 1000))
+    batches = list(_subsample(writer.text, splits, 1000))
+    sides = [[text for batch in batches for text in batch[side]] for side in (0, 1)]
     return writer.facts() | {
         "digest": writer.content.hexdigest(),
         "pieces": writer.vocabulary.size,
-        "scripts": [script(t for sides in some for t in sides[side]) for side in (0, 1)],
-        "example": [side[len(side) // 2] for side in some[len(some) // 2]],
+        "scripts": list(map(script, sides)),
+        "example": [side[len(side) // 2] for side in batches[len(batches) // 2]],
         "notes": splits.notes,
-        "warnings": splits.warnings,
+        "warnings": splits.warnings + checks.side_warnings(SIDES, sides),
     }
 
 
@@ -134,20 +137,31 @@ def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProg
     return cache.entry(root, "translation-pieces", key, build)
 
 
-def _notes(corpus: Corpus, facts: dict[str, Any], config: TranslationConfig) -> list[str]:
+def _readings(corpus: Corpus, facts: dict[str, Any]) -> list[str]:
+    """Tell how the files are read, unless line by line, and how many references there are."""
+    files: dict[str, list[str]] = {}
+    for part in (part for parts in corpus.parts.values() for part in parts):
+        files.setdefault(part.reading, []).extend(file.name for file in part.files)
+    return [
+        *(f"Read {some(names, 4)}: {how}" for how, names in files.items() if how != BY_LINE),
+        *(
+            f"The {split} split has {count} references"
+            + (", and the first is trained on." if split == "train" else ", and all are scored.")
+            for split, count in facts["references"].items()
+            if count > 1
+        ),
+    ]
+
+
+def _notes(
+    corpus: Corpus, usage: Usage, facts: dict[str, Any], config: TranslationConfig
+) -> list[str]:
     data, (source, target) = config.data, corpus.languages
     way = f"{source} {'↔' if data.both_directions else '→'} {target}"
     if data.path is None:
         notes = [f"Data: the built-in synthetic sample, {way}, an invented language."]
     else:
-        files = [
-            f"{split}: {part.name}, {part.reading}"
-            for split, parts in corpus.parts.items()
-            for part in parts
-        ]
-        notes = [f"Data: {way}, in {data.path}{listing(files)}"]
-    if corpus.unused:
-        notes.append(f"Not used: {', '.join(corpus.unused[:20])}.")
+        notes = [f"Data: {way}.", *usage.notes, *_readings(corpus, facts)]
     one, other = (quote(text, 70) for text in facts["example"])
     origin = config.model.name if config.model.pretrained else data.vocabulary
     pieces = f"from {origin}" if origin else "learned from the training split"
@@ -178,6 +192,23 @@ def _warnings(tallies: list[ProblemCounts], facts: dict[str, Any], data: Paralle
     return warnings
 
 
+def _reference_warnings(folder: Path, config: TranslationConfig) -> list[str]:
+    """Look at the test's references in each direction, or else at the validation's."""
+    data = config.data
+    for split in (split for split in ("test", "val") if facts_in(folder)["sizes"].get(split)):
+        table = Pairs(folder, split, False).table[: checks.LOOKED_AT]
+        languages = [("target", data.target), ("source", data.source)][: 1 + data.both_directions]
+        if warnings := [
+            warning
+            for side, language in languages
+            for warning in checks.reference_warnings(
+                table[side].to_pylist(), f"{split} split's {language}", config.score.tokenizer
+            )
+        ]:
+            return warnings
+    return []
+
+
 def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prepared:
     data, model, revision = config.data, config.model, None
     if model.pretrained:
@@ -205,6 +236,8 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
     facts = facts_in(folder)
     tallies = [text.tally, ProblemCounts(**facts["tally"])]
     ways = metrics.directions(config, facts["scripts"])
+    usage = files_used(corpus, data.path, data) if data.path else Usage([], [])
+    warnings = usage.warnings + text.warnings + _warnings(tallies, facts, data)
     return Prepared(
         folder=folder,
         fingerprint=cache.digest(text.digest, facts["digest"]),
@@ -213,13 +246,13 @@ def prepare(config: TranslationConfig, root: Path, progress: OnProgress) -> Prep
         assets=stored_assets(folder),
         skipped=sum(sum(each.of("train").values()) for each in tallies) * len(ways),
         synthetic=data.path is None,
-        notes=_notes(corpus, facts, config),
-        warnings=text.warnings + _warnings(tallies, facts, data),
+        notes=_notes(corpus, usage, facts, config),
+        warnings=warnings + _reference_warnings(folder, config),
         settings={
             **{"data.source": source, "data.target": target},
             **{"model.name": model.name, "model.revision": revision},
         },
-        protocol=metrics.protocol(config, ways),
+        protocol=metrics.protocol(config, ways, facts["references"]),
     )
 
 
@@ -239,8 +272,9 @@ def prepare_new(
         everything = np.ones(text.sizes["test"], bool)
         writer = Writer(text, load_vocabulary(assets, config), data.max_length, progress)
         writer.write("test", {"test": everything}, folder)
-        scripts = [script(islice(side, 1000)) for side in next(text.batches("test", everything))]
-        facts = writer.facts() | {"scripts": scripts, "warnings": []}
+        sides = [side[:1000] for side in next(text.batches("test", everything))]
+        warnings = checks.side_warnings(SIDES, sides)
+        facts = writer.facts() | {"scripts": list(map(script, sides)), "warnings": warnings}
         (folder / FACTS).write_text(json.dumps(facts))
 
     marks = config.model.prefix, config.model.codes, data.source, data.target
@@ -248,11 +282,12 @@ def prepare_new(
     folder = cache.entry(root, "translation-new", key, build)
     facts = facts_in(folder)
     ways = metrics.directions(config, facts["scripts"])
+    usage = files_used(corpus, path, data, new=True)
+    warnings = _warnings([text.tally, ProblemCounts(**facts["tally"])], facts, data)
     return NewData(
         folder,
         text.sizes["test"] * len(ways),
-        notes=[f"Data: {part.name}, {part.reading}." for part in corpus.parts["test"]],
-        warnings=text.warnings
-        + _warnings([text.tally, ProblemCounts(**facts["tally"])], facts, data),
-        protocol=metrics.protocol(config, ways),
+        notes=usage.notes + _readings(corpus, facts),
+        warnings=usage.warnings + text.warnings + warnings + _reference_warnings(folder, config),
+        protocol=metrics.protocol(config, ways, facts["references"]),
     )

@@ -15,6 +15,7 @@ from . import metrics, report
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
 from .data.dataset import Batch, Pairs, facts_in
 from .data.languages import SIDES
+from .data.text import OTHERS
 from .data.vocabulary import FILE, SentencePiece
 from .models.base import TiedTranslator, Translator
 from .models.hybrid import Hybrid
@@ -50,7 +51,8 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         name = str(given.get("model.name", "transformer"))
-        on_sample = name == "transformer" and not given.get("data.path")
+        own_data = given.get("data.path") or given.get("data.train_files")
+        on_sample = name == "transformer" and not own_data
         return {**cls.defaults, **(SAMPLE if on_sample else PRESETS.get(name, PRETRAINED))}
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
@@ -96,7 +98,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
         return {"hypothesis": hypotheses, "loss": loss, "tokens": tokens.long()}
 
     def _texts(self, data: Pairs, role: int, count: int) -> list[str]:
-        """Return the sources (role 0) or the references of the first examples."""
+        """Return the sources (role 0) or the targets of the first examples."""
         if data.split == "train":  # it keeps only the pieces
             vocabulary = load_vocabulary(stored_assets(data.folder), self.config)
             sides = [vocabulary.decode(data.table[side][:count].to_pylist()) for side in (0, 1)]
@@ -105,19 +107,28 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
         places = (divmod(example, data.ways) for example in range(count))
         return [sides[way ^ role][pair] for pair, way in places]
 
+    def _references(self, data: Pairs, count: int) -> list[list[str]]:
+        """The way back has one reference, which is the source."""
+        references = [[text] for text in self._texts(data, 1, count)]
+        if data.split != "train":
+            others = data.table[OTHERS][:count].to_pylist()
+            for own, more in zip(references[:: data.ways], others, strict=False):
+                own += more.split("\t")[1:]
+        return references
+
     def score(self, data: Pairs, predictions: pa.Table) -> dict[str, float]:
         columns = predictions.to_pydict()
         return metrics.score(
             metrics.directions(self.config, data.facts["scripts"]),
             columns["hypothesis"],
-            self._texts(data, 1, len(predictions)),
+            self._references(data, len(predictions)),
             columns["loss"],
             columns["tokens"],
         )
 
     def report(self, data: Pairs, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         ways, count = metrics.directions(self.config, data.facts["scripts"]), len(predictions)
-        sources, references = (self._texts(data, role, count) for role in (0, 1))
+        sources, references = self._texts(data, 0, count), self._references(data, count)
         return report.files(ways, sources, references, predictions["hypothesis"].to_pylist())
 
     def predictor(self, model: Translator, assets: Assets) -> TranslationPredictor:

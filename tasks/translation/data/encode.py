@@ -15,11 +15,11 @@ from raytrain.task import OnProgress
 
 from .languages import SIDES
 from .splits import Mask
-from .text import ProblemCounts, Text
+from .text import OTHERS, ProblemCounts, Text
 from .vocabulary import Vocabulary
 
 PIECES = [(f"{side}_pieces", pa.list_(pa.int32())) for side in SIDES]
-TEXTS = [(side, pa.large_string()) for side in SIDES]
+TEXTS = [(name, pa.large_string()) for name in (*SIDES, OTHERS)]
 LONGEST_PIECE = 64
 """Characters. Text that would be over-long even in such pieces is cut before it is encoded."""
 
@@ -39,6 +39,8 @@ class Writer:
         self.text, self.vocabulary, self.limit, self.progress = text, vocabulary, limit, progress
         self.tally, self.content, self.sizes = ProblemCounts(), hashlib.sha256(), Counter[str]()
         self.pieces = self.unknown = self.done = 0
+        self.references: dict[str, int] = {}
+        """By split, the most that a source has."""
 
     def write(self, split: str, members: Mapping[str, Mask], folder: Path) -> None:
         schema = pa.schema(PIECES if split == "train" else PIECES + TEXTS)
@@ -64,12 +66,15 @@ class Writer:
             "marks": asdict(self.vocabulary.marks),
             "unknown": self.unknown / max(1, self.pieces),
             "sizes": self.sizes,
+            "references": self.references,
             "tally": asdict(self.tally),
         }
 
     def _batches(self, split: str, members: Mapping[str, Mask]) -> Iterator[list[object]]:
         for origin, wanted in members.items():
-            for texts in self.text.batches(origin, wanted):
+            for *texts, others in self.text.batches(origin, wanted, (*SIDES, OTHERS)):
+                most = 1 + max(each.count("\t") for each in others)
+                self.references[split] = max(most, self.references.get(split, 1))
                 sides = [encode(self.vocabulary, t, n, self.limit) for n, t in enumerate(texts)]
                 sizes = np.array([[len(each) for each in side] for side in sides])
                 long, empty = sizes.max(0) > self.limit, sizes.min(0) == 0
@@ -77,7 +82,8 @@ class Writer:
                 self.done += len(long)
                 self.progress("Encoding pairs", self.done, sum(self.text.sizes.values()))
                 if split != "train":
-                    yield [*([each[: self.limit] for each in side] for side in sides), *texts]
+                    cut = ([each[: self.limit] for each in side] for side in sides)
+                    yield [*cut, *texts, others]
                     continue
                 self.tally.add(split, "without pieces", int((empty & ~long).sum()))
                 if (kept := ~(long | empty)).any():

@@ -41,6 +41,14 @@ def code(name: str) -> str | None:
     return _ROWS[first][0] if first in _ROWS and regional and len(rest) <= 2 else None
 
 
+def pairs_in(name: str) -> list[tuple[str, str]]:
+    """Return the codes of each pair in a name: `news.de-en`, `deu_Latn-eng_Latn` or `de2en`."""
+    plain = re.sub(r"_(Latn|Cyrl|Arab|Deva|Han[st])", "", name)
+    found = re.findall(r"(?<![^\W_])(?=([a-z]{2,3})[-_2]([a-z]{2,3})(?![^\W_]))", plain)
+    pairs = ((code(one) or "", code(other) or "") for one, other in found)
+    return [pair for pair in pairs if len({*pair} - {"", *SIDES}) == 2]
+
+
 def english_name(name: str) -> str:
     return _ROWS[known][-1] if (known := code(name)) else name
 

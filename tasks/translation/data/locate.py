@@ -1,29 +1,25 @@
-"""Finding a corpus's files: which belong together, and to which split."""
+"""Finding a corpus's files, and the split that each set of them belongs to."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from raytrain.data.folders import is_notes, is_table, require_data, visible
-from raytrain.data.splits import SPLITS, split_of
-from raytrain.data.text import read_start
+from raytrain.data.files import MAX_DEPTH, are_shards, in_folder, matching, named_files, set_name
+from raytrain.data.folders import entries, is_notes, require_data
+from raytrain.data.splits import SPLITS, likely_split
+from raytrain.data.usage import Usage, account, looks_like_data
 from raytrain.errors import UsageError, listing, quote
+from raytrain.storage import patterns
 
 from ..config import ParallelData
-from .formats.aligned import aligned
-from .formats.part import Part, known_languages, languages_of, require_sides
-from .formats.table import table
-from .formats.tmx import tmx
-from .languages import SIDES, code, matching
+from .formats.detect import open_table, refuse_unread
+from .formats.part import Part
+from .languages import SIDES, code, pairs_in
+from .names import ROLE_FOLDERS, is_side_folder, is_trainable, plain_split, split_in
+from .sets import PairSet, Sets, as_side, holds_pairs, sets_among
 
 MAX_FILES = 10_000
-_NOT_DATA = re.compile(r"(_about|citation)(\..*)?|(dataset_(dict|infos?)|state)\.json", re.I)
-"""What Tatoeba and Hugging Face put beside their data."""
-Sets = Mapping[str, list[Callable[[], Part]]]
-"""The parts of each set of sentences, by its name. A part is opened only if it is used."""
 
 
 @dataclass(frozen=True)
@@ -32,167 +28,211 @@ class Corpus:
     parts: Mapping[str, list[Part]]
     """By split. One that has no files is absent."""
     unused: list[str]
+    """The names of other sets."""
 
 
-def open_table(path: Path, data: ParallelData) -> Part:
-    """Tell a file's format from its contents."""
-    is_xml = re.match(r"\s*<(\?xml|!DOCTYPE|tmx|!--)", read_start(path, 4096))
-    return tmx(path, data) if is_xml else table(path, data)  # XML names its own encoding
+@dataclass(frozen=True)
+class _Search:
+    root: Path
+    data: ParallelData
 
+    def accepts(self, file: Path) -> bool:
+        return not is_notes(file) and bool(holds_pairs(file) or as_side(file, self.root, self.data))
 
-def _files(folder: Path) -> list[Path]:
-    """List the folder, and those of its folders that are named for a split."""
-    files = []
-    for entry in visible(folder):
-        files += visible(entry) if entry.is_dir() and _split(entry.name) else [entry]
+    def _below(self, folders: list[Path]) -> list[Path]:
+        """Return the folder of the two languages, as Hugging Face has one, or else `data`."""
+        pair = code(self.data.source or ""), code(self.data.target or "")
+        for wanted in (pair, pair[::-1]):
+            if own := [folder for folder in folders if wanted in pairs_in(folder.name)]:
+                return own
+        return [folder for folder in folders if folder.name.lower() == "data"] or folders
+
+    def files(self, folder: Path, depth: int = 0) -> list[Path]:
+        """Return a folder's files with those of its splits' folders, or else look deeper."""
+        own, folders = entries(folder)
+        own = list(filter(self.accepts, own))
+        inner = [
+            each
+            for each in folders
+            if likely_split(each.name)
+            or each.name.lower() in ROLE_FOLDERS
+            or (not own and is_side_folder(each.name))
+        ]
+        if depth >= MAX_DEPTH:
+            return own
+        files = sorted([*own, *(file for each in inner for file in self.files(each, depth + 1))])
+        deeper = self._below([each for each in folders if each not in inner])
+        if len(deeper) == 1 and not any(split_in(str(f.relative_to(folder))) for f in files):
+            below = self.files(deeper[0], depth + 1)
+            # Hugging Face puts lists of languages and the like above its shards.
+            if not files or any(set_name(file) != file.name for file in below):
+                return below
+        return files
+
+    def sets(self, path: Path, taken: Sequence[Path] = ()) -> Sets:
+        """Return the sets of a file, a folder or a pattern, without the files that are `taken`."""
+        if path.exists() and not path.is_dir():
+            if path in taken:
+                raise UsageError(f"{path} is both data.path and a held-out split's file.")
+            return {"": PairSet([path], [lambda: open_table(path, self.data)])}
+        files = self.files(path) if path.is_dir() else matching(path, self.accepts)
         if len(files) > MAX_FILES:
-            raise UsageError(f"{folder} has more than the limit of {MAX_FILES:,} files.")
-    return [f for f in files if not (f.is_dir() or is_notes(f) or _NOT_DATA.fullmatch(f.name))]
+            raise UsageError(f"{path} has more than the limit of {MAX_FILES:,} files.")
+        real = set(map(Path.resolve, taken))
+        sets = sets_among([f for f in files if f.resolve() not in real], self.root, self.data)
+        if not sets and not taken:
+            own, folders = entries(self.root)
+            for file in in_folder(self.root, lambda file: not is_notes(file))[:20]:
+                refuse_unread(file)
+            names = [*(f"{each.name}/" for each in folders), *(file.name for file in own)]
+            raise UsageError(
+                f"{path} has no parallel text. Expected files like train.en and train.de, or a "
+                f"table in TSV, CSV, JSON lines, Parquet or TMX. It has:{listing(names)}"
+                + "\nName one folder as data.path."
+                * bool(folders)
+            )
+        return sets
 
 
-def _split(name: str) -> str | None:
-    name = re.sub(r"news(discuss)?(?=test|dev)|dev(?=test)", "", name.lower().replace("/", "."))
-    return split_of(Path(re.sub(r"\btst", "test", name) or "_"))
+def _called(part: str, sets: Sets) -> list[str]:
+    """Return the set of exactly this name, or else the best of those that have it in theirs."""
+    names = [part] if part in sets else [name for name in sets if part in name]
+    return _best(names, sets)
 
 
-def _language_in(name: str, data: ParallelData) -> tuple[str, str] | None:
-    """Take a name like `train.de-en.de.gz` or `src-val.txt` apart, into the rest and a language."""
-    name = re.sub(r"(\.(txt|sgml?))?(\.gz)?$", "", name, flags=re.I)
-    wanted = [each for each in (data.source, data.target) if each]
-    for pattern in (r"(?:(.*)\.)?([^.]+)", r"(.*)[_-]([^._-]+)", r"([^._-]+)[._-](.*)"):
-        if match := re.fullmatch(pattern, name):
-            rest, language = match.groups("")[:: -1 if pattern.startswith("([") else 1]
-            if code(language) or any(matching(each, [language]) for each in wanted):
-                return re.sub(r"-(src|ref)$", "", rest), language
-    return None
+def _best(names: list[str], sets: Sets) -> list[str]:
+    """Prefer whole sets, aligned files to tables, and the direction that is asked for."""
+    names = [name for name in names if not sets[name].lack] or names
+    names = [name for name in names if sets[name].aligned] or names
+    return [name for name in names if not sets[name].backward] or names
 
 
-def _aligned_sets(folder: Path, files: list[Path], data: ParallelData) -> Sets:
-    groups: dict[str, dict[str, Path]] = defaultdict(dict)
-    for file in files:
-        named_table = _is_table(file) and ".txt" not in file.name.lower()
-        if not named_table and (found := _language_in(file.name, data)):
-            stem = f"{file.parent.name}/{found[0]}" if file.parent != folder else found[0]
-            groups[stem].setdefault(found[1], file)
-    if all(len(group) < 2 for group in groups.values()):
-        return {}
-    names = sorted({name for group in groups.values() for name in group})
-    if not data.source and not all(matching(side, names) for side in SIDES):
-        first, second, *_ = known_languages(names) or names
-        raise UsageError(
-            f"{folder} has text in {', '.join(names)}. Say what to translate, like "
-            f"data.source={first} data.target={second}."
-        )
-    sides = require_sides(names, data, folder)
-    sets: dict[str, list[Callable[[], Part]]] = {}
-    for stem, group in sorted(groups.items()):
-        found_files = [group[name] for side in sides for name in matching(side, group)[:1]]
-        if len(found_files) == 2:
-            languages = languages_of(sides, data)
-            sets[stem] = [
-                partial(aligned, found_files[0], found_files[1], languages, data.encoding)
-            ]
-        elif len(group) == 1 and found_files:
-            other = sides[1] if matching(sides[0], group) else sides[0]
-            raise UsageError(f"{found_files[0]} has no file in {other} beside it.")
-    return sets
+def _is_one(names: list[str], sets: Sets) -> bool:
+    files = [file for name in names for file in sets[name].files]
+    return len(names) == 1 or (not any(sets[name].aligned for name in names) and are_shards(files))
 
 
-def _is_table(file: Path) -> bool:
-    return is_table(file) or file.name.lower().removesuffix(".gz").endswith(".tmx")
+def _named_like(split: str, sets: Sets) -> list[str]:
+    names = _best([name for name in sets if split_in(name) == split], sets)
+    return [name for name in names if plain_split(name) == split] or names
 
 
-def _table_sets(folder: Path, files: list[Path], data: ParallelData) -> Sets:
-    sets: dict[str, list[Callable[[], Part]]] = defaultdict(list)
-    for file in filter(_is_table, files):
-        if file.suffix == ".gz" and file.with_suffix("") in files:
-            continue  # unpacked beside itself
-        whole = re.sub(r"-\d+-of-\d+(-\w+)?", "", str(file.relative_to(folder)))
-        sets[whole].append(partial(open_table, file, data))
-    return sets
+def _without_strays(sets: Sets) -> Sets:
+    """Beside aligned files, a table is a set if it is named as one, unlike `test_scores.csv`."""
+    if not any(each.aligned and not each.lack and is_trainable(n) for n, each in sets.items()):
+        return sets
+    plain = re.compile(r"(.*/)?[^\W\d_]+\d*\.(?!txt|json$)\w+(\.gz)?|.*\.(xml|tmx|parquet)")
+    return {n: s for n, s in sets.items() if s.aligned or pairs_in(n) or plain.fullmatch(n)}
 
 
-def _called(part: str, names: list[str]) -> list[str]:
-    """Return the set of exactly this name, or else all that have it in theirs."""
-    return [part] if part in names else [name for name in names if part in name]
+def _training(sets: Sets, pattern: bool) -> list[str]:
+    names = [name for name in sets if is_trainable(name)]
+    names = [name for name in names if not sets[name].lack] or names
+    if not pattern:
+        names = [name for name in names if sets[name].aligned] or names
+        names = [name for name in names if plain_split(name) == "train"] or names
+        names = [name for name in names if not sets[name].several] or names  # NIST's are tests
+    forms: dict[str, str] = {}
+    for name in names:  # train.csv and train.jsonl have the same rows
+        stem = name if sets[name].aligned else re.sub(r"\.\w+(\.gz)?$", "", name)
+        forms.setdefault(stem, name)
+    return list(forms.values())
 
 
-def _assign(names: list[str], data: ParallelData, folder: Path) -> dict[str, list[str]]:
-    """Return each split's sets. A set that is named like a test is never trained on."""
+def _assign(sets: Sets, needed: list[str], data: ParallelData, path: Path) -> dict[str, list[str]]:
+    """Return the sets of each `needed` split. One that is named like a test is never trained on."""
     chosen: dict[str, list[str]] = {}
-    wanted = {"val": data.val_set, "test": data.test_set}
-    for split, part in wanted.items():
-        if part:
-            chosen[split] = _called(part, names)
+    for split, part in {"val": data.val_set, "test": data.test_set}.items():
+        if part and split in needed:
+            chosen[split] = _called(part, sets)
             if len(chosen[split]) != 1:
                 raise UsageError(
-                    f"data.{split}_set={quote(part)} must match one set in {folder}, and matches "
-                    f"{len(chosen[split])}. The sets are:{listing(names, 30)}"
+                    f"data.{split}_set={quote(part)} must match one set in {path}, and matches "
+                    f"{len(chosen[split])}. The sets are:{listing(list(sets), 30)}"
                 )
     if len(chosen) == 2 and chosen["val"] == chosen["test"]:
         raise UsageError(f"data.val_set and data.test_set both name {chosen['val'][0]}.")
-    free = [name for name in names if [name] not in chosen.values()]
-    for split in wanted:
-        found = [name for name in free if _split(name) == split]
-        if split in chosen or (split == "test" and data.test == "none"):
+    free = _without_strays({n: s for n, s in sets.items() if [n] not in chosen.values()})
+    for split in ("val", "test"):
+        if split in chosen or split not in needed or (split == "test" and data.test == "none"):
             continue
-        if len(found) > 1:
+        found = _named_like(split, free)
+        if split == "val" and data.val == "none":  # it would be trained on
+            found = [name for name in found if likely_split(Path(name).name) != "test"]
+        if found and not _is_one(found, sets):
             raise UsageError(
-                f"{folder} has {len(found)} sets named like a {split} split:{listing(found)}\n"
-                f"Pick one with data.{split}_set=NAME. The others are not trained on."
+                f"{path} has {len(found)} sets named like a {split} split:{listing(found)}\n"
+                f"Pick one with data.{split}_set=NAME, or join several with data.{split}_files. "
+                "The others are not trained on."
             )
         chosen[split] = found
-    plain = [name for name in free if not re.search(r"(?<![a-z])(news)?(test|dev)", name.lower())]
-    chosen["train"] = [name for name in free if _split(name) == "train"] or [
-        name for name in plain if _split(name) is None
-    ]
-    if not chosen["train"]:
-        raise UsageError(f"{folder} has nothing to train on. Its sets are:{listing(names)}")
+    if "train" in needed:
+        chosen["train"] = _training(free, patterns.is_pattern(path))
+        if not chosen["train"]:
+            raise UsageError(
+                f"{path} has nothing to train on. Its sets are:{listing(list(sets))}\nWhat is "
+                "named like a test is trained on only if data.train_files names it."
+            )
     return chosen
 
 
-def _sets(folder: Path, data: ParallelData) -> Sets:
-    files = _files(folder)
-    sets = _aligned_sets(folder, files, data) or _table_sets(folder, files, data)
-    if not sets:
-        raise UsageError(
-            f"{folder} has no parallel text. Expected files like train.en and train.de, or a table "
-            f"in TSV, CSV, JSON lines, Parquet or TMX. It has:{listing([f.name for f in files])}"
-        )
-    return sets
+def _opened(sets: Sequence[PairSet], remedy: str = "") -> list[Part]:
+    for each in (each for each in sets if each.lack):
+        raise UsageError(each.lack + remedy)
+    return [part() for each in sets for part in each.parts]
 
 
 def locate_scored(path: Path, split: str, data: ParallelData) -> Corpus:
-    """Return new pairs as a test: a table, a folder's only set, or its set of this split."""
-    sets = _sets(path, data) if path.is_dir() else {"": [partial(open_table, path, data)]}
+    """Return new pairs as a test: the only set at `path`, or its set of this split."""
+    sets = _Search(patterns.folder_of(path), data).sets(path)
     names = list(sets)
     if len(names) > 1:
         wanted = {"val": data.val_set, "test": data.test_set}.get(split)
-        names = (wanted and _called(wanted, names)) or [n for n in names if _split(n) == split]
-    if len(names) != 1:
+        names = (wanted and _called(wanted, sets)) or _named_like(split, _without_strays(sets))
+    if not names or not (patterns.is_pattern(path) or _is_one(names, sets)):
         raise UsageError(
             f"Cannot tell which set of {path} to score:{listing(list(sets), 30)}\n"
             "Pick one with --split test and data.test_set=NAME."
         )
-    parts = [each() for each in sets[names[0]]]
-    return Corpus(parts[0].languages, {"test": parts}, [])
+    parts = _opened([sets[name] for name in names])
+    return Corpus(parts[0].languages, {"test": parts}, [n for n in sets if n not in names])
 
 
 def locate(path: Path, data: ParallelData) -> Corpus:
     require_data(path)
-    if not path.is_dir():
-        part = open_table(path, data)
-        return Corpus(part.languages, {"train": [part]}, [])
-    sets = _sets(path, data)
-    chosen = _assign(list(sets), data, path)
-    first = sets[chosen["train"][0]][0]()
-    if not data.source and first.languages != SIDES:  # so that every file is read the same way
-        source, target = first.languages
-        return locate(path, data.model_copy(update={"source": source, "target": target}))
-    parts = {
-        split: [each() for name in chosen[split] for each in sets[name]]
-        for split in SPLITS
-        if chosen.get(split)
-    }
+    search = _Search(patterns.folder_of(path), data)
+    named = named_files(data, search.accepts)
+    taken = [file for files in named.values() for file in files]
+    needed = [split for split in SPLITS if split not in named]
+    if "train" in named:  # as in every task, names then decide nothing unasked
+        needed = [split for split in needed if getattr(data, f"{split}_set")]
+    sets = search.sets(path, taken) if needed else {}
+    chosen = _assign(sets, needed, data, path)
+    parts = {}
+    for split in SPLITS:
+        if split in named and (split != "test" or data.test != "none"):
+            own = sets_among(named[split], search.root, data, named=True)
+            parts[split] = _opened(list(own.values()), f" data.{split}_files must name both.")
+            if not own:
+                raise UsageError(f"data.{split}_files has no {data.source} and {data.target}.")
+        elif chosen.get(split):
+            parts[split] = _opened([sets[name] for name in chosen[split]])
+        source, target = languages = parts["train"][0].languages
+        if not data.source and languages != SIDES:  # so that every file is read the same way
+            return locate(path, data.model_copy(update={"source": source, "target": target}))
     used = {name for names in chosen.values() for name in names}
-    return Corpus(first.languages, parts, [name for name in sets if name not in used])
+    return Corpus(languages, parts, [name for name in sets if name not in used])
+
+
+def files_used(corpus: Corpus, path: Path, data: ParallelData, new: bool = False) -> Usage:
+    """Tell which files at `path` are used for what, and which are not."""
+    search = _Search(patterns.folder_of(path), data)
+    used = {
+        "scored" if new else split: [file for part in parts for file in part.files]
+        for split, parts in corpus.parts.items()
+    }
+
+    def is_data(file: Path) -> bool:
+        return looks_like_data(file) or search.accepts(file)
+
+    return account(path, used, None if new else data, is_data=is_data)

@@ -23,9 +23,11 @@ from .formats.part import Part
 from .languages import SIDES
 from .locate import Corpus
 
-VERSION = 2
+VERSION = 3
 ROWS = 4096
-SCHEMA = pa.schema([(side, pa.large_string()) for side in SIDES])
+OTHERS = "others"
+"""The column of the references after the first, each after a tab."""
+SCHEMA = pa.schema([(name, pa.large_string()) for name in (*SIDES, OTHERS)])
 Keys = NDArray[np.uint64]
 
 
@@ -61,12 +63,15 @@ class ProblemCounts:
         )
 
 
-def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str, str]]:
-    """Yield a part's cleaned pairs. Only the training split loses any."""
+def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str, ...]]:
+    """Yield each source, cleaned, with its references. Only the training split loses any."""
     rows, problems, cause = 0, Counter[str](), ""
     first: dict[str, int] = {}
     for number, source, target, flaw in part.pairs():
         rows += 1
+        others: Sequence[str] = ()
+        if isinstance(target, list):  # the first gives the loss, so an empty one goes last
+            target, *others = sorted(map(clean, target), key=bool, reverse=True) or [""]
         source, target, kind = clean(source), clean(target), ""
         if flaw and flaw != UNDECODABLE:
             if split != "train":
@@ -74,8 +79,9 @@ def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str,
                     f"{part.files[0]}, {part.unit} {number}: {flaw.removesuffix('.')}."
                 )
             kind, cause = "malformed", cause or flaw
-        elif flaw or undecodable(source) or undecodable(target):
-            source, target, kind = mended(source), mended(target), "undecodable"
+        elif flaw or undecodable(source) or undecodable(target) or any(map(undecodable, others)):
+            source, target, *others = map(mended, (source, target, *others))
+            kind = "undecodable"
         elif not (source and target):
             kind = "empty"
         if kind:
@@ -84,7 +90,7 @@ def _usable(part: Part, split: str, tally: ProblemCounts) -> Iterator[tuple[str,
             if kind == "undecodable" and problems[kind] > max(1000, rows / 20):
                 break
         if not kind or split != "train":
-            yield source, target
+            yield source, target, *others
     where = {kind: f"{part.name}, {part.unit} {number}" for kind, number in first.items()}
     if problems["undecodable"] > max(2, rows / 20):
         raise UsageError(
@@ -118,7 +124,7 @@ def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> Non
         file
         for own in corpus.parts.values()
         for part in own
-        if len(part.files) == 2
+        if len(part.files) > 1
         for file in part.files
     ]
     disk.require_room(
@@ -133,10 +139,13 @@ def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> Non
             (folder / f"{split}.keys").open("wb") as keys,
         ):
             while rows := list(islice(pairs, ROWS)):
-                sides = list(zip(*rows, strict=True))
-                writer.write_batch(pa.record_batch(sides, schema=SCHEMA))
+                sides = [[row[side] for row in rows] for side in (0, 1)]
+                others = [
+                    "".join(f"\t{each}" for each in row[2:]) if row[2:] else "" for row in rows
+                ]
+                writer.write_batch(pa.record_batch([*sides, others], schema=SCHEMA))
                 keys.write(np.stack([_keys(side, seed) for side in sides], 1).tobytes())
-                content.update("".join(f"{one}\t{other}\n" for one, other in rows).encode())
+                content.update("".join("\t".join(row) + "\n" for row in rows).encode())
                 sizes[split] += len(rows)
                 progress("Reading pairs", sum(sizes.values()), 0)
     facts = {"digest": content.hexdigest()[:16], "sizes": sizes, "tally": asdict(tally)}
@@ -151,7 +160,7 @@ class Text:
         self, corpus: Corpus, data: ParallelData, root: Path, progress: OnProgress
     ) -> None:
         parts = {
-            split: [(cache.stamps(part.files), part.reading) for part in own]
+            split: [(cache.stamps(part.files), part.reading, part.languages) for part in own]
             for split, own in corpus.parts.items()
         }
         self.folder = cache.entry(
@@ -170,13 +179,15 @@ class Text:
         """Return [pairs, 2]: the hashes of source and target."""
         return np.fromfile(self.folder / f"{split}.keys", "<u8").reshape(-1, 2)
 
-    def batches(self, split: str, wanted: NDArray[np.bool_]) -> Iterator[tuple[list[str], ...]]:
-        """Yield the sources and targets of the wanted pairs, a few thousand at a time."""
+    def batches(
+        self, split: str, wanted: NDArray[np.bool_], names: Sequence[str] = SIDES
+    ) -> Iterator[tuple[list[str], ...]]:
+        """Yield these columns of the wanted pairs, a few thousand at a time."""
         with pa.OSFile(str(self.folder / f"{split}.arrow")) as file:
             reader = pa.ipc.open_file(file)
             for number in range(reader.num_record_batches):
                 if (own := wanted[number * ROWS : (number + 1) * ROWS]).any():
-                    columns = reader.get_batch(number).columns
+                    columns = reader.get_batch(number).select(list(names)).columns
                     places = np.flatnonzero(own).tolist()
                     sides = (column.to_pylist() for column in columns)
                     yield tuple([side[place] for place in places] for side in sides)

@@ -154,7 +154,7 @@ def test_languages_are_found_by_name_in_any_order():
     [part] = locate(write("g.csv", FORMS["names.csv"]), task_for("g.csv").config.data).parts[
         "train"
     ]
-    assert part.reading == "columns 2 and 3 ('English text' and 'German')"
+    assert part.reading == "columns: source = English text, target = German. Not used: ID."
 
 
 def test_a_null_in_the_first_record_does_not_turn_the_direction():

@@ -15,14 +15,15 @@ class Pair(NamedTuple):
     number: int
     """Of its line, row or unit."""
     source: str
-    target: str
+    target: str | list[str]
+    """A list has several references."""
     flaw: str = ""
     """Why the row cannot be told apart into two sentences."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """One table, or two aligned files."""
+    """One table, or aligned files."""
 
     files: Sequence[Path]
     languages: tuple[str, str]
@@ -38,7 +39,7 @@ class Part:
         return " and ".join(file.name for file in self.files)
 
 
-def _one(wanted: str, names: Sequence[str], path: Path) -> str | None:
+def one_of(wanted: str, names: Sequence[str], path: Path) -> str | None:
     found = matching(wanted, names)
     if len(found) > 1:
         raise UsageError(f"{path}: {wanted} could be {' or '.join(found)}. Name one of them.")
@@ -48,7 +49,7 @@ def _one(wanted: str, names: Sequence[str], path: Path) -> str | None:
 def find_sides(names: Sequence[str], data: ParallelData, path: Path) -> tuple[str, str] | None:
     """Return the source and the target among a table's names, or None if they are not there."""
     for wanted in [(data.source, data.target), SIDES]:
-        source, target = (_one(each, names, path) if each else None for each in wanted)
+        source, target = (one_of(each, names, path) if each else None for each in wanted)
         if source and target and source != target:
             return source, target
     languages = known_languages(names)

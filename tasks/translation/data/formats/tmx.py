@@ -57,6 +57,8 @@ def _units(path: Path) -> Generator[dict[str, str]]:
 def tmx(path: Path, data: ParallelData) -> Part:
     with closing(_units(path)) as stream:
         names = list({name: None for unit in islice(stream, LOOKED_AT) for name in unit})
+    if not names:
+        raise UsageError(f"{path} is XML without TMX's units. Export it as TMX or CSV.")
     sides = require_sides(names, data, path)
 
     def side(unit: dict[str, str], name: str, other: str) -> str:
@@ -68,4 +70,4 @@ def tmx(path: Path, data: ParallelData) -> Part:
         for number, unit in enumerate(_units(path), 1):
             yield Pair(number, side(unit, *sides), side(unit, *sides[::-1]))
 
-    return Part([path], languages_of(sides, data), pairs, f"{sides[0]} and {sides[1]}", "unit")
+    return Part([path], languages_of(sides, data), pairs, f"{sides[0]} and {sides[1]}.", "unit")
