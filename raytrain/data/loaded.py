@@ -1,7 +1,7 @@
 """Holding a table in memory, and refusing one that does not fit before it is made."""
 
 import resource
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -79,14 +79,20 @@ def within_memory(
 
 
 def read_table(
-    path: Path, expected: Collection[str], encoding: str | None = None, *, lenient: bool = False
+    path: Path,
+    expected: Collection[str],
+    encoding: str | None = None,
+    *,
+    lenient: bool = False,
+    lighten: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Table:
     """Read a table with a header, as rows of Python values.
 
     A `lenient` reading keeps what needs an answer in its place: malformed rows, and empty records.
+    `lighten` may take what is large out of each batch, before it is held.
     """
     reader = TableReader(path, expected, encoding, answering=lenient)
-    batches = list(within_memory(reader.batches(), per_row=400, per_cell=100))
+    batches = list(within_memory(map(lighten, reader.batches()), per_row=400, per_cell=100))
     names, rows = batches[-1].names, list[Row]()
     while batches:
         batch = batches.pop(0)

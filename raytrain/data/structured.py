@@ -97,7 +97,10 @@ def json_values(file: IO[str], path: Path) -> Iterator[Record]:
 
 
 def unwrapped(values: Iterator[Record], path: Path, expected: Collection[str]) -> Iterator[Record]:
-    """Put the list that a file's only object wraps in its place, unless it is itself the record."""
+    """Put the records that a file's only object wraps in its place, unless it is itself one.
+
+    They are its one list, or else all its values, each with its `key`.
+    """
     top = list(islice(values, 2))
     one = len(top) == 1 and top[0].number > 0 and not top[0].fault and top[0].value
     if isinstance(one, dict) and not re.search(r"\.(jsonl|ndjson)", path.name.lower()):
@@ -108,6 +111,12 @@ def unwrapped(values: Iterator[Record], path: Path, expected: Collection[str]) -
             if outer <= inner:
                 size = top[0].size // len(lists[0])
                 return (Record(-n, size, each) for n, each in enumerate(lists[0], 1))
+        if one and all(isinstance(each, dict) for each in one.values()):
+            keys = list(islice(one, 100)), next(iter(one.values()))
+            outer, inner = (len({*map(column_name, each)}.intersection(expected)) for each in keys)
+            if outer < inner:
+                size, keyed = top[0].size // len(one), enumerate(one.items(), 1)
+                return (Record(-n, size, {"key": key, **each}) for n, (key, each) in keyed)
     return chain(top, values)
 
 
