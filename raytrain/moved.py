@@ -57,7 +57,7 @@ tasks.translation>.data requests text vocabulary formats
 tasks.translation.formats>tasks.translation.data.formats aligned part tmx
 tasks.translation.formats>tasks.translation.data.formats delimited=legacy records=table
 tasks.translation>.models search=beam_search hub=pretrained models.output=loss
-tasks.vqa>.data columns=questions data=dataset encode frames heads locate media questions
+tasks.vqa>.data columns data=dataset encode frames heads locate media questions
 tasks.vqa>.data sampling=media sources tokens usable=filters vocabulary words=vocabulary
 tasks.vqa>.models backbones encoders features fetch=pretrained fusion model=lrce pretrained swin
 """

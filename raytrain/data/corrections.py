@@ -20,7 +20,12 @@ _BY_TASK = {
         "16-bit images lost their low byte; data.grey_range=0,65535 reads them so again",
         _NUMBERS,
     ),
-    "vqa": (_NAMES,),
+    "vqa": (
+        _NAMES,
+        "a list of answers in a cell of text, like `['yes', 'no']`, was one answer",
+        "a choice that is an object was read with its keys and its id as text",
+        "rows that a `split` column marks for validation or the test were trained on",
+    ),
     "recommendation": (),
     "translation": (
         "IWSLT's tag lines were read as pairs, and sets in XML were left out",

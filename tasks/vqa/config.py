@@ -1,21 +1,26 @@
 """The settings of video question answering."""
 
-from typing import Annotated, Literal, Self
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from raytrain.config import (
     Config,
     Count,
-    DataConfig,
     Encoding,
+    FileData,
     Int,
     Listed,
+    Location,
     ModelConfig,
+    Names,
     OptimConfig,
     Unset,
     setting,
 )
+from raytrain.storage import patterns
 
 SWINS = ("swin3d_t", "swin3d_s", "swin3d_b")
 Channel = Annotated[float, Field(ge=0, le=1)]
@@ -23,12 +28,35 @@ Spread = Annotated[float, Field(gt=0, le=1)]
 Column = Annotated[str | None, Unset]
 
 
-class VideoData(DataConfig):
+class VideoData(FileData):
+    media: Annotated[Location | None, Unset] = setting(
+        None,
+        "Folder of the videos, images or folders of frames. Absent: found from the table's.",
+        resumable=True,
+    )
+    answer_files: Names = setting(
+        (),
+        "Files or globs of answers that are apart from their questions. Absent: found.",
+        resumable=True,
+    )
     video: Column = setting(None, "Column of the videos' or images' files. Absent: recognised.")
     question: Column = setting(None, "Column of questions, likewise.")
     answer: Column = setting(None, "Column of answers, likewise.")
     choices: Column = setting(None, "Column that lists each question's choices, likewise.")
     type: Column = setting(None, "Column of the types that group the scores, likewise.")
+    start: Column = setting(None, "Column of the time at which a segment starts, likewise.")
+    end: Column = setting(None, "Column of the time at which it ends, likewise.")
+    segments: bool = setting(True, "Show a question only the video between its start and end.")
+    time_unit: Literal["auto", "seconds", "milliseconds", "frames"] = setting(
+        "auto", "Unit of start and end. auto: seconds, unless the column's name says ms or frame."
+    )
+    frame_rate: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = setting(
+        None, "Frames a second in folders of frames, which start and end times need."
+    )
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "The times' decimal mark.")
+    answer_separator: Annotated[Annotated[str, Field(min_length=1)] | None, Unset] = setting(
+        None, "What divides several answers in one cell, like ;. Absent: only lists hold several."
+    )
     subset: Annotated[Literal["action", "transition", "frameqa", "count"] | None, Unset] = setting(
         None, "TGIF-QA's question type, if the folder has several."
     )
@@ -72,6 +100,16 @@ class VideoData(DataConfig):
         True, "Run frozen encoders once and keep their output on disk, instead of in every step."
     )
     sample_videos: Int = setting(1200, "Videos in the built-in sample.", ge=10, le=1_000_000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _media_beside_the_tables(cls, given: Any) -> Any:
+        """A folder that the working directory lacks may be named from the data's."""
+        media, path = (given.get(k) if isinstance(given, dict) else None for k in ("media", "path"))
+        if isinstance(media, str) and isinstance(path, str | Path) and not os.path.exists(media):
+            beside = patterns.folder_of(Path(os.path.expanduser(path))) / media
+            return given | {"media": beside} if os.path.isdir(beside) else given
+        return given
 
 
 class LrceModel(ModelConfig):

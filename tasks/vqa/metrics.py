@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from .data.accuracy import accuracy
 from .data.dataset import Questions
 from .data.encode import IGNORED
 from .data.vocabulary import Head, Vocabulary
@@ -33,14 +34,20 @@ def answers(data: Questions, predictions: pa.Table) -> list[str]:
     return [vocabulary.answers[output] for output in outputs]
 
 
+def accuracies(data: Questions, guesses: list[str]) -> list[float]:
+    """Score the first questions: 0 or 1, or by soft accuracy where there are several answers."""
+    truth = data.table.slice(0, len(guesses))
+    if "answers" not in truth.column_names:
+        return [float(a == b) for a, b in zip(guesses, truth["answer"].to_pylist(), strict=True)]
+    loosely = data.vocabulary.head != "choice"
+    pairs = zip(guesses, truth["answers"].to_pylist(), strict=True)
+    return [accuracy(guess, given, loosely) for guess, given in pairs]
+
+
 def score(data: Questions, predictions: pa.Table) -> dict[str, float]:
     truth = data.table.slice(0, len(predictions)).to_pydict()
     labels, predicted = np.array(truth["label"]), answers(data, predictions)
-
-    def hits(guesses: list[str]) -> np.ndarray:
-        return np.array([a == b for a, b in zip(guesses, truth["answer"], strict=True)])
-
-    right = hits(predicted)
+    right = np.array(accuracies(data, predicted))
     loss = sum(predictions["loss"].to_pylist()) / max(1, int((labels != IGNORED).sum()))
     scores = {}
     if data.vocabulary.head == "count":
@@ -51,5 +58,5 @@ def score(data: Questions, predictions: pa.Table) -> dict[str, float]:
         scores[f"accuracy_by_type/{name}"] = right[types == name].mean()
     for baseline in ("question_only", "commonest_answer"):
         if baseline in truth:  # new data has no training split to take them from
-            scores[f"baseline/{baseline}"] = hits(truth[baseline]).mean()
+            scores[f"baseline/{baseline}"] = np.mean(accuracies(data, truth[baseline]))
     return {name: float(value) for name, value in scores.items()}

@@ -1,6 +1,6 @@
 """Answering new questions with a trained model."""
 
-import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,13 @@ from raytrain.errors import UsageError
 from raytrain.task import Assets, BadInput, Field, Predictor
 
 from .config import VqaConfig
+from .data.clips import Media, Segment, cut, decode_media, whole_of
 from .data.dataset import Batch, input_rows
-from .data.media import BadMediaError, Decoded, decode, sampler_of
+from .data.media import BadMediaError, Decoded, Span, sampler_of
 from .data.questions import MAX_CHOICES
 from .data.sources import read_unanswered
 from .data.tokens import QuestionTokenizer
-from .data.vocabulary import UNKNOWN, Vocabulary, plain
+from .data.vocabulary import TIME_UNIT, UNKNOWN, Vocabulary, plain
 from .metrics import rounded_counts
 from .models.backbones import VideoBackbone, facts_of
 from .models.features import encode_clips
@@ -37,7 +38,7 @@ GIVES = {
 
 
 class Request(NamedTuple):
-    media: Path | bytes
+    media: Media
     question: str
     choices: tuple[str, ...]
     """As they were written."""
@@ -57,8 +58,10 @@ class VqaPredictor(Predictor[Request]):
         self.tokenizer = QuestionTokenizer(assets, config.data.max_words)
         self.chunk = config.train.eval_batch_size or config.train.batch_size
         choices = [Field("choices", many=True)] if model.kind == "choice" else []
-        self.takes = (Field("video", "bytes"), Field("question"), *choices)
-        self.gives = (Field("video", required=False), Field("question"), *GIVES[model.kind])
+        self.unit = assets.get(TIME_UNIT, b"").decode()
+        times = [Field(name, "number", required=False) for name in ("start", "end") if self.unit]
+        self.takes = (Field("video", "bytes"), Field("question"), *choices, *times)
+        self.gives = (Field("video", required=False), *times, Field("question"), *GIVES[model.kind])
         facts = facts_of(assets)
         needs = (facts[part].get("swin") for part in ("video", "text") if part in facts)
         self.requires = sorted({"torchvision" if swin else "transformers" for swin in needs})
@@ -87,7 +90,8 @@ class VqaPredictor(Predictor[Request]):
         if not (question := as_text(request.get("question"))):
             raise UsageError("the question is empty")
         choices = self._choices([as_text(each) for each in request.get("choices", ())])
-        return Request(bytes(request["video"]), question, choices)
+        span = Span.of(request.get("start"), request.get("end"), self.unit)
+        return Request(cut(bytes(request["video"]), span), question, choices)
 
     def example(self) -> dict[str, Any]:
         choices = {"choices": ["red", "blue"]} if self.model.kind == "choice" else {}
@@ -95,13 +99,10 @@ class VqaPredictor(Predictor[Request]):
         return {"video": png(Image.new("RGB", (16, 16), "red")), "question": question, **choices}
 
     def answer(self, inputs: Sequence[Request]) -> list[dict[str, Any]]:
-        by_media: dict[Path | bytes, list[int]] = {}
+        by_media: dict[Media, list[int]] = {}
         for number, each in enumerate(inputs):
             by_media.setdefault(each.media, []).append(number)
-        answers: list[dict[str, Any]] = [
-            {**({"video": each.name} if each.name else {}), "question": each.question}
-            for each in inputs
-        ]
+        answers = list(map(self._repeated, inputs))
         for media, numbers in by_media.items():
             try:
                 video = self._encode_video(self._decode(media))
@@ -115,14 +116,20 @@ class VqaPredictor(Predictor[Request]):
                     answers[number] |= self._reply(video, inputs[number])
         return answers
 
-    def _decode(self, media: Path | bytes) -> Decoded:
-        size = self.data.frame_size
-        sampler = sampler_of(self.data)
-        if isinstance(media, bytes):
-            return decode(io.BytesIO(media), size, sampler, REQUEST_PIXELS)
+    def _repeated(self, request: Request) -> dict[str, Any]:
+        told: dict[str, Any] = {"video": request.name} if request.name else {}
+        if self.unit and isinstance(request.media, Segment):
+            span, scale = request.media.span, 1000 if self.unit == "milliseconds" else 1
+            times = {"start": span.start, "end": span.end}
+            told |= {
+                name: round(time * scale, 6) for name, time in times.items() if time < math.inf
+            }
+        return told | {"question": request.question}
+
+    def _decode(self, media: Media) -> Decoded:
+        budget = REQUEST_PIXELS if isinstance(whole_of(media), bytes) else math.inf
         try:
-            with media.open("rb") as file:
-                return decode(file, size, sampler)
+            return decode_media(media, self.data.frame_size, sampler_of(self.data), budget)
         except OSError as error:
             raise BadMediaError(f"cannot be read ({error.strerror})") from None
 

@@ -20,7 +20,7 @@ from .data.filters import Usable, filter_questions
 from .data.heads import choose_head, fit_to_head
 from .data.questions import Question, Splits, no_choices
 from .data.sources import Source, read_new, read_source
-from .data.vocabulary import FILE, Vocabulary, words
+from .data.vocabulary import FILE, TIME_UNIT, Vocabulary, words
 from .metrics import MONITORS
 from .models.features import text_features, video_features, video_statistics
 from .models.pretrained import Encoders, prepare_encoders
@@ -33,7 +33,7 @@ HEAD_NAMES = {"open": "open-ended", "choice": "multiple-choice", "count": "count
 def _split(usable: Usable, source: Source, data: VideoData) -> tuple[Splits, list[str]]:
     # Validation should ask what the test asks. Held out by image, VQA-RAD's cannot see a model
     # learn about the images that its test shares with training, and picks checkpoints by chance.
-    good, content = usable.splits, usable.content
+    good, content = usable.splits, usable.video
     if data.hold_out == "question" or (data.hold_out == "auto" and source.shares_media):
         return complete_splits(
             good, lambda q: f"{content(q)} {words(q.text)}", data, "distinct questions"
@@ -95,11 +95,12 @@ def prepare(
     """`devices` run the frozen encoders. With none, as on a cluster's head, nothing is encoded."""
     data = config.data
     path = data.path or sample_folder(root, data.sample_videos, data.seed, progress)
-    source = read_source(path, data)
+    source = read_source(path, data, root)
     head = choose_head(source, config.model.head)
     sample = "the built-in synthetic sample of moving shapes"
     origin = f"{source.name}, in {path}" if data.path else sample
     notes = [f"Data: {origin}. The questions are {HEAD_NAMES[head]}."]
+    notes += source.notes if data.path else []
     given = fit_to_head(source, head, notes)
     encoders = prepare_encoders(
         config, root, progress
@@ -110,6 +111,8 @@ def prepare(
     still = frames.all_still([usable.number(each) for each in splits["train"]])
     vocabulary = build_vocabulary(splits["train"], head, still, data, "text" not in encoders.facts)
     assets = {**vocabulary.to_assets(), **encoders.assets()}
+    if source.unit:
+        assets[TIME_UNIT] = source.unit.encode()
 
     links = _encoded(splits, usable, fingerprint, assets, data, root)
     weights = {f"{part}.inner": entry.name for part, entry in encoders.entries.items()}
@@ -144,10 +147,10 @@ def prepare_new(
     data: VideoData, path: Path, split: str, assets: Assets, root: Path, progress: OnProgress
 ) -> NewData:
     """No features are cached: the model has its encoders, and the data is read only once."""
-    source, head = read_new(path, split, data), Vocabulary.from_assets(assets).head
+    source, head = read_new(path, split, data, root), Vocabulary.from_assets(assets).head
     if head == "choice" and not any(each.choices for each in source.splits["test"]):
         raise no_choices(path)
-    notes = [f"Data: {source.name}, in {path}."]
+    notes = [f"Data: {source.name}, in {path}.", *source.notes]
     usable = filter_questions(fit_to_head(source, head, notes), data, root, progress)
     splits = usable.splits
     links = _encoded(splits, usable, usable.digest(head, splits), assets, data, root)

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from raytrain.data.images import png
 
 from .data.dataset import Questions
-from .metrics import answers
+from .metrics import accuracies, answers
 
 EXAMPLES, FRAMES, CELL, GAP, CAPTION = 8, 5, 120, 8, 520
 INK, RIGHT, WRONG = "#202020", "#13733a", "#b3261e"
@@ -21,9 +21,10 @@ def prediction_table(data: Questions, predictions: pa.Table) -> pa.Table:
     shown = ["media", "question", *(["choices"] if data.vocabulary.head == "choice" else [])]
     columns = data.table.select([*shown, "type", "answer"]).to_pydict()
     columns["prediction"] = answers(data, predictions)
-    columns["correct"] = [
-        a == b for a, b in zip(columns["answer"], columns["prediction"], strict=True)
-    ]
+    scores = accuracies(data, columns["prediction"])
+    columns["correct"] = [score > 0.5 for score in scores]
+    if "answers" in data.table.column_names:
+        columns |= {"answers": data.table["answers"].to_pylist(), "accuracy": scores}
     name, source = ("count", "output") if data.vocabulary.head == "count" else ("confidence",) * 2
     columns[name] = [round(value, 4) for value in predictions[source].to_pylist()]
     return pa.table(columns)

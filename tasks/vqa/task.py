@@ -30,7 +30,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     """Answer questions about videos and images, with LRCE."""
 
     settings = VqaConfig
-    unrecorded: ClassVar = {"data.spread_one_clip": False}
+    unrecorded: ClassVar = {"data.spread_one_clip": False, "data.segments": False}
     mixed_precision = True
     # Compiled whole, the fusion would be unrolled into a copy of each layer for each clip.
     compiled_methods = ("video.forward", "text.forward", "fusion.layers.*.forward")
@@ -47,6 +47,8 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     adjustable = (
         *("data.video", "data.question", "data.answer", "data.choices", "data.type"),
         *("data.encoding", "data.on_bad", "data.first_choice", "data.subset"),
+        *("data.start", "data.end", "data.segments", "data.time_unit", "data.frame_rate"),
+        *("data.decimal", "data.answer_separator"),
     )
 
     @classmethod
@@ -77,7 +79,8 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
             )
 
     def loss(self, model: Lrce, batch: Batch) -> Loss:
-        return Loss(model.losses(model(batch), batch.labels).sum(), (batch.labels != IGNORED).sum())
+        losses = model.losses(model(batch), batch.labels, batch.targets)
+        return Loss(losses.sum(), (batch.labels != IGNORED).sum())
 
     def penalty(self, model: Lrce) -> Tensor | None:
         if not self.config.model.penalty:
@@ -87,7 +90,7 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
 
     def predict(self, model: Lrce, batch: Batch) -> dict[str, Tensor]:
         outputs = model(batch)
-        loss = model.losses(outputs, batch.labels)
+        loss = model.losses(outputs, batch.labels, batch.targets)
         if model.kind == "count":
             return {"output": outputs, "loss": loss}
         return {"output": outputs.argmax(1), "confidence": outputs.softmax(1).amax(1), "loss": loss}

@@ -38,6 +38,8 @@ class Batch(NamedTuple):
     """(batch, choices, words, width): the text encoder's."""
     origin: str | None = None
     """Identifies the pretrained encoders that the tokens and features come from."""
+    targets: Tensor | None = None
+    """(batch, answers or choices): what to learn in place of `labels`, given several answers."""
 
 
 class Features:
@@ -103,6 +105,15 @@ class Questions(Dataset):
         pixels = self._frames.take(self._rows[self._media[indices]])
         return np.zeros_like(pixels) if self._blank else pixels
 
+    def _targets(self, indices: Indices, choices: int) -> Tensor | None:
+        if "targets" not in self.table.column_names:
+            return None
+        dense = np.zeros((len(indices), len(self.vocabulary.answers) or choices))
+        targets, shares = self.table["targets"], self.table["shares"]
+        for row, index in zip(dense, indices.tolist(), strict=True):
+            row[targets[index].as_py()] = shares[index].as_py()
+        return torch.from_numpy(dense.astype(np.float32))
+
     def batch(self, indices: Indices, seeds: Seeds | None) -> Batch:
         tokens, segments = Tokens(self._tokens[indices], self._firsts[indices]).trimmed()
         video, text = self._video, self._text
@@ -114,4 +125,5 @@ class Questions(Dataset):
             video=torch.from_numpy(video.of_videos(self._media[indices])) if video else None,
             text=torch.from_numpy(text.of_texts(indices, tokens)) if text else None,
             origin=self._origin,
+            targets=self._targets(indices, tokens.shape[1]),
         )

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +13,12 @@ import pyarrow as pa
 from raytrain.task import Assets
 
 from ..config import VideoData
+from .accuracy import soft_scores
 from .questions import Question
 from .tokens import QuestionTokenizer
 from .vocabulary import FILE, Head, Vocabulary, commonest, words
 
-VERSION = 2
+VERSION = 3
 IGNORED = -100
 """The label of an answer that the open head cannot give. It has no loss, and counts as wrong."""
 MAX_WORDS = 50_000
@@ -29,10 +31,11 @@ def build_vocabulary(
     """A pretrained text encoder has its own tokens, and needs no words."""
     texts = (text for each in train if own_words for text in (each.text, *each.choices))
     counts = [int(each.answer) for each in train] if head == "count" else [0]
+    given = (answer for each in train for answer in each.answers or [each.answer])
     return Vocabulary(
         head=head,
         words=commonest((word for text in texts for word in words(text)), MAX_WORDS),
-        answers=commonest((each.answer for each in train), data.answers) if head == "open" else [],
+        answers=commonest(given, data.answers) if head == "open" else [],
         mean_count=statistics.fmean(counts),
         max_count=max(10, *counts),
         clips=1 if still else sum(data.scales),
@@ -68,7 +71,25 @@ def _type(question: Question) -> str:
 def _label(question: Question, head: Head, outputs: Mapping[str, int]) -> int:
     if head == "choice":
         return question.choices.index(question.answer)
-    return int(question.answer) if head == "count" else outputs.get(question.answer, IGNORED)
+    if head == "count":
+        return int(question.answer)
+    known = (outputs[each] for each in (question.answer, *question.answers) if each in outputs)
+    return next(known, IGNORED)
+
+
+def _targets(split: Sequence[Question], outputs: Mapping[str, int]) -> dict[str, Any]:
+    """Return the outputs that each question is trained towards, in proportion to their scores."""
+    targets, shares = [], []
+    for each in split:
+        places = {text: each.choices.index(text) for text in each.choices} or outputs
+        scores = soft_scores(each.answers or [each.answer])
+        known = {places[answer]: score for answer, score in scores.items() if answer in places}
+        targets.append(list(known))
+        shares.append([score / sum(known.values()) for score in known.values()])
+    return {
+        "targets": pa.array(targets, pa.list_(pa.int64())),
+        "shares": pa.array(shares, pa.list_(pa.float64())),
+    }
 
 
 def write_splits(
@@ -93,6 +114,10 @@ def write_splits(
         tokens, firsts = tokenizer.read([(each.text, each.choices) for each in split])
         np.save(folder / f"{name}.tokens.npy", tokens)
         np.save(folder / f"{name}.firsts.npy", firsts)
+        several = {}
+        if any(each.answers for each in split):
+            several = {"answers": [each.answers or (each.answer,) for each in split]}
+            several |= _targets(split, outputs) if vocabulary.head != "count" else {}
         table = pa.table(
             {
                 "media": [each.media for each in split],
@@ -100,6 +125,7 @@ def write_splits(
                 "question": [each.text for each in split],
                 "choices": pa.array([each.choices for each in split], pa.list_(pa.string())),
                 "answer": [each.answer for each in split],
+                **several,
                 "label": [_label(each, vocabulary.head, outputs) for each in split],
                 "type": [kind if (kind := _type(each)) in types else "other" for each in split],
                 **{key: [guess(each) for each in split] for key, guess in baselines.items()},

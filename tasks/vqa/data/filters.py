@@ -12,6 +12,7 @@ from raytrain.storage import cache
 from raytrain.task import OnProgress
 
 from ..config import VideoData
+from .clips import Media, order
 from .frames import Frames, cached_frames
 from .questions import Question, Splits
 from .vocabulary import Head
@@ -20,7 +21,7 @@ QUICK_FILES = 200
 """With more files than this, missing ones are reported without first decoding the rest."""
 
 
-def _problems(splits: Splits, broken: Mapping[Path, str]) -> list[str]:
+def _problems(splits: Splits, broken: Mapping[Media, str]) -> list[str]:
     """List what is wrong: each row with a flaw, and each bad file once, at its first use."""
     rows, files = [], {}
     for each in (question for split in splits.values() for question in split):
@@ -33,7 +34,8 @@ def _problems(splits: Splits, broken: Mapping[Path, str]) -> list[str]:
 
 
 def _refuse(problems: list[str], decoded: bool) -> UsageError:
-    hint = "Media paths are relative to their table."
+    missing = any(" is missing (" in each for each in problems)
+    hint = "Media are looked for from their table's folder, or in data.media." * missing
     if not decoded:
         hint += " No file has been decoded yet, which may find more."
     return unusable.refusal(problems, "files or rows", hint)
@@ -45,7 +47,7 @@ class Usable:
 
     splits: Splits
     frames: Frames
-    numbers: dict[Path | None, int]
+    numbers: dict[Media | None, int]
     skipped: int
     warnings: list[str]
 
@@ -53,12 +55,18 @@ class Usable:
         return self.numbers[question.file]
 
     def content(self, question: Question) -> str:
-        """Names a video by its bytes, so that copies of it stay in one split."""
+        """Names what a question sees: a video by its bytes, and any segment of it."""
         return self.frames.digests[self.number(question)] or ""
+
+    def video(self, question: Question) -> str:
+        """The same for all copies and segments of a video, so that they stay in one split."""
+        return self.content(question).partition("@")[0]
 
     def digest(self, head: Head, splits: Splits) -> str:
         rows = {
-            name: [(self.content(q), q.text, q.answer, q.choices, q.kind) for q in split]
+            name: [
+                (self.content(q), q.text, q.answer, q.choices, q.kind, *q.answers) for q in split
+            ]
             for name, split in splits.items()
         }
         return cache.digest(head, rows)
@@ -68,7 +76,7 @@ def filter_questions(splits: Splits, data: VideoData, root: Path, progress: OnPr
     """Decode the media, and refuse or skip what is bad."""
     strict = data.on_bad == "error"
     named = {q.file for split in splits.values() for q in split if q.file and not q.flaw}
-    files = sorted(named, key=lambda file: file.parts)  # as paths sort, and quicker
+    files = sorted(named, key=order)
     if strict and len(files) > QUICK_FILES and (problems := _problems(splits, {})):
         raise _refuse(problems, decoded=False)
     frames = cached_frames(root, files, data, progress)

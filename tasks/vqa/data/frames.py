@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache as once
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from raytrain.storage import cache, disk
 from raytrain.task import Indices, OnProgress
 
 from ..config import VideoData
-from .media import BadMediaError, Pixels, decode, sampler_of
+from .clips import Media, Segment, Whole, decode_media, digest_of, stamp_of, whole_of
+from .media import BadMediaError, Pixels, sampler_of
 from .rowstore import Item, RowStore, mapped
 
 VERSION = 3
@@ -32,6 +34,7 @@ class Frames:
         self.kind: str = stored["store"]
         """The entry with the pixels, shared by all lists that are sampled and scaled alike."""
         self.digests: list[str | None] = stored["digests"]
+        """A segment's is its video's, then `@` and its span."""
         self.problems: list[str | None] = stored["problems"]
         self.size: int = stored["size"]
         self.index = np.load(folder / "index.npy")  # (files, clips, frames in a clip)
@@ -49,7 +52,7 @@ class Frames:
 
 
 def cached_frames(
-    root: Path, files: Sequence[Path], data: VideoData, progress: OnProgress
+    root: Path, files: Sequence[Media], data: VideoData, progress: OnProgress
 ) -> Frames:
     """The store has a file's digest by its stamp, and its frames by that digest.
 
@@ -57,7 +60,8 @@ def cached_frames(
     """
     sampling = data.clip_frames, data.scales, data.spread_one_clip and sum(data.scales) == 1
     kind = f"vqa-frames-{cache.digest(VERSION, data.frame_size, *sampling)[:8]}"
-    store, keys = RowStore(root, kind), [cache.digest(stamp) for stamp in cache.stamps(files)]
+    store, stamp = RowStore(root, kind), once(lambda whole: cache.digest(stamp_of(whole)))
+    keys = [stamp(whole_of(each)) + _part(each) for each in files]
     new = {key: file for key, file in zip(keys, files, strict=True) if key not in store.notes}
     _add(store, new, data, progress)
 
@@ -77,32 +81,37 @@ def cached_frames(
     return Frames(cache.entry(root, "vqa-media", key, build))
 
 
-def _read(store: RowStore, data: VideoData, key: str, path: Path) -> list[Item]:
+def _part(media: Media) -> str:
+    return f"@{cache.digest(media.span)}" if isinstance(media, Segment) else ""
+
+
+def _read(
+    store: RowStore, data: VideoData, hashed: Callable[[Whole], str], key: str, media: Media
+) -> list[Item]:
     """Return what the store lacks of a file, or what is wrong with the file."""
     try:
-        if (digest := cache.file_digest(path)) in store.notes:
+        if (digest := hashed(whole_of(media)) + _part(media)) in store.notes:
             return [(key, {"digest": digest}, None)]
-        with path.open("rb") as file:
-            decoded = decode(file, data.frame_size, sampler_of(data))
+        decoded = decode_media(media, data.frame_size, sampler_of(data))
     except BadMediaError as error:
         return [(key, {"problem": str(error)}, None)]
     except PermissionError as error:
         return [(key, {"problem": f"cannot be read ({error.strerror})"}, None)]
     except OSError as error:  # it may pass, so it must not be cached as the file's fault
-        raise RaytrainError(f"Cannot read {path}: {error.strerror}.") from None
+        raise RaytrainError(f"Cannot read {whole_of(media)}: {error.strerror}.") from None
     frames: Item = digest, {"clips": decoded.clips.tolist()}, decoded.frames
     return [frames, (key, {"digest": digest}, None)]
 
 
-def _add(store: RowStore, files: dict[str, Path], data: VideoData, progress: OnProgress) -> None:
+def _add(store: RowStore, files: dict[str, Media], data: VideoData, progress: OnProgress) -> None:
     """Each chunk is spread over the whole list, so that the first tells the size of all."""
-    keys, done = list(files), 0
+    keys, done, read = list(files), 0, partial(_read, store, data, once(digest_of))
     chunks = -(-len(keys) // CHUNK)
     # FFmpeg and Pillow release the interpreter while they decode, so threads are enough.
     with ThreadPoolExecutor(min(32, os.cpu_count() or 1)) as pool:
         for chunk in (keys[start::chunks] for start in range(chunks)):
             items: list[Item] = []
-            for found in pool.map(partial(_read, store, data), chunk, map(files.get, chunk)):
+            for found in pool.map(read, chunk, map(files.get, chunk)):
                 items += found
                 progress("Decoding media", done := done + 1, len(keys))
             if done == len(chunk):

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from raytrain.errors import UsageError, quote
 
-from .questions import CHOICE_COLUMNS, Question, Splits
+from .columns import CHOICE_COLUMNS
+from .questions import Question, Splits
 from .sources import Source
 from .vocabulary import Head
 
@@ -22,13 +23,16 @@ def choose_head(source: Source, wanted: str) -> Head:
         raise UsageError(f"model.head=choice needs a {CHOICE_COLUMNS}.")
     if wanted == "choice" or (wanted == "auto" and has_choices):
         return "choice"
-    asks_counts = all(_is_count(q) and q.text.lower().startswith("how many") for q in train)
+    asks_counts = all(
+        _is_count(q) and not q.answers and q.text.lower().startswith("how many") for q in train
+    )
     counts = wanted == "count" or (wanted == "auto" and (source.counts or asks_counts))
     return "count" if counts else "open"
 
 
 _READINGS: dict[str, Callable[[Question], int]] = {
     "the text of a choice": lambda q: q.choices.index(q.answer) if q.answer in q.choices else -1,
+    "the id of a choice": lambda q: q.marks.index(q.answer) if q.answer in q.marks else -1,
     "letters": lambda q: ord(q.answer) - ord("a") if len(q.answer) == 1 else -1,
     "numbers from 0": lambda q: int(q.answer) if _is_count(q) else -1,
     "numbers from 1": lambda q: int(q.answer) - 1 if _is_count(q) else -1,
@@ -65,7 +69,9 @@ def _resolve_choices(
                 f"the answer {quote(question.answer)} is none of the choices (answers are {best})"
             )
             return replace(question, flaw=flaw)
-        return replace(question, answer=question.choices[number])
+        places = (_READINGS[best](replace(question, answer=each)) for each in question.answers)
+        several = tuple(question.choices[n] for n in places if 0 <= n < len(question.choices))
+        return replace(question, answer=question.choices[number], answers=several)
 
     return [resolve(each) for each in questions], best
 

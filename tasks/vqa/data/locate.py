@@ -1,30 +1,65 @@
 """Finding the media file that a table names."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 
-FOLDERS = ("", "video", "videos", "gifs", "images", "image", "clips", "media", "YouTubeClips")
+from raytrain.data.folders import walk
+from raytrain.data.splits import likely_split
+from raytrain.errors import UsageError, quote
+
+from .clips import PICTURES, pictures_in
+
+FOLDERS = (
+    *("", "video", "videos", "gifs", "images", "image", "clips", "media", "YouTubeClips"),
+    "frames",
+)
 EXTENSIONS = (
     *(".gif", ".mp4", ".avi", ".webm", ".mov", ".mkv", ".m4v", ".mpg", ".mpeg"),
-    *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"),
+    *PICTURES,
 )
+MAX_SEARCHED = 2_000_000
+_ELSEWHERE = re.compile(r"/|[a-z]:[\\/]|[a-z][a-z0-9+]*://", re.I)
+"""An absolute path or a URL."""
+_PREFIX = re.compile(r"^(v_|coco_[a-z]+\d{4}_|abstract_v002_[a-z]+\d{4}_)")
+"""What the files of ActivityNet, COCO and VQA's abstract scenes have before their ids."""
 
 
 def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _parts(name: str) -> list[str]:
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _stem(name: str) -> str:
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot + suffix in EXTENSIONS else name
+
+
+def _key(name: str) -> str:
+    """The same for `COCO_val2014_000000000042.jpg` and `42`."""
+    bare = _PREFIX.sub("", _stem(_fold(name)))
+    return bare.lstrip("0") if bare.isdecimal() else bare
+
+
 class Locator:
-    """Looks beside the table, then in the usual sub-folders.
+    """Looks in the roots, then in their usual sub-folders. `search` looks everywhere below.
 
     An exact path wins. Otherwise, as on the system that wrote the table, a backslash separates
-    folders and case does not count; and a name may lack its extension.
+    folders and case does not count; and a name may lack its extension. It may be a
+    folder of frames. In a root that the user has `named`, the end of a path from another machine
+    or of a URL is enough.
     """
 
-    def __init__(self, roots: Sequence[Path]) -> None:
+    def __init__(self, roots: Sequence[Path], named: bool = False) -> None:
+        self.roots, self.named = roots, named
+        self._named_split = cache(likely_split)
         self._listing = cache(self._list)
         self._real = cache(os.path.realpath)
         self.find = cache(self._find)
@@ -53,18 +88,91 @@ class Locator:
         folder, name = os.path.split(file)
         return file.resolve() if file.is_symlink() else Path(self._real(folder), name)
 
+    def _in(self, folder: Path, parts: Sequence[str]) -> Path | None:
+        *parents, last = parts
+        if parent := self._walk(folder, parents):
+            listing, folded = self._listing(parent), _fold(last)
+            for extension in ("", *EXTENSIONS):
+                found = folded + extension in listing and self._walk(parent, [last + extension])
+                if found and found.is_file():
+                    return self._resolved(found)
+        return None
+
+    def _frames_in(self, folder: Path, parts: Sequence[str]) -> Path | None:
+        found = self._walk(folder, parts)
+        if found and found not in self.folders and found.is_dir() and pictures_in(found):
+            return found.resolve()
+        return None
+
     def _find(self, name: str) -> Path | None:
-        if os.path.isfile(exact := self.folders[0] / os.path.expanduser(name)):
+        exact = self.folders[0] / os.path.expanduser(name)
+        if os.path.isfile(exact):
             return self._resolved(exact)
-        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-        if not parts or name.startswith("/"):
+        parts = _parts(name)
+        if _ELSEWHERE.match(name):
+            if os.path.isdir(exact) and pictures_in(exact):
+                return exact.resolve()
+            tails = [parts[start:] for start in range(len(parts))] if self.named else []
+        else:
+            tails = [parts] if parts else []
+        found = (
+            look(folder, tail)
+            for tail in tails
+            for look in (self._in, self._frames_in)
+            for folder in self.folders
+        )
+        return next(filter(None, found), None)
+
+    @cached_property
+    def _index(self) -> dict[str, list[Path]]:
+        """All media below the roots by the `_key` of their names, and the folders of pictures."""
+        index: dict[str, list[Path]] = {}
+        tops = [
+            r for r in self.roots if not any(r != o and r.is_relative_to(o) for o in self.roots)
+        ]
+        folders = set(self.folders)
+        for count, file in enumerate(chain.from_iterable(map(walk, tops))):
+            if count > MAX_SEARCHED and not self.named:
+                raise UsageError(f"{tops[0]} has too many files to search. Set data.media.")
+            if (suffix := file.suffix.lower()) in EXTENSIONS:
+                index.setdefault(_key(file.name), []).append(file)
+                if suffix in PICTURES and (folder := file.parent) not in folders:
+                    folders.add(folder)
+                    index.setdefault(_key(folder.name), []).append(folder)
+        return index
+
+    def _split_of(self, file: Path) -> str | None:
+        root = next(root for root in self.roots if file.is_relative_to(root))
+        return next(filter(None, map(self._named_split, file.relative_to(root).parts[:-1])), None)
+
+    @cached_property
+    def _splits_share_names(self) -> bool:
+        several = (files for files in self._index.values() if files[1:])
+        return any(len({*map(self._split_of, files)} - {None}) > 1 for files in several)
+
+    def search(self, name: str, split: str | None) -> Path | None:
+        """Look at any depth. Of several files, the one in the folder of this split counts."""
+        if _ELSEWHERE.match(name) or not (parts := [*map(_fold, _parts(name))]):
             return None
         *parents, last = parts
-        for folder in self.folders:
-            if parent := self._walk(folder, parents):
-                listing, folded = self._listing(parent), _fold(last)
-                for extension in ("", *EXTENSIONS):
-                    found = folded + extension in listing and self._walk(parent, [last + extension])
-                    if found and found.is_file():
-                        return self._resolved(found)
-        return None
+        found = [
+            each
+            for each in self._index.get(_key(last), ())
+            if [*map(_fold, each.parts[-len(parts) : -1])] == parents
+            and (_stem(last) == last or _fold(each.name).endswith(last))
+        ]
+        if split and self._splits_share_names:  # so another split's file is another picture
+            found = [each for each in found if self._split_of(each) in (split, None)]
+        for better in (
+            lambda each: each.suffix.lower() in EXTENSIONS,
+            lambda each: _stem(_fold(each.name)) == _stem(last),
+            lambda each: self._split_of(each) == split,
+        ):
+            found = [*filter(better, found)] or found if found[1:] else found
+        places = {self._resolved(each): each for each in found}
+        if len(places) > 1:
+            first, second, *_ = places.values()
+            raise UsageError(
+                f"{quote(name)} could be {first} or {second}. Name the folder with data.media."
+            )
+        return next(iter(places), None)

@@ -3,10 +3,10 @@
 import errno
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import av
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageSequence, UnidentifiedImageError
 
 from raytrain.data.images import DAMAGE, MAX_PIXELS, as_shown
+from raytrain.errors import UsageError
 
 from ..config import VideoData
 
@@ -56,6 +57,44 @@ class BadMediaError(Exception):
     pass
 
 
+class Span(NamedTuple):
+    """A part of a video, in seconds or in frames that count from 0."""
+
+    start: float
+    end: float
+    in_frames: bool = False
+    rate: float | None = None
+    """Frames a second, for a folder of frames."""
+
+    @classmethod
+    def of(
+        cls, start: float | None, end: float | None, unit: str, rate: float | None = None
+    ) -> "Span | None":
+        if start is None and end is None:
+            return None
+        first, last = float(start or 0), math.inf if end is None else float(end)
+        if last < first:
+            raise UsageError(f"the segment ends at {last:g}, before its start at {first:g}")
+        scale = 1000 if unit == "milliseconds" else 1
+        return cls(first / scale, last / scale, unit == "frames", rate)
+
+
+def frames_within(span: Span, times: NDArray[np.float64]) -> range:
+    """Return the frames that a segment shows. `times` has their starts, then the end."""
+    length, tiny = len(times) - 1, 1e-6
+    if span.in_frames:
+        first, stop, extent = int(span.start), int(min(span.end + 1, length)), f"{length:,} frames"
+    else:
+        first = int(np.searchsorted(times, span.start + tiny)) - 1
+        stop, extent = int(np.searchsorted(times[:-1], span.end - tiny)), f"{times[-1]:g} s"
+    if not 0 <= first < length:
+        raise BadMediaError(
+            f"has no segment from {span.start:g} on, as it lasts {extent}. Check data.time_unit, "
+            "or set data.segments=false for clips that are cut already"
+        )
+    return range(first, max(stop, first + 1))
+
+
 @dataclass(frozen=True)
 class Decoded:
     frames: Pixels
@@ -66,18 +105,20 @@ class Decoded:
     """The true number of frames."""
 
 
-def decode(file: IO[bytes], size: int, sampler: Sampler, budget: float = math.inf) -> Decoded:
+def decode(
+    file: IO[bytes], size: int, sampler: Sampler, budget: float = math.inf, span: Span | None = None
+) -> Decoded:
     """Decode a seekable file, whose kind is told from its contents. Nothing else is opened.
 
-    `budget` is the most pixels that all its frames may have together.
+    `budget` is the most pixels that all its frames may have together. A still ignores `span`.
     """
     try:
         try:
             image = Image.open(file, formats=IMAGES)
         except UnidentifiedImageError:
-            length, frames = _video(file, size, sampler, budget)
+            length, frames = _video(file, size, sampler, budget, span)
         else:
-            length, frames = _image(image, size, sampler, budget)
+            length, frames = _image(image, size, sampler, budget, span)
     except Image.DecompressionBombError:
         raise _too_large("") from None
     except av.FFmpegError as error:
@@ -120,18 +161,25 @@ def _stretched(grey: NDArray[Any]) -> NDArray[Any]:
 
 
 def _image(
-    image: Image.Image, size: int, sampler: Sampler, budget: float
+    image: Image.Image, size: int, sampler: Sampler, budget: float, span: Span | None
 ) -> tuple[int, dict[int, Pixels]]:
     _check_size(*image.size)
     animated = image.format in ("PNG", "WEBP")  # a JPEG's or TIFF's further frames are not time
     length = getattr(image, "n_frames", 1) if animated else 1
     _check_length(length, length * image.width * image.height, budget)
-    frames = {}
-    for number in sorted(_wanted(length, sampler)):
-        image.seek(number)
+    frames, part = {}, range(length)
+    if span and length > 1:
+        part = frames_within(span, np.cumsum([0, *map(_seconds, ImageSequence.Iterator(image))]))
+    for number in sorted(_wanted(len(part), sampler)):
+        image.seek(part[number])
         frame = as_shown(image, _stretched).resize((size, size), Image.Resampling.BILINEAR)
         frames[number] = np.asarray(frame)
-    return length, frames
+    return len(part), frames
+
+
+def _seconds(frame: Image.Image) -> float:
+    frame.load()  # which tells a WebP frame's duration
+    return float(frame.info.get("duration") or 100) / 1000
 
 
 @contextmanager
@@ -175,7 +223,7 @@ def _check_matroska(file: IO[bytes], head: bytes) -> None:
 
 
 def _video(
-    file: IO[bytes], size: int, sampler: Sampler, budget: float
+    file: IO[bytes], size: int, sampler: Sampler, budget: float, span: Span | None
 ) -> tuple[int, dict[int, Pixels]]:
     """Headers lie about length. Packets are cheap to count and mostly right; decoding decides."""
     file.seek(0)
@@ -183,7 +231,7 @@ def _video(
         _check_gif(file, head, budget)
     elif head.startswith(b"\x1a\x45\xdf\xa3"):
         _check_matroska(file, head)
-    guess = 0
+    guess, stamps, lasts = 0, [], 0
     with _container(file) as (container, stream):
         area = stream.codec_context.width * stream.codec_context.height
         for packet in container.demux(stream):
@@ -191,6 +239,26 @@ def _video(
                 raise BadMediaError("is cut short or damaged")
             guess += bool(packet.size)
             _check_length(guess, guess * area, budget)
+            if span and packet.size and not packet.is_discard:
+                stamps.append(packet.pts)
+                lasts = packet.duration or lasts
+        tick, rate = float(stream.time_base or 1), float(stream.average_rate or 25)
+        indexed = container.format.name.startswith(("mov", "matroska"))
+    if span and len(stamps) > 1:
+        known = sorted(each for each in stamps if each is not None)
+        if len(known) < len(stamps):
+            times, indexed = np.arange(len(stamps) + 1) / rate, False
+        else:
+            times = (np.array([*known, known[-1] + (lasts or 1 / rate / tick)]) - known[0]) * tick
+        part = frames_within(span, times)
+        wanted = {part[number]: number for number in _wanted(len(part), sampler)}
+        found = _seek(file, size, {known[n]: n for n in wanted}) if indexed else {}
+        if len(found) < len(wanted):
+            found = _pick(file, size, wanted, budget, until=max(wanted))[1]
+        if not found:
+            raise BadMediaError("has no frames in its segment")
+        # An AVI file may count packets that decode to nothing, so its last frame is repeated.
+        return len(part), {n: found.get(at, found[max(found)]) for at, n in wanted.items()}
     length, frames = _pick(file, size, _wanted(guess, sampler), budget)
     if not length:
         raise BadMediaError("has no frames")
@@ -209,8 +277,26 @@ def _as_displayed(pixels: Pixels, frame: av.VideoFrame) -> Pixels:
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
+def _scaled(frame: av.VideoFrame, size: int, scaler: VideoReformatter) -> Pixels:
+    scaled = scaler.reformat(frame, size, size, "rgb24", interpolation="AREA", threads=1)
+    return _as_displayed(scaled.to_ndarray().view(np.uint8), frame)
+
+
+def _seek(file: IO[bytes], size: int, wanted: dict[int, int]) -> dict[int, Pixels]:
+    """Decode from the key frame before a segment. `wanted` has frame numbers by timestamp."""
+    frames, scaler, last = {}, VideoReformatter(), max(wanted)
+    with _container(file) as (container, stream), suppress(av.FFmpegError):
+        container.seek(min(wanted), stream=stream)
+        for frame in container.decode(stream):
+            if frame.pts in wanted:
+                frames[wanted[frame.pts]] = _scaled(frame, size, scaler)
+            if frame.pts is None or frame.pts >= last:
+                break
+    return frames
+
+
 def _pick(
-    file: IO[bytes], size: int, wanted: Collection[int], budget: float
+    file: IO[bytes], size: int, wanted: Collection[int], budget: float, until: float = math.inf
 ) -> tuple[int, dict[int, Pixels]]:
     frames, length, pixels = {}, 0, 0
     scaler = VideoReformatter()
@@ -218,8 +304,7 @@ def _pick(
         for length, frame in enumerate(container.decode(stream), 1):
             _check_length(length, pixels := pixels + frame.width * frame.height, budget)
             if length - 1 in wanted:
-                scaled = scaler.reformat(
-                    frame, size, size, "rgb24", interpolation="AREA", threads=1
-                )
-                frames[length - 1] = _as_displayed(scaled.to_ndarray().view(np.uint8), frame)
+                frames[length - 1] = _scaled(frame, size, scaler)
+            if length > until:
+                break
     return length, frames

@@ -1,34 +1,45 @@
-"""Recognising a data set from its contents: TGIF-QA, MSVD-QA, MSRVTT-QA, VQA-RAD or a user's."""
+"""Reading a data set, and recognising it: TGIF-QA, MSVD-QA, MSRVTT-QA, VQA-RAD or a user's."""
 
 import os
 import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from raytrain.data.folders import entries, require_data, tables_among
+from raytrain.data.files import Files
+from raytrain.data.header import column_name
+from raytrain.data.kinds import kind_of
 from raytrain.data.loaded import Table, read_table
-from raytrain.data.splits import files_by_split, pick_split, split_of
+from raytrain.data.splits import SPLITS, is_held_out, likely_split, pick_split
 from raytrain.data.text import read_text
+from raytrain.data.usage import account, looks_like_data, some
 from raytrain.data.values import as_text
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, quote
+from raytrain.storage import patterns
 
 from ..config import VideoData
-from .locate import EXTENSIONS, Locator
-from .questions import (
+from .clips import Segment, Whole, whole_of
+from .columns import (
     Columns,
-    Question,
+    answer_warnings,
+    check_kinds,
     expected,
     find_columns,
-    no_choices,
+    names_of,
     passed_over,
-    read_question,
     require_given,
 )
+from .embedded import Unpacker
+from .layouts import flattened, with_answers
+from .locate import EXTENSIONS, Locator
+from .questions import Question, media_name, no_choices, read_question
+from .tables import TGIF_FILE, Tables, holds_tables
 from .vocabulary import plain
 
 MAPPING = "youtube_mapping.txt"
-TGIF_FILE = re.compile(r"(train|test|total)_(action|transition|frameqa|count)_question\..*", re.I)
 FRAMEQA_TYPES = {"0": "object", "1": "number", "2": "colour", "3": "location"}
 
 
@@ -36,62 +47,16 @@ FRAMEQA_TYPES = {"0": "object", "1": "number", "2": "colour", "3": "location"}
 class Source:
     name: str
     splits: dict[str, list[Question]]
-    """Only the splits that have a file."""
+    """Only the splits that are given."""
     first_choice: int | None
     counts: bool
     """Whether the format itself says that the answers are counts."""
     shares_media: bool
     """Whether its own splits divide the questions, and share the videos or images."""
     warnings: tuple[str, ...] = ()
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    files = tables_among(entries(folder)[0])
-    # A .txt file is far more often a read-me or a list of names than the table.
-    return [path for path in files if path.suffix.lower() != ".txt"] or [
-        path for path in files if split_of(path)
-    ]
-
-
-def _tgif_files(files: list[Path], subset: str | None) -> list[Path]:
-    by_subset: dict[str, list[Path]] = {}
-    for path in files:
-        if match := TGIF_FILE.fullmatch(path.name):
-            by_subset.setdefault(match[2].lower(), []).append(path)
-    if subset is None and len(by_subset) == 1:
-        [subset] = by_subset
-    if subset not in by_subset:
-        raise UsageError(
-            f"{files[0].parent} has TGIF-QA's {', '.join(by_subset)} questions. "
-            f"Choose with data.subset, like data.subset={next(iter(by_subset))}."
-        )
-    return by_subset[subset]  # the Total file names no split, and so is left out
-
-
-def _folder_tables(path: Path, subset: str | None) -> list[Path]:
-    annotations = path / "annotations"
-    files = (_tables_in(annotations) if annotations.is_dir() else []) or _tables_in(path)
-    tgif = any(TGIF_FILE.fullmatch(each.name) for each in files)
-    return _tgif_files(files, subset) if tgif else files
-
-
-def find_tables(path: Path, subset: str | None) -> dict[str, Path]:
-    require_data(path)
-    files = _folder_tables(path, subset) if path.is_dir() else [path]
-    if subset and not any(subset in each.name.lower() for each in files):
-        raise UsageError(f"data.subset={subset} is for TGIF-QA, and {path} has no such files.")
-    if not path.is_dir():
-        return {"train": path}
-    found = files_by_split(files)
-    if not found and len(files) == 1:
-        return {"train": files[0]}
-    if "train" not in found:
-        have = ", ".join(each.name for each in files[:10]) or "no CSV, TSV, JSON or Parquet file"
-        raise UsageError(
-            f"{path} has no training table, such as train.csv: found {have}. "
-            "To split one table, give that file as data.path."
-        )
-    return found
+    notes: tuple[str, ...] = ()
+    unit: str = ""
+    """Of the times, if questions are about segments."""
 
 
 def _msvd_names(roots: list[Path]) -> dict[str, str] | None:
@@ -128,67 +93,228 @@ def _recognise(table: Table, roots: list[Path], locator: Locator) -> tuple[str, 
     return "a table of questions", {}
 
 
-def _questions(table: Table, columns: Columns) -> tuple[str, list[Question]]:
-    folder = table.path.parent
-    roots = [folder, *([folder.parent] if folder.name == "annotations" else [])]
-    if not columns.answer and len(list(islice(folder.iterdir(), 2))) == 1:
-        roots.append(Path.cwd())  # a table with nothing beside it, as one from a pipe is
-    locator = Locator(roots)
-    name, renamed = _recognise(table, roots, locator)
+class _Reader:
+    """Reads the tables of one data set, and keeps what there is to tell of them."""
 
-    def find(cell: str) -> tuple[str, Path | None]:
-        cell = renamed.get(plain(cell), cell) if renamed else cell
-        return cell, locator.find(cell)
+    def __init__(self, tables: Tables, root: Path | None, answered: bool = True) -> None:
+        self.tables, self.data, self.root, self.answered = tables, tables.data, root, answered
+        self.locator = cache(Locator)
+        self.used: dict[str, list[Path]] = {"answers": [], "video names": []}
+        self.notes: dict[str, None] = {}
+        self.warnings: list[str] = []
+        self.name = self.unit = ""
+        self.has_choices = False
+        self._answers = cache(self._table)
 
-    questions = [read_question(row, table, columns, find) for row in table.rows]
-    if name == "TGIF-QA":
-        questions = [replace(q, kind=FRAMEQA_TYPES.get(q.kind, q.kind)) for q in questions]
-    return name, questions
+    def _table(self, file: Path, unpacker: Unpacker | None = None) -> Table:
+        names, lighten = expected(self.data), unpacker or (lambda batch: batch)
+        table = read_table(
+            file, names, self.data.encoding, lenient=not self.answered, lighten=lighten
+        )
+        self.warnings += table.warnings
+        return table
+
+    def _roots(self, table: Table) -> list[Path]:
+        """Return the table's folder, and those above it that belong to the data set."""
+        folder, top = table.path.parent, patterns.folder_of(self.tables.path)
+        roots = [folder, *(each for each in folder.parents if each.is_relative_to(top))]
+        return roots + [roots[-1].parent] * holds_tables(roots[-1])
+
+    def _locator(self, roots: list[Path]) -> Locator:
+        """New data that lies elsewhere has its own media, before those that the run names."""
+        media, home = self.data.media, self.data.path and patterns.folder_of(self.data.path)
+        if media and not os.path.isdir(media):
+            if self.tables.training:
+                raise UsageError(f"data.media: there is no folder {media}.")
+            media = None
+        here = roots[-1].resolve()
+        if media and (self.tables.training or here == home or media.is_relative_to(here)):
+            roots = [media]
+        elif media:
+            roots = [*roots, media]
+        return self.locator(tuple(roots), media is not None)
+
+    def _finder(
+        self, table: Table, columns: Columns, held: Unpacker
+    ) -> tuple[str, Callable[[str], tuple[str, Whole | None]]]:
+        roots = self._roots(table)
+        # A table with nothing beside it, as one from a pipe is, may name files from here.
+        piped = not self.answered and len(list(islice(roots[0].iterdir(), 2))) == 1
+        own = self._locator(roots)
+        locator = self.locator((*own.roots, Path.cwd()), own.named) if piped else own
+        name, renamed = _recognise(table, roots, locator)
+        if name == "MSVD-QA":
+            self.used["video names"] = [f for root in roots if (f := root / MAPPING).is_file()][:1]
+        names = {}
+        for row in table.rows:
+            with suppress(UsageError):
+                cell = media_name(row, columns)
+                names[cell] = renamed.get(plain(cell), cell) if renamed else cell
+        found: dict[str, Whole | None] = {
+            each: held.media.get(each) or locator.find(each) for each in names.values()
+        }
+        # If most are in their place, the others are missing, and their namesakes are not them.
+        lost = [each for each, file in found.items() if not file]
+        if own.named or 2 * len(lost) > len(found):
+            split = likely_split(table.path.name) or likely_split(table.path.parent.name)
+            found |= {each: own.search(each, split) for each in lost}
+        if self.answered and not any(found.values()) and kind_of(found) == "URLs":
+            raise UsageError(
+                f"{table.path}: the column {quote(columns.media[0])} holds URLs, which are not "
+                "fetched. Download the files, and name their folder with data.media."
+            )
+        return name, lambda cell: (names[cell], found[names[cell]])
+
+    def _joined(self, table: Table) -> tuple[Table, list[str]]:
+        if not self.answered or {*names_of("answer", self.data)} & {*map(column_name, table.names)}:
+            return table, []
+        if not (files := self.tables.answers_for(table.path)):
+            return table, []
+        self.used["answers"] += [each for each in files if each not in self.used["answers"]]
+        table, key, spare = with_answers(table, [*map(self._answers, files)], self.data)
+        if spare:
+            told = f"{spare:,} answers in {files[0].name} are for no question of {table.path.name}."
+            self.notes[told] = None
+        return table, [key]
+
+    def read(self, file: Path, split: str, divided: bool = False) -> dict[str, list[Question]]:
+        """Return a table's questions as this split, or as its column `split` has `divided` them."""
+        held = Unpacker(names_of("video", self.data), self.root)
+        table, layout = flattened(self._table(file, held), self.data)
+        table, keys = self._joined(table)
+        if split == "train":
+            require_given(table, self.data)
+        self.warnings += passed_over(table, self.data)
+        columns = find_columns(table, self.data, self.answered, held.columns)
+        if self.answered:
+            check_kinds(table, columns, self.data)
+            self.warnings += answer_warnings(table, columns)
+        name, find = self._finder(table, columns, held)
+        self.name, self.unit = self.name or name, self.unit or columns.unit * any(columns.times)
+        self.has_choices |= bool(columns.listed or columns.choices)
+        marks = _marks(table) if divided else []
+        questions: dict[str, list[Question]] = {}
+        for row, mark in zip(table.rows, marks or [split] * len(table.rows), strict=True):
+            each = read_question(row, table, columns, find, self.data.frame_rate)
+            if name == "TGIF-QA":
+                each = replace(each, kind=FRAMEQA_TYPES.get(each.kind, each.kind))
+            questions.setdefault(mark, []).append(each)
+        if layout:
+            self.notes[f"The questions are {layout}."] = None
+        self.notes[columns.note(table.columns, {"id": keys, "split": ["split"] * bool(marks)})] = (
+            None
+        )
+        return questions
+
+    def source(self, files: Files, splits: dict[str, list[Question]]) -> Source:
+        data, questions = self.data, [each for split in splits.values() for each in split]
+        media = {whole_of(each.file) for each in questions if each.file}
+        tables = [file for each in (*files.values(), *self.used.values()) for file in each]
+        folders, loose = _folders({each for each in media if isinstance(each, Path)}, tables)
+        usage = account(
+            self.tables.path,
+            {**files, **self.used, "media": folders},
+            data if self.tables.training else None,
+            quiet=loose,
+            is_data=self._is_lost,
+        )
+        if unanswered := [] if "test" in splits else [each.name for each in self.tables.unanswered]:
+            self.warnings.append(
+                f"{some(unanswered)}: no answers are found, so this is not the test split. Name "
+                "them with data.answer or data.answer_files, or use `raytrain predict` on it."
+            )
+        notes = [*usage.notes, *self.notes]
+        if segments := sum(isinstance(each.file, Segment) for each in questions):
+            notes.append(
+                f"{segments:,} questions see only the segment between their start and end. With "
+                "data.segments=false they see the whole video."
+            )
+        elif self.unit:
+            notes.append("The start and end times are not used, as none is a video's.")
+        if most := max(len(each.answers) for each in questions):
+            notes.append(
+                f"Questions have up to {most} answers, so accuracy is VQA's soft accuracy."
+            )
+        match = TGIF_FILE.fullmatch(next(iter(files.values()))[0].name)
+        tgif_order = self.name == "TGIF-QA" and data.first_choice is None
+        return Source(
+            name=f"{self.name} ({match[2].lower()})" if match else self.name,
+            splits=splits,
+            first_choice=0 if tgif_order else data.first_choice,
+            counts=bool(match and match[2].lower() == "count"),
+            shares_media=self.name == "VQA-RAD",
+            warnings=(*usage.warnings, *self.warnings),
+            notes=tuple(notes),
+            unit=self.unit if segments else "",
+        )
+
+    def _is_lost(self, file: Path) -> bool:
+        told = file in self.tables.unanswered or TGIF_FILE.fullmatch(file.name)
+        return looks_like_data(file) and not told
+
+
+def _marks(table: Table) -> list[str]:
+    """Return each row's split, if a column of that name divides the table."""
+    cells = [as_text(row.cells.get("split")) for row in table.rows] * ("split" in table.columns)
+    told = {
+        cell: likely_split(cell) or ("test" if is_held_out(cell) else "train") for cell in {*cells}
+    }
+    return [told[cell] for cell in cells] if len({*told.values()}) > 1 else []
+
+
+def _folders(media: set[Path], tables: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the folders that hold media and no table, and the media that lie beside tables."""
+    shared = {up for table in tables for up in (table.parent.resolve() / "_").parents}
+
+    @cache
+    def top(folder: Path) -> Path:
+        return folder if folder.parent in shared else top(folder.parent)
+
+    loose = [each for each in media if each.parent in shared]
+    groups: dict[Path, set[Path]] = {}
+    for folder in {each.parent for each in media} - shared:
+        groups.setdefault(top(folder), set()).add(folder)
+    return sorted(Path(os.path.commonpath(list(each))) for each in groups.values()), loose
+
+
+def find_tables(path: Path, subset: str | None) -> dict[str, Path]:
+    """Return each split's only table. `Tables` also finds shards."""
+    found = Tables(path, VideoData.model_validate({"subset": subset}), training=True).splits()
+    for split in (split for split, files in found.items() if files[1:]):
+        raise UsageError(f"The {split} split of {path} has several files.")
+    return {split: files[0] for split, files in found.items()}
 
 
 def read_unanswered(path: Path, data: VideoData, with_choices: bool) -> list[Question]:
-    """Return a question for every row, in order. One that cannot be made out has a flaw."""
+    """Return all questions, in order. One that cannot be made out has a flaw."""
     if path.suffix.lower() in EXTENSIONS and os.path.isfile(path):
         raise UsageError(f'{path} is not a table. To ask about it, add --question "...".')
-    table = read_table(path, expected(data), data.encoding, lenient=True)
-    columns = find_columns(table, data, answered=False)
-    if with_choices and not (columns.listed or columns.choices):
+    reader = _Reader(tables := Tables(path, data, training=False), None, answered=False)
+    files = tables.new("test") if path.is_dir() or patterns.is_pattern(path) else [path]
+    questions = [each for file in files for each in reader.read(file, "test")["test"]]
+    if with_choices and not reader.has_choices:
         raise no_choices(path)
-    return _questions(table, columns)[1]
+    return questions
 
 
-def read_source(path: Path, data: VideoData) -> Source:
-    files = find_tables(path, data.subset)
-    if data.test == "none":
-        files.pop("test", None)
-    return _source(files, "train", data)
+def read_source(path: Path, data: VideoData, root: Path | None = None) -> Source:
+    """Embedded media go into the cache at `root`."""
+    reader = _Reader(tables := Tables(path, data, training=True), root)
+    files, splits = tables.splits(), dict[str, list[Question]]()
+    for split, file in ((split, file) for split, each in files.items() for file in each):
+        for name, questions in reader.read(file, split, divided=split == "train").items():
+            splits.setdefault(name, []).extend(questions)
+    if "train" not in splits:
+        raise UsageError(f"The column 'split' of {files['train'][0]} marks no row for training.")
+    unwanted = ["test"] * (data.test == "none")
+    return reader.source(files, {s: splits[s] for s in SPLITS if s in splits and s not in unwanted})
 
 
-def read_new(path: Path, split: str, data: VideoData) -> Source:
-    """Read a table, or a folder's `split`, as the test split."""
-    if path.is_dir():
-        files = _folder_tables(path, data.subset)
-        if not (found := {split: files[0]} if len(files) == 1 else files_by_split(files)):
-            raise UsageError(f"{path} has no table such as {split}.csv. Name the file itself.")
-        path = pick_split(found, split, path)
-    return _source({"test": path}, "test", data)
-
-
-def _source(files: dict[str, Path], main: str, data: VideoData) -> Source:
-    read, warnings = {}, []
-    for split, file in files.items():
-        table = read_table(file, expected(data), data.encoding)
-        if split == "train":
-            require_given(table, data)
-        warnings += table.warnings + passed_over(table, data)
-        read[split] = _questions(table, find_columns(table, data, answered=True))
-    name, match = read[main][0], TGIF_FILE.fullmatch(files[main].name)
-    first_choice = 0 if name == "TGIF-QA" and data.first_choice is None else data.first_choice
-    return Source(
-        name=f"{name} ({match[2].lower()})" if match else name,
-        splits={split: questions for split, (_, questions) in read.items()},
-        first_choice=first_choice,
-        counts=bool(match and match[2].lower() == "count"),
-        shares_media=name == "VQA-RAD",
-        warnings=tuple(warnings),
-    )
+def read_new(path: Path, split: str, data: VideoData, root: Path | None = None) -> Source:
+    """Read a table, or the `split` of a folder or of a divided table, as the test split."""
+    reader = _Reader(tables := Tables(path, data, training=False), root)
+    files, found = tables.new(split), dict[str, list[Question]]()
+    for file in files:
+        for name, questions in reader.read(file, "test", divided=True).items():
+            found.setdefault(name, []).extend(questions)
+    return reader.source({"scored": files}, {"test": pick_split(found, split, files[0])})

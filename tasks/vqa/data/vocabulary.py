@@ -19,6 +19,8 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^{_PUNCTUATION}{_UNSPACED}]+")
 _TYPOGRAPHY = str.maketrans("‘’“”–−", "''\"\"--")
 Head: TypeAlias = Literal["open", "choice", "count"]
 FILE = "vocabulary.json"
+TIME_UNIT = "time_unit.txt"
+"""An asset of the models that were trained on segments."""
 
 
 def plain(text: str) -> str:

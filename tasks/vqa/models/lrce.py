@@ -78,11 +78,13 @@ class Lrce(nn.Module):
             return scores[:, 0].relu()
         return scores.masked_fill(absent, -torch.inf) if self.kind == "choice" else scores
 
-    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Return each example's loss, which is 0 for an ignored label."""
+    def losses(self, outputs: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Return each example's loss, 0 for an ignored label. `targets` are soft labels."""
         if self.kind == "count":
             return (outputs - labels).square()
         if self.kind == "choice" and self.hinge:
             gaps = (MARGIN + outputs - outputs.gather(1, labels[:, None])).relu()
             return gaps.scatter(1, labels[:, None], 0.0).sum(1)
+        if targets is not None:  # an absent choice has the score -inf
+            return -(outputs.log_softmax(1).masked_fill(targets == 0, 0) * targets).sum(1)
         return functional.cross_entropy(outputs, labels, ignore_index=IGNORED, reduction="none")

@@ -28,10 +28,10 @@ def clips(cache):
 def test_a_new_or_touched_video_costs_only_itself(more, tiny_hub, monkeypatch):
     settings, decode, decoded = (
         f"{SETTINGS} {more.replace('HUB', str(tiny_hub))}",
-        frames.decode,
+        frames.decode_media,
         [],
     )
-    monkeypatch.setattr(frames, "decode", lambda *given: decoded.append(1) or decode(*given))
+    monkeypatch.setattr(frames, "decode_media", lambda *given: decoded.append(1) or decode(*given))
     draw_clips()
     table("q.csv", ROWS)
     prepare(settings)

@@ -39,8 +39,8 @@ def test_one_table_is_held_out_by_video_and_seed_does_not_move_it():
 
 
 def test_the_fingerprint_follows_contents_and_media_decodes_once(monkeypatch):
-    calls, decode = [], frames.decode
-    monkeypatch.setattr(frames, "decode", lambda *args: calls.append(1) or decode(*args))
+    calls, decode = [], frames.decode_media
+    monkeypatch.setattr(frames, "decode_media", lambda *args: calls.append(1) or decode(*args))
     table("all.csv", ROWS)
     clean = prepare("data.path=all.csv")[1].fingerprint
     loose = [(f".\\Clips\\{Path(v).stem}", q, f" {a.upper()}") for v, q, a in ROWS]
@@ -203,7 +203,7 @@ def test_a_quick_refusal_says_that_decoding_may_find_more(monkeypatch):
     ("settings", "message"),
     [
         ("data.path=absent", "no file or folder .*absent"),
-        ("data.path=clips", "no training table"),
+        ("data.path=clips", "holds no table"),
         ("data.path=nameless.csv", "no 'video' or 'image' column"),
         ("data.path=gone.csv data.on_bad=skip", "No question of the train split"),
         ("data.path=all.csv model.head=choice", "needs a 'choices' column"),
