@@ -26,13 +26,17 @@ _BY_TASK = {
         "a choice that is an object was read with its keys and its id as text",
         "rows that a `split` column marks for validation or the test were trained on",
     ),
-    "recommendation": (),
     "translation": (
         "IWSLT's tag lines were read as pairs, and sets in XML were left out",
         "a set named like wmttest2022 was trained on, and a table beside aligned files left out",
         "columns of languages, ids or URLs could be taken for sentences, and a header for a pair",
         "rows and tables in other languages, and one table in two formats, were all trained on",
         "only one of several references was scored, and segments were paired without their ids",
+    ),
+    "recommendation": (
+        "asin was the item, and not parent_asin; data.item=asin reads it so again",
+        "rows of equal time ignored a finer column, like timeframe; data.order=none does so again",
+        "a line of a user and their items could be read as a user, an item and a rating",
     ),
 }
 _OWN_TASK = (

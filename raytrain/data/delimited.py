@@ -51,6 +51,8 @@ class Layout:
     """The line of the header, or else of the first row."""
     names: list[str]
     width: int
+    ragged: bool = False
+    """Whether rows have any length. The second column then lists all cells after the first."""
 
 
 def _read_block(file: IO[str], path: Path, line: int) -> str:
@@ -83,7 +85,7 @@ def _quoted(text: str, separator: str, prose: bool) -> bool:
 
 
 def split_records(
-    block: str, line: int, separator: str, quoted: bool, rest: Callable[[], str]
+    block: str, line: int, separator: str, quoted: bool, rest: Callable[[], str], width: int = 0
 ) -> Iterator[tuple[int, int, list[str] | None]]:
     """Yield each record's line, the line after it, and its cells. A broken one has none."""
     lines, taken = deque(io.StringIO(block, newline="\n")), list[str]()
@@ -95,7 +97,9 @@ def split_records(
 
     def enclosed(text: str) -> list[str] | None:
         with suppress(csv.Error):
-            return next(parse(chain([text], islice(iter(more, ""), MAX_LINE)), strict=True))
+            cells = next(parse(chain([text], islice(iter(more, ""), MAX_LINE)), strict=True))
+            if not 0 < width < len(cells) or f'\\"{separator}' not in text:  # as in "7\", red"
+                return cells
         lines.extendleft(filter(None, reversed(taken)))  # an open quote swallows no other row
         taken.clear()
         with suppress(csv.Error):
@@ -244,6 +248,15 @@ def _not_data(cells: list[str], layout: Layout, answering: bool) -> str | None:
     return None
 
 
+def _columns(rows: Collection[list[str]], layout: Layout) -> list[pa.Array]:
+    own = islice(zip(*rows, strict=False), 1 if layout.ragged else layout.width)
+    columns = [pa.array(column, pa.string()) for column in own]
+    if layout.ragged:
+        rest = [list(filter(None, cells[1:])) for cells in rows]
+        columns.append(pa.array(rest, pa.list_(pa.string())))
+    return columns
+
+
 def chunks(
     file: IO[str], path: Path, layout: Layout, answering: bool, skip: Callable[[str, int], None]
 ) -> Iterator[Chunk]:
@@ -254,11 +267,12 @@ def chunks(
         rest()
     while block := _read_block(file, path, line):
         quoted = _quoted(block, sign, layout.prose)
-        if columns := _regular(block, layout, quoted):
+        if not layout.ragged and (columns := _regular(block, layout, quoted)):
             yield layout.names, columns, np.arange(line, line := line + len(columns[0])), {}
             continue
         rows, faults, damaged = Rows(), {}, undecodable(block)
-        for number, line, cells in split_records(block, line, sign, quoted, rest):  # noqa: B020
+        records = split_records(block, line, sign, quoted, rest, width)
+        for number, line, cells in records:
             if cells is None:
                 faults[len(rows)], cells = f"{UNCLOSED_QUOTE}.", []
             elif not any(cells):
@@ -266,12 +280,11 @@ def chunks(
             elif kind := _not_data(cells, layout, answering):
                 skip(kind, number)
                 continue
-            elif any(cells[width:]):
+            elif any(cells[width:]) and not layout.ragged:
                 faults[len(rows)] = (
                     f"{len(cells)} cells in a table of {width} columns. {TOO_WIDE} {sign!r}."
                 )
             if (damaged or line > number + 1) and any(map(undecodable, cells)):
                 faults[len(rows)], cells = UNDECODABLE, list(map(mended, cells))
-            rows[number] = cells[:width] + [""] * (width - len(cells))
-        columns = [pa.array(column, pa.string()) for column in zip(*rows.values(), strict=True)]
-        yield layout.names, columns, list(rows), faults
+            rows[number] = cells + [""] * (width - len(cells))
+        yield layout.names, _columns(rows.values(), layout), list(rows), faults

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from raytrain.config import (
     Config,
     Count,
-    DataConfig,
     Encoding,
+    FileData,
     Int,
     Listed,
     Section,
@@ -42,16 +42,29 @@ def changed(section: Section, names: Iterable[str]) -> list[str]:
 def _mode(text: str) -> str:
     mode = text.lower().replace("labeled", "labelled")
     sampled = re.fullmatch(r"(uni|pop)([1-9][0-9]{0,8})", mode)
-    if mode in ("full", "labelled") or (sampled and int(sampled[2]) <= MAX_NEGATIVES):
+    if mode in ("auto", "full", "given", "labelled") or (
+        sampled and int(sampled[2]) <= MAX_NEGATIVES
+    ):
         return mode
-    raise ValueError(f"expected full, labelled, or uniN or popN with N up to {MAX_NEGATIVES:,}")
+    raise ValueError(
+        f"expected auto, full, given, labelled, or uniN or popN with N up to {MAX_NEGATIVES:,}"
+    )
 
 
-class InteractionData(DataConfig):
+class InteractionData(FileData):
     user: Column = setting(None, "Column of users, by name or number from 1. Absent: recognised.")
     item: Column = setting(None, "Column of items, likewise.")
     rating: Column = setting(None, "Column of ratings or labels, likewise. none: use no ratings.")
     time: Column = setting(None, "Column of times, likewise. none: rows are in order of time.")
+    order: Column = setting(
+        None, "Column that orders rows of equal time, likewise. none: the file."
+    )
+    layout: Literal["auto", "table", "lists"] = setting(
+        "auto", "table: a row is one interaction. lists: a row is a user and their items."
+    )
+    negatives: Column = setting(
+        None, "File of the test's negatives, from data.path. Absent: NCF's, if any. none: no file."
+    )
     header: Flag = setting(None, "Whether the table has a header. Absent: as it looks.")
     decimal: Literal["auto", "point", "comma"] = setting("auto", "The tables' decimal mark.")
     day_first: Flag = setting(None, "Whether 01/02/2024 is in February. Absent: as the dates show.")
@@ -108,7 +121,9 @@ class Training(TrainConfig):
 
 class Evaluation(Section):
     mode: Annotated[str, AfterValidator(_mode)] = setting(
-        "full", "full ranks all items; uni100 and pop100 sample negatives; labelled scores rows."
+        "auto",
+        "full ranks all items; uni100 and pop100 sample negatives; given takes the data's own; "
+        "labelled scores rows. auto: given if the data has negatives, else full.",
     )
     k: Annotated[tuple[Cutoff, ...], Listed] = setting(
         (10,), "Lengths of the scored lists, like 10,20.", min_length=1, max_length=20

@@ -19,13 +19,13 @@ from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, changed
 from .data.build import build, merge_new, read_new
 from .data.dataset import Examples, example_of
 from .data.interactions import DataSummary, Needs, read
-from .data.sources import locate
+from .data.sources import Source, locate, negatives_beside, usage
 from .models.base.catalogue import FILES, TEST, TRAIN, VAL, Catalogue
 from .models.base.config import RecommenderModel
 from .models.base.recommender import ClosedForm
 from .sample import sample
 
-FORMAT = 3
+FORMAT = 4
 WINDOW_SETTINGS = ("window", "train_days", "test_days", "offset_days", "shift_days")
 
 
@@ -59,9 +59,13 @@ def _unused(config: RecommendationConfig) -> Iterator[str]:
         yield f"data.split={data.split} does not use {', '.join(unused)}."
 
 
-def _cached(config: RecommendationConfig, home: Path) -> Path:
+def _source(config: RecommendationConfig) -> Source | None:
+    data = config.data.model_copy(update={"negatives": "none"} if config.labelled else {})
+    return locate(data.path, data.listed_only, data) if data.path else None
+
+
+def _cached(config: RecommendationConfig, source: Source | None, home: Path) -> Path:
     data = config.data
-    source = locate(data.path, data.listed_only) if data.path else None
     needs = Needs.of(config, times=data.split != "random")
 
     def fill(folder: Path) -> None:
@@ -71,8 +75,8 @@ def _cached(config: RecommendationConfig, home: Path) -> Path:
             rows, summary = sample(data.sample_users, data.seed), DataSummary()
         summary.store(build(rows, source, data, needs, summary), folder)
 
-    paths = [*source.files.values(), *source.lists.values()] if source else []
-    key = FORMAT, data.model_dump(mode="json"), asdict(needs), cache.stamps(paths)
+    stamps = {use: cache.stamps(files) for use, files in source.used.items()} if source else {}
+    key = FORMAT, data.model_dump(mode="json"), asdict(needs), stamps
     return cache.entry(home, "recommendation", key, fill)
 
 
@@ -87,6 +91,27 @@ def _metrics(config: RecommendationConfig, catalogue: Catalogue) -> list[str]:
     return [*names, "loss"] if config.kind.objective(config.model) else names
 
 
+def _mode(config: RecommendationConfig, catalogue: Catalogue) -> str:
+    """Return `eval.mode`, as the data settles it."""
+    mode, given = config.eval.mode, catalogue.given is not None
+    if mode == "given" and not given:
+        raise UsageError(
+            "eval.mode=given ranks among the data's own negatives, and it has none. Put them "
+            "beside the test file, as x.test.negative is beside x.test.rating, or set "
+            "eval.mode=full or eval.mode=uni100."
+        )
+    return mode if mode != "auto" else "given" if given else "full"
+
+
+def _given(catalogue: Catalogue) -> str:
+    counts = {SPLITS[part]: catalogue.given_counts(part) for part in (VAL, TEST)}
+    sizes = np.concatenate(list(counts.values()))
+    span = " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()}))
+    held = (SPLITS[part] for part in (VAL, TEST) if len(catalogue.rows(part)[1]))
+    drawn = "".join(f", in {s} drawn uniformly" for s in held if not len(counts[s]))
+    return f"given: the data's {span} negatives for each target{drawn}"
+
+
 def protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, str]:
     evaluation, sequences = config.eval, config.sequences
     if config.labelled:
@@ -97,7 +122,9 @@ def protocol(config: RecommendationConfig, catalogue: Catalogue) -> dict[str, st
             "baseline": "each item's mean label",
         }
     mode = f"full ranking of {catalogue.items:,} items"
-    if evaluation.negatives:
+    if _mode(config, catalogue) == "given":
+        mode = f"{_given(catalogue)}; not comparable with full ranking"
+    elif evaluation.negatives:
         how = "uniformly" if evaluation.mode[:3] == "uni" else "by training counts"
         mode = (
             f"{evaluation.mode}: {evaluation.negatives:,} negatives for each target, drawn {how}; "
@@ -149,12 +176,14 @@ def prepare(
     config: RecommendationConfig, home: Path, devices: Sequence[torch.device] | None = None
 ) -> Prepared:
     _check(config)
-    folder = _cached(config, home)
+    folder = _cached(config, source := _source(config), home)
     catalogue, kind = Catalogue.from_folder(folder), config.kind
     kind.check(catalogue)
     for device in [CPU] if devices is None else devices:
         kind.check_memory(catalogue, device)
-    summary = DataSummary.read(folder)
+    summary, mode = DataSummary.read(folder), _mode(config, catalogue)
+    if source and config.data.path:
+        usage(config.data.path, source.used, config.data).add_to(summary)
     sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
     rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))
     modes: dict[str, Literal["min", "max"]] = {
@@ -172,11 +201,12 @@ def prepare(
         notes=[
             *summary.notes,
             f"Interactions, split {summary.protocol['split']}: {', '.join(rows)}.",
+            *([f"Evaluation, {_given(catalogue)}."] if mode == "given" else []),
             f"An example is {example_of(TRAIN, config)} in training, and "
             f"{example_of(TEST, config)} in validation and the test.",
         ],
         warnings=[*summary.warnings, *_data_warnings(config, catalogue), *_unused(config)],
-        settings=_settings(config, sizes),
+        settings=_settings(config, sizes) | {"eval.mode": mode},
         protocol=summary.protocol | protocol(config, catalogue),
         own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,
     )
@@ -187,22 +217,25 @@ def prepare_new(
 ) -> NewData:
     """Cache other interactions for `raytrain evaluate`, as targets in a run's own catalogue."""
     old, source = Catalogue.from_assets(assets), locate(path, False)
-    file = pick_split(source.files, split, path)
+    tables = pick_split(source.tables, split, path)
+    negatives = negatives_beside(tables) if config.eval.mode in ("auto", "given") else None
+    used = {"scored": tables, "negatives": [negatives] if negatives else []}
     if config.labelled != (old.label is not None):
         raise UsageError(
             "eval.mode cannot change to or from labelled: the model was trained with it."
         )
 
     def fill(folder: Path) -> None:
-        rows, summary = read_new(file, source.presplit, config)
+        rows, summary = read_new(tables, source.presplit, config)
         summary.protocol["split"] = f"new rows in place of the run's {split} split"
-        summary.store(merge_new(old, rows, split, config, summary), folder)
+        summary.store(merge_new(old, rows, split, negatives, config, summary), folder)
 
     files = list(cache.asset_digests(assets).values())
     settings = config.data.model_dump(mode="json"), config.model.name
-    key = FORMAT, files, split, settings, source.presplit, cache.stamps([file])
+    key = FORMAT, files, split, settings, source.presplit, [*map(cache.stamps, used.values())]
     folder = cache.entry(root, "recommendation-new", key, fill)
     summary, merged = DataSummary.read(folder), Catalogue.from_folder(folder)
+    usage(path, used).add_to(summary)
     return NewData(
         folder,
         len(Examples(merged, TEST, config)),

@@ -32,8 +32,10 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
     compiled_methods = ("loss",)
     adjustable = (
         *("data.user", "data.item", "data.rating", "data.time", "data.header", "data.day_first"),
-        *("data.on_bad", "eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
+        *("data.order", "data.layout", "data.on_bad"),
+        *("eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
     )
+    unrecorded: ClassVar[Mapping[str, Any]] = {"data.negatives": "none"}
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 2048,
         "train.eval_batch_size": 1024,

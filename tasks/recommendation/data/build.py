@@ -15,6 +15,7 @@ from ..config import InteractionData, RecommendationConfig
 from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
 from ..models.base.ragged import contains, distinct, spans
 from . import filters, splits
+from .candidates import read_negatives
 from .interactions import DataSummary, Interactions, Needs, read, read_listed
 from .sources import Source
 
@@ -37,11 +38,20 @@ def labels_of(rows: Interactions, threshold: float | None) -> NDArray[np.float32
     return (rows.rating if threshold is None else rows.rating >= threshold).astype(np.float32)
 
 
-def _pack(rows: Interactions, data: InteractionData, labelled: bool) -> dict[str, bytes]:
+def _pack(
+    rows: Interactions,
+    negatives: dict[str, Path],
+    data: InteractionData,
+    labelled: bool,
+    summary: DataSummary,
+) -> dict[str, bytes]:
     user, user_ids = _renumber(rows.user, rows.user_ids)
     item, item_ids = _renumber(rows.item, rows.item_ids)
-    labels = {"label": labels_of(rows, data.threshold)} if labelled else {}
-    return Catalogue.pack(user_ids, item_ids, user, rows.part, item=item, **labels)
+    more = {"label": labels_of(rows, data.threshold)} if labelled else {}
+    if negatives:
+        ids, numbered = (user_ids, item_ids), (user, item, rows.part)
+        more |= read_negatives(negatives, data.encoding, ids, numbered, summary, extend=True)
+    return Catalogue.pack(user_ids, item_ids, user, rows.part, item=item, **more)
 
 
 def _filter(
@@ -82,7 +92,10 @@ def build(
             f"{low:,} rows have a rating of 0 or less, and count as interactions like any other. "
             "data.min_rating drops them, and eval.mode=labelled learns from them."
         )
-    timed, rows = rows.time is not None, rows if needs.labels else replace(rows, rating=None)
+    by_user = data.split == "leave_one_out" or (data.split == "temporal" and data.per_user)
+    if needs.sequences or (by_user and len(given) < 3):
+        summary.warnings += splits.ties(rows)
+    timed, rows = bool(rows.clocks()), rows if needs.labels else replace(rows, rating=None)
     before, rows = len(rows), splits.split(rows, data, needs.sequences, given)
     if data.split == "window":
         summary.notes.append(
@@ -98,20 +111,21 @@ def build(
             "flatter the scores."
         )
     summary.protocol["split"] = splits.describe(data, given, timed)
-    return _pack(rows, data, needs.labels)
+    return _pack(rows, source.negatives if source else {}, data, needs.labels, summary)
 
 
 def read_new(
-    file: Path, presplit: bool, config: RecommendationConfig
+    files: list[Path], presplit: bool, config: RecommendationConfig
 ) -> tuple[Interactions, DataSummary]:
     """Filter as training would, but for the k-core, which is a property of a whole data set."""
     unfiltered = {"min_per_user": 1, "min_per_item": 1, "max_per_user": None, "max_per_item": None}
     data = config.data.model_copy(update=unfiltered)
     needs = Needs.of(config, times=config.sequences)
-    rows, summary = read(Source({"test": file}, {}), data, needs)
+    rows, summary = read(Source.of({"test": files}), data, needs)
     as_given = presplit or (rows.part == CONTEXT).any()
     rows = filters.apply(rows, {} if as_given else filters.chosen_steps(data, {}), summary)
-    return rows if rows.time is None else rows.take(np.argsort(rows.time, kind="stable")), summary
+    summary.warnings += splits.ties(rows) if config.sequences else []
+    return splits.in_time_order(rows), summary
 
 
 def _places(ids: pa.Array, known: list[str]) -> NDArray[np.int32]:
@@ -149,6 +163,7 @@ def merge_new(
     old: Catalogue,
     rows: Interactions,
     split: str,
+    negatives: Path | None,
     config: RecommendationConfig,
     summary: DataSummary,
 ) -> dict[str, bytes]:
@@ -177,4 +192,9 @@ def merge_new(
     if old.label is not None:
         columns["label"] = np.append(old.label[row], labels_of(new, config.data.threshold))
     users, parts = np.append(user, new.user), np.append(part, new.part)
+    if negatives:
+        ids, numbered = (names, old.item_ids), (users, columns["item"], parts)
+        columns |= read_negatives(
+            {"test": negatives}, config.data.encoding, ids, numbered, summary, extend=False
+        )
     return Catalogue.pack(names, old.item_ids, users, parts, **columns)

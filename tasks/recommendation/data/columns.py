@@ -8,15 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from raytrain.data.delimited import TOO_WIDE
 from raytrain.data.loaded import within_memory
 from raytrain.data.table import Batch, TableReader
 from raytrain.data.unusable import LISTED
 from raytrain.data.values import as_texts, cells_of
 from raytrain.errors import UsageError, quote
 
-from .histories import first_list
-from .schema import EXPECTED, Roles
+from .histories import first_list, read_lists
+from .schema import EXPECTED, HINT, Roles
 
 SEPARATORS = ("\t", "::", ",", ";", "|", " ")
 MAX_COLUMNS = 1000
@@ -33,6 +35,8 @@ class KeptColumns:
     problems: dict[int, str] = field(default_factory=dict)
     """What is wrong with the first rejected rows, by line."""
     warnings: list[str] = field(default_factory=list)
+    without_items: int = 0
+    """Rows whose list of items is empty."""
 
     def __getitem__(self, role: str) -> pa.ChunkedArray:
         return self.rows.columns[self.roles.index(role)]
@@ -40,6 +44,7 @@ class KeptColumns:
 
 def _ids(batch: Batch, cells: pa.Array, role: str, trimmed: bool) -> pa.Array:
     remedy = f"Give each interaction a row of its own, or name another column with data.{role}."
+    remedy += f" {HINT}" * (role == "item")
     try:
         ids = cells if trimmed else as_texts(cells)
     except pa.ArrowException:
@@ -75,30 +80,50 @@ def _well_formed(batch: Batch, kept: KeptColumns) -> Batch:
     return replace(batch, columns=columns, lines=batch.lines[good], faults={})
 
 
+def _row_for_each_item(batch: Batch, column: int, kept: KeptColumns) -> Batch:
+    lists = read_lists(batch, column)
+    rows = pc.list_parent_indices(lists).to_numpy()
+    kept.without_items += int((pc.list_value_length(lists).to_numpy() == 0).sum())
+    columns = [
+        lists.flatten() if n == column else c.take(rows) for n, c in enumerate(batch.columns)
+    ]
+    return replace(batch, columns=columns, lines=batch.lines[rows])
+
+
 def _joined(chunks: tuple[pa.Array, ...]) -> pa.ChunkedArray:
     mixed = len({chunk.type for chunk in chunks}) > 1
     return pa.chunked_array([chunk.cast(pa.string()) for chunk in chunks] if mixed else chunks)
 
 
+def open_table(path: Path, header: bool | None, encoding: str | None) -> TableReader:
+    return TableReader(path, EXPECTED, encoding, header, SEPARATORS)
+
+
 def read_columns(
-    path: Path, header: bool | None, encoding: str | None, choose: Callable[[Batch, int], Roles]
+    reader: TableReader, choose: Callable[[Batch], Roles], lists: bool = False
 ) -> KeptColumns:
-    """`choose` gets the first rows and the number of lines above them, and gives the roles."""
-    reader = TableReader(path, EXPECTED, encoding, header, SEPARATORS)
-    kept, layout = KeptColumns(Batch(path, [], [], np.zeros(0, np.int64)), []), reader.layout
+    """`choose` gets the first rows, and gives the roles. With `lists`, a row has many items."""
+    path, delimited = reader.path, bool(reader.layout)
+    kept = KeptColumns(Batch(path, [], [], np.zeros(0, np.int64)), [])
     batches = (b for each in reader.batches() if len((b := _well_formed(each, kept)).lines))
     if (first := next(batches, None)) is None:
-        raise UsageError(kept.problems[min(kept.problems)])
+        problem = kept.problems[min(kept.problems)]
+        raise UsageError(problem + f" {HINT}" * (TOO_WIDE in problem))
     if len(first.columns) > MAX_COLUMNS:
         raise UsageError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns.")
-    roles = choose(first, reader.above)
+    roles = choose(first)
 
     def selected() -> Iterator[Batch]:
         for batch in chain([first], batches):
-            own = [_column(batch, r, batch.columns[n], bool(layout)) for r, n in roles.items()]
-            yield replace(batch, columns=own)
+            batch = replace(batch, columns=[batch.columns[n] for n in roles.values()])
+            if lists:
+                batch = _row_for_each_item(batch, list(roles).index("item"), kept)
+            if len(batch.lines):
+                pairs = zip(roles, batch.columns, strict=True)
+                yield replace(batch, columns=[_column(batch, *each, delimited) for each in pairs])
 
-    held = list(within_memory(selected(), ROW_BYTES, copies=1))
+    if not (held := list(within_memory(selected(), ROW_BYTES, copies=1))):
+        raise UsageError(f"{path} lists no items.")
     columns = list(map(_joined, zip(*(batch.columns for batch in held), strict=True)))
     lines = np.concatenate([batch.lines for batch in held])
     rows = replace(first, names=list(roles), columns=columns, lines=lines)

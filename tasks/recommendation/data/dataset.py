@@ -11,7 +11,7 @@ from raytrain.engine.plan import derive_seed, spread
 from raytrain.task import Dataset, Indices, Seeds
 
 from ..config import RecommendationConfig
-from ..models.base.catalogue import CONTEXT, TRAIN, Catalogue
+from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
 from ..models.base.ragged import Lists, contains, spans
 from ..models.base.recommender import Batch, Query, Targets
 from .negatives import NegativeSampler
@@ -160,10 +160,28 @@ class Examples(Dataset):
         seed = np.uint64(derive_seed(self.config.data.seed, "negatives"))
         return sampler.draw(owner, spread(seed + rows.astype(np.uint64), 1)[:, 0], count)
 
+    @cached_property
+    def sampled(self) -> int:
+        """The most negatives among which a target is ranked, or 0 for a ranking of all items."""
+        if self.config.eval.mode not in ("auto", "given"):
+            return self.config.eval.negatives
+        return max(int(self.catalogue.given_counts(part).max(initial=0)) for part in (VAL, TEST))
+
+    @cached_property
+    def _has_given(self) -> bool:
+        return not self.config.eval.negatives and len(self.catalogue.given_counts(self.part)) > 0
+
     def candidates(self, ranges: Ranges) -> Lists:
-        """Return the targets with their sampled negatives."""
-        evaluation, own = self.config.eval, self.catalogue.lists(ranges.first, ranges.end)
-        drawn = self.fixed_negatives(ranges, evaluation.negatives, evaluation.mode[:3] == "pop")
+        """Return the targets with their negatives. A split that the data gives none draws them."""
+        catalogue, own = self.catalogue, self.catalogue.lists(ranges.first, ranges.end)
+        if self._has_given:
+            assert catalogue.given is not None and catalogue.negatives is not None
+            target, places = spans(*catalogue.given[spans(ranges.first, ranges.end)[1]].T)
+            owner = np.append(own.owner, own.owner[target])
+            return Lists(
+                own.count, owner, np.append(own.item, catalogue.negatives[places])
+            ).as_sets()
+        drawn = self.fixed_negatives(ranges, self.sampled, self.config.eval.mode[:3] == "pop")
         items = np.column_stack([own.item, drawn])
         lists = Lists(own.count, own.owner.repeat(items.shape[1]), items.ravel())
         return lists.where(lists.item >= 0).as_sets()

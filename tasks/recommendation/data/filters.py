@@ -57,11 +57,7 @@ def _deduplicated(rows: Interactions, keep: str) -> Flags:
     repeated = np.zeros(low_bits + 1, bool)
     repeated[ordered[1:][ordered[1:] == ordered[:-1]] & low_bits] = True
     duplicates = np.flatnonzero(repeated[np.bitwise_and(pairs, low_bits, out=ordered)])
-    duplicates = duplicates[
-        np.lexsort(
-            [pairs[duplicates]] if rows.time is None else [rows.time[duplicates], pairs[duplicates]]
-        )
-    ]
+    duplicates = duplicates[np.lexsort([each[duplicates] for each in (*rows.clocks(), pairs)])]
     repeats = np.diff(pairs[duplicates]) == 0
     stays[(duplicates[1:] if keep == "first" else duplicates[:-1])[repeats]] = False
     return stays

@@ -1,20 +1,32 @@
 """Reading cells that hold several items, for training and for prediction alike."""
 
 import json
-from collections.abc import Container
+import re
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raytrain.data.kinds import MOST, literal
 from raytrain.data.table import Batch
-from raytrain.data.values import as_text, as_texts
+from raytrain.data.values import as_text, as_texts, cells_of
 from raytrain.errors import UsageError, quote
 
 _ELEMENT = r"""(-?[\d.]+|"[^"]*"|'[^']*')"""
 _LIST = rf"^\[\s*{_ELEMENT}([,\s]+{_ELEMENT})+\s*\]$"
 """A list as JSON, Python or NumPy prints it. `[REC]` and `[1]` can be ids."""
+_SEVERAL = re.compile(r"\d+(\s*[ ,;|]\s*\d+)+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([ ,]\d{3})+|\d+,\d")
+
+
+def several_numbers(cells: Sequence[str]) -> str | None:
+    """Return a cell like `4 17 9`, if many are. `1,024` and `4,5` are one number."""
+    found = list(filter(_SEVERAL.fullmatch, cells))
+    single = sum(map(str.isdecimal, cells))
+    many = 4 * len(found) > len(cells) and len(found) + single >= MOST * len(cells)
+    return found[0] if many and not all(map(_GROUPED.fullmatch, found)) else None
 
 
 def first_list(text: pa.ChunkedArray) -> int | None:
@@ -43,6 +55,19 @@ def parse_history(cell: Any, items: Container[str]) -> list[str] | None:
     separator = next((sign for sign in "|;," if sign in text), None)
     parts = (part.strip() for part in text.split(separator))
     return [part if part in items else part.strip("[]'\"") for part in parts if part]
+
+
+def read_lists(batch: Batch, column: int) -> pa.ListArray:
+    """Return the ids that each cell of a column lists."""
+    if (cells := batch.columns[column]).type == pa.list_(pa.string()) and not cells.null_count:
+        return pa.ListArray.from_arrays(cells.offsets, as_texts(cells.values))
+    lists = []
+    for row, cell in enumerate(cells_of(cells)):
+        try:
+            lists.append(parse_history(literal(cell), ()) or [])
+        except UsageError as error:
+            raise batch.error(row, str(error)) from None
+    return pa.array(lists, pa.list_(pa.string()))
 
 
 def read_visits(

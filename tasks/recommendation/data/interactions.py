@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raytrain.data import unusable, values
+from raytrain.data.delimited import TOO_WIDE
 from raytrain.data.splits import SPLITS
 from raytrain.data.summary import Summary
 from raytrain.data.table import Batch
@@ -19,10 +20,23 @@ from raytrain.task import Assets
 
 from ..config import InteractionData, RecommendationConfig
 from ..models.base.catalogue import CONTEXT
-from .columns import KeptColumns, read_columns
+from .adjacency import Form, choose_form
+from .candidates import read_targets
+from .columns import KeptColumns, open_table, read_columns
 from .histories import read_visits
-from .schema import HISTORY, NAMES, Roles, describe, find_roles, plain_name, untimed
-from .sources import Source
+from .ids import check_ids
+from .schema import (
+    HINT,
+    HISTORY,
+    NAMES,
+    Roles,
+    describe,
+    find_roles,
+    finer_time,
+    plain_name,
+    untimed,
+)
+from .sources import Source, holds_negatives
 
 
 @dataclass(frozen=True)
@@ -35,14 +49,20 @@ class Interactions:
     part: NDArray[np.int8]
     rating: values.Floats | None = None
     time: values.Floats | None = None
+    order: values.Floats | None = None
+    """It orders rows of equal time."""
 
     def __len__(self) -> int:
         return len(self.user)
 
     def take(self, rows: NDArray[Any]) -> Self:
-        names = ("user", "item", "part", "rating", "time")
+        names = ("user", "item", "part", "rating", "time", "order")
         columns = {name: getattr(self, name) for name in names}
         return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
+
+    def clocks(self) -> list[values.Floats]:
+        """Return what orders the rows, the finest first."""
+        return [each for each in (self.order, self.time) if each is not None]
 
     def pairs(self) -> NDArray[np.int64]:
         """Return one number for each row's user and item."""
@@ -85,10 +105,19 @@ class DataSummary(Summary):
 
 @dataclass(frozen=True)
 class _File:
+    path: Path
     split: str
+    form: Form
     table: pa.Table
     histories: tuple[Batch, int] | None
     """The rows and their column of histories, if it has one."""
+
+
+def _dated(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Put times of day, like 9:30, on one day."""
+    if column.type != pa.string() and not pa.types.is_time(column.type):
+        return column
+    return pc.replace_substring_regex(values.as_texts(column), r"^(\d\d?:\d\d)", r"1970-01-01 \1")
 
 
 def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, values.Floats]:
@@ -99,6 +128,8 @@ def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, values.Floa
             found["rating"] = values.numbers(kept["rating"], place, mark)
         if "time" in kept.roles:
             found["time"] = values.times(kept["time"], place, mark, data.day_first)
+        if "order" in kept.roles:
+            found["order"] = values.times(_dated(kept["order"]), place, mark, data.day_first)
     except pa.ArrowException as error:
         raise UsageError(
             f"{kept.rows.path}: cannot read the ratings or times ({error}). Name other columns "
@@ -123,7 +154,7 @@ def _without_bad_rows(
     rows, hints, problems = kept.rows, [], dict(kept.problems)
     whole = pc.and_(pc.not_equal(table["user"], ""), pc.not_equal(table["item"], "")).to_numpy()
     bad = np.zeros(len(table), bool)
-    for role, needed in (("rating", needs.ratings), ("time", needs.times)):
+    for role, needed in (("rating", needs.ratings), ("time", needs.times), ("order", False)):
         if role not in kept.roles:
             continue
         cells, found = kept[role], table[role].to_numpy()
@@ -135,6 +166,7 @@ def _without_bad_rows(
             hints.append(f"data.{role} picks another column, and data.{role}=none does without.")
     if not (count := int(bad.sum()) + kept.rejected):
         return rows, table
+    hints += [HINT] * any(TOO_WIDE in problem for problem in problems.values())
     first, hint = [problems[line] for line in sorted(problems)], " ".join(hints)
     if bad.sum() == whole.sum():
         raise UsageError(f"No row of {rows.path} can be used:{listing(first[:3])}\n{hint}".strip())
@@ -144,44 +176,109 @@ def _without_bad_rows(
     return replace(rows, columns=columns, lines=rows.lines[~bad]), table.filter(~bad)
 
 
-def _unfold(file: _File, items: pa.Array) -> pa.Table:
+def _unfold(file: _File, shard: int, items: pa.Array) -> pa.Table:
     """Make each row of a history and its next item a visit, in which only that item is a target."""
     if file.histories is None:
         return file.table
     (rows, column), table, split = file.histories, file.table, file.split
+    name = f"{split}{shard or ''}"
     lists = read_visits(rows, column, table["item"], items)
     visit = pc.list_parent_indices(lists).to_numpy()
     last = np.append(visit[1:] != visit[:-1], True)
     lines = pa.array(rows.lines).cast(pa.string())
-    users = pc.binary_join_element_wise(table["user"], split, lines, ":").take(visit)
+    users = pc.binary_join_element_wise(table["user"], name, lines, ":").take(visit)
     part = np.where(last, SPLITS.index(split), CONTEXT).astype(np.int8)
     return pa.table({"user": users, "item": lists.flatten(), "part": part})
 
 
-def _read_file(
-    path: Path, split: str, data: InteractionData, needs: Needs, summary: DataSummary
-) -> _File:
-    def choose(first: Batch, above: int) -> Roles:
-        roles = find_roles(first, data)
-        if HISTORY in (names := list(map(plain_name, first.names))):
-            roles["history"] = names.index(HISTORY)
-        elif needs.times and data.time is None and "time" not in roles:
+def _roles(
+    first: Batch, above: int, split: str, data: InteractionData, needs: Needs, summary: DataSummary
+) -> Roles:
+    roles = find_roles(first, data)
+    if HISTORY in (names := list(map(plain_name, first.names))):
+        roles["history"] = names.index(HISTORY)
+    elif needs.times and data.order is None:
+        if "time" in roles:
+            roles |= finer_time(first, roles)
+        elif data.time is None and data.layout != "lists":
             summary.warnings.append(untimed(first, roles))
-        if (note := describe(first, roles, above)) not in summary.notes:
-            summary.notes.append(note)
-        return roles
+    ids = {role: roles[role] for role in ("user", "item")[: 1 if data.layout == "lists" else 2]}
+    summary.warnings += check_ids(first, ids, data, split == "train")
+    summary.notes.append(describe(first, roles, above))
+    return roles
 
-    kept = read_columns(path, data.header, data.encoding, choose)
+
+def _columns(
+    path: Path,
+    split: str,
+    usual: Form | None,
+    data: InteractionData,
+    needs: Needs,
+    summary: DataSummary,
+) -> tuple[KeptColumns, Form]:
+    if holds_negatives(path) and split != "train":
+        return read_targets(path, data.encoding), "table"
+    reader = open_table(path, data.header, data.encoding)
+    if (form := choose_form(reader, data, usual)) != "table":
+        data = data.model_copy(update={"layout": "lists"})
+        summary.notes.append("Each row is a user and then their items, oldest first.")
+
+    def choose(first: Batch) -> Roles:
+        if form != "lines":
+            return _roles(first, reader.above, split, data, needs, summary)
+        summary.warnings += check_ids(first, {"user": 0}, data, False)
+        summary.notes += [f"Lines passed over above the lists: {reader.above}."] * bool(
+            reader.above
+        )
+        return {"user": 0, "item": 1}
+
+    kept = read_columns(reader, choose, form != "table")
+    if kept.without_items:
+        summary.notes.append(f"{kept.without_items:,} users in {path.name} have no items.")
     summary.warnings += kept.warnings
+    return kept, form
+
+
+def _read_file(
+    path: Path,
+    split: str,
+    usual: Form | None,
+    data: InteractionData,
+    needs: Needs,
+    summary: DataSummary,
+) -> _File:
+    kept, form = _columns(path, split, usual, data, needs, summary)
     ids = {role: kept[role] for role in ("user", "item")}
     part = np.full(len(kept.rows.lines), SPLITS.index(split), np.int8)
     table = pa.table({**ids, "part": part, **_measures(kept, data)})
     rows, table = _without_bad_rows(kept, table, data, needs, summary)
     if "history" not in kept.roles:
-        return _File(split, table, None)
+        return _File(path, split, form, table, None)
     if not needs.sequences:
         raise UsageError(f"{path} holds histories, in {HISTORY}. Choose a sequential model.")
-    return _File(split, table, (rows, kept.roles.index("history")))
+    return _File(path, split, form, table, (rows, kept.roles.index("history")))
+
+
+def _read_files(
+    source: Source, data: InteractionData, needs: Needs, summary: DataSummary
+) -> list[_File]:
+    files, sizes = list[_File](), dict.fromkeys(source.files, 0)
+    usual: Form | None = "table" if "train" in source.files else None
+    for split, paths in source.tables.items():
+        for shard, path in enumerate(paths):
+            files.append(file := _read_file(path, split, usual, data, needs, summary))
+            usual, sizes[split] = files[0].form, sizes[split] + len(file.table)
+            roles = [", ".join(sorted({*f.table.column_names} - {"part"})) for f in files[-2:]]
+            if shard and roles[0] != roles[1]:
+                raise UsageError(
+                    f"{files[-2].path} has {roles[0]}, and {path} has {roles[1]}. The files of a "
+                    f"split need the same columns; name them with data.{split}_files."
+                )
+    summary.notes[:] = dict.fromkeys(summary.notes)
+    if source.presplit:
+        told = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
+        summary.notes.append(f"Rows in the files: {told}.")
+    return files
 
 
 def _are_small_numbers(ids: pa.ChunkedArray) -> bool:
@@ -213,15 +310,15 @@ def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interacti
     A missing id is the empty text. Ratings or times that only other files have are NaN.
     """
     summary = DataSummary()
-    files = [_read_file(path, split, data, needs, summary) for split, path in source.files.items()]
+    files = _read_files(source, data, needs, summary)
     tables = [file.table for file in files]
     if any(file.histories for file in files):
         items = pc.unique(pa.chunked_array([c for each in tables for c in each["item"].chunks]))
-        tables = [_unfold(file, items) for file in files]
-    unrated = [file.split for file in files if "rating" not in file.table.column_names]
+        tables = [_unfold(f, source.tables[f.split].index(f.path), items) for f in files]
+    unrated = [file.path for file in files if "rating" not in file.table.column_names]
     if needs.labels and 0 < len(unrated) < len(files):
         raise UsageError(
-            f"{source.files[unrated[0]]} has no ratings or labels, and eval.mode=labelled needs "
+            f"{unrated[0]} has no ratings or labels, and eval.mode=labelled needs "
             "them in every file. Add the column, or name it with data.rating."
         )
     table = pa.concat_tables(tables, promote_options="default")
@@ -236,10 +333,10 @@ def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:
     """Return the ids of a .user or .item file: its column of that role, or else its first."""
     known = NAMES[role][0] | {plain_name(getattr(data, role) or role)}
 
-    def choose(first: Batch, above: int) -> Roles:
+    def choose(first: Batch) -> Roles:
         return {role: next((n for n, h in enumerate(first.names) if plain_name(h) in known), 0)}
 
-    kept = read_columns(path, None, data.encoding, choose)
+    kept = read_columns(open_table(path, None, data.encoding), choose)
     if kept.problems:
         raise UsageError(kept.problems[min(kept.problems)])
     return kept[role].combine_chunks()

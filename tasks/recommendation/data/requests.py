@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from raytrain.data.delimited import HEADER_WITHIN
 from raytrain.data.header import names_in
+from raytrain.data.kinds import MOST
 from raytrain.data.loaded import read_table
 from raytrain.data.structured import is_parquet, starts_with_records
 from raytrain.data.table import Row
@@ -19,6 +20,7 @@ from raytrain.errors import UsageError, quote
 from raytrain.task import BadInput
 
 from ..config import RecommendationConfig
+from .adjacency import could_be_lists
 from .histories import parse_history
 from .schema import HISTORY, NAMES, plain_name
 
@@ -62,6 +64,20 @@ def _lone_id(line: str, users: Container[str]) -> str:
     return "" if text.startswith("# ") else text
 
 
+def _as_lists(lines: list[str], users: Container[str], items: Container[str]) -> list[Request]:
+    """Return a request for each line, if they are a user and then items that the model knows."""
+    if any(line in users for line in lines):
+        return []
+    sign = next((sign for sign in "\t,;|" if any(sign in line for line in lines)), None)
+    rows = [[c for cell in line.split(sign) if (c := cell.strip(BLANKS))] or [""] for line in lines]
+    if all(len(cells) <= 2 for cells in rows):
+        rows = [[cells[0], *(parse_history("".join(cells[1:]), items) or ())] for cells in rows]
+    known = [cell in items for cells in rows for cell in cells[1:]]
+    if sum(known) <= MOST * len(known) or not could_be_lists(rows):
+        return []
+    return [Request(user, history or None) for user, *history in rows]
+
+
 def read_requests(
     path: Path, config: RecommendationConfig, users: Container[str], items: Container[str]
 ) -> list[Request | BadInput]:
@@ -88,4 +104,4 @@ def read_requests(
             raise UsageError(f"{path}, line {number} is JSON, and the file's first line is not.")
     if not (ids := [name for line in lines if (name := _lone_id(line, users))]):
         raise UsageError(f"{path} names no user.")
-    return [Request(name) for name in ids]
+    return [*(_as_lists(ids, users, items) or map(Request, ids))]

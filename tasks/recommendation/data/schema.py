@@ -2,13 +2,16 @@
 
 import re
 import shlex
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raytrain.data.header import column_name
 from raytrain.data.table import Batch
-from raytrain.data.values import looks_like_dates, numbers, unreadable
+from raytrain.data.usage import columns_note
+from raytrain.data.values import looks_like_dates, numbers, present, unreadable
 from raytrain.errors import UsageError, quote
 
 from ..config import InteractionData
@@ -41,6 +44,12 @@ NAMES: dict[str, list[set[str]]] = {
     ],
 }
 """The usual names of each role. A name of an earlier set wins; two of one set are ambiguous."""
+_ORDERS = re.compile(
+    r"timeframe|(time(stamp)?|ts)_(ms(ec)?|millis|us|ns)|(event|click)_(order|index|seq|number)"
+    r"|seq(uence)?(_n(o|um|umber))?|step|time_of_day|hourmin"
+)
+"""Names of columns that order the rows of one day or second."""
+HINT = "If each row is a user and then their items, set data.layout=lists."
 HISTORY = "item_id_list"
 _USUAL = {name for tiers in NAMES.values() for tier in tiers for name in tier}
 EXPECTED = {name + kind for name in _USUAL for kind in ("", "_token", "_float")}
@@ -53,13 +62,13 @@ def plain_name(cell: str) -> str:
     return column_name(re.sub(r"(?i):\s*(token|float)(_seq)?\s*$", "", cell))
 
 
-def _label(batch: Batch, column: int) -> str:
+def label(batch: Batch, column: int) -> str:
     named = batch.names and batch.names[column]
     return quote(named, 40) if named else f"column {column + 1}"
 
 
 def _unclear(batch: Batch, problem: str, *roles: str) -> UsageError:
-    have = ", ".join(_label(batch, n) for n in range(min(30, len(batch.columns))))
+    have = ", ".join(label(batch, n) for n in range(min(30, len(batch.columns))))
     keys = " and ".join(f"data.{role}" for role in roles)
     return UsageError(
         f"{batch.path}: {problem}. Set {keys} to a column's name or number. It has: {have}."
@@ -80,7 +89,7 @@ def _by_name(batch: Batch, names: dict[int, str], role: str) -> int | None:
     for tier in NAMES[role]:
         found = [column for column, name in names.items() if name in tier]
         if len(found) > 1:
-            both = " and ".join(_label(batch, column) for column in found[:2])
+            both = " and ".join(label(batch, column) for column in found[:2])
             raise _unclear(batch, f"both {both} could be the {role}", role)
         if found:
             return found[0]
@@ -108,14 +117,15 @@ def _by_position(batch: Batch, roles: Roles, free: list[int], unsettled: list[st
     optional = [role for role in ("rating", "time") if role in unsettled]
     half_named = len(missing) == 1 and batch.names and len(free) > 1
     if len(free) < len(missing) or half_named or (missing and len(batch.columns) > 4):
-        raise _unclear(batch, f"cannot tell the {' and the '.join(missing)}", *missing)
+        error = _unclear(batch, f"cannot tell the {' and the '.join(missing)}", *missing)
+        raise UsageError(f"{error} {HINT}") if len(free) > 2 else error
     roles.update(zip(missing, free, strict=False))
     if not optional or (batch.names and not missing):
         return
     for column in free[len(missing) :]:
         role = _by_content(batch, column)
         if role in roles or role is None:
-            problem = f"cannot tell whether {_label(batch, column)} is the rating or the time"
+            problem = f"cannot tell whether {label(batch, column)} is the rating or the time"
             raise _unclear(batch, f"{problem} (none does without)", *optional)
         if role in optional:
             roles[role] = column
@@ -124,7 +134,7 @@ def _by_position(batch: Batch, roles: Roles, free: list[int], unsettled: list[st
 def find_roles(batch: Batch, data: InteractionData) -> Roles:
     """Settings come first, then the usual names, then positions."""
     names = [plain_name(name) for name in batch.names or [""] * len(batch.columns)]
-    wanted = {role: getattr(data, role) for role in NAMES}
+    wanted = {role: getattr(data, role) for role in (*NAMES, "order")}
     roles = {
         role: _given(batch, names, role, name)
         for role, name in wanted.items()
@@ -140,9 +150,22 @@ def find_roles(batch: Batch, data: InteractionData) -> Roles:
         if wanted[role] is None and (column := _by_name(batch, free, role)) is not None:
             roles[role] = column
             del free[column]
+    parents = [column for column, name in free.items() if name == "parent_asin"]
+    if parents and wanted["item"] is None and names[roles["item"]] == "asin":
+        roles["item"] = parents[0]  # Amazon Reviews 2023 has an asin for each colour and size
     unsettled = [role for role in NAMES if wanted[role] is None and role not in roles]
     _by_position(batch, roles, list(free), unsettled)
-    return {role: roles[role] for role in NAMES if role in roles}
+    return {role: roles[role] for role in wanted if role in roles}
+
+
+def finer_time(batch: Batch, roles: Roles) -> Roles:
+    """Return the `order`, if a column of numbers has one of its names."""
+    for column, name in enumerate(map(plain_name, batch.names)):
+        if _ORDERS.fullmatch(name) and column not in roles.values():
+            with suppress(pa.ArrowException):
+                pc.cast(present(batch.columns[column]), pa.float64())
+                return {"order": column}
+    return {}
 
 
 def mostly_dates(column: pa.Array) -> bool:
@@ -153,9 +176,11 @@ def untimed(batch: Batch, roles: Roles) -> str:
     """Warn that no column is taken for the times, and point to one that may hold them."""
     remedy = "If a column holds them, name it with data.time."
     for column, cells in enumerate(batch.columns):
-        if column not in roles.values() and mostly_dates(cells):
+        named = batch.names and _ORDERS.fullmatch(plain_name(batch.names[column]))
+        if column not in roles.values() and (named or mostly_dates(cells)):
             name = shlex.quote((batch.names and batch.names[column]) or str(column + 1))
-            remedy = f"To use the dates in {_label(batch, column)}, set data.time={name}."
+            held = f"{'' if named else 'the dates in '}{label(batch, column)}"
+            remedy = f"To use {held}, set data.time={name}."
             break
     return (
         f"{batch.path} has no times under a usual name, so the order of its rows stands for them. "
@@ -164,9 +189,9 @@ def untimed(batch: Batch, roles: Roles) -> str:
 
 
 def describe(batch: Batch, roles: Roles, above: int = 0) -> str:
-    chosen = ", ".join(f"{role} = {_label(batch, column)}" for role, column in roles.items())
-    unused = [_label(batch, n) for n in range(len(batch.columns)) if n not in roles.values()]
-    text = f"Columns{'' if batch.names else ' (no header)'}: {chosen}."
-    if unused:
-        text += f" Not used: {', '.join(unused[:10])}{', …' * (len(unused) > 10)}."
+    labels = [label(batch, n) for n in range(len(batch.columns))]
+    chosen = {role: labels[column] for role, column in roles.items()}
+    text = columns_note(labels, chosen, "Columns" if batch.names else "Columns (no header)")
+    if {"'parent_asin'", "'asin'"} <= set(labels) and chosen["item"] == "'parent_asin'":
+        text += " A product's variants are one item; data.item=asin keeps them apart."
     return text + (f" Lines passed over above the table: {above}." if above else "")

@@ -17,6 +17,8 @@ from ..models.base.ragged import stable_order
 from .interactions import Interactions
 
 Parts = NDArray[np.int8]
+COARSE = 0.05
+"""Share of the users whose times may all tie without a warning."""
 
 
 def ratio_sizes(sizes: Indices, val: float, test: float) -> tuple[Indices, Indices]:
@@ -102,6 +104,32 @@ def _by_time(time: Floats) -> Indices:
     return np.argsort(time, kind="stable")
 
 
+def in_time_order(rows: Interactions) -> Interactions:
+    for clock in ("order", "time"):
+        if (times := getattr(rows, clock)) is not None:
+            rows = rows.take(_by_time(times))
+    return rows
+
+
+def ties(rows: Interactions) -> list[str]:
+    """Warn if the times are too coarse to order the rows of many users."""
+    if not (clocks := rows.clocks()):
+        return []
+    tied, one = np.ones(len(rows), bool), np.zeros(len(rows.user_ids))
+    for clock in clocks:
+        one[rows.user] = clock
+        tied &= clock == one[rows.user]
+    sizes = np.bincount(rows.user)
+    same = int(((np.bincount(rows.user, tied) == sizes) & (sizes > 1)).sum())
+    if same <= COARSE * (users := int((sizes > 1).sum())):
+        return []
+    return [
+        f"For {same:,} of {users:,} users all times tie, so the order of the rows decides which "
+        "item is the latest. If a column has finer times or numbers the events, name it with "
+        "data.order."
+    ]
+
+
 def _shares(data: InteractionData) -> tuple[float, float]:
     val, test = (0.0 if isinstance(share, str) else share for share in (data.val, data.test))
     return val, test
@@ -118,9 +146,9 @@ def split(
         # The order of `shuffled`. Grouping by user now leaves the later sorts nothing to do.
         group = rows.user if data.per_user else np.zeros_like(rows.user)
         order = stable_order(group, stream(derive_seed(data.seed, "split"), 0, len(rows)))
-        rows = replace(rows, time=None).take(order)
-    elif rows.time is not None:
-        rows = rows.take(_by_time(rows.time))
+        rows = replace(rows, time=None, order=None).take(order)
+    else:
+        rows = in_time_order(rows)
     if len(given) > 1:
         rows = rows.take(stable_order(np.maximum(rows.part, TRAIN)))
     if data.split == "window":

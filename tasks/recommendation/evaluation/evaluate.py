@@ -28,9 +28,9 @@ def _costs(data: Examples, ranges: Ranges) -> Indices:
     targets = ranges.end - ranges.first
     losses = targets * (1 + data.negatives) * config.model.width
     costs = np.maximum(losses, ranges.end - catalogue.start(CONTEXT)[ranges.user])
-    if config.eval.mode == "full" or data.kind.objective(config.model) == "softmax":
+    if not (data.sampled or config.labelled) or data.kind.objective(config.model) == "softmax":
         costs = np.maximum(costs, catalogue.items)
-    return np.asarray(np.maximum(costs, _length(data) + 4 * targets * config.eval.negatives))
+    return np.asarray(np.maximum(costs, _length(data) + 4 * targets * data.sampled))
 
 
 def _predict_chunk(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Tensor]:
@@ -46,7 +46,7 @@ def _predict_chunk(model: Recommender, data: Examples, ranges: Ranges) -> dict[s
         columns["loss"] = losses.new_zeros(len(codes)).index_add_(0, targets.code, losses)
     if config.labelled:
         columns["estimate"] = model.estimates(model.score(codes, targets.code, targets.items)[:, 0])
-    elif config.eval.negatives:
+    elif data.sampled:
         columns["items"] = ranking.rank_among(model, codes, data.candidates(ranges), _length(data))
     else:
         columns["items"] = ranking.rank_all(model, codes, data.excluded(ranges), _length(data))[1]
@@ -85,7 +85,7 @@ def _scores(data: Examples, ranges: Ranges, answers: Any) -> dict[str, float]:
 
 def _popular(data: Examples, ranges: Ranges) -> Indices:
     order = data.catalogue.by_popularity
-    if data.config.eval.negatives:
+    if data.sampled:
         return ranking.popular_among(order, data.candidates(ranges), _length(data))
     return ranking.popular_unseen(order, data.excluded(ranges), _length(data))
 

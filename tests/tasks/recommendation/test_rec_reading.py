@@ -218,7 +218,7 @@ def test_the_account_of_a_table_is_true_to_it():
 def test_bad_paths_name_the_cause(monkeypatch):
     refuses("data.path=absent", "no file or folder", "absent")
     write("two/a.csv", CLEAN), write("two/b.csv", CLEAN)
-    refuses("data.path=two", "several tables", "a.csv")
+    refuses("data.path=two", "which table", "a.csv", "data.train_files")
     monkeypatch.setattr(loaded, "free_memory", lambda: 100)
     refuses("data.path=two/a.csv", "too large", "its first 4 rows")
 

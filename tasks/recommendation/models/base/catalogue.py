@@ -30,6 +30,10 @@ class Catalogue:
     """(users, 5): where a user's context, training, validation and test rows start, and end."""
     item: NDArray[np.int32]
     label: NDArray[np.float32] | None
+    negatives: NDArray[np.int32] | None = None
+    """The items among which the data set has its held-out rows ranked."""
+    given: Indices | None = None
+    """(rows, 2): where a row's `negatives` start and end."""
 
     @staticmethod
     def pack(
@@ -37,13 +41,15 @@ class Catalogue:
         item_ids: list[str],
         user: NDArray[Any],
         part: NDArray[Any],
+        negatives: NDArray[Any] | None = None,
         **columns: NDArray[Any],
     ) -> dict[str, bytes]:
-        """Return the files for some rows. `columns` are their `item`, and perhaps their `label`."""
+        """Return the files for some rows. `columns` are `item`, and perhaps `label` or `given`."""
         group = user * 4 + (part - CONTEXT)
         order = stable_order(group)
         starts = np.append(0, np.bincount(group, minlength=4 * len(user_ids)).cumsum())
         arrays = {name: column[order] for name, column in columns.items()}
+        arrays |= {} if negatives is None else {"negatives": negatives}
         arrays["edges"] = np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]])
         return {
             ARRAYS: safetensors.numpy.save({**arrays, "items": np.array([len(item_ids)])}),
@@ -55,7 +61,8 @@ class Catalogue:
     def from_assets(cls, assets: Assets) -> Self:
         arrays = safetensors.numpy.load(assets[ARRAYS])
         edges, items = arrays["edges"], int(arrays["items"][0])
-        return cls(assets, len(edges), items, edges, arrays["item"], arrays.get("label"))
+        optional = (arrays.get(name) for name in ("label", "negatives", "given"))
+        return cls(assets, len(edges), items, edges, arrays["item"], *optional)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -78,6 +85,13 @@ class Catalogue:
     def rows(self, part: int) -> tuple[Indices, Indices]:
         """Return the user and the row of each interaction of a part."""
         return spans(self.start(part), self.end(part))
+
+    def given_counts(self, part: int) -> Indices:
+        """Return how many negatives the data gives for each row of a part that has any."""
+        if self.given is None:
+            return np.zeros(0, np.int64)
+        counts = np.diff(self.given[self.rows(part)[1]]).ravel()
+        return counts[counts > 0]
 
     def trained(self) -> tuple[Indices, Indices]:
         """Like `rows`, for all that training reads: its targets, and the context before them."""
