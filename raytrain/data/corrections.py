@@ -31,6 +31,7 @@ _BY_TASK = {
         "a set named like wmttest2022 was trained on, and a table beside aligned files left out",
         "columns of languages, ids or URLs could be taken for sentences, and a header for a pair",
         "rows and tables in other languages, and one table in two formats, were all trained on",
+        "files named like train.de-en.src were taken for the source, whichever language was asked",
         "only one of several references was scored, and segments were paired without their ids",
     ),
     "recommendation": (

@@ -21,7 +21,6 @@ from .config import PRESETS, ParallelData, TranslationConfig
 from .data import checks
 from .data.dataset import FACTS, Pairs, facts_in
 from .data.encode import Writer
-from .data.formats.aligned import BY_LINE
 from .data.languages import SIDES, script
 from .data.locate import Corpus, files_used, locate, locate_scored
 from .data.splits import Splits, assign_splits
@@ -138,15 +137,16 @@ def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProg
 
 
 def _readings(corpus: Corpus, facts: dict[str, Any]) -> list[str]:
-    """Tell how the files are read, unless line by line, and how many references there are."""
+    """Tell how the tables are read, and how many references there are."""
     files: dict[str, list[str]] = {}
     for part in (part for parts in corpus.parts.values() for part in parts):
-        files.setdefault(part.reading, []).extend(file.name for file in part.files)
+        if len(part.files) == 1:
+            files.setdefault(part.reading, []).append(part.name)
     return [
-        *(f"Read {some(names, 4)}: {how}" for how, names in files.items() if how != BY_LINE),
+        *(f"Read {some(names, 4)}: {how}" for how, names in files.items()),
         *(
             f"The {split} split has {count} references"
-            + (", and the first is trained on." if split == "train" else ", and all are scored.")
+            + (", and the first is trained on." if split == "train" else f" (nrefs:{count}).")
             for split, count in facts["references"].items()
             if count > 1
         ),

@@ -67,7 +67,6 @@ def side_of(file: Path, root: Path, data: ParallelData) -> Side | None:
     if wanted and code(language) in SIDES and not any(matching(w, [language]) for w in wanted):
         role, implied = code(language) or "", True
         language = next(iter(pairs_in(stem)), wanted)[SIDES.index(role)]
-        stem = stem.removesuffix(f".{language}")
     stem = "/".join([*(each for each in folders if not is_side_folder(each)), stem])
     return Side(file, stem, language, role, label, implied)
 

@@ -114,6 +114,10 @@ def _aligned_sets(found: Sequence[Side], root: Path, data: ParallelData, named: 
     def paired(group: Iterable[Side]) -> bool:
         return len({side.language for side in group}) > 1
 
+    for stem, group in list(groups.items()):  # test.en.src belongs with test.de.ref0
+        suffix = f".{group[0].language}"
+        if group[0].implied and stem.endswith(suffix) and not paired(group):
+            groups[stem.removesuffix(suffix)] += groups.pop(stem)
     if not any(map(paired, groups.values())):
         if named and len(found) == 2 and paired(found) and not pairs_in(found[0].language):
             groups = {found[0].stem: list(found)}  # two files that a setting puts together
@@ -138,7 +142,7 @@ def _table_sets(files: Sequence[Path], root: Path, data: ParallelData) -> Sets:
 
 def _of_the_languages(sets: Sets, data: ParallelData) -> Sets:
     """Beside `train.de-en.tsv`, leave out `train.fr-en.tsv`."""
-    wanted = {code(data.source or ""), code(data.target or "")}
+    wanted = {code(name or "") or "" for name in (data.source, data.target)}
     ours = {name for name in sets if wanted in map(set, pairs_in(name))}
     return {n: each for n, each in sets.items() if not ours or n in ours or not pairs_in(n)}
 

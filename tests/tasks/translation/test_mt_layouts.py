@@ -115,6 +115,12 @@ def test_several_references_are_found_by_their_names(names):
     assert read("data", **EN_DE) == {"train": TRAIN, "test": TRIPLES}
 
 
+def test_src_and_tgt_have_the_languages_of_their_sets_name():
+    aligned("a/train.de-en.{}", languages=("tgt", "src"))
+    aligned("b/train.de.{}", languages=("src", "tgt"))
+    assert read("a", **EN_DE) == read("b", **EN_DE) == read("b") == {"train": PAIRS}
+
+
 def test_numbered_files_of_both_languages_are_shards():
     aligned("data/train.{}.00", PAIRS[:5])
     aligned("data/train.{}.01", PAIRS[5:])
@@ -354,6 +360,7 @@ WORDS = lines(json.dumps({"en": en, "de": de.split()}) for en, de in PAIRS)
         ({"a.jsonl": WORDS}, "", "column de holds lists of words"),
         ({"a.tsv": "a.jpg\tA cat\nb.jpg\tA dog\n"}, "", "1 holds file paths.*data.columns"),
         ({"a.csv": "source,text,target\n" + "web,A b,C d\n" * 20}, "", "source holds labels"),
+        ({"a.tsv": "eng\tdeu\tOnly one text\n" * 9}, "", "column 1 holds languages"),
         ({"cs-en/train.tsv": RAW, "fr-en/train.tsv": RAW}, "", r"cs-en/(.|\n)*Name one folder"),
     ],
 )

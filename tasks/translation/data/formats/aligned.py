@@ -12,7 +12,6 @@ from raytrain.errors import UsageError
 from .part import Pair, Part
 from .segments import has_segments, references, segments
 
-BY_LINE = "by line."
 _TALKS = re.compile(r"^\s*<(url>http|talkid>\d|doc docid=)", re.M)
 _TAG = re.compile(
     r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|transcript|doc)"
@@ -107,6 +106,4 @@ def aligned(
 ) -> Part:
     """`others` are further references."""
     files = _Files([source, target, *others], encoding)
-    return Part(
-        files.files, languages, files.pairs, f"by {files.unit}.", files.unit, files.warnings
-    )
+    return Part(files.files, languages, files.pairs, f"by {files.unit}", files.unit, files.warnings)

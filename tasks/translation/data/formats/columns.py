@@ -7,6 +7,7 @@ from functools import cached_property
 from operator import ne
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from raytrain.data.kinds import MOST, Kind, kind_of, literal
 from raytrain.data.usage import columns_note
@@ -32,7 +33,7 @@ def _is_language(text: str) -> bool:
 
 
 def language_columns(columns: Sequence[Sequence[Any]]) -> list[int]:
-    """Return two columns like `deu` and `eng`, or one like `de-en`, if two others remain."""
+    """Return two columns like `deu` and `eng`, or one like `de-en`, in a table that has others."""
     if len(columns) < 3:
         return []
     tops = [column[:100] for column in columns]
@@ -42,7 +43,7 @@ def language_columns(columns: Sequence[Sequence[Any]]) -> list[int]:
         return pairs[:1]
     # A code that is not in the table of languages could as well be `dev` or `web`, further right.
     found = codes if known and codes == [0, 1] else known
-    if len(found) != 2 or len(columns) < 4:
+    if len(found) != 2:
         return []
     return found if 2 * sum(map(ne, tops[found[0]], tops[found[1]])) > len(tops[0]) else []
 
@@ -110,6 +111,8 @@ class Head:
         texts = list(map(as_text, self.columns[number]))
         if any(" " in text for text in texts) or not all(map(str.isascii, texts)):
             return kind
+        if len(set(texts)) <= len(texts) / 3 and _most(_is_language, cells):
+            return "languages"
         if len(set(texts)) <= len(texts) / 20:
             return "labels"
         return "ids" if _most(re.compile(r"\d").search, cells) else kind
@@ -173,7 +176,7 @@ class Head:
         """Refuse a guess that holds no sentences. Return the places of lists of references."""
         kinds = list(map(self._kind, texts))
         lists = [place for place, kind in enumerate(kinds) if place and kind == "lists"]
-        refused = ["lists", "objects"] + ["URLs", "file paths", "bytes"] * (not asked)
+        refused = ["lists", "objects"] + ["URLs", "file paths", "bytes", "languages"] * (not asked)
         if not asked and len(self.columns) > 2 and "text" in kinds:  # or it may be a word list
             refused += ["labels", "ids"]
         spaced = any(" " in as_text(cell) for cell in self.columns[texts[0]])
@@ -226,6 +229,6 @@ class Head:
 
 def row_languages(cells: Sequence[Any]) -> tuple[str, str]:
     """Return the two languages that a row's language columns give."""
-    names = list(map(as_text, cells))
+    names = [normalize("NFKC", as_text(cell)).rstrip(".") for cell in cells]
     one, other, *_ = names if names[1:] else [*re.split(r"[-2]|_(?=[a-z]+$)", names[0]), ""]
     return one, other
