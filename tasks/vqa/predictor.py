@@ -119,7 +119,8 @@ class VqaPredictor(Predictor[Request]):
     def _repeated(self, request: Request) -> dict[str, Any]:
         told: dict[str, Any] = {"video": request.name} if request.name else {}
         if self.unit and isinstance(request.media, Segment):
-            span, scale = request.media.span, 1000 if self.unit == "milliseconds" else 1
+            span = request.media.span
+            scale = 1000 if self.unit == "milliseconds" and not span.in_frames else 1
             times = {"start": span.start, "end": span.end}
             told |= {
                 name: round(time * scale, 6) for name, time in times.items() if time < math.inf

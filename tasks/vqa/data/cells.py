@@ -17,8 +17,11 @@ def _field(record: Mapping[Any, Any], keys: Sequence[str]) -> Any:
     return next((record[key] for key in keys if key in record), None)
 
 
-def answers_in(cell: Any, separator: str | None = None) -> list[str] | None:
-    """Read an answer, a list of them or of objects, or its spelling. None is for anything else."""
+def answers_in(cell: Any, separator: str | None = None, lists: bool = False) -> list[str] | None:
+    """Read an answer, a list of them or of objects, or its spelling. None is for anything else.
+
+    Text like `[3, 5]` may be an interval or a box. It is one answer unless the column has `lists`.
+    """
     value = literal(cell)
     if isinstance(value, dict):  # Hugging Face stores a list of objects as an object of lists
         value = literal(_field(value, _ANSWER_KEYS))
@@ -26,8 +29,10 @@ def answers_in(cell: Any, separator: str | None = None) -> list[str] | None:
             return None
     if not isinstance(value, list):
         value = value.split(separator) if separator and isinstance(value, str) else [value]
-    elif any(isinstance(each, float) and each % 1 > 0 for each in value):  # a box, or scores
-        return [as_text(cell)] if isinstance(cell, str) else None
+    elif value and all(isinstance(each, int | float) for each in value):
+        box = any(each % 1 > 0 for each in value) and 2 * len({*value}) > len(value) > 1
+        if box or (isinstance(cell, str) and not lists):
+            return [as_text(cell)] if isinstance(cell, str) else None
     given = (each for each in value if each is not None)
     members = [_field(each, _ANSWER_KEYS) if isinstance(each, dict) else each for each in given]
     if any(isinstance(each, list | dict | None) for each in members):

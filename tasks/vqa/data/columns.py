@@ -80,6 +80,8 @@ class Columns:
     mark: Mark = "point"
     separator: str | None = None
     """Between the answers in a cell."""
+    lists: bool = False
+    """Whether most answers are lists."""
 
     def note(self, names: Sequence[str], more: Mapping[str, Sequence[str]]) -> str:
         roles = {"video": self.media, "question": self.question, "answer": self.answer}
@@ -220,13 +222,19 @@ def find_columns(
         unit=_unit(times[0] or times[1], data),
         mark="comma" if mark == "comma" else "point",
         separator=data.answer_separator,
+        lists=answered and kind_of(first_cells(table, first["answer"])) == "lists",
     )
 
 
-def check_kinds(table: Table, columns: Columns, data: VideoData) -> None:
+def check_kinds(table: Table, columns: Columns, data: VideoData, embedded: Collection[str]) -> None:
     """Refuse a column that holds something else than its role needs, unless a setting names it."""
     taken = {"question": columns.question, "answer": columns.answer, "choices": columns.listed}
     for role, column in taken.items():
+        if column in embedded:
+            raise UsageError(
+                f"{table.path}: the column {quote(column)} holds bytes. Name one of text with "
+                f"data.{role}. {table.column_list()}"
+            )
         if not column or getattr(data, role):
             continue
         cells = list(first_cells(table, column))

@@ -98,7 +98,8 @@ def _read(
     except PermissionError as error:
         return [(key, {"problem": f"cannot be read ({error.strerror})"}, None)]
     except OSError as error:  # it may pass, so it must not be cached as the file's fault
-        raise RaytrainError(f"Cannot read {whole_of(media)}: {error.strerror}.") from None
+        name = error.filename or getattr(whole_of(media), "file", whole_of(media))
+        raise RaytrainError(f"Cannot read {name!s}: {error.strerror}.") from None
     frames: Item = digest, {"clips": decoded.clips.tolist()}, decoded.frames
     return [frames, (key, {"digest": digest}, None)]
 

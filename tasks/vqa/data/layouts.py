@@ -60,7 +60,7 @@ def _turns(turns: Sequence[Cells]) -> list[Cells]:
             pairs[-1]["answer"] = turn.get("assistant")
         elif _speaker(turn) in _ASKER:
             shown = {"media": media} if media else shown
-            pairs.append({"question": text, "answer": "", **shown})
+            pairs.append({"question": text, **shown})
         elif _speaker(turn) in _ANSWERER and pairs:
             pairs[-1]["answer"] = text
     return list(pairs)

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
@@ -49,7 +49,7 @@ def _key(name: str) -> str:
 
 
 class Locator:
-    """Looks in the roots, then in their usual sub-folders. `search` looks everywhere below.
+    """Looks in the roots, then in their usual sub-folders. `find_all` may look deeper.
 
     An exact path wins. Otherwise, as on the system that wrote the table, a backslash separates
     folders and case does not count; and a name may lack its extension. It may be a
@@ -150,10 +150,9 @@ class Locator:
         several = (files for files in self._index.values() if files[1:])
         return any(len({*map(self._split_of, files)} - {None}) > 1 for files in several)
 
-    def search(self, name: str, split: str | None) -> Path | None:
-        """Look at any depth. Of several files, the one in the folder of this split counts."""
+    def _candidates(self, name: str, split: str | None) -> list[Path]:
         if _ELSEWHERE.match(name) or not (parts := [*map(_fold, _parts(name))]):
-            return None
+            return []
         *parents, last = parts
         found = [
             each
@@ -162,10 +161,15 @@ class Locator:
             and (_stem(last) == last or _fold(each.name).endswith(last))
         ]
         if split and self._splits_share_names:  # so another split's file is another picture
-            found = [each for each in found if self._split_of(each) in (split, None)]
+            return [each for each in found if self._split_of(each) in (split, None)]
+        return found
+
+    def _choose(self, name: str, found: list[Path], split: str | None) -> Path | None:
+        stem, together = _stem(_fold(_parts(name)[-1])), len({each.parent for each in found}) == 1
         for better in (
-            lambda each: each.suffix.lower() in EXTENSIONS,
-            lambda each: _stem(_fold(each.name)) == _stem(last),
+            lambda each: each.is_file(),
+            lambda each: together and each.suffix.lower() not in PICTURES,  # not its thumbnail
+            lambda each: _stem(_fold(each.name)) == stem,
             lambda each: self._split_of(each) == split,
         ):
             found = [*filter(better, found)] or found if found[1:] else found
@@ -176,3 +180,39 @@ class Locator:
                 f"{quote(name)} could be {first} or {second}. Name the folder with data.media."
             )
         return next(iter(places), None)
+
+    def find_all(self, names: Collection[str], split: str | None) -> dict[str, Path | None]:
+        """Find a table's media, if need be at any depth. The folder of its `split` is preferred.
+
+        If most are in their place, the others are missing, and their namesakes are not them.
+        """
+        found = {name: self.find(name) for name in names}
+        lost = [name for name, file in found.items() if not file]
+        if not lost or not (self.named or 2 * len(lost) > len(found)):
+            return found
+        # An id can match both a folder and a picture. What most ids match tells which is meant.
+        folders = {name: [file] for name, file in found.items() if file and file.is_dir()}
+        options = {name: self._candidates(name, split) for name in (*lost, *folders)}
+        framed = sum(name in folders or any(map(Path.is_dir, options[name])) for name in options)
+        present = len(found) - sum(not options[name] for name in lost)
+        if 2 * framed > present:
+            options = {n: [f for f in options[n] if f.suffix.lower() not in PICTURES] for n in lost}
+        else:
+            options = {name: [*filter(Path.is_file, each)] for name, each in options.items()}
+        chosen = {name: self._choose(name, each, split) for name, each in options.items() if each}
+        return found | chosen
+
+
+def media_folders(media: set[Path], tables: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the folders that hold media and no table, and the media that lie beside tables."""
+    shared = {up for table in tables for up in (table.parent.resolve() / "_").parents}
+
+    @cache
+    def top(folder: Path) -> Path:
+        return folder if folder.parent in shared else top(folder.parent)
+
+    loose = [each for each in media if each.parent in shared]
+    groups: dict[Path, set[Path]] = {}
+    for folder in {each.parent for each in media} - shared:
+        groups.setdefault(top(folder), set()).add(folder)
+    return sorted(Path(os.path.commonpath(list(each))) for each in groups.values()), loose

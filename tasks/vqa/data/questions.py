@@ -79,7 +79,7 @@ def _span(row: Row, columns: Columns, rate: float | None) -> Span | None:
     found: list[float | None] = []
     for side, column in enumerate(columns.times):
         cell, both = row.cells.get(column), columns.times[0] == columns.times[1]
-        if as_text(cell).lower() in (*ABSENT, "[]", "nan-nan"):
+        if as_text(cell).lower() in (*ABSENT, "[]", "inf", "nan-nan"):
             found.append(None)
         elif len(times := times_in(cell, columns.mark)) != 1 + both:
             raise UsageError(f"the {column} is {quote(cell)}, not a time")
@@ -98,7 +98,7 @@ def read_question(
     """`find` turns a media cell into a name to show and the file, if there is one."""
     cells, place = row.cells, f"{table.path.name}, {row.place}"
     text, kind = as_text(cells.get(columns.question)), as_text(cells.get(columns.kind))
-    given = answers_in(cells.get(columns.answer), columns.separator)
+    given = answers_in(cells.get(columns.answer), columns.separator, columns.lists)
     try:
         if row.fault:
             raise UsageError(row.fault)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -34,7 +34,7 @@ from .columns import (
 )
 from .embedded import Unpacker
 from .layouts import flattened, with_answers
-from .locate import EXTENSIONS, Locator
+from .locate import EXTENSIONS, Locator, media_folders
 from .questions import Question, media_name, no_choices, read_question
 from .tables import TGIF_FILE, Tables, holds_tables
 from .vocabulary import plain
@@ -138,11 +138,8 @@ class _Reader:
         self, table: Table, columns: Columns, held: Unpacker
     ) -> tuple[str, Callable[[str], tuple[str, Whole | None]]]:
         roots = self._roots(table)
-        # A table with nothing beside it, as one from a pipe is, may name files from here.
-        piped = not self.answered and len(list(islice(roots[0].iterdir(), 2))) == 1
         own = self._locator(roots)
-        locator = self.locator((*own.roots, Path.cwd()), own.named) if piped else own
-        name, renamed = _recognise(table, roots, locator)
+        name, renamed = _recognise(table, roots, own)
         if name == "MSVD-QA":
             self.used["video names"] = [f for root in roots if (f := root / MAPPING).is_file()][:1]
         names = {}
@@ -150,14 +147,13 @@ class _Reader:
             with suppress(UsageError):
                 cell = media_name(row, columns)
                 names[cell] = renamed.get(plain(cell), cell) if renamed else cell
-        found: dict[str, Whole | None] = {
-            each: held.media.get(each) or locator.find(each) for each in names.values()
-        }
-        # If most are in their place, the others are missing, and their namesakes are not them.
-        lost = [each for each, file in found.items() if not file]
-        if own.named or 2 * len(lost) > len(found):
-            split = likely_split(table.path.name) or likely_split(table.path.parent.name)
-            found |= {each: own.search(each, split) for each in lost}
+        split = likely_split(table.path.name) or likely_split(table.path.parent.name)
+        files = own.find_all([each for each in names.values() if each not in held.media], split)
+        found: dict[str, Whole | None] = {**files, **held.media}
+        # A table with nothing beside it, as one from a pipe is, may name files from here.
+        if not self.answered and len(list(islice(roots[0].iterdir(), 2))) == 1:
+            here = self.locator((Path.cwd(),))
+            found |= {each: here.find(each) for each, file in files.items() if not file}
         if self.answered and not any(found.values()) and kind_of(found) == "URLs":
             raise UsageError(
                 f"{table.path}: the column {quote(columns.media[0])} holds URLs, which are not "
@@ -187,7 +183,7 @@ class _Reader:
         self.warnings += passed_over(table, self.data)
         columns = find_columns(table, self.data, self.answered, held.columns)
         if self.answered:
-            check_kinds(table, columns, self.data)
+            check_kinds(table, columns, self.data, held.columns)
             self.warnings += answer_warnings(table, columns)
         name, find = self._finder(table, columns, held)
         self.name, self.unit = self.name or name, self.unit or columns.unit * any(columns.times)
@@ -210,7 +206,7 @@ class _Reader:
         data, questions = self.data, [each for split in splits.values() for each in split]
         media = {whole_of(each.file) for each in questions if each.file}
         tables = [file for each in (*files.values(), *self.used.values()) for file in each]
-        folders, loose = _folders({each for each in media if isinstance(each, Path)}, tables)
+        folders, loose = media_folders({each for each in media if isinstance(each, Path)}, tables)
         usage = account(
             self.tables.path,
             {**files, **self.used, "media": folders},
@@ -230,7 +226,9 @@ class _Reader:
                 "data.segments=false they see the whole video."
             )
         elif self.unit:
-            notes.append("The start and end times are not used, as none is a video's.")
+            notes.append(
+                "The start and end times are not used: no question has both times and a video."
+            )
         if most := max(len(each.answers) for each in questions):
             notes.append(
                 f"Questions have up to {most} answers, so accuracy is VQA's soft accuracy."
@@ -260,21 +258,6 @@ def _marks(table: Table) -> list[str]:
         cell: likely_split(cell) or ("test" if is_held_out(cell) else "train") for cell in {*cells}
     }
     return [told[cell] for cell in cells] if len({*told.values()}) > 1 else []
-
-
-def _folders(media: set[Path], tables: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Return the folders that hold media and no table, and the media that lie beside tables."""
-    shared = {up for table in tables for up in (table.parent.resolve() / "_").parents}
-
-    @cache
-    def top(folder: Path) -> Path:
-        return folder if folder.parent in shared else top(folder.parent)
-
-    loose = [each for each in media if each.parent in shared]
-    groups: dict[Path, set[Path]] = {}
-    for folder in {each.parent for each in media} - shared:
-        groups.setdefault(top(folder), set()).add(folder)
-    return sorted(Path(os.path.commonpath(list(each))) for each in groups.values()), loose
 
 
 def find_tables(path: Path, subset: str | None) -> dict[str, Path]:

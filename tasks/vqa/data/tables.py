@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from raytrain.data.files import Files, are_shards, find_splits, in_folder, matching
@@ -33,7 +34,6 @@ class Tables:
     """The tables at `path`. Their headers tell which have questions, and which have answers."""
 
     def __init__(self, path: Path, data: VideoData, training: bool) -> None:
-        require_data(path)
         self.path, self.data, self.training = path, data, training
         self.unanswered: dict[Path, None] = {}
         """Tests whose answers are not published."""
@@ -97,10 +97,11 @@ class Tables:
         """Return the folder of annotations or of questions, or else the data's own."""
         inner = sorted(filter(holds_tables, entries(self.path)[1]), key=lambda f: f.name.lower())
         own = [each for each in inner if each.name == "annotations"]
-        for folder in dict.fromkeys([*own, self.path, *inner]) if inner else ():
-            if not all(map(self._has_only_answers, in_folder(folder, self._is_table))):
-                return folder
-        return self.path
+        folders = [*own, self.path, *inner] if inner else []
+        found = [(folder, file) for folder in folders for file in in_folder(folder, self._is_table)]
+        asking = (folder for folder, file in found if self._has(file, "question"))
+        others = (folder for folder, file in found if not self._has_only_answers(file))
+        return next(chain(asking, others), self.path)
 
     def _choose_subset(self, files: list[Path]) -> None:
         subset = self.data.subset
@@ -117,6 +118,7 @@ class Tables:
         self._subset = subset or ""
 
     def _find(self) -> Files:
+        require_data(self.path)
         data = self.data if self.training else None
         if data and data.train_files:
             return find_splits(self.path, data, self._accept)

@@ -55,7 +55,11 @@ def test_every_spelling_of_a_list_is_the_same_data():
     assert len(found) == 1
 
 
-def test_a_box_is_one_answer():
+def test_a_box_or_an_interval_is_one_answer_and_counts_are_several():
+    answered(["[3, 5]", "4", "5"])
+    assert split(SETTINGS).vocabulary.answers == ["[3, 5]", "4", "5"]
+    answered(["[3, 3, 5]"])
+    assert split(SETTINGS).vocabulary.answers == ["3", "5"]
     answered(["[0.1, 0.2, 0.5, 0.9]"])
     assert split(SETTINGS).vocabulary.answers == ["[0.1, 0.2, 0.5, 0.9]"]
 

@@ -78,6 +78,8 @@ EMBEDDED = [{"image": {"bytes": png(n), "path": "same.png"}, **ASKED[n]} for n i
 LAYOUTS = {
     "other folder": ("pics/c{}/source.png", {"train.json": rows(pattern="c{}/source.png")}),
     "nested": ("videos/10{1}/{0}.png", {"train.csv": rows("video")}),
+    "folders named like ids": ("images/{1}/{0}.png", {"train.csv": rows()}),
+    "frames named like ids": ("raw/{}/1.png", {"train.csv": rows("video")}),
     "folders of one frame": ("raw/v{}/0001.png", {"q.csv": rows("vid", "v{}")}),
     "activitynet": (
         "all/v_{}.png",
@@ -292,6 +294,12 @@ def test_a_column_that_holds_something_else_is_named_with_its_setting(role, cell
     with pytest.raises(UsageError, match=rf"'{role}' holds {kind}.*data\.{role}={role}"):
         prepare("data.path=q.csv")
     assert split(f"data.path=q.csv data.{role}={role}").table[role][0].as_py() == cell
+
+
+def test_embedded_masks_are_no_answers():
+    write("q.parquet", [{**each, "answer": each["image"]} for each in EMBEDDED])
+    with pytest.raises(UsageError, match=r"'answer' holds bytes.*data\.answer"):
+        prepare("data.path=q.parquet")
 
 
 def test_embedded_images_are_stored_once_and_have_the_fingerprint_of_their_files():
