@@ -211,6 +211,13 @@ class TrainConfig(Section):
         "Micro-batches that a batch is cut into. More use less memory. Absent: one per worker.",
         resumable=True,
     )
+    drop_last: bool = setting(False, "Leave out each epoch's last batch if it is short.")
+    loaders: Annotated[Annotated[Int, Field(ge=0, le=256)] | None, Unset] = setting(
+        None,
+        "Processes that load ahead, for each worker. Absent: by the machine for a TorchTask, and "
+        "else 0.",
+        resumable=True,
+    )
     epochs: float = setting(10, "Length of the run in epochs.", gt=0, le=1e9, resumable=True)
     steps: Annotated[Count | None, Unset] = setting(
         None, "Length of the run in steps. Wins over epochs.", resumable=True
@@ -242,6 +249,9 @@ class TrainConfig(Section):
         True, "Parts that the task leaves in eval mode, such as a frozen teacher, stay in it."
     )
     clip_norm: float = setting(0.0, "Largest norm of the gradient. 0 is off.", ge=0)
+    ema: Beta = setting(
+        0.0, "Decay of an average of the weights that is evaluated and kept, like 0.999. 0 is off."
+    )
     overfit: Int = setting(
         0, "Train and validate on the first this many training examples. 0 is off.", ge=0
     )
@@ -267,14 +277,19 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "The optimizer.")
+    name: Literal["adamw", "adam", "sgd", "muon", "adafactor"] = setting(
+        "adamw", "The optimizer. muon takes the hidden matrices, and leaves the rest to AdamW."
+    )
     lr: float = setting(1e-3, "Peak learning rate.", gt=0)
     group_lr: dict[str, Annotated[float, Field(ge=0)]] = setting(
         {}, "Peak rates of parts of the model, like optim.group_lr.text=1e-5."
     )
     weight_decay: float = setting(0.01, "Weight decay. Biases and norms have none.", ge=0)
     betas: Annotated[tuple[Beta, Beta], Listed] = setting((0.9, 0.999), "Adam's two decay rates.")
-    momentum: Beta = setting(0.9, "SGD's momentum.")
+    eps: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = setting(
+        None, "What keeps the divisor of Adam or Adafactor above 0. Absent: torch's, 1e-8 for Adam."
+    )
+    momentum: Beta = setting(0.9, "The momentum of SGD and of Muon.")
     schedule: Literal[
         "constant", "linear", "cosine", "cosine_restarts", "inverse_sqrt", "plateau", "milestones"
     ] = setting("constant", "How the rate moves after the warm-up.")

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    TypeVar,
+)
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +30,7 @@ if TYPE_CHECKING:  # commands that only read a run should not wait for these
     import pyarrow as pa
     import torch
     from torch import Tensor, nn
-    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
     from raytrain.engine.group import Group
     from raytrain.engine.update import Update
@@ -37,6 +47,29 @@ class Loss(NamedTuple):
 
     total: Tensor
     items: Tensor | int
+
+
+class LossWithMetrics(Loss):
+    """A loss with further sums and their counts. Each becomes the curve `train/NAME`."""
+
+    metrics: Mapping[str, Loss]
+
+    def __new__(cls, total: Tensor, items: Tensor | int, metrics: Mapping[str, Loss]) -> Self:
+        made = super().__new__(cls, total, items)
+        made.metrics = metrics
+        return made
+
+
+class Scheduled(NamedTuple):
+    """For `Task.optimizers`: a scheduler that steps at an interval, like 100 or "1ep"."""
+
+    scheduler: LRScheduler
+    every: int | str = 1
+
+
+class RunLength(NamedTuple):
+    steps: int
+    steps_per_epoch: int
 
 
 class OwnSteps(NamedTuple):
@@ -89,6 +122,10 @@ class NewData:
 class Dataset(ABC):
     """One split."""
 
+    uses_global_generators = False
+    """Whether `batch` seeds and draws from those of torch, NumPy and Python. It then runs in
+    loader processes or in the step's own thread, and never in a thread ahead of the step."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -99,7 +136,7 @@ class Dataset(ABC):
         Other objects reach the device by their own `to`, or as registered pytrees.
         In training, `seeds` has one number per example, from its position in the run: draw all
         augmentation from it. In evaluation it is None. This may run in a thread ahead of the step,
-        so it must not use torch's or NumPy's global generator.
+        so it must not use torch's or NumPy's global generator, unless the class says so.
         """
 
     def lengths(self) -> NDArray[np.integer] | None:
@@ -211,6 +248,11 @@ class Task(ABC, Generic[C, D, M]):
     `load_pretrained` read, since every node prepares for itself.
     """
 
+    run_length: RunLength
+    """In training, from `optimizers` on: what a scheduler must know of the run."""
+    gatherer: Callable[[Tensor], Tensor] | None = None
+    """The engine's side of `gather`."""
+
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return defaults that depend on a user's settings, which are not checked yet."""
@@ -253,12 +295,23 @@ class Task(ABC, Generic[C, D, M]):
         """Return a penalty on the weights, added once per update."""
         return None
 
-    def optimizers(self, model: M) -> Sequence[Optimizer] | Optimizer | None:
+    def gather(self, tensor: Tensor) -> Tensor:
+        """In `loss`: return these rows for the whole batch, in its order and with gradients.
+
+        Every micro-batch must make the same calls. In an evaluation it returns its argument.
+        """
+        return self.gatherer(tensor) if self.gatherer else tensor
+
+    def optimizers(self, model: M) -> Any:
         """Return torch optimizers in place of the one that `optim.*` describes. All ranks.
 
-        Each trainable parameter must be in one. The schedule scales each group's first rate.
+        Each trainable parameter must be in one. Their `lr_scheduler` objects may be among them,
+        and step after each update, unless they are `Scheduled`. `optim.schedule` scales all rates.
         """
         return None
+
+    def after_step(self, model: M, step: int) -> None:
+        """Act once after each update, which counts from 1. All ranks, without gradients."""
 
     def update(self, model: M, group: Group) -> Update[Any] | None:
         """Return the task's own update, in place of a gradient step on `loss`. All ranks."""

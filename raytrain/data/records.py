@@ -35,6 +35,10 @@ _ARROW = {
 }
 
 
+class ArrayField(Field):
+    """Numbers in lists of any depth, as a tensor holds them."""
+
+
 def plain(value: Any) -> Any:
     """Turn an array, a tensor or a NumPy scalar into Python's own types."""
     return value.tolist() if hasattr(value, "tolist") else value
@@ -96,6 +100,16 @@ def members(field: Field, value: Any) -> Sequence[Any]:
     return value
 
 
+def _array(field: Field, value: Any) -> list[Any]:
+    try:
+        numbers = np.array([plain(each) for each in members(field, value)], np.float64)
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.array(math.nan)
+    if not (abs(numbers) <= LARGEST).all():
+        raise UsageError(f"{field.name} is {quote(value)}, not an array of numbers.")
+    return list(numbers.tolist())
+
+
 def absent(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
@@ -121,6 +135,8 @@ def checked(
         elif absent(value):
             if field.required:
                 raise UsageError(f"{field.name} is missing.")
+        elif isinstance(field, ArrayField):
+            typed[field.name] = _array(field, value)
         elif field.many:
             typed[field.name] = [_one(field, each, mark) for each in members(field, value)]
         else:

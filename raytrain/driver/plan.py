@@ -79,6 +79,7 @@ class RunPlan:
         size = f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size:,}"
         step = own.description if own else f"in batches of {size}"
         limits = " (elastic, from {} to {})".format(*self.elastic) if self.elastic else ""
+        dropped = self.batches.dropped
         return [
             *self.prepared.notes,
             f"Examples: {splits}.",
@@ -86,13 +87,21 @@ class RunPlan:
             f"({self.batches.per_epoch:,} an epoch), on "
             f"{count(placement.workers, 'worker')}{limits} with {devices}"
             f"{' each' if placement.workers > 1 else ''}.",
+            *[f"Each epoch leaves out {count(dropped, 'example')} (train.drop_last)."]
+            * bool(dropped),
             *self.notes,
         ]
 
     def warnings(self) -> list[str]:
         batched = self.prepared.own_steps is None
         idle = idle_workers(self.task.config.train, self.placement.workers) if batched else []
-        return [*self.prepared.warnings, *self.placement.warnings, *idle]
+        decay = self.task.config.train.ema
+        stale = (
+            f"With train.ema={decay}, step 1 still has {decay**self.batches.steps:.0%} of the "
+            "average when the run ends. Lower it, or train for longer."
+        )
+        lagging = [stale] if decay**self.batches.steps > 0.1 else []
+        return [*self.prepared.warnings, *self.placement.warnings, *idle, *lagging]
 
     def state(self, started: float) -> AttemptStatus:
         where = self.placement
@@ -165,8 +174,16 @@ def _with_default_precision(plan: RunPlan) -> RunPlan:
 
 
 def _batches(task: AnyTask, prepared: Prepared) -> Plan:
-    lengths, own = None, prepared.own_steps
-    if task.config.train.batch_tokens:
+    lengths, own, train = None, prepared.own_steps, task.config.train
+    if train.drop_last and (own or train.batch_tokens):
+        raise UsageError("train.drop_last is for steps that take train.batch_size examples.")
+    examples = min(train.overfit or prepared.examples["train"], prepared.examples["train"])
+    if train.drop_last and examples < train.batch_size:
+        raise UsageError(
+            f"train.drop_last leaves no batch: train.batch_size={train.batch_size} is more than "
+            f"the {examples:,} training examples."
+        )
+    if train.batch_tokens:
         lengths = task.open(prepared.folder, "train").lengths()
         if lengths is None:
             raise UsageError(

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from raytrain.engine.buffers import BufferSnapshot
 from raytrain.engine.checkpoint.checkpointer import Checkpointer
 from raytrain.engine.group import Group
-from raytrain.engine.loading import autocast, prefetch
+from raytrain.engine.loader import load_ahead
+from raytrain.engine.loading import autocast
 from raytrain.engine.modes import evaluating
 from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.plan import Plan, derive_seed
@@ -50,7 +51,9 @@ class Evaluator:
     def validate(self) -> bool:
         state, train = self.state, self.config.train
         self.group.heartbeat.phase = "validating"
-        if (scores := self._score("val")) is None:
+        with self.checkpointer.ema.applied():
+            scores = self._score("val")
+        if scores is None:
             return False
         scheduled = self.plan.due(train.eval_every, state.step)
         validation = Validation(state.step, self._cost(scores, state.step), scheduled)
@@ -71,13 +74,14 @@ class Evaluator:
         if steps := checkpointer.intact(state.ranking()):
             self.logger.note("The code has changed, so the kept checkpoints are validated again.")
         self.group.heartbeat.phase, costs = "validating", {}
-        for step in steps:
-            checkpointer.load_weights([step])
-            if (scores := self._score("val")) is None:
-                break
-            costs[step] = self._cost(scores, step)
-            self.logger.log(step, scores, again=True)
-        checkpointer.load_weights([state.step])
+        with checkpointer.ema.applied():
+            for step in steps:
+                checkpointer.load_weights([step])
+                if (scores := self._score("val")) is None:
+                    break
+                costs[step] = self._cost(scores, step)
+                self.logger.log(step, scores, again=True)
+            checkpointer.load_weights([state.step])
         if len(costs) < len(steps):
             return False
         state.rescore(costs)
@@ -154,7 +158,8 @@ def predict_split(
         return data.batch(np.arange(start, min(start + size, examples)), None)
 
     tables, buffers = {}, BufferSnapshot(model, changing)
-    with closing(prefetch(load, own, group.device)) as batches, evaluating(model), torch.no_grad():
+    loaded = load_ahead(load, own, data, train, group.device)
+    with closing(loaded) as batches, evaluating(model), torch.no_grad():
         for start, batch in zip(own, batches, strict=True):
             if interrupted():
                 break

@@ -1,16 +1,56 @@
-"""The training data loader: this rank's work for each step, from any step on."""
+"""Data loaders: this rank's work for each step, from any step on, and where it is loaded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, Generic
 
 import torch
 
+from raytrain.config import TrainConfig
+from raytrain.engine.loader_processes import LoaderProcesses
 from raytrain.engine.loading import prefetch
 from raytrain.engine.plan import Plan
 from raytrain.engine.update import Update, W
 from raytrain.task import Dataset
+
+MOST_LOADERS = 8
+
+
+def loader_count(data: Dataset, train: TrainConfig, device: torch.device) -> int:
+    """By default a GPU's worker gives its cores to loaders, and a CPU's a quarter of them."""
+    if train.loaders is not None or not data.uses_global_generators:
+        return train.loaders or 0
+    return min(MOST_LOADERS, torch.get_num_threads() // (1 if device.type == "cuda" else 4))
+
+
+def load_ahead(
+    load: Callable[[int], W],
+    keys: Sequence[int],
+    data: Dataset,
+    train: TrainConfig,
+    device: torch.device,
+) -> Generator[W]:
+    """Yield `load(key)` in order: from processes, a thread or this thread. Close it when done."""
+    if count := loader_count(data, train, device):
+        with closing(LoaderProcesses(load, keys, count)) as processes:
+            yield from prefetch(processes.take, range(len(keys)), device)
+    elif data.uses_global_generators:
+        yield from (_on_one_thread(load, key) for key in keys)
+    else:
+        yield from prefetch(load, keys, device)
+
+
+def _on_one_thread(load: Callable[[int], W], key: int) -> W:
+    """As in a loader process. With more threads, a sum over an image would round otherwise."""
+    if (threads := torch.get_num_threads()) == 1:
+        return load(key)
+    torch.set_num_threads(1)
+    try:
+        return load(key)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Loader(ABC, Generic[W]):
@@ -34,7 +74,7 @@ class PlanLoader(Loader[W]):
 
     def __init__(self, update: Update[W], data: Dataset, plan: Plan, device: torch.device) -> None:
         self.steps: int = plan.steps
-        self._load, self._device = partial(update.load, data, plan), device
+        self._load, self._how = partial(update.load, data, plan), (data, plan.config.train, device)
 
     def batches(self, from_step: int) -> Generator[W]:
-        return prefetch(self._load, range(from_step, self.steps + 1), self._device)
+        return load_ahead(self._load, range(from_step, self.steps + 1), *self._how)

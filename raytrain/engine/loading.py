@@ -1,7 +1,7 @@
 """Prefetching batches, moving tensors to the device and back, and autocast."""
 
 import inspect
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
@@ -31,7 +31,11 @@ def map_tensors(
     """
     if isinstance(tree, Tensor):
         return change(tree)
-    if isinstance(tree, Mapping):
+    if isinstance(tree, UserDict):  # a tokenizer's output, whose keys are attributes too
+        changed = copy(tree)
+        changed.data = map_tensors(change, tree.data, other)
+        return changed
+    if isinstance(tree, Mapping) and not _moves_itself(tree):
         return {key: map_tensors(change, value, other) for key, value in tree.items()}
     if _moves_itself(tree):
         return other(tree)
@@ -112,7 +116,8 @@ def to_device(batch: Any, device: torch.device, precision: str) -> Any:
         if isinstance(leaf, PackedSequence):  # whose batch sizes must stay on the host
             packed: Any = leaf._replace(data=move(leaf.data))
             return packed.to(device)
-        return leaf.to(device) if device.type != "cpu" and _moves_itself(leaf) else leaf
+        moved = leaf.to(device) if device.type != "cpu" and _moves_itself(leaf) else None
+        return leaf if moved is None else moved  # `to` may work in place
 
     return map_tensors(move, batch, move_other)
 

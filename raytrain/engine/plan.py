@@ -70,6 +70,12 @@ def _token_edges(lengths: NDArray[np.integer], limit: int) -> Indices:
     return np.array([*edges, end])
 
 
+def micro_batch_edges(examples: int, micro_batches: int) -> list[int]:
+    """Return where a batch is cut into at most so many micro-batches, none empty."""
+    size, longer = divmod(examples, count := min(micro_batches, examples))
+    return [number * size + min(number, longer) for number in range(count + 1)]
+
+
 class Plan:
     """The batches of a whole run. Steps count from 1.
 
@@ -89,10 +95,15 @@ class Plan:
         self.config = config
         self.examples = min(examples, train.overfit or examples)
         self._lengths = None if lengths is None else lengths[: self.examples]
+        self.dropped = 0
+        """Examples that each epoch leaves out: the last of its order."""
         if train.batch_tokens and self._lengths is not None:
             self._edges = _token_edges(self._lengths, train.batch_tokens)
         else:
-            self._edges = np.append(np.arange(0, self.examples, train.batch_size), self.examples)
+            if train.drop_last and self.examples > train.batch_size:
+                self.dropped = self.examples % train.batch_size
+            used = self.examples - self.dropped
+            self._edges = np.append(np.arange(0, used, train.batch_size), used)
         self.per_epoch = per_epoch or len(self._edges) - 1
         self.steps = train.steps or max(1, round(train.epochs * self.per_epoch))
         self.horizon = self.in_steps(config.optim.horizon or self.steps)
@@ -107,7 +118,7 @@ class Plan:
     def _arrange(self, epoch: int) -> tuple[int, Indices, Indices]:
         """Return the epoch, its order of examples, and the order in which it takes the batches."""
         seed, batches = self.config.seed, len(self._edges) - 1
-        order = shuffled(derive_seed(seed, "order", epoch), self.examples)
+        order = shuffled(derive_seed(seed, "order", epoch), self.examples)[: self._edges[-1]]
         if self._lengths is None:
             return epoch, order, np.arange(batches)
         order = order[np.argsort(self._lengths[order], kind="stable")]
@@ -128,9 +139,7 @@ class Plan:
     def micro_batches(self, step: int) -> list[MicroBatch]:
         """Cut a step's batch into at most `train.micro_batches`, none empty. See `Group.shard`."""
         indices, seeds = self.batch(step)
-        count = min(self.config.train.micro_batches or 1, len(indices))
-        size, longer = divmod(len(indices), count)
-        edges = [number * size + min(number, longer) for number in range(count + 1)]
+        edges = micro_batch_edges(len(indices), self.config.train.micro_batches or 1)
         return [
             MicroBatch(
                 indices[a:b], seeds[a:b], derive_seed(self.config.seed, "dropout", step, number)

@@ -2,23 +2,29 @@
 
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from raytrain.engine.buffer_sync import BufferSync, describe
+from raytrain.engine.buffers import BufferSnapshot
+from raytrain.engine.gather import Gatherer, RowsNeeded
 from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast, to_host
+from raytrain.engine.losses import NamedSums, checked_loss
 from raytrain.engine.optim.optimizer import Optimizers, optimizers_for
 from raytrain.engine.plan import Plan
 from raytrain.engine.strategy import sparse_parameters, strategy_for
 from raytrain.engine.update import DivergedError, Outcome, Update
-from raytrain.task import AnyTask, Dataset
+from raytrain.task import AnyTask, Dataset, Loss
+
+OWN_COLUMNS = 3
+"""Of a rank's row of sums: the loss, its items, and whether a buffer has newly changed."""
 
 
 class Pass(NamedTuple):
@@ -39,14 +45,21 @@ class Work(NamedTuple):
 class _Objective(nn.Module):
     """Puts the task's loss behind `forward`, where a strategy's wrapper needs it."""
 
-    def __init__(self, task: AnyTask, model: nn.Module) -> None:
+    def __init__(self, task: AnyTask, model: nn.Module, gatherer: Gatherer) -> None:
         super().__init__()
-        self.task = task
-        self.model = model
+        self.task, self.model, self.gatherer = task, model, gatherer
+        self.metrics: Mapping[str, Loss] = {}
+        """Of the last pass."""
 
-    def forward(self, batch: Any) -> tuple[Tensor, Tensor | int]:
-        total, items = self.task.loss(self.model, batch)
-        return total, items
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor | int, list[Tensor]]:
+        """What was gathered is returned too, or DDP would take its parameters for unused."""
+        self.task.gatherer = self.gatherer
+        try:
+            total, items = checked_loss(result := self.task.loss(self.model, batch))
+        finally:
+            self.task.gatherer = None
+        self.metrics = getattr(result, "metrics", {})
+        return total, items, self.gatherer.own
 
 
 class GradientStep(Update[Work]):
@@ -56,7 +69,10 @@ class GradientStep(Update[Work]):
         self.task, self.model, self.group = task, model, group
         self.train = task.config.train
         self.strategy = strategy_for(group)
-        self.objective = self.strategy.wrap(_Objective(task, model))
+        self.gatherer = Gatherer(group, self.train.micro_batches or 1)
+        self._unwrapped = _Objective(task, model, self.gatherer)
+        self.objective = self.strategy.wrap(self._unwrapped)
+        self.named_sums = NamedSums(group)
         # The loss is a sum, so the usual first scale of 65,536 would overflow for many steps.
         self.scaler = torch.amp.GradScaler(
             group.device.type, init_scale=256, enabled=self.train.precision == "fp16"
@@ -99,7 +115,15 @@ class GradientStep(Update[Work]):
 
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
         self.buffer_sync.begin()
-        rows = self._accumulate(work.passes)
+        self.gatherer.begin(work.examples)
+        try:
+            rows = self._accumulate(work.passes)
+        except RowsNeeded:
+            rows = None  # outside this block, the abandoned pass's tensors are freed
+        if rows is None:
+            self._undo_buffers()
+            self.gatherer.rehearse(partial(self._rehearsal, work.passes))
+            rows = self._accumulate(work.passes)
         disagreements = self.buffer_sync.finish()
         levels = self._finish_gradients(rows[:, 1].sum())
         norm = levels["grad_norm"]
@@ -112,11 +136,13 @@ class GradientStep(Update[Work]):
         with self.group.waiting():  # the step's one wait for the device, and so for NCCL
             flat = arrival()[0].tolist()
         table, rest = flat[: rows.numel()], flat[rows.numel() :]
-        total, items, changed = (sum(table[column::3]) for column in range(3))
+        width = rows.shape[1]
+        total, items, changed, *named = (sum(table[column::width]) for column in range(width))
         found = self.buffer_sync.learn(bool(changed), rest[len(levels) :])
         note, warning = describe(found) if found and self.train.micro_batches != 1 else (None, None)
         read = dict(zip(levels, rest, strict=False))
-        outcome = Outcome(work.examples, total, items, levels=read, warning=warning, note=note)
+        means, levels_read = self.named_sums.finish(named), read | self.optimizers.curves(rate)
+        outcome = Outcome(work.examples, total, items, (), levels_read, means, warning, note)
         if not math.isfinite(total):
             raise DivergedError("loss", step)
         overflowed = not math.isfinite(read["grad_norm"])
@@ -124,6 +150,7 @@ class GradientStep(Update[Work]):
             raise DivergedError("gradient", step)
         if not (overflowed or queued):
             self._descend(rate, norm)
+        self.optimizers.schedulers.after_step(step)
         return self._rescale(step, outcome, overflowed) if self.scaler.is_enabled() else outcome
 
     def _rescale(self, step: int, outcome: Outcome, overflowed: bool) -> Outcome:
@@ -139,32 +166,54 @@ class GradientStep(Update[Work]):
         return replace(
             outcome,
             levels={name: value for name, value in outcome.levels.items() if math.isfinite(value)},
-            means={"skipped": (float(overflowed), 1.0)},
+            means={**outcome.means, "skipped": (float(overflowed), 1.0)},
             warning=" ".join(filter(None, told)) or None,
         )
+
+    def _forward(self, index: int, each: Pass) -> tuple[Tensor, Tensor | int, Tensor]:
+        """Return a pass's total and items, and what to backpropagate."""
+        group, precision = self.group, self.train.precision
+        group.seed(each.dropout_seed)
+        self.gatherer.begin_pass(index)
+        with autocast(group.device, precision):
+            total, items, _ = self.objective(group.to_device(each.batch, precision))
+        return total, items, self.scaler.scale(total if each.share else total * 0)
+
+    def _undo_buffers(self) -> None:
+        self.buffer_sync.notice(False)
+        self.buffer_sync.collect(0.0)
+
+    def _rehearsal(self, passes: list[Pass]) -> Iterator[Tensor]:
+        """Make forward passes that leave no trace, for `Task.gather`."""
+        snapshot = BufferSnapshot(self.model, self.changing_buffers())
+        for index, each in enumerate(passes):
+            with self.strategy.no_sync(self.objective):
+                yield self._forward(index, each)[2]
+            self._undo_buffers()
+        snapshot.restore()
 
     def _accumulate(self, passes: list[Pass]) -> Tensor:
         """Sum the gradients over all micro-batches of all ranks.
 
-        Returns a row for each rank: loss total, loss items, whether a buffer has newly changed.
+        Returns a row for each rank: its `OWN_COLUMNS`, and then those of the `NamedSums`.
         """
-        group, precision = self.group, self.train.precision
-        rows = torch.zeros(group.size, 3, dtype=torch.float64, device=group.device)
+        group, width = self.group, OWN_COLUMNS + self.named_sums.width
+        rows = torch.zeros(group.size, width, dtype=torch.float64, device=group.device)
         self.optimizers.zero_grad()
-        for number, each in enumerate(passes, 1):
-            last = number == len(passes)
-            group.seed(each.dropout_seed)
+        for index, each in enumerate(passes):
+            last = index == len(passes) - 1
             with nullcontext() if last else self.strategy.no_sync(self.objective):
-                with autocast(group.device, precision):
-                    total, items = self.objective(group.to_device(each.batch, precision))
+                total, items, loss = self._forward(index, each)
                 if each.share:
                     rows[group.rank, 0] += total.detach()
                     rows[group.rank, 1] += items
+                    if metrics := self._unwrapped.metrics:
+                        self.named_sums.add(rows[group.rank, OWN_COLUMNS:], metrics)
                 if (changed := self.buffer_sync.notice(last)) is not False:
                     rows[group.rank, 2] += changed
                 if last:
                     wait = group.start_sum(rows)  # overlaps the backward pass
-                self.scaler.scale(total if each.share else total * 0).backward()
+                self.gatherer.backward(loss)
             self.buffer_sync.collect(each.share)
         with group.waiting():
             wait()
@@ -200,6 +249,9 @@ class GradientStep(Update[Work]):
         if self.train.clip_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.train.clip_norm, norm, True)
         self.optimizers.step(rate)
+
+    def validated(self, monitored: float) -> None:
+        self.optimizers.schedulers.after_validation(monitored)
 
     def release(self) -> None:
         """Drop DDP, before the process group goes.

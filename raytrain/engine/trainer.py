@@ -7,23 +7,26 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from raytrain.engine.checkpoint.checkpointer import Checkpointer
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.compile import Compiled
 from raytrain.engine.evaluator import Evaluator
+from raytrain.engine.generators import following_torch
 from raytrain.engine.group import Group
 from raytrain.engine.loader import Loader, PlanLoader
 from raytrain.engine.modes import begin_training
 from raytrain.engine.monitor.logger import RunLogger
 from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.optim.scheduler import lr_scale
-from raytrain.engine.plan import Plan
+from raytrain.engine.plan import Plan, derive_seed
 from raytrain.engine.step import GradientStep
 from raytrain.engine.sync import StepSync
 from raytrain.engine.update import Update
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.run import RunDir
-from raytrain.task import AnyTask, Dataset
+from raytrain.task import AnyTask, Dataset, RunLength, Task
 
 
 class Trainer:
@@ -39,7 +42,7 @@ class Trainer:
         stop: threading.Event,
         preempted: Callable[[], bool],
     ) -> None:
-        self.config, self.group = task.config, group
+        self.task, self.config, self.group = task, task.config, group
         sources = {"val": "train"} if self.config.train.overfit else {}
         data: dict[str, Dataset] = {
             split: task.open(prepared, sources.get(split, split))
@@ -48,6 +51,7 @@ class Trainer:
         }
         train = data["train"]
         self.plan = Plan(self.config, len(train), train.lengths(), run.identity.steps_per_epoch)
+        task.run_length = RunLength(self.plan.steps, self.plan.per_epoch)
         self.logger = RunLogger(attempt, self.plan.per_epoch, enabled=group.is_rank_zero)
 
         # Build, wrap, load. A GradientStep makes its optimizers after that, at their first use.
@@ -111,9 +115,12 @@ class Trainer:
         logged = scheduled or step == self.last_step
         work = metrics.timed_next(batches)
         rate = lr_scale(self.plan, step, state.plateaus(self.config))
+        if state.validated and (last := state.validations[-1]).scheduled:
+            self.update.validated(last.cost if self.config.train.mode == "min" else -last.cost)
         self.sync.start(metrics, self.checkpointer.overdue(), logged)
         with self.group.stopwatch.step(self.group.device), self.compiled.active():
             outcome = self.update.apply(step, work, rate, ())
+        self._after_step(step)
         flags = self.sync.finish(step)
         state.add(outcome)
         heartbeat.step, heartbeat.moves = step, heartbeat.moves + 1
@@ -131,6 +138,13 @@ class Trainer:
         if scheduled:
             metrics.restart()
             state.begin_point()
+
+    def _after_step(self, step: int) -> None:
+        if type(self.task).after_step is not Task.after_step:
+            self.group.seed(derive_seed(self.config.seed, "after_step", step))
+            with torch.no_grad(), following_torch():
+                self.task.after_step(self.checkpointer.model, step)
+        self.checkpointer.ema.update(step)
 
     def _pause(self, pause_points: Sequence[int]) -> bool:
         """At a pause point, wait for the search's decision. Returns whether to continue."""

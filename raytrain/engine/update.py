@@ -50,7 +50,8 @@ class Update(ABC, Generic[W]):
     def load(self, data: Any, plan: Plan, step: int) -> W:
         """Load this rank's part of a step from the training `Dataset`.
 
-        It may run in a thread, some steps ahead, so it must not read what `apply` changes.
+        It may run in a thread or a forked process, some steps ahead, so it must not read what
+        `apply` changes, nor change anything itself.
         """
 
     @abstractmethod
@@ -60,6 +61,9 @@ class Update(ABC, Generic[W]):
         `message` is empty, and there for stored task code. In a step that can outlast
         `train.timeout`, move each batch with `Group.to_device`.
         """
+
+    def validated(self, monitored: float) -> None:
+        """Learn `train.monitor`, before the step that follows a scheduled validation. All ranks."""
 
     def release(self) -> None:
         """Let go of the process group, which is about to end."""

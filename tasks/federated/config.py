@@ -199,6 +199,7 @@ class FederatedConfig(Config):
         refusals = {
             f"optim.name={optim.name}": (optim.name != "sgd", plain),
             "optim.momentum": (optim.momentum, plain),
+            "optim.eps": (optim.eps, "use federated.server_eps"),
             "optim.group_lr": (optim.group_lr, "a step has one rate, optim.lr"),
             "train.clip_norm": (
                 train.clip_norm,

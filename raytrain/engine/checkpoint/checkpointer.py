@@ -12,6 +12,7 @@ from raytrain.engine.buffers import load_weights
 from raytrain.engine.checkpoint import average, files
 from raytrain.engine.checkpoint.init import load_first_weights
 from raytrain.engine.checkpoint.writer import Writer
+from raytrain.engine.ema import WeightAverage
 from raytrain.engine.group import Group
 from raytrain.engine.loader import Loader
 from raytrain.engine.monitor.logger import RunLogger
@@ -68,6 +69,7 @@ class Checkpointer:
         self.task, self.model, self.update, self.loader = task, model, update, loader
         self.group, self.run, self.logger = group, run, logger
         self.strategy = update.strategy if isinstance(update, GradientStep) else Strategy(group)
+        self.ema = WeightAverage(model, task.config.train.ema)
         self.writer: Writer | None = None
         newest, problems = resume_point(run) if group.is_rank_zero else (None, [])
         for problem in problems:
@@ -104,6 +106,7 @@ class Checkpointer:
     def _restore(self, checkpoint: Checkpoint) -> None:
         load_weights(self.model, checkpoint.load())
         parts = files.read_state(checkpoint, self.group.device)
+        self.ema.load_state_dict(parts.get("ema", {}))
         order = self.run.folder.read_json(PARAMETER_ORDER)
         if order and isinstance(self.update, GradientStep):
             parts["step"] = keyed_by_name(parts["step"], order)
@@ -121,9 +124,10 @@ class Checkpointer:
         # A finite gradient can still overflow the weights, and those must not push out good ones.
         flags = [each.isfinite().all() for each in self.model.parameters() if each.requires_grad]
         finite = torch.stack(flags).all() if flags else True
-        weights = self.strategy.state(self.model)
+        weights = self.ema.in_place_of(self.strategy.state(self.model))
         if self.writer:
             owners: dict[str, Any] = {"step": self.update, "task": self.task, "loader": self.loader}
+            owners |= {"ema": self.ema} if self.ema.decay else {}
             parts = {name: each.state_dict() for name, each in owners.items()}
             state.changing = list(self.update.changing_buffers())
             self.writer.save(weights, parts, state, finite)
@@ -145,7 +149,8 @@ class Checkpointer:
         return 0 < minutes * 60 < time.monotonic() - self.writer.saved_at
 
     def check_room(self) -> None:
-        weights, state_bytes = self.strategy.state(self.model), self.update.state_bytes()
+        weights = self.strategy.state(self.model)
+        state_bytes = self.update.state_bytes() + self.ema.state_bytes()
         if self.writer:
             self.logger.warn(self.writer.check_room(weights, state_bytes))
 

@@ -40,6 +40,8 @@ def pack(tree: Any, tensors: Weights, mapped: Mapped, path: str = "") -> Any:
     if isinstance(tree, list | tuple):
         kind = "list" if isinstance(tree, list) else "tuple"
         return {kind: [pack(item, tensors, mapped, path) for item in tree]}
+    if isinstance(tree, np.generic):
+        tree = tree.item()
     if isinstance(tree, float):
         return {"float": repr(float(tree))}  # JSON has no infinity
     if tree is None or isinstance(tree, int | str):

@@ -76,6 +76,17 @@ def _remedy(error: BaseException) -> str | None:
     return found
 
 
+def users_traceback(error: BaseException) -> str:
+    """Start at the task's own code: the way there is the same for every error."""
+    trace, package = traceback.TracebackException.from_exception(error), Path(__file__).parents[2]
+    core = (package / "engine", package / "simple", Path(torch.__file__).parent)
+    for number, frame in enumerate(trace.stack):
+        if not any(Path(frame.filename).is_relative_to(folder) for folder in core):
+            del trace.stack[:number]
+            break
+    return "".join(trace.format()).rstrip()
+
+
 def explain(error: BaseException, rank: int, step: int) -> str:
     if isinstance(error, RaytrainError):
         return str(error)
@@ -84,12 +95,5 @@ def explain(error: BaseException, rank: int, step: int) -> str:
         return f"{where}: out of memory ({first_line(error)}).\n{MEMORY_REMEDY}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{where}: {error.strerror}. Make room (`raytrain clean` helps) and resume."
-    trace = traceback.TracebackException.from_exception(error)
-    # Start at the task's own code: the way there is the same for every error.
-    core = (Path(__file__).parents[1], Path(torch.__file__).parent)
-    for number, frame in enumerate(trace.stack):
-        if not any(Path(frame.filename).is_relative_to(folder) for folder in core):
-            del trace.stack[:number]
-            break
     remedy = None if lost_contact(error) else _remedy(error)
-    return "\n".join(filter(None, [f"{where}:", "".join(trace.format()).rstrip(), remedy]))
+    return "\n".join(filter(None, [f"{where}:", users_traceback(error), remedy]))

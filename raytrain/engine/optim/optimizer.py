@@ -1,5 +1,6 @@
 """Optimizers: the default one, its parameter groups, and a task's own with their state by name."""
 
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,8 +13,9 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from raytrain.config import OptimConfig
+from raytrain.engine.optim.torch_schedulers import Schedulers, members_of
 from raytrain.errors import UsageError, listing
-from raytrain.task import AnyTask
+from raytrain.task import AnyTask, Scheduled
 
 BUFFER, MOMENTS = "momentum_buffer", ("exp_avg", "exp_avg_sq")
 BY_POSITION, BY_NAME = "optimiser", "optimiser_by_name"
@@ -126,8 +128,8 @@ class _Fused(torch.optim.Optimizer):
                 state |= {name: torch.zeros_like(each) for name in MOMENTS}
         first, second, steps = ([state[name] for state in states] for name in (*MOMENTS, "step"))
         shared |= dict(zip(("beta1", "beta2"), self.optim.betas, strict=True))
-        shared |= {"decoupled_weight_decay": self.optim.name == "adamw", "amsgrad": False}
-        adam(own, gradients, first, second, [], steps, eps=1e-8, **shared)
+        shared |= {"decoupled_weight_decay": self.optim.name != "adam", "amsgrad": False}
+        adam(own, gradients, first, second, [], steps, eps=self.optim.eps or 1e-8, **shared)
 
     def state_dict(self) -> dict[str, Any]:
         states = (self.state[each] for each in self.parameters)
@@ -145,20 +147,61 @@ class _Fused(torch.optim.Optimizer):
                 self.state[each][name] = value
 
 
-def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
-    """Return the optimizer of `optim.name`. Any torch optimizer takes these groups."""
+def hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """Return what Muon is for: all matrices but embeddings and the output layer's, the last."""
+    tables, matrices = set[Tensor](), list[Tensor]()
+    for path, module in model.named_modules():
+        for name, each in module.named_parameters(recurse=False):
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "embed" in path + name:
+                tables.add(each)
+            elif each.ndim == 2:
+                matrices.append(each)
+    return {each for each in matrices[:-1] if each.requires_grad} - tables
+
+
+def _muon(model: nn.Module, optim: OptimConfig) -> list[torch.optim.Optimizer]:
+    """Its updates are scaled to AdamW's size (Liu et al., 2025), so one rate serves both."""
+    if not hasattr(torch.optim, "Muon"):
+        raise UsageError(f"optim.name=muon needs torch 2.9, and this is {torch.__version__}.")
+    if not (hidden := hidden_matrices(model)):
+        raise UsageError("optim.name=muon finds no hidden matrix in this model. Use adamw.")
+    ours, rest = (
+        [
+            group | {"params": own}
+            for group in parameter_groups(model, optim)
+            if (own := [each for each in group["params"] if (each in hidden) == wanted])
+        ]
+        for wanted in (True, False)
+    )
+    muon = torch.optim.Muon(ours, momentum=optim.momentum, adjust_lr_fn="match_rms_adamw")
+    return [muon, _Fused(rest, optim)] if rest else [muon]
+
+
+def build_optimizer(model: nn.Module, optim: OptimConfig) -> Any:
+    """Return the optimizer of `optim.name`, or a list. Any torch optimizer takes these groups."""
     groups = parameter_groups(model, optim)
     match optim.name:
         case "adamw" | "adam" | "sgd":
             return _Fused(groups, optim)
+        case "adafactor":
+            return torch.optim.Adafactor(groups, eps=(optim.eps, 1e-3))
+        case "muon":
+            return _muon(model, optim)
     assert_never(optim.name)
 
 
 class Optimizers:
     """Any torch optimizers, stepped and checkpointed as one. A group's first rate is its `peak`."""
 
-    def __init__(self, model: nn.Module, members: Sequence[torch.optim.Optimizer]) -> None:
-        self.model, self.members = model, members
+    def __init__(
+        self,
+        model: nn.Module,
+        members: Sequence[torch.optim.Optimizer],
+        schedulers: Schedulers | None = None,
+    ) -> None:
+        self.model, self.members, self.schedulers = model, members, schedulers or Schedulers([])
+        self.own_rates = False
+        """Whether the task has chosen the rates, so that `optim.lr` says nothing of them."""
         self.can_skip_on_device = all(isinstance(each, _Fused) for each in members)
         for group in self.param_groups:
             group.setdefault("peak", float(group["lr"]))
@@ -181,10 +224,24 @@ class Optimizers:
             vars(each)["found_inf"] = finite.logical_not().float()
 
     def step(self, rate: float) -> None:
+        kept = [(group, group["lr"]) for group in self.schedulers.param_groups]
+        scheduled = self.schedulers.rates()
         for group in self.param_groups:
-            group["lr"] = group["peak"] * rate
+            group["lr"] = scheduled.get(id(group), group["peak"]) * rate
         for each in self.members:
             each.step()
+        for group, own in kept:
+            group["lr"] = own
+
+    def curves(self, rate: float) -> dict[str, float]:
+        """Return the rate of the first group of each of a task's own: `lr`, `lr_2` and so on."""
+        if not self.own_rates:
+            return {}
+        scheduled, firsts = self.schedulers.rates(), [e.param_groups[0] for e in self.members]
+        return {
+            f"lr_{number}".removesuffix("_1"): float(scheduled.get(id(group), group["peak"]) * rate)
+            for number, group in enumerate(firsts, 1)
+        }
 
     def state_bytes(self) -> int:
         """Of the default optimizer. That of another is not known before its first step."""
@@ -211,7 +268,8 @@ class Optimizers:
             | {k: v for k, v in _options(now).items() if _differs(v, first.get(k))}
             for names, now, first in zip(self._names(groups), groups, self._first, strict=True)
         ]
-        return {BY_NAME: by_name, "param_groups": changed, "optimizer_shared": shared}
+        own = {"schedulers": self.schedulers.state_dict()} if self.schedulers.members else {}
+        return {BY_NAME: by_name, "param_groups": changed, "optimizer_shared": shared, **own}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         """A parameter that has no state begins anew, and one that is now frozen loses its own."""
@@ -225,6 +283,8 @@ class Optimizers:
         changed = {name: each for each in stored.get("param_groups", ()) for name in each["params"]}
         for group, own in zip(self.param_groups, names, strict=True):
             group.update(_options(next((changed[name] for name in own if name in changed), {})))
+        if self.schedulers.members and "schedulers" in stored:
+            self.schedulers.load_state_dict(stored["schedulers"])
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
@@ -252,8 +312,18 @@ def _load_state(optimizer: torch.optim.Optimizer, states: dict[Any, Any], shared
 
 def optimizers_for(task: AnyTask, model: nn.Module) -> Optimizers:
     """Return the task's optimizers, or else the one that its settings describe."""
-    own = task.optimizers(model) or build_optimizer(model, task.config.optim)
-    optimizers = Optimizers(model, [own] if isinstance(own, torch.optim.Optimizer) else own)
+    own = task.optimizers(model)
+    found = list(members_of(own or build_optimizer(model, task.config.optim)))
+    members = [each for each in found if isinstance(each, torch.optim.Optimizer)]
+    scheduled = [each for each in found if isinstance(each, Scheduled)]
+    schedulers = Schedulers(scheduled, task.run_length.steps_per_epoch if scheduled else 1)
+    schedulers.check(members, task.config.train)
+    for each in members:
+        closure = inspect.signature(each.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise UsageError(f"{type(each).__name__} needs a closure, and a step gives it none.")
+    optimizers = Optimizers(model, members, schedulers)
+    optimizers.own_rates = bool(own)
     counts = Counter(optimizers.parameters())
     problems = [
         f"{name} is in {count or 'none'} of them"

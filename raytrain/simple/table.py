@@ -20,8 +20,11 @@ from raytrain.data import labelled
 from raytrain.data.records import checked, plain
 from raytrain.data.typed import Record, as_table, read_rows
 from raytrain.engine.loading import to_device
-from raytrain.engine.monitor.failures import out_of_memory
 from raytrain.errors import RaytrainError, UsageError
+from raytrain.simple.facts import FACTS as FACTS
+from raytrain.simple.facts import dump_facts
+from raytrain.simple.predictor import BLANK as BLANK
+from raytrain.simple.predictor import RecordPredictor
 from raytrain.task import (
     Assets,
     BadInput,
@@ -30,14 +33,12 @@ from raytrain.task import (
     Loss,
     NewData,
     OnProgress,
-    Predictor,
     Prepared,
     Seeds,
     Task,
 )
 from raytrain.task import Field as Field
 
-FACTS = "facts.json"
 COMMA = "decimal-comma"
 """An asset that is there if the training table had decimal commas."""
 IGNORED = -100
@@ -46,7 +47,6 @@ UNKNOWN = "unknown_label"
 REPORTED = 100_000
 EAGER_BYTES = 1 << 27
 """`learn` and `measure` get a larger split as a mapping that reads each column on first use."""
-BLANK = {"text": "text", "number": 0.0, "integer": 0, "boolean": False, "bytes": b""}
 Columns = dict[str, Any]
 _FOUND: ContextVar[list[Tensor] | None] = ContextVar("positions", default=None)
 """While an evaluation asks for losses: what `positions` has returned."""
@@ -109,12 +109,6 @@ def _batch(table: pa.Table, fields: Sequence[Field], precision: str) -> Columns:
     return batch
 
 
-def _storable(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"a {type(value).__name__} is neither")
-    return value.tolist()
-
-
 class Rows(Dataset):
     def __init__(self, task: TableTask, file: Path) -> None:
         self.task = task
@@ -133,39 +127,25 @@ class Rows(Dataset):
         return task.encode(columns, seeds)
 
 
-class Answering(Predictor[Record]):
+class Answering(RecordPredictor):
     def __init__(
         self, task: TableTask, model: nn.Module, device: torch.device, assets: Assets
     ) -> None:
-        self.usual = _usual_mark(assets)
-        self.task, self.model, self.device, self.takes = task, model, device, task.inputs
-        self.chunk = task.config.train.eval_batch_size or task.config.train.batch_size
+        super().__init__(task, task.inputs)
+        self.task, self.model, self.device, self.usual = task, model, device, _usual_mark(assets)
 
     def read(self, path: Path) -> Iterator[Record | BadInput]:
         encoding, mark = labelled.reading(self.task.config.data)
-        # A table from a pipe has no folder of its own for its media.
         return read_rows(path, self.takes, encoding, mark, self.usual, also=[Path.cwd()])
-
-    def parse(self, request: Mapping[str, Any]) -> Record:
-        return checked(self.takes, request)
 
     def example(self) -> Mapping[str, Any]:
         return self.task.example()
 
-    def answer(self, inputs: Sequence[Record]) -> list[dict[str, Any]]:
+    def columns(self, inputs: Sequence[Record]) -> Mapping[str, Any]:
         task, precision = self.task, self.task.config.train.precision
-        try:
-            batch = task.encode(_batch(as_table(inputs, self.takes), self.takes, precision), None)
-            batch = to_device(batch, self.device, precision)
-            columns = task.answers(task.forward(self.model, batch), batch)
-        except (UsageError, ValueError, OSError, RuntimeError, IndexError) as error:
-            if out_of_memory(error):
-                raise
-            if len(inputs) == 1:
-                return [{"error": str(error) or type(error).__name__}]
-            return [answer for each in inputs for answer in self.answer([each])]
-        rows = zip(*(map(plain, plain(column)) for column in columns.values()), strict=True)
-        return [dict(zip(columns, row, strict=True)) for row in rows]
+        batch = task.encode(_batch(as_table(inputs, self.takes), self.takes, precision), None)
+        batch = to_device(batch, self.device, precision)
+        return task.answers(task.forward(self.model, batch), batch)
 
 
 class TableTask(Task[Any, Rows, nn.Module]):
@@ -260,16 +240,12 @@ class TableTask(Task[Any, Rows, nn.Module]):
         drawn = None if data.path else self.sample(np.random.default_rng(data.seed))
         folder, found = labelled.training(data, self.inputs, self.targets, drawn, cache)
         facts = self.learn(self._columns(self.open(folder, "train").table))
-        try:
-            stored = json.dumps(facts, ensure_ascii=False, default=_storable)
-        except TypeError as error:
-            raise UsageError(f"`learn` must return JSON values or arrays: {error}.") from None
         return Prepared(
             folder=folder,
             fingerprint=found.fingerprint,
             examples=found.examples,
             metrics={**self.metrics, "loss": "min"},
-            assets={FACTS: stored.encode(), **({COMMA: b","} if found.comma else {})},
+            assets={FACTS: dump_facts(facts), **({COMMA: b","} if found.comma else {})},
             skipped=found.skipped,
             synthetic=data.path is None,
             notes=found.notes,

@@ -1,0 +1,35 @@
+"""The short ways to a task of your own: `TorchTask` for any data set, `TableTask` for a table."""
+
+from raytrain.simple.table import (
+    BLANK,
+    COMMA,
+    FACTS,
+    IGNORED,
+    REPORTED,
+    UNKNOWN,
+    Answering,
+    Columns,
+    Rows,
+    TableTask,
+    positions,
+)
+from raytrain.simple.torch_task import TorchTask
+from raytrain.task import Field, Loss, Scheduled
+
+__all__ = [
+    "BLANK",
+    "COMMA",
+    "FACTS",
+    "IGNORED",
+    "REPORTED",
+    "UNKNOWN",
+    "Answering",
+    "Columns",
+    "Field",
+    "Loss",
+    "Rows",
+    "Scheduled",
+    "TableTask",
+    "TorchTask",
+    "positions",
+]
