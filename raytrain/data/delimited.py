@@ -210,7 +210,7 @@ def _regular(block: str, layout: Layout, quoted: bool) -> list[pa.Array] | None:
         return None
     if len(sign) > 1:
         block, sign = block.replace(sign, "\x1f"), "\x1f"
-    data = (block + "\n").encode(errors="surrogatepass")  # an open quote swallows this last line
+    data = (block + "\n" * quoted).encode(errors="surrogatepass")  # an open quote swallows that
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
@@ -218,13 +218,15 @@ def _regular(block: str, layout: Layout, quoted: bool) -> list[pa.Array] | None:
             pyarrow.csv.ParseOptions(
                 delimiter=sign, quote_char=quoted and '"', ignore_empty_lines=False
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), check_utf8=not block.isascii()
+            ),
         )
     except pa.ArrowInvalid:
         return None
-    if len(table.column(0).chunk(0)) != data.count(b"\n"):
+    if quoted and len(table.column(0).chunk(0)) != data.count(b"\n"):
         return None
-    columns = [column.chunk(0)[:-1] for column in table.columns]
+    columns = [column.chunk(0)[: -1 if quoted else None] for column in table.columns]
     if any(blank in block for blank in BLANKS if blank not in (sign, "\n")) or quoted:
         columns = [pc.utf8_trim(column, BLANKS) for column in columns]
     if pc.all(pc.ascii_is_decimal(columns[0])).as_py():

@@ -18,7 +18,7 @@ from . import metrics, models
 from .config import FEWEST_STEPS, MOST_STEPS, RecommendationConfig, changed
 from .data.build import build, merge_new, read_new
 from .data.dataset import Examples, example_of
-from .data.interactions import DataSummary, Needs, read
+from .data.interactions import DataSummary, Interactions, Needs, read
 from .data.sources import Source, locate, negatives_beside, usage
 from .models.base.catalogue import FILES, TEST, TRAIN, VAL, Catalogue
 from .models.base.config import RecommenderModel
@@ -68,12 +68,14 @@ def _cached(config: RecommendationConfig, source: Source | None, home: Path) -> 
     data = config.data
     needs = Needs.of(config, times=data.split != "random")
 
-    def fill(folder: Path) -> None:
+    def rows(summary: DataSummary) -> Interactions:
         if source:
-            rows, summary = read(source, data, needs)
-        else:
-            rows, summary = sample(data.sample_users, data.seed), DataSummary()
-        summary.store(build(rows, source, data, needs, summary), folder)
+            return read(source, data, needs, summary)[0]
+        return sample(data.sample_users, data.seed)
+
+    def fill(folder: Path) -> None:
+        summary = DataSummary()  # no name holds the rows, so `build` frees what it has replaced
+        summary.store(build(rows(summary), source, data, needs, summary), folder)
 
     stamps = {use: cache.stamps(files) for use, files in source.used.items()} if source else {}
     key = FORMAT, data.model_dump(mode="json"), asdict(needs), stamps

@@ -86,6 +86,8 @@ def build(
         raise UsageError("data.split=window needs one table, and these files are already split.")
     if len(given) == 1 and (rows.part == CONTEXT).any():
         raise UsageError("A table of histories must come split, into train, val and test files.")
+    if not needs.ratings and rows.rating is not None and not (rows.rating <= 0).any():
+        rows = replace(rows, rating=None)  # so that the filters need not copy them
     rows = _filter(rows, source, data, summary)
     if not needs.ratings and rows.rating is not None and (low := int((rows.rating <= 0).sum())):
         summary.warnings.append(
@@ -96,6 +98,8 @@ def build(
     if needs.sequences or (by_user and len(given) < 3):
         summary.warnings += splits.ties(rows)
     timed, rows = bool(rows.clocks()), rows if needs.labels else replace(rows, rating=None)
+    if data.split == "random":
+        rows = replace(rows, time=None, order=None)
     before, rows = len(rows), splits.split(rows, data, needs.sequences, given)
     if data.split == "window":
         summary.notes.append(

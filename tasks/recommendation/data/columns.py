@@ -1,6 +1,6 @@
 """Keeping the columns of a table that have a role, while the others stream past."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -29,7 +29,7 @@ ROW_BYTES = 80
 @dataclass
 class KeptColumns:
     rows: Batch
-    """Those that are well formed, with a column for each role."""
+    """Those that are well formed, with a column for each role. Ids are text, or else int32."""
     roles: list[str]
     rejected: int = 0
     problems: dict[int, str] = field(default_factory=dict)
@@ -59,13 +59,23 @@ def _ids(batch: Batch, cells: pa.Array, role: str, trimmed: bool) -> pa.Array:
     return ids
 
 
+def _are_small_numbers(ids: pa.Array) -> bool:
+    """Whether all ids are whole numbers of up to seven digits, with no zeros in front."""
+    if not pc.all(pc.ascii_is_decimal(ids)).as_py() or pc.max(pc.binary_length(ids)).as_py() > 7:
+        return False
+    return bool(pc.all(pc.equal(ids.filter(pc.starts_with(ids, "0")), "0"), min_count=0).as_py())
+
+
 def _column(batch: Batch, role: str, cells: pa.Array, delimited: bool) -> pa.Array:
+    """Whole numbers are kept as such, since touching less memory is most of what saves time."""
     if role in ("user", "item"):
-        return _ids(batch, cells, role, delimited)
+        ids = _ids(batch, cells, role, delimited)
+        return ids.cast(pa.int32()) if _are_small_numbers(ids) else ids
     if not delimited:  # the type of a JSON column may change from batch to batch
         return cells if batch.unit == "row" else as_texts(cells)
-    with suppress(pa.ArrowInvalid):  # whole numbers take less room than their digits
-        return cells if role == "history" else cells.cast(pa.int64()).cast(pa.float64(), safe=False)
+    with suppress(pa.ArrowInvalid):
+        for kind in () if role == "history" else ("int64", "int8" if role == "rating" else "int32"):
+            cells = cells.cast(kind)
     return cells
 
 
@@ -90,9 +100,12 @@ def _row_for_each_item(batch: Batch, column: int, kept: KeptColumns) -> Batch:
     return replace(batch, columns=columns, lines=batch.lines[rows])
 
 
-def _joined(chunks: tuple[pa.Array, ...]) -> pa.ChunkedArray:
-    mixed = len({chunk.type for chunk in chunks}) > 1
-    return pa.chunked_array([chunk.cast(pa.string()) for chunk in chunks] if mixed else chunks)
+def joined(chunks: Sequence[pa.Array]) -> pa.ChunkedArray:
+    """Return one column, of a type that holds all the chunks."""
+    if len(types := {chunk.type for chunk in chunks}) > 1:
+        common = pa.int64() if all(map(pa.types.is_integer, types)) else pa.string()
+        chunks = [chunk.cast(common) for chunk in chunks]
+    return pa.chunked_array(chunks)
 
 
 def open_table(path: Path, header: bool | None, encoding: str | None) -> TableReader:
@@ -120,11 +133,12 @@ def read_columns(
                 batch = _row_for_each_item(batch, list(roles).index("item"), kept)
             if len(batch.lines):
                 pairs = zip(roles, batch.columns, strict=True)
-                yield replace(batch, columns=[_column(batch, *each, delimited) for each in pairs])
+                own = [_column(batch, *each, delimited) for each in pairs]
+                yield replace(batch, columns=own, lines=batch.lines.astype(np.uint32))
 
     if not (held := list(within_memory(selected(), ROW_BYTES, copies=1))):
         raise UsageError(f"{path} lists no items.")
-    columns = list(map(_joined, zip(*(batch.columns for batch in held), strict=True)))
+    columns = list(map(joined, zip(*(batch.columns for batch in held), strict=True)))
     lines = np.concatenate([batch.lines for batch in held])
     rows = replace(first, names=list(roles), columns=columns, lines=lines)
     return replace(kept, rows=rows, roles=list(roles), warnings=reader.warnings())

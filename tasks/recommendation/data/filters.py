@@ -130,7 +130,7 @@ def apply(rows: Interactions, steps: Mapping[str, Step], summary: DataSummary) -
     summary.notes.append(f"Read {_spelled(size)}.")
     bad = ["bad ratings or times (data.on_bad=skip)"] if summary.skipped else []
     summary.protocol["filtered"] = "; ".join([*bad, *steps]) or "nothing"
-    if incomplete := int((~complete(rows)).sum()):
+    if incomplete := len(rows) - int(np.count_nonzero(complete(rows))):
         summary.skipped += incomplete
         steps = {"rows without a user or an item": complete, **steps}
     for label, step in steps.items():

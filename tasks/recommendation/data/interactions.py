@@ -22,7 +22,7 @@ from ..config import InteractionData, RecommendationConfig
 from ..models.base.catalogue import CONTEXT
 from .adjacency import Form, choose_form
 from .candidates import read_targets
-from .columns import KeptColumns, open_table, read_columns
+from .columns import KeptColumns, joined, open_table, read_columns
 from .histories import read_visits
 from .ids import check_ids
 from .schema import (
@@ -47,9 +47,10 @@ class Interactions:
     """A place in `user_ids`."""
     item: NDArray[np.int32]
     part: NDArray[np.int8]
-    rating: values.Floats | None = None
-    time: values.Floats | None = None
-    order: values.Floats | None = None
+    rating: NDArray[Any] | None = None
+    """Like the times, floats or small integers."""
+    time: NDArray[Any] | None = None
+    order: NDArray[Any] | None = None
     """It orders rows of equal time."""
 
     def __len__(self) -> int:
@@ -60,7 +61,7 @@ class Interactions:
         columns = {name: getattr(self, name) for name in names}
         return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
 
-    def clocks(self) -> list[values.Floats]:
+    def clocks(self) -> list[NDArray[Any]]:
         """Return what orders the rows, the finest first."""
         return [each for each in (self.order, self.time) if each is not None]
 
@@ -120,16 +121,23 @@ def _dated(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(values.as_texts(column), r"^(\d\d?:\d\d)", r"1970-01-01 \1")
 
 
-def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, values.Floats]:
+def _exact(column: pa.ChunkedArray) -> bool:
+    """Whether all cells are small whole numbers, which need no reading and no check."""
+    return column.type in (pa.int8(), pa.int32()) and not column.null_count
+
+
+def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, Any]:
     found, place = {}, kept.rows.place
     mark = None if data.decimal == "auto" else data.decimal
     try:
-        if "rating" in kept.roles:
-            found["rating"] = values.numbers(kept["rating"], place, mark)
-        if "time" in kept.roles:
-            found["time"] = values.times(kept["time"], place, mark, data.day_first)
-        if "order" in kept.roles:
-            found["order"] = values.times(_dated(kept["order"]), place, mark, data.day_first)
+        for role in (role for role in ("rating", "time", "order") if role in kept.roles):
+            if _exact(cells := kept[role]):
+                found[role] = cells
+            elif role == "rating":
+                found[role] = values.numbers(cells, place, mark)
+            else:
+                cells = _dated(cells) if role == "order" else cells
+                found[role] = values.times(cells, place, mark, data.day_first)
     except pa.ArrowException as error:
         raise UsageError(
             f"{kept.rows.path}: cannot read the ratings or times ({error}). Name other columns "
@@ -152,10 +160,11 @@ def _without_bad_rows(
 ) -> tuple[Batch, pa.Table]:
     """Refuse or skip the malformed rows, and those without a rating or time that they need."""
     rows, hints, problems = kept.rows, [], dict(kept.problems)
-    whole = pc.and_(pc.not_equal(table["user"], ""), pc.not_equal(table["item"], "")).to_numpy()
-    bad = np.zeros(len(table), bool)
+    whole, bad = np.ones(len(table), bool), np.zeros(len(table), bool)
+    for ids in (table[role] for role in ("user", "item") if table[role].type == pa.string()):
+        whole &= pc.not_equal(ids, "").to_numpy()
     for role, needed in (("rating", needs.ratings), ("time", needs.times), ("order", False)):
-        if role not in kept.roles:
+        if role not in kept.roles or _exact(kept[role]):
             continue
         cells, found = kept[role], table[role].to_numpy()
         own = whole & (values.unreadable(cells, found) | (np.isnan(found) & needed))
@@ -221,7 +230,9 @@ def _columns(
     reader = open_table(path, data.header, data.encoding)
     if (form := choose_form(reader, data, usual)) != "table":
         data = data.model_copy(update={"layout": "lists"})
-        summary.notes.append("Each row is a user and then their items, oldest first.")
+        summary.notes.append(
+            "Each row is a user and then their items, whose order stands for time."
+        )
 
     def choose(first: Batch) -> Roles:
         if form != "lines":
@@ -249,6 +260,8 @@ def _read_file(
 ) -> _File:
     kept, form = _columns(path, split, usual, data, needs, summary)
     ids = {role: kept[role] for role in ("user", "item")}
+    if "history" in kept.roles:
+        ids = {role: column.cast(pa.string()) for role, column in ids.items()}
     part = np.full(len(kept.rows.lines), SPLITS.index(split), np.int8)
     table = pa.table({**ids, "part": part, **_measures(kept, data)})
     rows, table = _without_bad_rows(kept, table, data, needs, summary)
@@ -281,39 +294,39 @@ def _read_files(
     return files
 
 
-def _are_small_numbers(ids: pa.ChunkedArray) -> bool:
-    """Whether all ids are whole numbers of up to seven digits, with no zeros in front."""
-    if not pc.all(pc.ascii_is_decimal(ids)).as_py() or pc.max(pc.binary_length(ids)).as_py() > 7:
-        return False
-    return bool(pc.all(pc.equal(ids.filter(pc.starts_with(ids, "0")), "0"), min_count=0).as_py())
+def _ids(tables: list[pa.Table], role: str) -> pa.ChunkedArray:
+    return joined([chunk for table in tables for chunk in table[role].chunks])
 
 
 def _encode(ids: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int32]]:
     """Return the distinct ids in the order of their first rows, and each row's place in those."""
-    if not _are_small_numbers(ids):
+    if ids.type == pa.string():
         encoded = ids.dictionary_encode().combine_chunks()
         return encoded.dictionary, encoded.indices.to_numpy()
     # A table indexed by the number stays in the CPU's cache, where a hash table of text does not.
-    chunks = [chunk.cast(pa.int32()).to_numpy() for chunk in ids.chunks if len(chunk)]
+    chunks = [chunk.to_numpy() for chunk in ids.chunks if len(chunk)]
     codes = np.full(max(chunk.max() for chunk in chunks) + 1, -1, np.int32)
-    found, count = [], 0
-    for chunk in chunks:
+    found, count, places = [], 0, np.empty(len(ids), np.int32)
+    ends = np.cumsum([len(chunk) for chunk in chunks])
+    for chunk, own in zip(chunks, np.split(places, ends[:-1]), strict=True):
         found.append(new := pc.unique(chunk[codes[chunk] < 0]).to_numpy())
         codes[new] = np.arange(count, count := count + len(new))
-    distinct = pa.array(np.concatenate(found)).cast(pa.string())
-    return distinct, np.concatenate([codes[chunk] for chunk in chunks])
+        codes.take(chunk, out=own, mode="clip")
+    return pa.array(np.concatenate(found)).cast(pa.string()), places
 
 
-def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interactions, DataSummary]:
+def read(
+    source: Source, data: InteractionData, needs: Needs, summary: DataSummary | None = None
+) -> tuple[Interactions, DataSummary]:
     """Return the rows, with a summary of the columns taken and of the bad rows skipped.
 
     A missing id is the empty text. Ratings or times that only other files have are NaN.
     """
-    summary = DataSummary()
+    summary = summary or DataSummary()
     files = _read_files(source, data, needs, summary)
     tables = [file.table for file in files]
     if any(file.histories for file in files):
-        items = pc.unique(pa.chunked_array([c for each in tables for c in each["item"].chunks]))
+        items = pc.unique(_ids(tables, "item"))
         tables = [_unfold(f, source.tables[f.split].index(f.path), items) for f in files]
     unrated = [file.path for file in files if "rating" not in file.table.column_names]
     if needs.labels and 0 < len(unrated) < len(files):
@@ -321,9 +334,10 @@ def read(source: Source, data: InteractionData, needs: Needs) -> tuple[Interacti
             f"{unrated[0]} has no ratings or labels, and eval.mode=labelled needs "
             "them in every file. Add the column, or name it with data.rating."
         )
-    table = pa.concat_tables(tables, promote_options="default")
-    (user_ids, user), (item_ids, item) = _encode(table["user"]), _encode(table["item"])
-    others = {name: table[name].to_numpy() for name in table.column_names[2:]}
+    (user_ids, user), (item_ids, item) = (_encode(_ids(tables, role)) for role in ("user", "item"))
+    tables = [each.drop_columns(["user", "item"]) for each in tables]
+    table = pa.concat_tables(tables, promote_options="permissive")
+    others = {name: table[name].to_numpy() for name in table.column_names}
     del files, tables, table
     pa.default_memory_pool().release_unused()  # the ids' text, before NumPy needs the room
     return Interactions(user_ids, item_ids, user, item, **others), summary
@@ -339,4 +353,4 @@ def read_listed(path: Path, role: str, data: InteractionData) -> pa.Array:
     kept = read_columns(open_table(path, None, data.encoding), choose)
     if kept.problems:
         raise UsageError(kept.problems[min(kept.problems)])
-    return kept[role].combine_chunks()
+    return kept[role].cast(pa.string()).combine_chunks()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from raytrain.data.values import Floats, dates
 from raytrain.engine.plan import derive_seed, stream
 from raytrain.errors import UsageError
-from raytrain.task import Indices
+from raytrain.task import Indices, Seeds
 
 from ..config import InteractionData
 from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL
@@ -73,7 +73,7 @@ def _by_window(rows: Interactions, data: InteractionData, sequences: bool) -> In
     """Keep one window. A sequence falls where its last event does, and other rows on their own."""
     if rows.time is None:
         raise UsageError("data.split=window needs times. Name their column with data.time.")
-    day = in_days(rows.time)
+    day = in_days(np.asarray(rows.time, np.float64))
     day -= day.min()
     if sequences:
         latest = np.zeros(len(rows.user_ids))
@@ -107,7 +107,7 @@ def _by_time(time: Floats) -> Indices:
 def in_time_order(rows: Interactions) -> Interactions:
     for clock in ("order", "time"):
         if (times := getattr(rows, clock)) is not None:
-            rows = rows.take(_by_time(times))
+            rows = rows.take(_by_time(np.asarray(times, np.float64)))
     return rows
 
 
@@ -130,6 +130,14 @@ def ties(rows: Interactions) -> list[str]:
     ]
 
 
+def _hashes(seed: int, count: int, block: int = 1 << 15) -> Seeds:
+    """`stream`, in blocks whose temporary arrays stay in the CPU's cache."""
+    hashes = np.empty(count, np.uint64)
+    for start in range(0, count, block):
+        hashes[start : start + block] = stream(seed, start, min(block, count - start))
+    return hashes
+
+
 def _shares(data: InteractionData) -> tuple[float, float]:
     val, test = (0.0 if isinstance(share, str) else share for share in (data.val, data.test))
     return val, test
@@ -145,8 +153,9 @@ def split(
     if data.split == "random":
         # The order of `shuffled`. Grouping by user now leaves the later sorts nothing to do.
         group = rows.user if data.per_user else np.zeros_like(rows.user)
-        order = stable_order(group, stream(derive_seed(data.seed, "split"), 0, len(rows)))
+        order = stable_order(group, _hashes(derive_seed(data.seed, "split"), len(rows)))
         rows = replace(rows, time=None, order=None).take(order)
+        del order
     else:
         rows = in_time_order(rows)
     if len(given) > 1:

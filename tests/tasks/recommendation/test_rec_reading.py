@@ -334,3 +334,14 @@ def test_the_released_values_module_reads_a_sheet():
     assert "'good' is not a number" in values.fault(sheet.columns[1], 1, ratings[1], "rating")
     assert values.in_days(values.times(sheet, 2, None)).tolist() == [30, 1]
     assert list(map(values.mostly_dates, sheet.columns)) == [False, False, True]
+
+
+def test_whole_numbers_of_any_size_may_meet_fractions_in_other_blocks_and_files(monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK", 10)
+    rows = [("1", "2", 5, 2**31 - 1), ("1", "03", 300, -(2**31)), ("u", "2", 1, 2**40)]
+    for name, own in (("train", rows), ("val", rows[:1]), ("test", [("1", "3", 0.5, 1.5)])):
+        write(f"d/{name}.csv", "".join(",".join(map(str, row)) + "\n" for row in [HEADER, *own]))
+    assert load("d") == [*rows, rows[0], ("1", "3", 0.5, 1.5)]
+    write("t.csv", f"user,item,time\n1,a,{2**31 - 1}\n1,b,{-(2**31)}\n1,c,0\n")
+    job = Job("data.path=t.csv data.split=temporal data.val=none data.test=none")
+    assert job.histories("train") == {"1": "bca"}
