@@ -241,6 +241,11 @@ class Task(ABC, Generic[C, D, M]):
 
     With a path, as in `layers.*.forward`, equal blocks are compiled once for them all.
     """
+    files: ClassVar[Sequence[str | Path]] = ()
+    """For a task in a file: paths, folders or globs from its folder, to store with a run."""
+    requirements: ClassVar[Sequence[str | Path] | None] = None
+    """For a task in a file: pip's specifiers, options and requirements files. None stands for
+    those dependencies in the project's pyproject.toml that the task imports."""
     worker_devices: Sequence[torch.device] | None = None
     """For `prepare`: the devices of this machine's workers, which it may use, or None if unknown.
 

@@ -19,8 +19,8 @@ from raytrain.cli import main
 from raytrain.cli.commands import runs
 from raytrain.cli.display.output import WHERE, echo
 from raytrain.cli.remote.command import CODE, COMMAND, FILES, RemoteCommand
-from raytrain.errors import RaytrainError
-from raytrain.launch.cluster import log_stream
+from raytrain.errors import RaytrainError, UsageError, listing
+from raytrain.launch.cluster import installing, log_stream
 from raytrain.launch.ray.connection import connect_early
 from raytrain.launch.ray.env import FORWARDED, USER_HOME
 from raytrain.storage import paths
@@ -74,6 +74,20 @@ def _unpack(remote: RemoteCommand, here: Path) -> dict[str, Any]:
     return values
 
 
+def _lacks_requirements(values: dict[str, Any]) -> bool:
+    """If the head lacks any of the project's, ask for a job that has them. No task is run."""
+    from raytrain.runs import home
+    from raytrain.settings import registry
+
+    codes = [code for _, code in registry.CARRIED.values()]
+    code = codes[0] if codes else home.find(values["run"]).code() if "run" in values else {}
+    if installing.INSTALLING in os.environ or not (lacking := installing.lacking_here(code)):
+        return False
+    installing.ask(code, lacking, user_has_code=bool(codes))
+    echo(f"Error: The head lacks what the task requires:{listing(lacking)}", err=True)
+    return True
+
+
 def _runs(storages: list[str]) -> None:
     found = []
     for storage in dict.fromkeys([os.environ[paths.STORAGE], *storages]):
@@ -90,7 +104,10 @@ def _run(remote: RemoteCommand, here: Path) -> int | None:
 
     started = time.time() - remote.elapsed
     _take_environment(remote.environment)
+    values = _unpack(remote, here)
     if remote.name in WITH_WORKERS:
+        if _lacks_requirements(values):
+            return UsageError.exit_status
         connect_early(private=False)
     if remote.name == "runs":
         _runs(remote.storages)
@@ -101,7 +118,7 @@ def _run(remote: RemoteCommand, here: Path) -> int | None:
     context = click.Context(command, info_name=f"raytrain {command.name}", obj=started)
     assert command.callback
     with context:
-        status: int | None = command.callback(**_unpack(remote, here))
+        status: int | None = command.callback(**values)
     return status
 
 

@@ -24,7 +24,7 @@ from raytrain.runs import home
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.run import RunMetadata
 from raytrain.search.ranking import best_run_of
-from raytrain.settings import registry
+from raytrain.settings import project, registry
 from raytrain.settings.registry import amend
 from raytrain.task import AnyTask, Prepared
 
@@ -78,9 +78,11 @@ class RunPlan:
         train, own = self.task.config.train, self.prepared.own_steps
         size = f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size:,}"
         step = own.description if own else f"in batches of {size}"
+        stored = project.describe(registry.code_of(self.task))
         limits = " (elastic, from {} to {})".format(*self.elastic) if self.elastic else ""
         dropped = self.batches.dropped
         return [
+            *(f"Stored {kind.lower()}: {names}." for kind, names in stored),
             *self.prepared.notes,
             f"Examples: {splits}.",
             f"Plan: {count(self.batches.steps, 'step')} {step} "
@@ -101,7 +103,8 @@ class RunPlan:
             "average when the run ends. Lower it, or train for longer."
         )
         lagging = [stale] if decay**self.batches.steps > 0.1 else []
-        return [*self.prepared.warnings, *self.placement.warnings, *idle, *lagging]
+        unstored = registry.undeclared(self.task)
+        return [*self.prepared.warnings, *self.placement.warnings, *idle, *lagging, *unstored]
 
     def state(self, started: float) -> AttemptStatus:
         where = self.placement

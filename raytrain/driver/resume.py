@@ -1,10 +1,10 @@
 """Resuming a run, after checking that the changes leave its past as it was."""
 
-import os
 import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from raytrain.config import resumable, values
@@ -26,10 +26,10 @@ from raytrain.runs.attempt import HEARTBEAT_S, SILENCE_S, Attempt, AttemptStatus
 from raytrain.runs.checkpoints import FROZEN, Checkpoint
 from raytrain.runs.journal import METRICS, Tail
 from raytrain.runs.run import INSTALLED, PARAMETER_ORDER, RunDir
-from raytrain.settings import registry
+from raytrain.settings import project, registry
 from raytrain.storage.local import to_json
 from raytrain.task import AnyTask
-from raytrain.tracking.provenance import provenance
+from raytrain.tracking.provenance import imported_versions, provenance
 from raytrain.tracking.sync import target
 
 
@@ -66,9 +66,11 @@ def _other_code(run: RunDir, task: AnyTask) -> list[str]:
     file, code = task.config.task, registry.code_of(task)
     if code != run.code():
         return [f"The run resumes with {file} as it is now, and not as it began."]
-    if code and os.path.isfile(file) and registry.read_file(file)[1] != code:
+    if changed := project.changed(code, Path(file)):
+        others = f" (and {len(changed) - 1:,} more)" if changed[1:] else ""
         return [
-            f"{file} has changed, and the run resumes with its own copy. To use the new one: "
+            f"{changed[0]}{others} has changed, and the run resumes with its own copy. "
+            "To use the new one: "
             f"raytrain resume {run.name} task={shlex.quote(file)}"
         ]
     return []
@@ -127,6 +129,15 @@ def _fit_to_past(run: RunDir, before: AnyTask, last: AttemptStatus, plan: RunPla
             warnings.append(
                 f"The run began with {key.removeprefix('version.')} {then}, and this is "
                 f"{now.get(key)}: the results may differ in their last bits."
+            )
+    for key, version in imported_versions(plan.task).items():
+        if (
+            key != "version.torch"
+            and (then := run.identity.provenance.get(key, version)) != version
+        ):
+            warnings.append(
+                f"The run began with {key.removeprefix('version.')} {then}, which the task uses, "
+                f"and this is {version}."
             )
     if run.identity.provenance.get(INSTALLED, now.get(INSTALLED)) != now.get(INSTALLED):
         warnings.append("The task's installed code has changed since the run began.")

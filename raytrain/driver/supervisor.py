@@ -18,7 +18,7 @@ from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Heartbeat
 from raytrain.runs.journal import EVENTS, METRICS, Level, note
 from raytrain.runs.logs import LOG
 from raytrain.runs.run import RunDir, RunMetadata, code_files
-from raytrain.settings import registry
+from raytrain.settings import opening, registry
 from raytrain.system import optional
 from raytrain.tracking.sync import correct_killed
 from raytrain.tracking.writer import Writer
@@ -112,6 +112,8 @@ class Supervisor:
         result = RunResult("failed", "The command ended unexpectedly.", 1)
         try:
             result = self._attempts(writer)
+            if result.status == "failed" and result.reason and registry.code_of(self.plan.task):
+                result = replace(result, reason=result.reason + opening.remedy(result.reason))
         except RayError as error:
             result = RunResult("failed", str(error), 1)
         finally:
@@ -124,7 +126,7 @@ class Supervisor:
         data = "" if self.resources.on_cluster else str(self.plan.prepared.folder)
         where = str(self.run.folder.path), self.attempt.number, data
         job = Job(*where, *size, self.options.test, self.options.pause_points)
-        return LaunchRequest(Call("raytrain.engine.worker:run_worker", (job,)), *size, self.attempt)
+        return LaunchRequest(Call("raytrain.launch.training:train", (job,)), *size, self.attempt)
 
     def _attempts(self, writer: Writer | None) -> RunResult:
         deaths, reached = 0, None

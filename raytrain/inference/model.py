@@ -24,9 +24,9 @@ from raytrain.runs import home
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
-from raytrain.settings import registry
+from raytrain.settings import project, registry
+from raytrain.settings.project import Code
 from raytrain.settings.resolve import parse_yaml
-from raytrain.settings.taskfile import Code
 from raytrain.storage.local import Folder
 from raytrain.task import AnyTask, Assets, Weights
 
@@ -131,10 +131,8 @@ class SavedModel:
         folder = Folder(path.parents[1]) / IN_EXPORT if in_export else Folder(path)
         if (about := folder.read_json(ABOUT))["format"] > FORMAT:
             raise UsageError(f"{path} is from a later raytrain. Upgrade, or load it with MLflow.")
-        assets, code = (
-            {name: part.read(name) for name in part.files()}
-            for part in (folder / "assets", folder / "task")
-        )
+        assets = {name: (folder / "assets").read(name) for name in (folder / "assets").files()}
+        code = project.stored(folder / "task")
         settings = parse_yaml(folder.read("config.yaml").decode(), str(path / "config.yaml"))
         task = adjusted(_configured(about["class"], settings, code), changes)
         try:
@@ -144,7 +142,7 @@ class SavedModel:
 
     def write(self, path: Path) -> None:
         """Write what `read` takes, with settings that tell nothing of this machine."""
-        code = registry.code_of(self.task)
+        code = project.portable(registry.code_of(self.task))
         about = {"format": FORMAT, "class": "" if code else self._kind(), "steps": self.steps}
         files = {
             ABOUT: json.dumps(about).encode(),

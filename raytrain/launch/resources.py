@@ -138,6 +138,9 @@ class Resources:
 
     def check(self, task: AnyTask) -> None:
         """Refuse what would fail where the workers run."""
+        from raytrain.settings import registry, taskfile
+
+        taskfile.require(registry.code_of(task), task.config.task)
         train = task.config.train
         if train.compile and not compiler(device := self.place(train).device):
             raise UsageError(no_compiler("this machine", device))

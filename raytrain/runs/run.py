@@ -10,9 +10,9 @@ from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs.attempt import Attempt, AttemptStatus
 from raytrain.runs.checkpoints import Checkpoint, checkpoints, stored
 from raytrain.runs.journal import EVENTS, METRICS
-from raytrain.settings import registry
+from raytrain.settings import project, registry
+from raytrain.settings.project import Code, digest
 from raytrain.settings.resolve import dump, parse_yaml
-from raytrain.settings.taskfile import Code, digest
 from raytrain.storage.local import to_json
 from raytrain.storage.s3_folder import folder_at
 from raytrain.task import AnyTask, Assets
@@ -112,9 +112,8 @@ class RunDir:
         return parse_yaml(text, str(self.folder.path / "config.yaml"), quick=True)
 
     def code(self) -> Code:
-        """Return the run's own copy of a task from a file. An installed task has none."""
-        folder = self.folder / "code"
-        return {name: folder.read(name) for name in folder.files() if name.endswith(".py")}
+        """Return the run's own copy of a task's project. An installed task has none."""
+        return project.stored(self.folder / "code")
 
     def task(self, changes: Mapping[str, Any] | None = None) -> AnyTask:
         """Return the run's task, as recorded but for these changes."""
@@ -131,10 +130,13 @@ class RunDir:
         progress, digests = self.run_progress(), self.code_digests()
         if progress and progress.step and digests and digests[-1] != digest(code):
             self.folder.write(EARLIER_CODE, to_json(digests))
-        for name in self.code().keys() - code.keys():
+        before = self.code()
+        # The manifest comes last, and so never names a file that is not there.
+        for name in sorted(code, key=project.MANIFEST.__eq__):
+            if code[name] != before.get(name):
+                self.folder.write(f"code/{name}", code[name])
+        for name in sorted(before.keys() - code.keys(), key=project.MANIFEST.__ne__):
             (self.folder / f"code/{name}").remove()
-        for name, source in code_files(code).items():
-            self.folder.write(name, source)
 
     def record_config(self, config: Config) -> None:
         self.folder.write("config.yaml", dump(config).encode())

@@ -1,6 +1,5 @@
 """Finding the search space, and merging it with config files and the command line."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -64,7 +63,7 @@ def _default_space(fixed: Params) -> Path:
     """Return the space for the model, or the task's own, or the one shipped for it."""
     known = shipped()
     task = registry.configure(fixed | {"task": fixed.get("task") or FIRST})
-    name, own = task.config.task, Path(inspect.getfile(type(task))).with_name("space.yaml")
+    name, own = task.config.task, registry.file_of(task).with_name("space.yaml")
     for_task = own if own.exists() else known.get(name, known[GENERAL])
     return known.get(f"{name}-{task.model_family()}", for_task)
 

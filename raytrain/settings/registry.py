@@ -4,17 +4,18 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.metadata import EntryPoints, distribution, entry_points
 from pathlib import Path
 from typing import Any, cast
 
-from raytrain.config import values
+from raytrain.config import locations, values
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
 from raytrain.settings import taskfile
 from raytrain.settings.resolve import resolve
 from raytrain.settings.taskfile import Code
+from raytrain.storage import patterns
 from raytrain.task import AnyTask, Task
 
 GROUP = "raytrain.tasks"
@@ -45,21 +46,38 @@ def short_name(name: str) -> str:
     return re.sub(r"[^\w.+=-]", "_", Path(name).stem).lstrip(".+=-")[:60] if is_file(name) else name
 
 
-def read_file(name: str) -> tuple[str, Code]:
-    """Return the absolute path of a task's file, and its code as it is now."""
+def _absolute(name: str) -> Path:
+    file = Path(os.path.expanduser(name)).absolute()
+    return file.parent.resolve() / file.name
+
+
+def read_file(name: str, settings: Iterable[object] = ()) -> tuple[str, Code]:
+    """Return the absolute path of a task's file, and its project as it is now. This runs the file.
+
+    The values of `settings` may name modules that the task imports.
+    """
     for typed, (path, code) in CARRIED.items():
         if name in (typed, path):
             return path, code
-    file = Path(os.path.expanduser(name)).absolute()
-    file = file.parent.resolve() / file.name
-    return str(file), taskfile.gather(file)
+    return str(file := _absolute(name)), taskfile.read(file, Task, settings)
+
+
+def read_for_cluster(name: str, settings: Iterable[object]) -> tuple[str, Code]:
+    """The task may need what only the cluster has. Then its text must do, and the head checks."""
+    try:
+        return read_file(name, settings := list(settings))
+    except taskfile.LoadError:
+        return str(file := _absolute(name)), taskfile.gather(file, settings)
 
 
 def load(name: str, code: Code | None = None) -> type[AnyTask]:
     """Return an installed task, or the one in a file, whose stored `code` may be given."""
     if is_file(name):
         path, code = (name, code) if code else read_file(name)
-        return cast(type[AnyTask], taskfile.subclass(Path(path), code, Task))
+        found = taskfile.subclass(Path(path), code, Task)
+        if CARRIED and (path, code) in CARRIED.values():
+            taskfile.check_complete(found, code)
+        return cast(type[AnyTask], found)
     points = _scan(*sys.path)
     if name not in points.names:
         known = sorted(points.names)
@@ -92,31 +110,54 @@ def config_file(reference: str) -> Path:
     return shipped[reference]
 
 
+def _build(task: type[AnyTask], given: Mapping[str, Any]) -> AnyTask:
+    config = resolve(task, given)
+    if not (project := taskfile.project_of(task)):
+        return task(config)
+    texts = {key: text for key, text in values(config).items() if isinstance(text, str)}
+    originals = {key: taskfile.original(project, text) for key, text in texts.items()}
+    if moved := {key: text for key, text in originals.items() if text != texts[key]}:
+        config = resolve(task, {**given, **moved})  # a default that was made from `__file__`
+    for path in map(patterns.root, locations(config).values()):
+        beside = os.path.isfile(path) and not project.file.is_relative_to(path.parent)
+        project.reads.data.add(str(path.parent if beside else path))  # a table may name media
+    return task(config)
+
+
 def configure(given: Mapping[str, Any], code: Code | None = None) -> AnyTask:
     """Return the task that these settings name, with its checked config."""
     if not given.get("task"):
         raise UsageError(f"Name a task, like task=NAME. The tasks are: {', '.join(names())}.")
     if is_file(name := str(given["task"])) and not code:
-        name, code = read_file(name)
-    task = load(name, code)
-    return task(resolve(task, {**given, "task": name}))
+        name, code = read_file(name, given.values())
+    return _build(load(name, code), {**given, "task": name})
 
 
 def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
     """Return the task of stored settings, which behaves as it did before later ones existed."""
-    return task(resolve(task, {"train.keep_eval_mode": False, **task.unrecorded, **recorded}))
+    return _build(task, {"train.keep_eval_mode": False, **task.unrecorded, **recorded})
 
 
 def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
     """Return the same task, with these settings changed."""
     given = {**values(task.config), **changes, "task": task.config.task}
-    return type(task)(resolve(type(task), given))
+    return _build(type(task), given)
 
 
 def code_of(task: AnyTask) -> Code:
     """Return the code of a task from a file. An installed task has none."""
-    code: Code = vars(sys.modules[type(task).__module__]).get("__code__", {})
-    return code
+    return project.code if (project := taskfile.project_of(type(task))) else {}
+
+
+def file_of(task: AnyTask) -> Path:
+    """Return the file in which a task was written, and not any copy that it runs from."""
+    project = taskfile.project_of(type(task))
+    return project.file if project else Path(inspect.getfile(type(task)))
+
+
+def undeclared(task: AnyTask) -> list[str]:
+    """Return a warning for each file that the task has read here, and that would not travel."""
+    return project.reads.warnings() if (project := taskfile.project_of(type(task))) else []
 
 
 def package_of(task: AnyTask) -> str:

@@ -1,169 +1,169 @@
-"""A task in a user's own file: finding the code that belongs to it, and running that code.
-
-The code is read once and then runs from memory. So a run keeps the text that it began with, and
-works on a machine that has none of the files.
-"""
+"""A task in a user's own file: reading its project, and running its code."""
 
 import ast
-import hashlib
-import importlib.util
+import importlib
 import inspect
-import linecache
+import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
-from functools import cache, lru_cache
-from importlib.abc import MetaPathFinder, SourceLoader
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any
 
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, listing
+from raytrain.settings import importer, imports, opening, own_modules
+from raytrain.settings.collect import MAX_BYTES as MAX_BYTES
+from raytrain.settings.collect import Declared, collect
+from raytrain.settings.importer import Project
+from raytrain.settings.project import Code as Code
+from raytrain.settings.project import layout_of
+from raytrain.system import requirements
 
-Code: TypeAlias = Mapping[str, bytes]
-"""A task's file and the modules beside it that it imports, by their paths from its folder."""
-MAX_BYTES = 20 << 20
-
-
-def _imported(source: bytes, name: str, nested: bool = True) -> Iterator[list[str]]:
-    """Yield what a module may import, as the parts of dotted names. `nested`: in its blocks too."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # running it tells the user
-        return
-    for node in ast.walk(tree) if nested else tree.body:
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = name.split("/")[: -node.level] if node.level else []
-            base += node.module.split(".") if node.module else []
-            yield from ([*base, alias.name] for alias in node.names)
+_LEARNED: dict[str, Declared] = {}
+"""What running each version of a task has shown."""
 
 
-def dependencies(code: Code, *, nested: bool = True) -> set[str]:
-    """Return the packages that code imports, but for its own, raytrain and the standard library."""
-    names = {parts[0] for name, text in code.items() for parts in _imported(text, name, nested)}
-    own = {Path(name).parts[0].removesuffix(".py") for name in code}
-    return names - own - {"raytrain", *sys.stdlib_module_names}
+class LoadError(UsageError):
+    """A task's code does not run on this machine."""
 
 
-def gather(file: Path) -> Code:
-    """Read a task's file, and the modules in its folder that it imports, however indirectly."""
-    code: dict[str, bytes] = {}
-    wanted = [file.name]
-    while wanted:
-        if (name := wanted.pop()) in code:
-            continue
-        try:
-            with (file.parent / name).open("rb") as opened:
-                code[name] = opened.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot read the task {file.parent / name}: {error.strerror}. "
-                "`raytrain new NAME` writes one."
-            ) from None
-        if sum(map(len, code.values())) > MAX_BYTES:
-            raise UsageError(f"{file} and its modules exceed the limit of {MAX_BYTES >> 20} MB.")
-        for parts in _imported(code[name], name):
-            if parts[0] in (*sys.stdlib_module_names, "raytrain", file.stem):
-                continue
-            stems = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
-            names = (stem + ending for stem in stems for ending in (".py", "/__init__.py"))
-            wanted += [each for each in names if (file.parent / each).is_file()]
-    return dict(sorted(code.items()))
+def _texts(value: Any) -> list[str] | None:
+    """Anything else is no declaration: a task may have a method of that name."""
+    if isinstance(value, str | Path):
+        return [str(value)]
+    return [str(each) for each in value] if isinstance(value, list | tuple | set) else None
 
 
-@lru_cache(maxsize=256)
-def _ast_digest(source: bytes) -> bytes:
-    try:
-        return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).digest()
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return source
+def _written(file: Path) -> Declared:
+    """Read `files` and `requirements` where the task's class spells them out."""
+    body = imports.parse(own_modules.read_source(file)).body
+    classes = [each for each in body if isinstance(each, ast.ClassDef) and each.bases]
+    tasks: dict[str, ast.ClassDef] = {}
+    for each in classes:
+        if any("Task" in base or base in tasks for base in map(ast.unparse, each.bases)):
+            tasks[each.name] = each
+    found = {}
+    for line in (line for each in [*tasks.values()] or classes[-1:] for line in each.body):
+        match line:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                with suppress(ValueError, TypeError):
+                    found[name] = _texts(ast.literal_eval(value or ast.Constant(None)))
+    return Declared(found.get("files") or (), found.get("requirements"))
 
 
-def digest(code: Code) -> str:
-    """Name a version of some code. Comments and layout are no difference."""
-    digests = [(name, _ast_digest(source)) for name, source in sorted(code.items())]
-    return hashlib.sha256(repr(digests).encode()).hexdigest()[:8]
+def gather(file: Path, settings: Iterable[object] = ()) -> Code:
+    """Read a task's project as far as its text shows it. No code is run."""
+    return collect(file, _written(file), settings)
 
 
-class _Source(SourceLoader):
-    def __init__(self, file: Path, source: bytes) -> None:
-        self.file, self.source = str(file), source
+class _Roots(MetaPathFinder):
+    """Finds in the project what a task imports as it loads, and its text did not show."""
 
-    def get_filename(self, fullname: str | None = None) -> str:
-        return self.file
-
-    def get_data(self, path: str) -> bytes:
-        # Tracebacks then quote this text, whatever has become of the file.
-        lines = self.source.decode(errors="replace").splitlines(keepends=True)
-        linecache.cache[self.file] = len(self.source), None, lines, self.file
-        return self.source
-
-    def spec(self, name: str) -> ModuleSpec:
-        spec = importlib.util.spec_from_loader(name, self)
-        assert spec
-        return spec
-
-
-class _SiblingFinder(MetaPathFinder):
-    """Serves the modules beside the task that was loaded last, as Python serves a script's."""
-
-    def __init__(self) -> None:
-        self.folder, self.code = Path(), dict[str, bytes]()
-        self.served: list[str] = []
-
-    def serve(self, folder: Path, code: Code) -> None:
-        while self.served:
-            sys.modules.pop(self.served.pop(), None)
-        self.folder, self.code = folder, dict(code)
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self.roots = list(map(str, roots))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        stem = name.replace(".", "/")
-        file = next((f for f in (f"{stem}/__init__.py", f"{stem}.py") if f in self.code), None)
-        if not file and not any(each.startswith(f"{stem}/") for each in self.code):
-            return None
-        self.served.append(name)
-        file = file or f"{stem}/__init__.py"
-        return _Source(self.folder / file, self.code.get(file, b"")).spec(name)
+        spec = None if path else PathFinder.find_spec(name, self.roots)
+        return spec if spec and spec.origin else None
 
 
-_SIBLINGS = _SiblingFinder()
-
-
-def _failure(file: Path, error: BaseException) -> UsageError:
-    trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = [
-        frame
-        for frame in trace.stack
-        if frame.filename != __file__ and not frame.filename.startswith("<frozen")
-    ]
-    return UsageError(f"The task {file} does not load:\n{''.join(trace.format()).rstrip()}")
-
-
-@cache
-def _run(file: Path, code: tuple[tuple[str, bytes], ...]) -> ModuleType:
-    others = dict(code)
-    loader = _Source(file, others.pop(file.name))
-    name = f"raytrain_task_{hashlib.sha256(repr((file, code)).encode()).hexdigest()[:12]}"
-    module = sys.modules[name] = importlib.util.module_from_spec(loader.spec(name))
-    _SIBLINGS.serve(file.parent, others)
+@contextmanager
+def _searching(file: Path) -> Iterator[None]:
+    root = own_modules.project_root(file)
+    sys.meta_path.append(finder := _Roots([file.parent, root, root / "src"]))
     try:
-        loader.exec_module(module)
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+def _learn(file: Path, code: Code, base: type) -> Declared:
+    """Run a task, to see what its class declares and what it imports."""
+    project = importer.serve(file, code)
+    before = set(sys.modules)
+    with _searching(file):
+        task = subclass(file, code, base)
+    new = sorted(sys.modules.keys() - before)
+    places = {}
+    for top in (name for name in new if "." not in name and name not in project.tops):
+        found = getattr(sys.modules[top], "__dict__", {}).get("__file__")
+        if isinstance(found, str) and found.endswith(".py"):
+            places[top] = Path(os.path.realpath(found.removesuffix("/__init__.py")))
+    files, needs = (_texts(getattr(task, name, None)) for name in ("files", "requirements"))
+    return Declared(
+        [original(project, each) for each in files or ()],
+        needs and [original(project, each) for each in needs],
+        new,
+        {top: Path(str(place).removesuffix(".py")) for top, place in places.items()},
+    )
+
+
+def read(file: Path, base: type, settings: Iterable[object] = ()) -> Code:
+    """Read a task's project as it is now. This runs the task's file, where possible only once."""
+    settings, written = list(settings), _written(file)
+    code = collect(file, written, settings)
+    if learned := _LEARNED.get(key := importer.key(file, code)):
+        return collect(file, learned, settings)
+    try:
+        learned = _learn(file, code, base)
+    except LoadError:
+        if not written.files:
+            raise
+        # It may extend sys.path from `__file__`, which finds nothing in the copy.
+        learned = _learn(file, code := collect(file, replace(written, files=()), settings), base)
+    whole, _LEARNED[key] = collect(file, learned, settings), learned
+    if whole != code and not (layout_of(code).files or learned.files):
+        importer.serve(file, code).extend(whole)
+    return whole
+
+
+def original(project: Project, text: str) -> str:
+    """Return a path that a task has made from `__file__` as the one on the user's own disk."""
+    if not text.startswith(f"{project.copy}/"):
+        return text
+    return str(project.layout.origin(text.removeprefix(f"{project.copy}/"), project.file))
+
+
+def require(code: Code, file: str, cause: str = "") -> None:
+    """Refuse a project whose requirements are not installed here.
+
+    Those that only pyproject.toml lists count when the task has failed, for this `cause`.
+    """
+    layout = layout_of(code)
+    if (cause or not layout.inferred) and (lacking := requirements.unmet(layout.requirements)):
+        raise LoadError(
+            f"The task {file} requires what this Python, {sys.executable}, lacks:{listing(lacking)}"
+            f"\nInstall that with pip. On a cluster, --address does so.{cause}"
+        )
+
+
+def _failure(project: Project, error: BaseException) -> LoadError:
+    trace = traceback.TracebackException.from_exception(error)
+    ours = (__file__, importer.__file__, opening.__file__, importlib.__file__, "<frozen")
+    trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(ours)]
+    text = "".join(trace.format()).rstrip()
+    if isinstance(error, ImportError):
+        require(project.code, str(project.file), f"\nWithout it, the task does not load: {error}")
+    return LoadError(f"The task {project.file} does not load:\n{text}{opening.remedy(text)}")
+
+
+def _run(project: Project) -> ModuleType:
+    try:
+        return importlib.import_module(project.module)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code: shown as theirs)
-        raise _failure(file, error) from None
-    module.__dict__["__code__"] = dict(code)
-    return module
+        raise _failure(project, error) from None
 
 
 def subclass(file: Path, code: Code, base: type) -> type:
     """Run a task's code, once for each version of it, and return the subclass that it defines."""
-    if file.name not in code:
+    if layout_of(code, file.name).task not in code:
         raise UsageError(f"The stored code of the task {file.name} is missing.")
-    module = _run(file, tuple(sorted(code.items())))
+    module = _run(project := importer.serve(file, code))
     own = {
         each
         for each in vars(module).values()
@@ -176,4 +176,26 @@ def subclass(file: Path, code: Code, base: type) -> type:
     if inspect.isabstract(last[0]):
         missing = ", ".join(sorted(getattr(last[0], "__abstractmethods__", ())))
         raise UsageError(f"{last[0].__name__} in {file} lacks these methods: {missing}.")
+    last[0].__project__ = project  # type: ignore[attr-defined]
     return last[0]
+
+
+def project_of(task: type) -> Project | None:
+    """An installed task has none."""
+    return getattr(task, "__project__", None)
+
+
+def check_complete(task: type, code: Code) -> None:
+    """On a cluster: refuse a project that was gathered without running it, and lacks something."""
+    layout = layout_of(code)
+    needs = [each for each in _texts(getattr(task, "requirements", None)) or () if " " not in each]
+    missed = {
+        "files": _texts(getattr(task, "files", None)) and not (layout.files or layout.folders),
+        "requirements": requirements.unmet(n for n in needs if not n.endswith((".txt", ".toml")))
+        and (layout.inferred or not layout.requirements),
+    }
+    for name in (name for name, lost in missed.items() if lost):
+        raise UsageError(
+            f"`{name}` of {task.__name__} could not be read on your machine, where the task does "
+            "not load. Write it in the task's own class as a plain list of texts."
+        )

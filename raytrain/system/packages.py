@@ -2,7 +2,9 @@
 
 import importlib
 import shutil
-from collections.abc import Container
+import sys
+from collections.abc import Container, Iterable, Mapping
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -15,6 +17,27 @@ SHIPPED = (".py", ".yaml", ".j2", ".typed")
 def version(package: str) -> str:
     """Return the installed version without a label like +cpu, which PyPI does not have."""
     return metadata.version(package).partition("+")[0]
+
+
+@cache
+def _providers(*path: str) -> Mapping[str, list[str]]:
+    """Reads every installed package's list of files, so it is done once for each import path."""
+    return metadata.packages_distributions()
+
+
+def _provides(name: str) -> bool:
+    """Whether the distribution of this name has the module of this name, as most do."""
+    found = next(iter(metadata.distributions(name=name)), None)
+    return bool(found) and f"\n{name}/__init__.py," in f"\n{found and found.read_text('RECORD')}"
+
+
+def distributions(modules: Iterable[str]) -> set[str]:
+    """Return the installed distributions that these top-level modules come from."""
+    return {
+        each
+        for name in modules
+        for each in ([name] if _provides(name) else _providers(*sys.path).get(name, ()))
+    }
 
 
 def copy(name: str, target: Path, suffixes: Container[str] | None = None) -> None:

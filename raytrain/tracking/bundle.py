@@ -1,16 +1,23 @@
 """The code that an exported model carries, and the packages that this code needs."""
 
 import re
+import shlex
 import sys
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
 from raytrain.errors import UsageError
+from raytrain.inference.model import IN_EXPORT
 from raytrain.settings import registry
-from raytrain.settings.taskfile import Code, dependencies
+from raytrain.settings.imports import dependencies
+from raytrain.settings.project import Code, layout_of
 from raytrain.system import packages
+from raytrain.system import requirements as pip
 from raytrain.task import AnyTask
 
 SERVING = r"raytrain\.(inference|simple|engine|nn|runs|settings|data|task|config|storage)"
@@ -40,6 +47,14 @@ def _loaded(pattern: str) -> Code:
     return code
 
 
+def imported(task: AnyTask) -> set[str]:
+    """Return the packages that a user's task imports. A built-in task's are raytrain's own."""
+    package = registry.package_of(task)
+    if code := registry.code_of(task):
+        return dependencies(code)
+    return set() if _built_in(package) else dependencies(_loaded(re.escape(package)))
+
+
 def _needed(task: AnyTask) -> set[str]:
     """Within its functions, raytrain's own code imports only extras, which `requires` names."""
     package = registry.package_of(task)
@@ -48,21 +63,33 @@ def _needed(task: AnyTask) -> set[str]:
     return (names | dependencies(_loaded(SERVING), nested=False)) & sys.modules.keys()
 
 
-@cache
-def _providers(*path: str) -> Mapping[str, list[str]]:
-    """Reads every installed package's list of files, so it is done once for each import path."""
-    return metadata.packages_distributions()
+def _declared(lines: Sequence[str]) -> Iterator[str]:
+    """Yield the lines that say where a package comes from. A stored wheel is in the export."""
+    for line in lines:
+        if (path := pip.local_path(line)) is not None:
+            folder = Path(path) if line.startswith("-f") else Path(path).parent
+            if not line.startswith("-c"):  # versions are pinned anyway
+                yield f"--find-links {shlex.quote(str(Path(IN_EXPORT, 'task', folder)))}"
+        elif "://" in line or line == "--pre" or line.startswith("--trusted-host"):
+            yield line
 
 
 def requirements(task: AnyTask, more: Sequence[str]) -> list[str]:
-    """Pin what the task's code imports, as far as it has done so by now. Answer an input first."""
-    names, providers = _needed(task), _providers(*sys.path)
-    required = {"mlflow", "pandas", *more, *(p for name in names for p in providers.get(name, ()))}
-    pins = set()
+    """Pin what the task declares, and what it has imported by now. Answer an input first."""
+    lines = layout_of(registry.code_of(task)).requirements
+    sources = list(dict.fromkeys(_declared(lines)))
+    required = {"mlflow", "pandas", *more, *packages.distributions(_needed(task))}
+    pins: dict[str, str] = {}
     for package in required:
         try:
-            version = packages.version(package)
+            name = canonicalize_name(package)
+            pins[name] = f"{name}=={packages.version(package)}"
         except metadata.PackageNotFoundError:
             raise UsageError(f"The model requires {package}, which is not installed.") from None
-        pins.add(f"{re.sub(r'[-_.]+', '-', package).lower()}=={version}")
-    return sorted(pins)
+    for need in filter(None, map(pip.requirement, lines)):
+        need.name = canonicalize_name(need.name)
+        with suppress(metadata.PackageNotFoundError):
+            need.url, need.specifier = None, SpecifierSet(f"=={packages.version(need.name)}")
+        pins[need.name] = need.name if need.url else str(need)
+    by_url = set(map(pip.name_of, sources))
+    return [*sources, *sorted(pin for name, pin in pins.items() if name not in by_url)]

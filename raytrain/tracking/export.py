@@ -117,8 +117,10 @@ def _verify(export: Path, probe: _Probe, workdir: Path) -> None:
         asked = f"\nIt asked for:{listing(list(dict.fromkeys(lacking)), 5)}" if lacking else ""
         raise UsageError(
             f"The export would not work on another machine, and is not written.\n{error}{asked}\n"
-            "An export has the task's file with the modules beside it, its assets and facts, and "
-            "installed packages. It has no other file, no hub and no network."
+            "An export has the task with the modules that it imports, its assets and facts, and "
+            "installed packages. It has no hub, no network, and only the files that the task's "
+            'class declares, as in files = ["labels.json"]. A run takes a new declaration when '
+            "it trains on with `raytrain resume RUN task=FILE`."
         )
 
 

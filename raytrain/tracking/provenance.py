@@ -2,7 +2,6 @@
 
 import getpass
 import hashlib
-import inspect
 import json
 import platform
 import subprocess
@@ -11,10 +10,14 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from raytrain.data import corrections
 from raytrain.runs.run import INSTALLED
-from raytrain.settings import registry, taskfile
+from raytrain.settings import imports, project, registry
+from raytrain.system import packages, requirements
 from raytrain.task import AnyTask
+from raytrain.tracking import bundle
 
 PACKAGES = ("raytrain", "torch", "ray", "mlflow", "numpy", "pyarrow")
 
@@ -29,7 +32,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 def _commit(task: AnyTask) -> dict[str, str]:
     """The commit of the task's code: of its checkout, or of the git URL it was installed from."""
-    file = Path(inspect.getfile(type(task)))
+    file = registry.file_of(task)
     if _git(file.parent, "ls-files", file.name) and (
         head := _git(file.parent, "rev-parse", "HEAD")
     ):
@@ -43,9 +46,9 @@ def _commit(task: AnyTask) -> dict[str, str]:
 
 
 def _installed(task: AnyTask) -> dict[str, str]:
-    """Digest an installed task's package, or what a file task imports from a working copy."""
+    """Digest an installed task's package, or the working copies that a project leaves behind."""
     code = registry.code_of(task)
-    names = taskfile.dependencies(code) if code else {registry.package_of(task)}
+    names = imports.dependencies(code) if code else {registry.package_of(task)}
     files: list[Path] = []
     for name in sorted(names):
         with suppress(ImportError, ValueError):
@@ -61,6 +64,17 @@ def _installed(task: AnyTask) -> dict[str, str]:
     return {INSTALLED: digest.hexdigest()[:8]} if files else {}
 
 
+def imported_versions(task: AnyTask) -> dict[str, str]:
+    """Return the version of each distribution that a user's task imports or requires, as tags."""
+    lines = project.layout_of(registry.code_of(task)).requirements
+    names = {*packages.distributions(bundle.imported(task)), *map(requirements.name_of, lines)}
+    tags = {}
+    for name in sorted(filter(None, names)):
+        with suppress(metadata.PackageNotFoundError):
+            tags[f"version.{canonicalize_name(name)}"] = metadata.version(name)
+    return tags
+
+
 def provenance(task: AnyTask) -> dict[str, str]:
     tags = {"version.python": platform.python_version(), "mlflow.source.name": "raytrain"}
     tags[corrections.KEY] = str(corrections.VERSION)
@@ -69,4 +83,4 @@ def provenance(task: AnyTask) -> dict[str, str]:
             tags[f"version.{package}"] = metadata.version(package)
     with suppress(KeyError, OSError):  # a container's user may have no name
         tags["mlflow.user"] = getpass.getuser()
-    return tags | _commit(task) | _installed(task)
+    return tags | imported_versions(task) | _commit(task) | _installed(task)

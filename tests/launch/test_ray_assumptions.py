@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import raytrain
-from raytrain.launch.cluster import nodes
+from raytrain.launch.cluster import installing, jobs, nodes
 from raytrain.launch.ray import env
 
 RAY = Path(metadata.distribution("ray").locate_file("ray"))
@@ -52,6 +52,9 @@ def test_ray_reads_each_variable_in_the_file_that_is_linked_above_it(module):
     ("words", "path"),
     [
         (env.STARTUP_TIMED_OUT, "train/v2/_internal/exceptions.py"),
+        (installing.WORKING_DIR, "_private/ray_constants.py"),
+        ("DASHBOARD_CLIENT_MAX_SIZE = 100 * 1024**2", "_private/ray_constants.py"),
+        (jobs.SETUP_FAILED, "dashboard/modules/job/job_manager.py"),
         (nodes.READY, "scripts/scripts.py"),
         ("--deadline-remaining-seconds", "scripts/scripts.py"),
         ("def available_resources_per_node", "_private/state.py"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import curve, folder, raytrain, refused
+from project_kit import write
 
 from raytrain.errors import UsageError
 from raytrain.settings import registry, taskfile
@@ -22,19 +23,13 @@ class Mine(Toy):
 """
 
 
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-
-
 def test_a_run_keeps_its_code_and_goes_on_with_it():
     write({"lab/my task.py": TASK, "lab/parts/scale.py": "FACTOR = 2", "lab/notes.py": ""})
     job = "submit 'task=lab/my task.py'"
     assert raytrain(f"{job} train.steps=21 --name whole --json").json["task"] == "my_task"
     raytrain(f"{job} train.steps=7 --name run")
     stored = sorted(path.name for path in folder("run").glob("code/**/*.py"))
-    assert stored == ["my task.py", "scale.py"]
+    assert stored == ["my task.py", "scale.py", "toy_task.py"]  # the last is on PYTHONPATH
 
     write({"lab/parts/scale.py": "FACTOR = 3"})
     assert "has changed, and the run resumes with its own copy" in (

@@ -106,13 +106,17 @@ def show(run: str, as_json: bool) -> None:
     """
     from raytrain.runs.checkpoints import checkpoints
     from raytrain.search.ranking import describe
+    from raytrain.settings import project
     from raytrain.tracking.cursor import behind
 
     found = _find(run)
-    summary = describe(found)
+    summary, code = describe(found), found.code()
+    tags = found.identity.provenance.items()
+    versions = {key[8:]: text for key, text in tags if key.startswith("version.")}
     steps = [each.step for each in reversed(checkpoints(found.folder))]
     if as_json:
-        echo_json(summary | {"checkpoints": steps})
+        stored = project.contents(code) if code else None
+        echo_json(summary | {"checkpoints": steps, "project": stored, "versions": versions})
         return
     splits = ", ".join(f"{count:,} {split}" for split, count in summary["examples"].items())
     mlflow = f"run {summary['mlflow_run_id']}" if summary["mlflow_run_id"] else "no run"
@@ -124,6 +128,8 @@ def show(run: str, as_json: bool) -> None:
         if "space" in summary
         else ("Checkpoints", f"steps {', '.join(map(str, steps))}" if steps else "none"),
         ("MLflow", f"{mlflow} in experiment {summary['experiment']}{lag}"),
+        *project.describe(code),
+        *([("Versions", ", ".join(map(" ".join, versions.items())))] if code else []),
     ]
     echo(f"{columns(facts)}\n\n{text_of(found, summary)}")
 

@@ -26,6 +26,7 @@ from raytrain.cli.display.progress import Display
 from raytrain.cli.remote.command import FILES
 from raytrain.cli.remote.request import RemoteRequest, services
 from raytrain.errors import RaytrainError, UsageError
+from raytrain.launch.cluster import installing
 from raytrain.launch.cluster.jobs import Jobs, RemoteJob
 from raytrain.runs.home import check_name
 from raytrain.storage import paths
@@ -95,7 +96,20 @@ class _Remote:
             live=live,
             elapsed=time.time() - self.started,
         )
-        return self.jobs.submit(f"raytrain-{label}", files, about)
+        return self.jobs.submit(f"raytrain-{label}", files, about, self.request.runtime_env)
+
+    def must_install(self, screen: _Screen) -> bool:
+        return installing.EVENT in screen.told and not self.request.runtime_env
+
+    def install(self, screen: _Screen) -> None:
+        """After a job that lacked requirements: have the next one install them."""
+        self.request.install(told := screen.told[installing.EVENT])
+        lacking = ", ".join(dict.fromkeys(each.partition(" (")[0] for each in told["lacking"]))
+        echo(
+            f"The cluster lacks {lacking}, so Ray installs the task's requirements. The first "
+            "time, that may take minutes.",
+            err=True,
+        )
 
     def watch(self, job: str, screen: _Screen, until: str = "exit") -> int | None:
         """Show a job until it ends, and return its status, or until this event, and return None."""
@@ -103,7 +117,7 @@ class _Remote:
             screen.show(*event)
             if event[0] == "exit":
                 return int(event[1])
-            if event[0] == until:
+            if event[0] == until or self.must_install(screen):
                 return None
         last = "".join(f"\n  {line}" for line in screen.other_lines)
         raise RaytrainError(
@@ -116,9 +130,13 @@ class _Remote:
         with Display(stderr=self.as_json) as display:
             screen, job = _Screen(display), self.submit(self.command, {}, live=display.live)
             try:
-                return self.watch(job, screen) or 0, screen.told.get("value")
+                status = self.watch(job, screen)
             finally:
                 self.jobs.forget(job)
+        if not self.must_install(screen):
+            return status or 0, screen.told.get("value")
+        self.install(screen)
+        return self.look()
 
     def train(self, name: str, task: str, *, detach: bool) -> int:
         """Detaching waits for the cluster's checks, but not for the data or the workers."""
@@ -138,6 +156,10 @@ class _Remote:
                 status = 130
             except SystemExit:  # the command's own answer to SIGTERM
                 status = 128 + signal.SIGTERM
+        if self.must_install(screen):
+            self.jobs.forget(job)
+            self.install(screen)
+            return status or self.train(name, task, detach=detach)
         commands = [
             (f"raytrain logs -f {naming(name)}", "follow it"),
             (f"raytrain show {naming(name)}", "its status"),

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +13,12 @@ from typing import Any
 from raytrain.cli.display.output import echo
 from raytrain.cli.remote.command import CODE, COMMAND, FILES, RemoteCommand
 from raytrain.data.text import read_text
+from raytrain.launch.cluster import installing
 from raytrain.launch.cluster.capacity import AUTOSCALE
 from raytrain.search.request import FIRST
 from raytrain.search.space import separate
 from raytrain.settings import registry
+from raytrain.settings.project import Code
 from raytrain.settings.resolve import MAX_BYTES, parse_overrides, parse_yaml
 from raytrain.storage import s3
 from raytrain.tracking.store import named_uri, redact, trusted
@@ -43,6 +48,8 @@ class RemoteRequest:
     def __init__(self, command: str, values: dict[str, Any]) -> None:
         self.command = RemoteCommand(command, values)
         self.files: dict[str, bytes] = {}
+        self.code: Code = {}
+        self.runtime_env: dict[str, Any] = {}
         typed = parse_overrides(values.get("settings", ()))
         given: dict[str, Any] = {}
         for name in (*values.get("files", ()), values.get("space")):
@@ -56,13 +63,18 @@ class RemoteRequest:
         task = str(given.get("task") or (known[-1] if known else FIRST))
         self.task = registry.short_name(task)
         if registry.is_file(task):
-            path, code = registry.read_file(task)
-            self.command = replace(self.command, task=(task, path, list(code)))
-            self.files |= {f"{CODE}/{name}": source for name, source in code.items()}
-            own = Path(path).with_name("space.yaml")
+            own = Path(os.path.expanduser(task)).absolute().parent.resolve() / "space.yaml"
             if command == "tune" and not (values["space"] or separate(given)[1]) and own.is_file():
                 values["space"] = str(own)
-                self._take(str(own))
+                given |= self._take(str(own))
+            with redirect_stdout(sys.stderr):  # the head runs the task's file too, and shows that
+                path, self.code = registry.read_for_cluster(task, given.values())
+            self.command = replace(self.command, task=(task, path, list(self.code)))
+
+    def install(self, told: Mapping[str, Any]) -> None:
+        """Have the next job install the project's requirements, which a job has found lacking."""
+        self.code = self.code or installing.received(told)
+        self.runtime_env = installing.runtime_env(self.code, CODE)
 
     def _take(self, name: str | None) -> dict[str, Any]:
         """A name that is no file here may be one that raytrain ships, or one on the cluster."""
@@ -76,4 +88,6 @@ class RemoteRequest:
         return parse_yaml(text, name)
 
     def packed(self, **more: Any) -> dict[str, bytes]:
-        return self.files | {COMMAND: json.dumps(asdict(replace(self.command, **more))).encode()}
+        command = json.dumps(asdict(replace(self.command, **more))).encode()
+        code = {f"{CODE}/{name}": data for name, data in self.code.items()}
+        return {**self.files, **code, COMMAND: command}

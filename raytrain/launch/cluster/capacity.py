@@ -137,6 +137,8 @@ def problems(
             yield "nodes", f"{node} could not be checked: {node.found['error']}"
         elif node.found["unmet"]:
             yield "nodes", f"{node} lacks what raytrain needs:{listing(node.found['unmet'])}"
+        elif lacks := node.found.get("lacks"):
+            yield "nodes", f"{node} lacks what the task requires:{listing(lacks)}"
         elif node.found["trouble"]:
             yield "storage", f"{node} {node.found['trouble']}"
         if problem := node.found.get("gpu_problem"):

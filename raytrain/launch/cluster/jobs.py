@@ -18,7 +18,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from raytrain.errors import RaytrainError, UsageError, quote
+from raytrain.errors import RaytrainError, UsageError, listing, quote
 from raytrain.launch.cluster import log_stream, probe
 from raytrain.launch.cluster.staging import staged
 from raytrain.launch.ray.env import JOB_SETTINGS
@@ -31,6 +31,8 @@ AWAY_S = 120.0
 QUIET_S = 20.0
 OVER = ("STOPPED", "SUCCEEDED", "FAILED")
 ENTRY = "raytrain.cli.relay"
+# https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/modules/job/job_manager.py
+SETUP_FAILED = "runtime_env setup failed"
 
 
 def token_file() -> Path:
@@ -190,13 +192,20 @@ class Jobs:
         except (RuntimeError, OSError) as error:
             raise RaytrainError(f"The cluster at {self.address} failed: {error}") from None
 
-    def submit(self, label: str, files: Mapping[str, bytes], about: Mapping[str, str]) -> str:
+    def submit(
+        self,
+        label: str,
+        files: Mapping[str, bytes],
+        about: Mapping[str, str],
+        runtime_env: Mapping[str, Any] = {},
+    ) -> str:
         """Start a command on the head, with raytrain and these files. Returns the job's id."""
+        variables = JOB_SETTINGS | runtime_env.get("env_vars", {})
         with staged(files) as folder, self._asking() as client:
             job: str = client.submit_job(
                 entrypoint=f"exec python -m {ENTRY}",
                 submission_id=f"{re.sub(r'[^A-Za-z0-9_.-]', '_', label)}-{secrets.token_hex(4)}",
-                runtime_env={"working_dir": str(folder), "env_vars": JOB_SETTINGS},
+                runtime_env={**runtime_env, "working_dir": str(folder), "env_vars": variables},
                 metadata={f"raytrain.{key}": value for key, value in about.items()},
             )
         return job
@@ -254,7 +263,14 @@ class Jobs:
         return status
 
     def message(self, job: str) -> str:
-        return str(self.get(f"/api/jobs/{job}").get("message") or "").partition("\n")[0]
+        """Return why a job has ended. Where pip has failed, that is pip's own words."""
+        text = str(self.get(f"/api/jobs/{job}").get("message") or "")
+        if not text.startswith(SETUP_FAILED):
+            return text.partition("\n")[0]
+        lines = [line.strip() for line in text.strip().splitlines()]
+        errors = [line for line in lines if line.startswith("ERROR") or "No module named" in line]
+        told = listing([*dict.fromkeys(errors)] or lines[-5:])
+        return f"Ray could not set up its files and requirements.{told}"
 
     def end(self, job: str) -> None:
         """Stop a job, and wait until it has ended."""

@@ -4,12 +4,13 @@ Room for workers is found by asking Ray for it: a waiting placement group takes 
 other jobs, and makes an autoscaler add nodes.
 """
 
+import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from raytrain.launch.cluster import probe
+from raytrain.launch.cluster import installing, probe
 from raytrain.launch.cluster.capacity import Node
 from raytrain.launch.ray.env import free_gpus
 from raytrain.storage import s3
@@ -27,6 +28,7 @@ class Survey(NamedTuple):
     paths: list[str]
     task: str | None
     gpus: bool
+    requirements: Sequence[str] = ()
 
 
 class Wanted(NamedTuple):
@@ -41,7 +43,8 @@ class Wanted(NamedTuple):
 def _answers(asked: dict[str, Any]) -> dict[str, dict[str, Any]]:
     import ray
 
-    deadline, found = time.monotonic() + ANSWER_S, {}
+    patience = ANSWER_S + installing.PATIENCE_S * (installing.INSTALLING in os.environ)
+    deadline, found = time.monotonic() + patience, {}
     for node, answer in asked.items():
         try:
             found[node] = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
@@ -76,7 +79,7 @@ def _look(ids: list[str], survey: Survey) -> dict[str, dict[str, Any]]:
     look: Any = ray.remote(num_cpus=0, max_retries=0)(probe.look)
     asked = {
         node: look.options(label_selector={"ray.io/node-id": node}).remote(
-            node, str(folder.path), survey.paths, survey.task
+            node, str(folder.path), survey.paths, survey.task, survey.requirements
         )
         for node in ids
     }

@@ -4,11 +4,14 @@ import glob
 import os
 import platform
 import socket
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
+
+from raytrain.system import requirements
 
 
 def version(package: str) -> str | None:
@@ -96,7 +99,9 @@ def gpus(advertised: int, idle: bool) -> dict[str, Any]:
     return {"gpu_problem": problem, "gpu_name": found.name, "bf16": found.bf16}
 
 
-def look(node: str, folder: str, paths: list[str], task: str | None) -> dict[str, Any]:
+def look(
+    node: str, folder: str, paths: list[str], task: str | None, required: Sequence[str] = ()
+) -> dict[str, Any]:
     if home := os.environ.get("RAYTRAIN_USER_HOME"):
         os.environ["HOME"] = home
     found: dict[str, Any] = {"host": socket.gethostname(), "versions": versions(), "unmet": unmet()}
@@ -106,6 +111,7 @@ def look(node: str, folder: str, paths: list[str], task: str | None) -> dict[str
         return found
     from raytrain.launch.resources import compiler
 
+    found["lacks"] = requirements.unmet(required)
     found["compilers"] = [device for device in ("cpu", "cuda") if compiler(device)]
     sights = {path: _sight(path) for path in paths}
     for path in paths:  # a task may take the common start of several files' names

@@ -9,13 +9,14 @@ import torch
 
 from raytrain.config import TrainConfig, locations
 from raytrain.errors import UsageError
-from raytrain.launch.cluster import log_stream, on_host
+from raytrain.launch.cluster import installing, log_stream, on_host
 from raytrain.launch.cluster.capacity import Capacity, Node, autoscaling_limits, problems
 from raytrain.launch.ray.connection import Connection
 from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.launch.resources import Placement, Resources
 from raytrain.runs import home
 from raytrain.settings import registry
+from raytrain.settings.project import layout_of
 from raytrain.storage.paths import storage
 from raytrain.task import AnyTask
 
@@ -56,7 +57,13 @@ class ClusterResources(Resources):
                 self._paths["train.init_from"] = first
             name = None if registry.is_file(task.config.task) else task.config.task
         train, paths = task.config.train if task else TrainConfig(), [*self._paths.values()]
-        self._survey = on_host.Survey(str(storage()), paths, name, train.device != "cpu")
+        code = registry.code_of(task) if task else {}
+        required = layout_of(code).requirements
+        self._survey = on_host.Survey(str(storage()), paths, name, train.device != "cpu", required)
+        if lacking := [
+            each for node in self.capacity.nodes for each in node.found.get("lacks", ())
+        ]:
+            installing.ask(code, lacking, user_has_code=bool(registry.CARRIED))
         self._compiled_on = self.capacity.device(train) if train.compile else None
         return self._problems(self.capacity.nodes)
 

@@ -20,7 +20,7 @@ from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.system.subprocess import attach
 
 OBJECT_STORE_BYTES = 100 << 20  # nothing large goes through it
-ACTORS_IMPORT = ("ray.train.torch", "raytrain.launch.ray.worker", "raytrain.engine.worker")
+ACTORS_IMPORT = ("ray.train.torch", "raytrain.launch.ray.worker", "raytrain.launch.training")
 
 
 def _connect(scratch: Path, address: str, preload: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The installed command against one real cluster, whose machines are network namespaces."""
 
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from gpu_kit import Machine
 from harness import curve, each_living, needs, raytrain
 from lab import ADDRESS, HEAD, PASSWORD, POSTGRES, SERVICES, TRACKING, Lab, possible
+from project_kit import SCALED, wheel, write
 from servers import KEYS, SEAWEED
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
@@ -116,7 +118,8 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
 
     steps_after("on 1 worker (elastic, from 1 to 2)")
     [carried] = head.shell("ls -d /tmp/rt-*/session_latest/runtime_resources/*/*/code").split()[-1:]
-    assert sorted(each.name for each in Path(carried).iterdir()) == ["mine.py", "pace.py"]
+    names = sorted(each.name for each in Path(carried).rglob("*.py"))
+    assert names == ["mine.py", "pace.py", "toy_task.py"]  # the last is on PYTHONPATH
     node = join(lab)
     steps_after("Going from 1 to 2 workers")
     assert node.shell("cat ~/prepared") == "x"
@@ -202,6 +205,40 @@ def test_a_search_uses_both_nodes(lab, node):
     assert [trial["status"] for trial in result.json["trials"]] == ["finished"] * 4
     best = result.json["best"]
     assert raytrain(f"submit --config {best['config']} --json").json["metrics"] == best["metrics"]
+
+
+def test_a_project_runs_with_its_package_its_file_and_a_requirement_that_the_nodes_lack(lab, node):
+    write(
+        {
+            "flats/pyproject.toml": "",
+            "flats/src/flats/__init__.py": "",
+            "flats/src/flats/scale.py": (
+                "import json, tiny_factor\n"
+                "def factor(): return json.load(open('scale.json'))['by'] * tiny_factor.VALUE"
+            ),
+            "flats/experiments/mine.py": SCALED.format(
+                top="from flats.scale import factor",
+                declared="files = ['../scale.json']; requirements = ['../requirements.txt']",
+            ),
+            "flats/scale.json": '{"by": 3}',
+            "flats/requirements.txt": "--no-index\n--find-links wheels\ntiny-factor>=1",
+        }
+    )
+    wheel("flats/wheels", "tiny_factor", "1.2", "VALUE = 2")
+    own = lab.private / "flats"  # which only the user's machine has
+    lab.client.shell(f"cp -r {Path('flats').absolute()} {own}")
+    shutil.rmtree("flats")
+    job = "train.steps=3 train.log_every=1 train.micro_batches=2 train.precision=fp64"
+    line = f"submit task=experiments/mine.py {job} --workers 2 --name flats --storage {lab.shared}"
+    result = lab.client.raytrain(f"{line} {THERE} --json", folder=own)
+    assert "The cluster lacks tiny-factor>=1, so Ray installs" in result.err
+    assert "Stored files: scale.json, wheels/tiny_factor-1.2-py3-none-any.whl" in result.err
+    assert (result.json["status"], result.json["workers"]) == ("finished", 2)
+    shown = raytrain(f"show flats --storage {lab.shared} --json").json
+    assert shown["versions"]["tiny-factor"] == "1.2"
+    write({"six.py": SCALED.format(top="def factor(): return 6", declared="")})
+    expected = raytrain(f"submit task=six.py {job} --json").json
+    assert result.json["metrics"] == pytest.approx(expected["metrics"], rel=1e-9)
 
 
 def test_a_node_is_asked_to_use_the_gpus_that_it_advertises(lab, node, guard):
