@@ -1,8 +1,10 @@
 """The command that starts a task of one's own: new."""
 
+import ast
 import os
 import re
 import shlex
+from importlib import resources
 from pathlib import Path
 
 import click
@@ -10,82 +12,43 @@ import click
 from raytrain.cli.display.output import columns, echo
 from raytrain.errors import UsageError, quote
 
-TEMPLATE = '''\
-"""A task for raytrain. Give it your own table with data.path=FILE."""
-
-import torch
-from torch import nn
-
-from raytrain.config import Config, ModelConfig, setting
-from raytrain.simple import Field, TableTask, positions
+KINDS = ("table", "torch", "huggingface", "lightning")
+"""Each has a file in `cli/templates`: the task `Mine`, as `raytrain new mine` writes it."""
 
 
-class Network(ModelConfig):
-    width: int = setting(32, "Hidden units.", ge=1)
-    dropout: float = setting(0.1, "Dropout.", ge=0, lt=1)
+def _template(kind: str) -> str:
+    """Return the text for `str.format`, with the class as `kind` and the file's name as `file`."""
+    text = (resources.files("raytrain.cli") / f"templates/{kind}.py.txt").read_text("utf-8")
+    text = text.replace("{", "{{").replace("}", "}}")
+    return re.sub(r"\bMine\b", "{kind}", text).replace("mine.py", "{file}")
 
 
-class Settings(Config):
-    model: Network = Network()
+TEMPLATE = _template("table")
 
 
-class {kind}(TableTask):
-    """Tell whether a point lies inside a circle."""
-
-    settings = Settings
-    defaults = {{"optim.lr": 0.01}}  # for any setting of `raytrain tasks {file}`
-    inputs = (Field("x", "number"), Field("y", "number"))  # what a prediction is given
-    targets = (Field("label", "text"),)  # what only labelled data has
-    metrics = {{"loss": "min", "accuracy": "max"}}  # the first picks the best checkpoint
-
-    def sample(self, random):
-        """Yield rows to train on, for when there is no data.path."""
-        for x, y in random.normal(size=(1000, 2)):
-            yield {{"x": x, "y": y, "label": "inside" if x * x + y * y < 1.4 else "outside"}}
-
-    def learn(self, train):
-        """Return what the model must know of its training columns. It becomes self.facts."""
-        return {{"classes": sorted(set(train["label"]))}}
-
-    def network(self):
-        width, dropout = self.config.model.width, self.config.model.dropout
-        head = nn.Linear(width, len(self.facts["classes"]))
-        return nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Dropout(dropout), head)
-
-    def forward(self, model, batch):
-        """A batch holds columns: tensors of numbers, and lists of text."""
-        return model(torch.stack([batch["x"], batch["y"]], 1))
-
-    def losses(self, outputs, batch):
-        """Return a loss for each example. raytrain takes the mean, over all workers."""
-        labels = positions(batch["label"], self.facts["classes"], outputs.device)
-        return nn.functional.cross_entropy(outputs, labels, reduction="none")
-
-    def answers(self, outputs, batch):
-        """Return the columns of a prediction."""
-        probability, best = outputs.softmax(1).max(1)
-        labels = [self.facts["classes"][number] for number in best.tolist()]
-        return {{"label": labels, "probability": probability}}
-
-    def measure(self, answers, truth):
-        """Score a whole split, whose columns are NumPy arrays."""
-        return {{"accuracy": (answers["label"] == truth["label"]).mean()}}
-'''
-
-
-def _class_name(stem: str) -> str:
+def _class_name(stem: str, template: str) -> str:
     name = "".join(word[:1].upper() + word[1:] for word in re.split(r"[_-]", stem))
-    taken = ("Config", "ModelConfig", "Field", "TableTask", "Network", "Settings")
-    return f"{name}Task" if name in (*taken, "None", "True", "False") else name
+    nodes = ast.walk(ast.parse(template.format(kind="Mine", file="")))
+    taken = {"None", "True", "False", *(each.id for each in nodes if isinstance(each, ast.Name))}
+    while name in taken:
+        name += "Task"
+    return name
 
 
 @click.command()
 @click.argument("name")
-def new(name: str) -> None:
+@click.option(
+    "--kind",
+    type=click.Choice(KINDS),
+    default="table",
+    show_default=True,
+    help="What you have: a table, or a model of PyTorch, Hugging Face or Lightning.",
+)
+def new(name: str, kind: str) -> None:
     """Write NAME.py, a small working task to make your own.
 
     \b
-    raytrain new mine
+    raytrain new mine --kind torch
     raytrain submit task=mine.py
     """
     path = Path(os.path.expanduser(name.removesuffix(".py") + ".py"))
@@ -93,9 +56,10 @@ def new(name: str) -> None:
         raise UsageError(
             f"{quote(name)}: a task's name is a letter, then up to 39 letters, digits, _ or -."
         )
+    template = _template(kind)
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(TEMPLATE.format(kind=_class_name(path.stem), file=path.name))
+            file.write(template.format(kind=_class_name(path.stem, template), file=path.name))
     except FileExistsError:
         raise UsageError(f"{path} exists. Choose another name.") from None
     except OSError as error:
