@@ -1,7 +1,6 @@
-"""Reading a data set, and recognising it: TGIF-QA, MSVD-QA, MSRVTT-QA, VQA-RAD or a user's."""
+"""Reading a data set's tables as questions, and telling what was used for what."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,11 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from raytrain.data.files import Files
+from raytrain.data.folders import entries
 from raytrain.data.header import column_name
 from raytrain.data.kinds import kind_of
 from raytrain.data.loaded import Table, read_table
 from raytrain.data.splits import SPLITS, is_held_out, likely_split, pick_split
-from raytrain.data.text import read_text
 from raytrain.data.usage import account, looks_like_data, some
 from raytrain.data.values import as_text
 from raytrain.errors import UsageError, quote
@@ -35,12 +34,10 @@ from .columns import (
 from .embedded import Unpacker
 from .layouts import flattened, with_answers
 from .locate import EXTENSIONS, Locator, media_folders
+from .public import FRAMEQA_TYPES, MAPPING, recognise
 from .questions import Question, media_name, no_choices, read_question
 from .tables import TGIF_FILE, Tables, holds_tables
 from .vocabulary import plain
-
-MAPPING = "youtube_mapping.txt"
-FRAMEQA_TYPES = {"0": "object", "1": "number", "2": "colour", "3": "location"}
 
 
 @dataclass(frozen=True)
@@ -57,40 +54,6 @@ class Source:
     notes: tuple[str, ...] = ()
     unit: str = ""
     """Of the times, if questions are about segments."""
-
-
-def _msvd_names(roots: list[Path]) -> dict[str, str] | None:
-    """Read lines of `<name> vid<number>`."""
-    for root in roots:
-        if (file := root / MAPPING).is_file():
-            pairs = re.findall(r"^\s*(\S+)\s+vid(\d+)\s*$", read_text(file, 1 << 26), re.MULTILINE)
-            if not pairs:
-                raise UsageError(f"{file} has no lines like `-4wsuPCjDBc_5_15 vid1`.")
-            return {number: name for name, number in pairs}
-    for root in roots:
-        if (root / "idx-video-mapping.pkl").exists():
-            raise UsageError(
-                f"{root} maps ids to videos with a pickle, which could run code if opened. "
-                f"Put MSVD-QA's {MAPPING} there."
-            )
-    return None
-
-
-def _recognise(table: Table, roots: list[Path], locator: Locator) -> tuple[str, dict[str, str]]:
-    """Return the data set's name, and the file names of any numbered videos."""
-    columns = set(table.columns)
-    if "gif_name" in columns:
-        return "TGIF-QA", {}
-    if {"image_name", "image_organ", "answer_type", "phrase_type"} <= columns:
-        return "VQA-RAD", {}
-    if "video_id" in columns and not columns & {"video", "image"}:
-        if names := _msvd_names(roots):
-            return "MSVD-QA", names
-        ids = {plain(as_text(row.cells.get("video_id"))) for row in table.rows}
-        names = {each: f"video{each}" for each in ids if each.isdigit()}
-        if any(map(locator.find, names.values())) or (names and "category_id" in columns):
-            return "MSRVTT-QA", names
-    return "a table of questions", {}
 
 
 class _Reader:
@@ -118,7 +81,9 @@ class _Reader:
         """Return the table's folder, and those above it that belong to the data set."""
         folder, top = table.path.parent, patterns.folder_of(self.tables.path)
         roots = [folder, *(each for each in folder.parents if each.is_relative_to(top))]
-        return roots + [roots[-1].parent] * holds_tables(roots[-1])
+        last = roots[-1]
+        beside = last.name == "annotations" or (holds_tables(last) and not entries(last)[1])
+        return roots + [last.parent] * beside
 
     def _locator(self, roots: list[Path]) -> Locator:
         """New data that lies elsewhere has its own media, before those that the run names."""
@@ -139,7 +104,7 @@ class _Reader:
     ) -> tuple[str, Callable[[str], tuple[str, Whole | None]]]:
         roots = self._roots(table)
         own = self._locator(roots)
-        name, renamed = _recognise(table, roots, own)
+        name, renamed = recognise(table, roots, own)
         if name == "MSVD-QA":
             self.used["video names"] = [f for root in roots if (f := root / MAPPING).is_file()][:1]
         names = {}
@@ -197,9 +162,8 @@ class _Reader:
             questions.setdefault(mark, []).append(each)
         if layout:
             self.notes[f"The questions are {layout}."] = None
-        self.notes[columns.note(table.columns, {"id": keys, "split": ["split"] * bool(marks)})] = (
-            None
-        )
+        more = {"id": keys, "split": ["split"] * bool(marks)}
+        self.notes[columns.note(table.columns, more)] = None
         return questions
 
     def source(self, files: Files, splits: dict[str, list[Question]]) -> Source:
