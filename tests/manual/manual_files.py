@@ -5,6 +5,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 
 from raytrain.data import hub
 from raytrain.tasks.translation.sample import pairs
@@ -73,6 +74,16 @@ def flats(path):
     lines(path, ["area,district,rent", *rows])
 
 
+def photos(path):
+    for split, count in {"train": 12, "val": 2, "test": 3}.items():
+        for name, colour in {"cat": "red", "dog": "blue"}.items():
+            (path / split / name).mkdir(parents=True)
+            for number in range(count):
+                Image.new("RGB", (9, 9), colour).rotate(count * number).save(
+                    path / split / name / f"{number}.png"
+                )
+
+
 def bert(path):
     """raytrain takes a folder before the hub's model of that name."""
     library = hub.transformers()
@@ -116,6 +127,8 @@ WRITERS = {
     "reviews.csv": reviews,
     "new-reviews.csv": lambda path: lines(path, ["text", "good film", "poor plot"]),
     "flats.csv": flats,
+    "photos": photos,
+    "photo.jpg": lambda path: Image.new("RGB", (40, 30), "red").save(path),
 }
 
 

@@ -224,6 +224,7 @@ def test_data_in_s3_is_fetched_once_and_again_when_it_changes(url, home):
     assert "cache/s3-" not in out
     write(31)
     assert plan(f"{url}/data/")["examples"]["train"] > there["examples"]["train"]
+    assert plan(f"{url}/data/rat*.csv")["examples"] == plan("ratings.csv")["examples"]
 
 
 def test_a_private_ray_reaches_s3_with_the_user_s_profile(url, tmp_path, monkeypatch):
