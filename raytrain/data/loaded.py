@@ -1,18 +1,18 @@
 """Holding a table in memory, and refusing one that does not fit before it is made."""
 
-import resource
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-import psutil
+import pyarrow as pa
 
 from raytrain.data.header import Header
 from raytrain.data.structured import is_parquet, reading_parquet
 from raytrain.data.table import Batch, Row, TableReader
 from raytrain.data.values import Mark, decimal_mark
 from raytrain.errors import UsageError
+from raytrain.system.memory import free_memory
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,13 @@ def mark_in(table: Table, columns: Sequence[str], usual: Mark | None = None) -> 
     return decimal_mark(cells, usual)
 
 
-def free_memory() -> int:
-    """Return the bytes that this process can still take, within its own and a container's limit."""
-    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        free.append(limit - used.vms)
-    with suppress(OSError, ValueError):
-        free.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
-    return int(min(free))
+def _members(column: Any) -> int:
+    """Count the values in a column's lists."""
+    if pa.types.is_struct(column.type):
+        return sum(map(_members, column.flatten()))
+    if not hasattr(column, "value_lengths") or pa.types.is_map(column.type):
+        return 0
+    return len(inner := column.flatten()) + _members(inner)
 
 
 def _stated_rows(batch: Batch) -> int:
@@ -65,6 +64,7 @@ def within_memory(
         rows += len(batch.lines)
         needed += len(batch.lines) * (per_row + per_cell * len(batch.columns))
         needed += copies * sum(column.nbytes for column in batch.columns)
+        needed += 32 * sum(map(_members, batch.columns)) if per_cell else 0  # as Python's floats
         if batch.unit == "row" and needed > free / 50:  # enough of Parquet to judge all by
             stated = stated or _stated_rows(batch)
         if (whole := needed * max(1, stated / rows)) > free:
@@ -85,15 +85,17 @@ def read_table(
     *,
     lenient: bool = False,
     lighten: Callable[[Batch], Batch] = lambda batch: batch,
+    header: bool = True,
 ) -> Table:
-    """Read a table with a header, as rows of Python values.
+    """Read a table as rows of Python values. Without a `header`, they are column_1 and so on.
 
     A `lenient` reading keeps what needs an answer in its place: malformed rows, and empty records.
     `lighten` may take what is large out of each batch, before it is held.
     """
-    reader = TableReader(path, expected, encoding, answering=lenient)
+    reader = TableReader(path, expected, encoding, header, answering=lenient)
     batches = list(within_memory(map(lighten, reader.batches()), per_row=400, per_cell=100))
     names, rows = batches[-1].names, list[Row]()
+    names = names or [f"column_{n + 1}" for n in range(len(batches[-1].columns))]
     while batches:
         batch = batches.pop(0)
         if not lenient:

@@ -1,8 +1,11 @@
-"""Process-wide memory settings, each of which saves a large share of some wait."""
+"""The process's memory: how much is free, and settings that each save much of some wait."""
 
 import ctypes
 import gc
 import platform
+import resource
+from contextlib import suppress
+from pathlib import Path
 
 _USUAL = gc.get_threshold()
 
@@ -25,3 +28,15 @@ def tune_for_training() -> None:
         # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD and M_TOP_PAD, which is what keeps a thread's heaps.
         for option, size in ((-3, 64 << 20), (-1, 1 << 30), (-2, 64 << 20)):
             ctypes.CDLL(None).mallopt(option, size)
+
+
+def free_memory() -> int:
+    """Return the bytes that this process can still take, within its own and a container's limit."""
+    import psutil
+
+    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free.append(limit - used.vms)
+    with suppress(OSError, ValueError):
+        free.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
+    return int(min(free))

@@ -8,12 +8,13 @@ from raytrain.config import (
     Beta,
     Config,
     Count,
-    DataConfig,
     Encoding,
+    FileData,
     Int,
     Listed,
     Location,
     ModelConfig,
+    Names,
     OptimConfig,
     Section,
     TrainConfig,
@@ -107,10 +108,30 @@ def _rising(levels: tuple[int, int] | None) -> tuple[int, int] | None:
     return levels
 
 
-class LabelledData(DataConfig):
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+class LabelledData(FileData):
     label: str | None = setting(None, "A table's label column. Absent: found by its name.")
     inputs: Annotated[tuple[str, ...], Listed] = setting(
-        (), "A table's input columns: one or two of text, or any of numbers. Absent: as found."
+        (),
+        "A table's input columns: one of images, one or two of text, or any of numbers, "
+        "categories and vectors. Absent: as found.",
+    )
+    ignore: Names = setting((), "Columns of a table that are no inputs.")
+    categories: Names = setting((), "Columns that hold categories, beside those that are found.")
+    missing: Literal["fill", "bad"] = setting(
+        "fill", "A table's missing inputs. fill: numbers get their mean. bad: see data.on_bad."
+    )
+    header: Annotated[bool | None, Unset] = setting(
+        None, "Whether a table's first row names its columns. Absent: it must look so."
+    )
+    per_client: Annotated[bool | None, Unset] = setting(
+        None, "Whether each file or folder of the data is one client's. Absent: as found."
+    )
+    images: Location | None = setting(
+        None, "Folder of the images that a table or LEAF names. Absent: beside it.", resumable=True
     )
     user: str | None = setting(
         None, "A table's column of users. Absent: user or client, if it is there. none: no column."
@@ -126,12 +147,15 @@ class LabelledData(DataConfig):
         "auto", "What a missing split is held out by. auto: user, if there are 50 or more."
     )
     image_size: Annotated[Annotated[Int, Field(ge=4, le=1024)] | None, Unset] = setting(
-        None, "Side of the square that class folders are stretched to. Absent: as is, up to 64."
+        None, "Side of the square that image files are stretched to. Absent: as is, up to 64."
     )
     grey_range: Annotated[tuple[Int, Int] | None, Listed, Unset, AfterValidator(_rising)] = setting(
         None,
         "Levels of 16-bit images that become black and white. Absent: the training images' own.",
         resumable=True,
+    )
+    image_bits: Annotated[Literal[8, 16], BeforeValidator(_whole)] = setting(
+        16, "16: grey images of more than 8 bits keep them all. 8: they are cut to 256 levels."
     )
     augment: Annotated[bool | None, Unset] = setting(
         None, "Flip and crop training images. Absent: if they have colour."
@@ -139,11 +163,13 @@ class LabelledData(DataConfig):
     vectors: Location | None = setting(
         None, "A GloVe text file, whose vectors stay frozen. Absent: learn them.", resumable=True
     )
-    tokens: Literal["words", "whitespace"] = setting(
-        "words", "words also splits off punctuation and endings such as n't."
+    tokens: Literal["auto", "words", "whitespace", "characters"] = setting(
+        "auto",
+        "words also splits off punctuation and endings such as n't. auto: words, but characters "
+        "if the next one is the label.",
     )
     lowercase: Annotated[bool | None, Unset] = setting(
-        None, "Lower the case of text. Absent: unless there is data.vectors."
+        None, "Lower the case of text. Absent: for words, without data.vectors."
     )
     vocabulary: Count = setting(20_000, "Commonest training words that get a learned vector.")
     max_words: Int = setting(200, "Words kept of a text.", ge=1, le=100_000)

@@ -13,28 +13,30 @@ import numpy as np
 from raytrain.data import unusable
 from raytrain.data.splits import SPLITS, pick_split
 from raytrain.data.summary import Summary
-from raytrain.data.text import mended
+from raytrain.data.usage import Usage, some
 from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, OwnSteps, Prepared
 
 from . import sample
 from .config import FederatedConfig, Federation, LabelledData
-from .data import partition
+from .data import features, partition
 from .data.dataset import Examples
 from .data.encode import encode, write_split
+from .data.files import entry, usage
 from .data.partition import Clients
-from .data.readers.folders import FULL_RANGE, to_grey
+from .data.readers.images import to_grey
 from .data.readers.locate import locate
-from .data.readers.source import Found, Part, Source
+from .data.readers.source import Found, Part, Source, wanted
 from .data.readers.table import label_key
+from .data.requests import as_trained
 from .data.schema import FILE, Schema
 from .data.splits import complete
 from .models.factory import build, choose
 from .training.algorithms import ALGORITHMS
 from .training.sampling import Sampler
 
-VERSION = 4
+VERSION = 5
 MAX_ROUND = 1 << 24
 """Examples in one round."""
 NOTABLE_MB = 100
@@ -48,6 +50,7 @@ class TrainingSummary(Summary):
     examples: dict[str, int]
     natural_users: bool
     levels: Sequence[int] | None
+    characters: bool = False
 
 
 @dataclass
@@ -65,22 +68,45 @@ def _contents(schema: Schema) -> str:
         return f"rows of {schema.shape[0]:,} numbers{names}"
     vectors = "frozen" if schema.frozen_width else "learned"
     texts = "pairs of texts" if schema.shape[0] == 2 else "texts"
-    return f"{texts}{names}, with {vectors} vectors for {len(schema.words):,} words"
+    return f"{texts}{names}, with {vectors} vectors for {len(schema.words):,} tokens"
 
 
-def _origin(split: str, paths: Sequence[Path]) -> str:
-    names = ", ".join(mended(path.name) for path in paths[:3])
-    return f"{split} from {names}" + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+def _features(schema: Schema) -> list[features.Feature]:
+    plain = zip(schema.columns, schema.mean, strict=False)
+    return schema.features or [features.Feature(name, fill=mean) for name, mean in plain]
 
 
-def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path) -> None:
+def _unlearned(part: Part, schema: Schema, split: str) -> Iterator[str]:
+    """Warn of a table's values that the training split gave the model no way to read."""
+    if isinstance(part.inputs, list) or not schema.columns or features.are_plain(part.inputs):
+        return
+    ours = _features(schema)
+    for name, cells in features.unknown(part.inputs, ours):
+        yield (
+            f"{len(cells):,} {split} examples have a {name} that no training example has, such as "
+            f"{quote(cells[0])}. They get none of its categories."
+        )
+    for own, theirs in zip(ours, features.fit(schema.columns, part.inputs), strict=True):
+        if theirs.gaps and not own.gaps and own.categories is None:
+            yield f"{own.name} is missing in {split} examples only. They get the training mean."
+
+
+def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path) -> Source:
     source = found.read(data, progress)
+    if characters := source.characters and data.tokens == "auto":
+        data = data.model_copy(update={"tokens": "characters"})
     splits, held, warnings = complete(source, data)
     schema, fingerprint = encode(source, splits, data, folder, progress)
     place = f", in {data.path}" if data.path else ""
     notes = [f"Data: {source.name}{place}: {len(schema.classes):,} classes of {_contents(schema)}."]
-    if source.files and found.files != [data.path]:
-        notes.append(f"Read {'; '.join(_origin(*each) for each in source.files.items())}.")
+    notes += source.notes
+    if gaps := [each.name for each in schema.features or () if each.gaps]:
+        notes.append(
+            f"Values are missing in {some(gaps)}. Such a number gets the training mean and a flag, "
+            "and such a category is one of its own (data.missing)."
+        )
+    if characters:
+        notes.append("Each label is the next character, so texts are read by character.")
     if source.levels:
         notes.append(
             "16-bit grey is black at {} and white at {} (data.grey_range).".format(*source.levels)
@@ -89,6 +115,7 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
         notes.append(f"Left out {source.unlabelled:,} examples that have none of these classes.")
     known = set(schema.classes)
     for name, part in splits.items():
+        warnings += _unlearned(part, schema, name)
         if unseen := sum(label not in known for label in part.labels):
             warnings.append(
                 f"{unseen:,} {name} examples have a label that no training example has. "
@@ -100,23 +127,28 @@ def _build(found: Found, data: LabelledData, progress: OnProgress, folder: Path)
         sizes,
         source.natural_users,
         source.levels,
+        characters,
         skipped=source.skipped,
         notes=notes + held,
         warnings=warnings,
     ).write(folder)
+    return source
 
 
-def _cached(data: LabelledData, root: Path, progress: OnProgress) -> Path:
+def _cached(data: LabelledData, root: Path, progress: OnProgress) -> tuple[Path, Usage]:
     """One entry serves every partition, algorithm and seed."""
     if data.path:
-        found = locate(data.path)
+        found = locate(data.path, data)
     else:
         found = Found([], lambda data, _: sample.draw(data.sample_examples, data.seed))
     if data.vectors and not data.vectors.is_file():
         raise UsageError(f"data.vectors: there is no file {data.vectors}.")
     files = [*found.files, *([data.vectors] if data.vectors else [])]
     key = (VERSION, cache.stamps(files), data.model_dump(mode="json", exclude={"augment"}))
-    return cache.entry(root, "federated", key, partial(_build, found, data, progress))
+    folder, media = entry(root, "federated", key, partial(_build, found, data, progress))
+    if not data.path:
+        return folder, Usage([], [])
+    return folder, usage(data.path, found, wanted(found.splits, data), [*media, *files], data)
 
 
 def clients_of(config: FederatedConfig, train: Examples) -> tuple[Federation, Clients]:
@@ -186,10 +218,10 @@ def _room_for_variates(config: FederatedConfig, values: int, root: Path) -> list
     copies = config.checkpoint.kept + 2  # the best, the last, and the one being written
     needed = Counter({root: size * copies})
     needed[settings.spill_to or root] += size * spilled
-    for folder, wanted in needed.items():
-        if wanted > (free := shutil.disk_usage(folder).free >> 20):
+    for folder, room in needed.items():
+        if room > (free := shutil.disk_usage(folder).free >> 20):
             raise UsageError(
-                f"{settings.algorithm} keeps a gradient for each client, which needs {wanted:,} MB "
+                f"{settings.algorithm} keeps a gradient for each client, which needs {room:,} MB "
                 f"in {folder}, and {free:,} MB are free. Up to {copies} checkpoints hold them at "
                 "once. Lower checkpoint.keep, or use fewer federated.clients, a smaller model, "
                 "or an algorithm that keeps none, like episode or fedavg."
@@ -241,7 +273,7 @@ def _unused(config: FederatedConfig) -> Iterator[str]:
 
 
 def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepared:
-    folder = _cached(config.data, root, progress)
+    folder, used = _cached(config.data, root, progress)
     summary, train = TrainingSummary.read(folder), Examples(folder, "train", config.data)
     settings, clients = clients_of(config, train)
     model = config.model.model_copy(update={"name": choose(config.model.name, train.schema)})
@@ -263,11 +295,12 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
         assets=train.schema.to_assets(),
         skipped=summary.skipped,
         synthetic=config.data.path is None,
-        notes=[*summary.notes, *_describe(config, clients, weights), *variates],
-        warnings=[*summary.warnings, *empty, *_unused(config)],
+        notes=[*used.notes, *summary.notes, *_describe(config, clients, weights), *variates],
+        warnings=[*used.warnings, *summary.warnings, *empty, *_unused(config)],
         settings={
             "model.name": model.name,
             **({"data.grey_range": "{},{}".format(*summary.levels)} if summary.levels else {}),
+            **({"data.tokens": "characters"} if summary.characters else {}),
             **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},
         },
         protocol={"client_accuracy": BY_USER if settings.partition == "user" else BY_MIX},
@@ -279,21 +312,30 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
 
 
 def _read_new(found: Found, data: LabelledData, schema: Schema, progress: OnProgress) -> Source:
-    square = schema.kind == "images" and schema.shape[0] == schema.shape[1]
-    fitted = {"inputs": tuple(schema.columns), "user": "none", "test": 0.1}
-    fitted["grey_range"] = data.grey_range or FULL_RANGE
-    data = data.model_copy(update=fitted | ({"image_size": schema.shape[0]} if square else {}))
+    data = as_trained(data, schema)
     source = found.read(data, progress)
     if schema.decimal == "comma" and source.decimal is None and data.decimal == "auto":
         return found.read(data.model_copy(update={"decimal": "comma"}), progress)
     return source
 
 
+def _expanded(cells: features.Cells, schema: Schema, path: Path) -> features.Cells:
+    ours = _features(schema)
+    for own, theirs in zip(ours, features.fit(schema.columns, cells), strict=True):
+        if (own.length, own.categories is None) != (theirs.length, theirs.categories is None):
+            form = f"lists of {own.length:,} numbers" if own.length else "single numbers"
+            raise UsageError(f"{path}: {own.name} does not hold {form}, as it did in training.")
+    return features.expand(cells, ours)
+
+
 def _conformed(part: Part, source: Source, schema: Schema, path: Path) -> Part:
     """Return the examples in the model's form, and with its spelling of the labels."""
     inputs = part.inputs
     if not isinstance(inputs, list) and inputs.ndim == 4 and schema.kind == "images":
-        inputs = to_grey(inputs) if schema.shape[2] == 1 else inputs.repeat(3 // inputs.shape[3], 3)
+        if inputs.shape[3] != schema.shape[2]:
+            inputs = to_grey(inputs) if schema.shape[2] == 1 else inputs.repeat(3, 3)
+    elif not isinstance(inputs, list) and schema.columns and source.columns == schema.columns:
+        inputs = _expanded(inputs, schema, path)
     part = replace(part, inputs=inputs)
     ours = f"{' × '.join(map(str, schema.shape))} {'texts' if schema.kind == 'text' else 'values'}"
     if part.form() != ours:
@@ -304,6 +346,7 @@ def _conformed(part: Part, source: Source, schema: Schema, path: Path) -> Part:
             "be matched. Give it the form of the training data."
         )
     spelled = {label_key(name): name for name in schema.classes} | {c: c for c in schema.classes}
+    spelled = {} if source.characters else spelled
     labels = [spelled.get(label) or spelled.get(label_key(label), label) for label in part.labels]
     return replace(part, labels=labels)
 
@@ -329,20 +372,26 @@ def prepare_new(
     """Cache other labelled examples for `raytrain evaluate`, with a run's classes and words."""
     found, schema = locate(path), Schema.from_assets(assets)
 
-    def fill(folder: Path) -> None:
+    def fill(folder: Path) -> Source:
         source = _read_new(found, data, schema, progress)
         part = pick_split(source.parts, split, path)
         if not len(part):
             raise UsageError(f"No example of {path} can be used.{listing(source.problems, 20)}")
-        skipped = unusable.check(source.problems, "examples", data.on_bad)
-        part = _conformed(part, source, schema, path)
+        skipped = unusable.check(source.problems, "examples", data.on_bad, source.hint)
+        original, part = part, _conformed(part, source, schema, path)
         summary = NewSummary(len(part), skipped=source.skipped, notes=[f"Data: {source.name}."])
+        summary.notes += source.notes
         summary.warnings = [*source.warnings, *_unknown_labels(part, schema, path), *skipped]
+        summary.warnings += _unlearned(original, schema, "new")
         write_split(part, "test", schema, data, folder)
         (folder / FILE).write_bytes(assets[FILE])
         summary.write(folder)
+        return source
 
     settings = data.model_dump(mode="json")
     key = (VERSION, cache.stamps(found.files), split, settings, assets[FILE].decode())
-    folder = cache.entry(root, "federated-new", key, fill)
-    return NewData(folder, **asdict(NewSummary.read(folder)))
+    folder, media = entry(root, "federated-new", key, fill)
+    summary = NewSummary.read(folder)
+    scored = found.splits.get(split) or [file for each in found.splits.values() for file in each]
+    usage(path, found, {"scored": scored}, media, None).add_to(summary)
+    return NewData(folder, **asdict(summary))

@@ -40,7 +40,8 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         "train.eval_batch_size": 256,
         "checkpoint.every": 100,
     }
-    adjustable = ("data.label", "data.decimal", "data.encoding", "data.on_bad")
+    unrecorded: ClassVar = {"data.missing": "bad", "data.header": True, "data.image_bits": 8}
+    adjustable = ("data.label", "data.decimal", "data.encoding", "data.header", "data.on_bad")
     compiled_methods = ("forward", "stacked")
     _train: Examples
     """Its clients are needed beside every split. The engine opens it first."""

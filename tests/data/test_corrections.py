@@ -1,6 +1,7 @@
 """Data that was misread arrives as it is, in the tasks, and an older run is told so."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -88,8 +89,11 @@ def test_16_bit_images_keep_their_contrast_in_training_and_in_prediction():
     dark, light = (
         requests.pixels(Path(f"scans/{n}/{n}.png"), schema, task.config.data) for n in (0, 1)
     )
-    assert (dark.min(), len(np.unique([dark, light])), light.max()) == (0, 32, 254)
-    older = task.config.data.model_copy(update={"grey_range": None})
+    assert (dark.min(), len(np.unique([dark, light])), int(light.max())) == (0, 32, 254)
+    older, schema = (
+        task.config.data.model_copy(update={"grey_range": None}),
+        replace(schema, deep=None),
+    )
     assert (requests.pixels(Path("scans/0/0.png"), schema, older) == 4).all()
 
 

@@ -3,12 +3,19 @@
 import os
 from pathlib import Path
 
+import numpy as np
+import pytest
 import torch
+from PIL import Image
 
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.group import Group
+from raytrain.errors import UsageError
 from raytrain.runs.attempt import Heartbeat
 from raytrain.settings import registry
+from raytrain.tasks.federated.data.readers.locate import locate
+
+QUICK = "federated.clients=2 federated.local_steps=2 train.batch_size=4 optim.lr=0.5 model.width=8"
 
 
 def group(rank=0, size=1):
@@ -27,6 +34,41 @@ def prepare(line=""):
     prepared = configure(line).prepare(cache, lambda *_: None)
     found = " ".join(f"{k}={value}" for k, value in prepared.settings.items() if value is not None)
     return configure(f"{line} {found}"), prepared
+
+
+def write(name, contents):
+    (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return path
+
+
+def picture(name, level=0):
+    Image.new("L", (4, 4), level).save(path := write(name, ""))
+    return path
+
+
+def read(path, line=""):
+    data = configure(f"data.path={path} {line}").config.data
+    return locate(data.path, data).read(data, lambda *_: None)
+
+
+def refused(path, words, line=""):
+    with pytest.raises(UsageError, match=words):
+        prepare(f"data.path={path} {line}")
+
+
+def answers(training, path):
+    predictor = training.task.predictor(training.model.eval(), training.prepared.assets)
+    with torch.no_grad():
+        return predictor.answer(list(predictor.read(Path(path))))
+
+
+def evaluated(training, path):
+    """Return new data as `evaluate` prepares it, and all its examples."""
+    task, prepared = training.task, training.prepared
+    arguments = prepared.assets, prepared.folder.parent, lambda *_: None
+    new = task.prepare_new(Path(path).absolute(), "test", *arguments)
+    return new, task.open(new.folder, "test").batch(np.arange(new.examples), None)
 
 
 def advance(update, step, rate=1.0):

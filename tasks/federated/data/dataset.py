@@ -24,7 +24,7 @@ UNSEEN = -1
 
 class Batch(NamedTuple):
     inputs: Tensor
-    """Bytes (batch, height, width, channels), floats (batch, numbers) or (batch, texts, words)."""
+    """Pixels (batch, height, width, channels), floats (batch, numbers) or (batch, texts, words)."""
     labels: Tensor
 
 

@@ -19,7 +19,7 @@ from raytrain.storage import cache, disk
 from raytrain.task import OnProgress
 
 from ..config import LabelledData
-from . import words
+from . import features, words
 from .dataset import UNSEEN
 from .readers.glove import read_vectors
 from .readers.source import Part, Source, Texts
@@ -101,7 +101,7 @@ def write_split(part: Part, name: str, schema: Schema, data: LabelledData, folde
     arrays = number_texts(inputs, schema, data) if isinstance(inputs, list) else {"inputs": inputs}
     numbers = {label: number for number, label in enumerate(schema.classes)}
     arrays["labels"] = np.array([numbers.get(label, UNSEEN) for label in part.labels], np.int64)
-    if part.users:
+    if any(part.users):
         numbers = {user: number for number, user in enumerate(sorted(set(part.users)))}
         arrays["users"] = np.array([numbers[user] for user in part.users], np.int64)
     for kind, values in arrays.items():
@@ -124,16 +124,24 @@ def encode(
         schema = Schema("text", [len(train[0])], classes, columns=source.columns)
         schema = _with_words(schema, train, data, folder, progress)
     else:
-        size = sum(getattr(part.inputs, "nbytes", 0) for part in splits.values())
+        cells, fitted = {name: np.asarray(part.inputs) for name, part in splits.items()}, None
+        if source.columns and not all(map(features.are_plain, cells.values())):
+            fitted = features.fit(source.columns, train)
+            cells = {name: features.expand(each, fitted) for name, each in cells.items()}
+            splits = {name: replace(part, inputs=cells[name]) for name, part in splits.items()}
+        train, size = cells["train"], sum(each.nbytes for each in cells.values())
         disk.require_room(folder.parent, size, "The data's cache")
         shape, (mean, spread) = list(train.shape[1:]), _mean_and_std(train)
         kind: Kind = "images" if len(shape) == 3 else "numbers"
         schema = Schema(kind, shape, classes, mean, spread, source.columns, decimal=source.decimal)
+        deep = kind == "images" and train.dtype != np.uint8
+        schema = replace(schema, features=fitted, deep=deep or None)
+    schema = replace(schema, unlabelled_row=source.unlabelled_row or None)
     for done, (name, part) in enumerate(splits.items()):
         progress("Encoding the splits", done, len(splits) if schema.kind == "text" else 0)
         write_split(part, name, schema, data, folder)
     (folder / FILE).write_bytes(schema.to_assets()[FILE])
-    # The same numbers are the same data, whichever mark they were written with.
-    assets = replace(schema, decimal=None).to_assets()[FILE]
+    # The same numbers are the same data, whichever mark or columns they were written with.
+    assets = replace(schema, decimal=None, unlabelled_row=None).to_assets()[FILE]
     arrays = {path.name: cache.file_digest(path) for path in sorted(folder.glob("*.npy"))}
     return schema, cache.digest(hashlib.sha256(assets).hexdigest(), arrays)

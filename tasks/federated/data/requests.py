@@ -1,23 +1,26 @@
-"""Reading the inputs of `raytrain predict`: images, a table, or lines of text."""
+"""Reading the inputs of `raytrain predict`: images, arrays, a table, or lines of text."""
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.folders import entries, is_table
+from raytrain.data.folders import is_table, walk
 from raytrain.data.header import column_name, names_in
-from raytrain.data.loaded import read_table
+from raytrain.data.loaded import Table
 from raytrain.data.structured import is_parquet, starts_with_records
 from raytrain.data.text import mended, read_start, read_text, split_lines
 from raytrain.errors import UsageError
 
 from ..config import LabelledData
-from .readers import folders, idx, sentiment140, table
-from .readers.source import MAX_BYTES
+from .readers import idx, images, leaf, npz, sentiment140, table
+from .readers.cells import Columns, inputs_of, values_of
+from .readers.columns import KNOWN, image_column, required
+from .readers.image_paths import ImageFinder
+from .readers.source import room
 from .schema import Schema
 
 
@@ -25,68 +28,140 @@ class Input(NamedTuple):
     place: str | None
     """In its file or folder. A request has none."""
     value: Any
-    """Pixels, numbers or texts, or an image's file or bytes. A string says why there is none."""
+    """Pixels, cells or texts, or an image's file or bytes. A string says why there is none."""
 
 
-def _image_files(folder: Path) -> Iterator[Path]:
-    files, inner = entries(folder)
-    yield from (file for file in files if file.suffix.lower() in folders.SUFFIXES)
-    for each in inner:
-        if not each.is_symlink():  # which could lead in a circle
-            yield from _image_files(each)
+def as_trained(data: LabelledData, schema: Schema) -> LabelledData:
+    """Return the settings that read new data in the model's form."""
+    square = schema.kind == "images" and schema.shape[0] == schema.shape[1]
+    fitted = {
+        "path": None,
+        "inputs": tuple(schema.columns) or data.inputs,
+        "categories": tuple(columns_of(schema).categories),
+        "user": "none",
+        "test": 0.1,
+        "grey_range": data.grey_range or images.FULL_RANGE,
+        "image_bits": 16 if schema.deep else 8,
+        "image_size": schema.shape[0] if square else data.image_size,
+    }
+    return data.model_copy(update=fitted)
 
 
-def _idx_images(path: Path, schema: Schema) -> Iterator[Input]:
-    images = idx.array(path, 3)[..., None]
-    if list(images.shape[1:]) != schema.shape:
-        theirs, ours = (" × ".join(map(str, shape)) for shape in (images.shape[1:], schema.shape))
-        raise UsageError(f"{path} has images of {theirs} values, and the model takes {ours}.")
-    return (Input(f"#{number}", image) for number, image in enumerate(images))
+def columns_of(schema: Schema) -> Columns:
+    """A value may be missing only where the model has learned from such."""
+    features = schema.features or []
+    return Columns(
+        schema.columns,
+        dict.fromkeys(each.name for each in features if each.categories is not None),
+        {each.name: each.length for each in features if each.length},
+        {each.name for each in features if each.gaps},
+    )
 
 
-def pixels(image: Path | bytes, schema: Schema, data: LabelledData) -> NDArray[np.uint8] | str:
+def _arrays(path: Path, places: list[str], inputs: Any, schema: Schema) -> Iterator[Input]:
+    text = isinstance(inputs, list)
+    shape = [len(inputs[0])] if text else list(inputs.shape[1:])
+    if shape != schema.shape or text != (schema.kind == "text") or schema.features:
+        theirs, ours = (" × ".join(map(str, each)) for each in (shape, schema.shape))
+        raise UsageError(
+            f"{path} has {'texts' if text else 'examples'} of {theirs} values, and the model "
+            f"takes {ours}."
+        )
+    return map(Input, places, inputs)
+
+
+def _leaf(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
+    examples = leaf.Examples.of(path, data.encoding)
+    places = [f"{mended(user)} #{number}" for number, user in enumerate(examples.owners)]
+    if not places:
+        raise UsageError(f"{path} has no examples.")
+    if schema.kind == "images" and examples.are_images():
+        finder = ImageFinder(data)
+        return map(Input, places, (finder.find(row, path) for row in examples.rows))
+    inputs = leaf.part(path, examples, examples.are_characters()).inputs
+    return _arrays(path, places, inputs, schema)
+
+
+def pixels(image: Path | bytes, schema: Schema, data: LabelledData) -> NDArray[Any] | str:
     """Return an image in the model's form, or else what is wrong."""
     height, width, channels = schema.shape
-    decoded = folders.decode(image, (width, height), data.grey_range)
-    return decoded if isinstance(decoded, str) or channels == 3 else folders.to_grey(decoded)
+    deep = bool(schema.deep) and channels == 1
+    decoded = images.decode(image, (width, height), data.grey_range, deep)
+    return decoded if isinstance(decoded, str) or channels == 3 or deep else images.to_grey(decoded)
+
+
+def _table(path: Path, expected: list[str], schema: Schema, data: LabelledData) -> Table:
+    """Without a header, a row is as in training, or lacks the label, or has only the inputs."""
+    found = table.open_table(path, expected, data, lenient=True)
+    if data.header is not False or not (own := schema.unlabelled_row):
+        return found
+    if {*map(str, found.rows[0].cells.values())} >= {*schema.columns} != set():
+        return table.open_table(path, expected, data.model_copy(update={"header": True}), True)
+    inputs = [name for name in own if name in schema.columns]
+    forms = {len(inputs): inputs, len(own): own, len(own) + 1: found.names}
+    if not (names := forms.get(len(found.names))):
+        raise UsageError(
+            f"{path} has {len(found.names):,} columns. Give it the {len(own) + 1:,} of the "
+            "training table, with or without the label."
+        )
+    cells = (dict(zip(names, row.cells.values(), strict=False)) for row in found.rows)
+    rows = [row._replace(cells=each) for row, each in zip(found.rows, cells, strict=True)]
+    return replace(found, names=names, rows=rows)
+
+
+def _listed_images(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
+    found, finder = _table(path, [*KNOWN, *data.inputs], schema, data), ImageFinder(data)
+    column = image_column(found, data, finder)
+    for row in found.rows:
+        yield Input(row.place, row.fault or finder.find(row.cells.get(column), path))
 
 
 def _images(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     if path.is_dir():
-        if not (files := list(_image_files(path))):
+        if not (files := list(filter(images.is_image, walk(path)))):
             raise UsageError(f"There are no images in {path}.")
         return (Input(mended(str(file.relative_to(path))), file) for file in files)
+    if is_table(path) or is_parquet(path):
+        return _listed_images(path, schema, data)
     if isinstance(image := pixels(path, schema, data), str):
-        raise UsageError(f"{image}. This model takes an image, a folder of them or an idx file.")
+        raise UsageError(
+            f"{image}. This model takes an image, a folder or a table of them, or an idx or .npz "
+            "file."
+        )
     return iter([Input(mended(path.name), image)])
 
 
 def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     text = schema.kind == "text"
-    columns = schema.columns or ["text"] * text
-    found = read_table(path, columns, data.encoding, lenient=True)
-    if not columns and len(columns := found.columns) != schema.shape[0]:
+    names = schema.columns or ["text"] * text
+    found = _table(path, names, schema, data)
+    if not names and len(names := found.columns) != schema.shape[0]:
         raise UsageError(
-            f"{path} has {len(columns):,} columns, and the model takes {schema.shape[0]:,} "
+            f"{path} has {len(names):,} columns, and the model takes {schema.shape[0]:,} "
             "numbers, in order, under a header."
         )
-    if len(set(columns)) < len(
-        columns
-    ):  # trained when the last of two alike columns stood for both
+    if len(set(names)) < len(names):  # trained when the last of two alike columns stood for both
         last = {column_name(key): key for key in found.columns}
-        columns = [last.get(name, name) for name in columns]
-    columns = table.required(found, columns)
-    mark = None if text else table.decimal_mark(found, columns, data, schema.decimal) or "point"
-    for row in found.rows:
-        value = row.fault or table.inputs_of(row, columns, mark)
-        yield Input(row.place, value if text or isinstance(value, str) else np.float32(value))
+        names = [last.get(name, name) for name in names]
+    columns = columns_of(schema)._replace(names=names)
+    numbers = [] if text else required(found, columns.numbers)
+    mark = table.decimal_mark(found, numbers, data, schema.decimal) or "point"
+    for row in table.with_keys(found, names):
+        if row.fault or not text:
+            yield Input(row.place, row.fault or values_of(row.cells, columns, mark))
+        elif data.tokens == "characters" and all(cells := [row.cells.get(n) for n in names]):
+            yield Input(row.place, tuple(map(str, cells)))
+        else:
+            yield Input(row.place, inputs_of(row, names, None))
 
 
 def _lines(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
-    pairs = schema.shape[0] == 2
-    text = read_text(path, MAX_BYTES, data.encoding).rstrip()
+    pairs, blanks = schema.shape[0] == 2, "\n" if data.tokens == "characters" else None
+    text = read_text(path, room(8), data.encoding).rstrip(blanks)
     for number, line in enumerate(split_lines(text, path), 1):
-        texts = tuple(filter(None, map(str.strip, line.split("\t") if pairs else [line])))
+        texts = tuple(
+            filter(None, (t.strip(blanks) for t in (line.split("\t") if pairs else [line])))
+        )
         fault = "expected two texts with a tab between them" if pairs else "the line is empty"
         yield Input(f"line {number}", texts if len(texts) == schema.shape[0] else fault)
 
@@ -104,8 +179,17 @@ def _has_header(path: Path, schema: Schema, encoding: str | None) -> bool:
 def read(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     if not os.path.exists(path):
         raise UsageError(f"There is no file or folder {path}.")
+    data = as_trained(data, schema)
+    if npz.matches(path):
+        part = npz.unlabelled(path, data)
+        return _arrays(path, part.origins, part.inputs, schema)
+    if path.is_file() and leaf.matches(path):
+        return _leaf(path, schema, data)
+    if schema.kind == "images" and idx.is_images(path):
+        inputs = idx.array(path, 3)[..., None]
+        return _arrays(path, [f"#{number}" for number in range(len(inputs))], inputs, schema)
     if schema.kind == "images":
-        return _idx_images(path, schema) if idx.is_images(path) else _images(path, schema, data)
+        return _images(path, schema, data)
     if schema.kind == "text" and schema.shape[0] == 1 and sentiment140.matches(path):
         return (
             Input(f"line {number}", cells if isinstance(cells, str) else (cells[5],))

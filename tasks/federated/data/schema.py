@@ -6,6 +6,8 @@ from typing import Literal, Self, TypeAlias
 
 from raytrain.task import Assets
 
+from .features import Feature
+
 FILE = "schema.json"
 Kind: TypeAlias = Literal["images", "numbers", "text"]
 
@@ -27,6 +29,12 @@ class Schema:
     """Of the given word vectors. 0 if the model learns its own."""
     decimal: Literal["point", "comma"] | None = None
     """The training table's mark, for new tables that do not show theirs."""
+    features: list[Feature] | None = None
+    """How the columns become numbers, unless each is simply one."""
+    deep: bool | None = None
+    """Whether pixels are floats, which hold more than 8 bits."""
+    unlabelled_row: list[str] | None = None
+    """The columns but the label, if the training table had no header."""
 
     def to_assets(self) -> dict[str, bytes]:
         given = {key: value for key, value in asdict(self).items() if value is not None}
@@ -34,4 +42,6 @@ class Schema:
 
     @classmethod
     def from_assets(cls, assets: Assets) -> Self:
-        return cls(**json.loads(assets[FILE]))
+        given = json.loads(assets[FILE])
+        features = [Feature(**each) for each in given.pop("features", ())]
+        return cls(**given, features=features or None)

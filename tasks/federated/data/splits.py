@@ -16,9 +16,10 @@ def _usable(source: Source, data: LabelledData, warnings: list[str]) -> dict[str
     test = source.parts.get("test")
     if test is not None and not len(test) and data.test != "none" and any(source.parts.values()):
         raise UsageError(
-            f"No example of the test split can be used.{listing(source.problems)}\n{NO_TEST}"
+            f"No example of the test split can be used.{listing(source.problems)}\n"
+            + f"{source.hint} {NO_TEST}".lstrip()
         )
-    warnings += unusable.check(source.problems, "examples", data.on_bad)
+    warnings += unusable.check(source.problems, "examples", data.on_bad, source.hint)
     parts = dict(source.parts)
     if "train" not in parts:
         spare = "val" if "val" in parts else "test"

@@ -14,8 +14,13 @@ _WORD = re.compile(rf"(?i:n't|'(?:s|m|d|re|ve|ll))\b|(?:(?!(?i:n't)\b)[^\s{_ALON
 
 
 def split(text: str, data: LabelledData) -> list[str]:
-    """Return a text's first words. As in the Penn Treebank, "isn't." is "is", "n't" and "."."""
+    """Return a text's first words, or its last characters.
+
+    As in the Penn Treebank, "isn't." is "is", "n't" and ".".
+    """
     text = unicodedata.normalize("NFC", text)
+    if data.tokens == "characters":
+        return list(text.lower() if data.lowercase else text)[-data.max_words :]
     if data.vectors is None if data.lowercase is None else data.lowercase:
         text = text.lower()
     words = text.split() if data.tokens == "whitespace" else _WORD.findall(text.replace("’", "'"))

@@ -4,19 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from fed_kit import configure, prepare
+from fed_kit import prepare, read, refused, write
 from PIL import Image
 
-from raytrain.errors import UsageError
 from raytrain.tasks.federated.data import requests
-from raytrain.tasks.federated.data.readers.locate import locate
 from raytrain.tasks.federated.data.schema import Schema
-
-
-def write(name, text):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(text)
-    return name
 
 
 def table(name, header="a,label", rows=40):
@@ -31,31 +23,26 @@ def images(*folders):
         Image.new("L", (4, 4)).save(f"{folder}/1.png")
 
 
-def read(path, line=""):
-    return locate(Path(path)).read(configure(line).config.data, lambda *_: None)
-
-
-def refused(path, words, line=""):
-    with pytest.raises(UsageError, match=words):
-        prepare(f"data.path={path} {line}")
-
-
 def test_the_one_unnamed_table_is_trained_on():
     table("set/data.csv", rows=50)
     table("set/test.csv", rows=7)
     write("set/README.txt", "About the data")
     prepared = prepare("data.path=set")[1]
     assert prepared.examples == {"train": 45, "val": 5, "test": 7}
-    assert "Read train from data.csv; test from test.csv." in prepared.notes
-    assert "Read train" not in str(prepare("data.path=set/data.csv")[1].notes)
+    assert prepared.notes[0].endswith("train: data.csv\n  test: test.csv\n  not used: README.txt")
+    assert prepare("data.path=set/data.csv")[1].notes[0].endswith("set:\n  train: data.csv")
     table("set/more.csv")
-    refused("set", r"data.csv\n  more.csv\n  test.csv\nPut train in the name")
+    refused("set", r"data.csv\n  more.csv\nIf so, set data.per_client=true.*data.train_files")
 
 
 def test_a_test_is_not_trained_on_beside_other_data():
     table("a/test.csv")
-    table("a/train/part.csv")
-    refused("a", r"named like a test.*\n.*part.csv")
+    refused("a", "test.csv in .* is named like a test")
+    table("a/train/part.csv", rows=30)
+    assert {split: len(part) for split, part in read("a").parts.items()} == {
+        "train": 30,
+        "test": 40,
+    }
     assert len(read("a/test.csv").parts["train"]) == 40
     for name in ("data", "test"):
         write(f"b/{name}.json", json.dumps({"user_data": {name: {"x": [[1]], "y": [0]}}}))
@@ -116,4 +103,4 @@ def test_an_unlabelled_test_can_be_left_unread(text):
     refused("set", "data.test=none")
     prepared = prepare("data.path=set data.test=none")[1]
     assert (prepared.examples["test"], prepared.skipped) == (0, 0)
-    assert "Read train from train.csv." in prepared.notes
+    assert prepared.notes[0].endswith("train: train.csv\n  not used: test.csv")

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from fed_kit import Training, configure, prepare
+from fed_kit import QUICK, Training, answers, configure, prepare, read, refused, write
 from harness import shared
 from PIL import Image
 
@@ -19,25 +18,9 @@ from raytrain.errors import UsageError
 from raytrain.tasks.federated.data import words
 from raytrain.tasks.federated.data.readers import idx as idx_reader
 from raytrain.tasks.federated.data.readers.glove import read_vectors
-from raytrain.tasks.federated.data.readers.locate import locate
 
 PIXELS = np.random.RandomState(0).randint(256, size=(20, 3072), dtype=np.uint8)
 TWEET = '"{}","17","Mon Apr 06 22:19:45 PDT 2009","NO_QUERY","{}","{}"\n'
-
-
-def write(name, contents):
-    (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    return path
-
-
-def read(path, line=""):
-    return locate(Path(path)).read(configure(line).config.data, lambda *_: None)
-
-
-def refused(path, words, line=""):
-    with pytest.raises(UsageError, match=words):
-        prepare(f"data.path={path} {line}")
 
 
 def idx(array):
@@ -140,7 +123,8 @@ def test_class_folders():
 def test_grey_floats_keep_their_levels():
     Path("set/grey").mkdir(parents=True)
     Image.fromarray(np.array([[-5, 100.5, 300]], np.float32)).save("set/grey/1.tif")
-    assert read("set").parts["train"].inputs.ravel().tolist() == [0, 100, 255]
+    assert read("set").parts["train"].inputs.ravel().tolist() == [-5, 100.5, 300]
+    assert read("set", "data.image_bits=8").parts["train"].inputs.ravel().tolist() == [0, 100, 255]
 
 
 def test_the_three_forms_of_snli_agree():
@@ -254,11 +238,14 @@ def test_text_stays_text():
     [
         ("a,kind\n1,x\n", "data.label=kind"),
         ("a,label\n1,x\n2,y\nmany,x\n", "line 4: a is 'many', not a number"),
-        ("a,label\n1,x\nnan,y\n", "line 3: a is 'nan'"),
+        ("a,label\n1,x\n2,y\ninf,y\n", "line 4: a is 'inf'"),
         ("a,label\n1,x\n1e40,y\n", "line 3: a is '1e40'"),
         ("a,label\n1,x\n2,\n", "line 3: label is empty"),
         ('a,label\n"1,200",x\n2,y\n', "could be 1200 or 1.2"),
-        ("a,b,label\n1,one,x\n2,two,y\n", "Choose with data.inputs.*\n  Text: b\n  Numbers: a"),
+        (
+            "a,b,label\n" + "".join(f"1,this is my review {n},{n % 2}\n" for n in range(20)),
+            "Choose with data.inputs.*\n  Text or images: b\n  Others: a",
+        ),
         ("a,label\n" + "1,x\n" * 20, "two classes or more"),
         ("a,label\n1,x\n", "Too few examples"),
         ("a,label\n" + "".join(f"1,{n // 3}\n" for n in range(33_000)), "over the limit of 10,000"),
@@ -312,17 +299,8 @@ def test_glove():
         read_vectors(write("v.txt", "a 1 2\nthe 1\n"), {"the"}, lambda *_: None)
 
 
-def answers(training, path):
-    predictor = training.task.predictor(training.model.eval(), training.prepared.assets)
-    with torch.no_grad():
-        return predictor.answer(list(predictor.read(Path(path))))
-
-
 def labels(training, path):
     return [each.get("label") or each["error"] for each in answers(training, path)]
-
-
-QUICK = "federated.clients=2 federated.local_steps=2 train.batch_size=4 optim.lr=0.5 model.width=8"
 
 
 def test_frozen_vectors_stay_and_classify_new_text():

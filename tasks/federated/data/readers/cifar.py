@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from raytrain.data.text import read_bytes, read_text
 from raytrain.errors import UsageError, quote
 
-from .source import MAX_BYTES, Found, Part, Source, join, numbered
+from .source import Found, Part, Source, join, numbered, room
 
 PIXELS = 3 * 32 * 32
 LAYOUTS = {
@@ -52,7 +52,7 @@ def _text(value: object) -> str:
 
 
 def _unpickle(path: Path) -> dict[str, Any]:
-    file = io.BytesIO(read_bytes(path, MAX_BYTES))
+    file = io.BytesIO(read_bytes(path, room(3)))
     try:
         loaded = _Unpickler(file, encoding="latin-1").load()
         return {_text(key): value for key, value in loaded.items()}
@@ -62,7 +62,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
 def _records(path: Path, count: int) -> tuple[NDArray[np.uint8], list[int]]:
     if path.suffix == ".bin":
-        data, size = read_bytes(path, MAX_BYTES), PIXELS + (1 if count == 10 else 2)
+        data, size = read_bytes(path, room(3)), PIXELS + (1 if count == 10 else 2)
         if not data or len(data) % size:
             raise UsageError(
                 f"{path} is damaged: its {len(data):,} bytes are not whole records of {size:,}. "
@@ -110,12 +110,16 @@ def _found(count: int, train: list[Path], test: list[Path], names: list[Path]) -
         classes = _classes(names, count)
         parts = {
             split: join({file.name: _part(file, classes) for file in files})
-            for split, files in (("train", train), ("test", test))
-            if files
+            for split, files in splits.items()
         }
         return Source(f"CIFAR-{count}", parts, classes)
 
-    return Found([*train, *test, *names], read)
+    splits = {split: files for split, files in (("train", train), ("test", test)) if files}
+    return Found([*train, *test, *names], read, splits)
+
+
+def is_named(path: Path) -> bool:
+    return any(re.fullmatch(each, path.name) for each in LAYOUTS[10][:2])
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:

@@ -1,101 +1,24 @@
-"""Images in a folder for each class, with or without a folder for each split around those."""
+"""Images in a folder for each class, with or without folders for splits and clients around them."""
 
-import io
+import re
 import unicodedata
-import warnings
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
-
-from raytrain.data.folders import entries
-from raytrain.data.images import DAMAGE, MAX_PIXELS, as_shown
-from raytrain.data.splits import split_of
+from raytrain.data.folders import entries, walk
+from raytrain.data.splits import SPLITS, is_held_out, likely_split, split_of
 from raytrain.data.text import mended
-from raytrain.errors import UsageError
+from raytrain.errors import UsageError, listing
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import MAX_BYTES, NO_TEST, Files, Found, Part, Source, named_splits, wanted
+from .clients import common_folder, named_like_clients, outer_name
+from .images import decoded, is_image, undecoded
+from .source import NO_TEST, Files, Found, Part, Source, named_splits, wanted
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
-USUAL_SIDE = 64
-SURVEYED = 200
-"""Training images whose sizes decide the size of all."""
-Levels = tuple[int, int]
-FULL_RANGE = (0, 65535)
-_FAILURES = (*DAMAGE, Image.DecompressionBombError)
-
-
-def _to_bytes(levels: Levels, grey: NDArray[Any]) -> NDArray[Any]:
-    """Whole numbers are spread from the lowest level to the highest. Floats are 0 to 255."""
-    low, high = levels
-    spread = (
-        grey if grey.dtype.kind == "f" else (grey.astype(np.int64) - low) * 256 // (high - low + 1)
-    )
-    return spread.clip(0, 255)
-
-
-@contextmanager
-def _opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
-    with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-        yield image
-
-
-def _levels(files: list[Path]) -> Levels | None:
-    """Return the range of the 16-bit images, if it is under half of what 16 bits hold."""
-    found = []
-    for file in files:
-        with suppress(*_FAILURES), _opened(file) as image:
-            if image.mode[0] == "I":
-                found += [int((grey := np.asarray(image)).min()), int(grey.max())]
-    low, high = min(found, default=0), max(found, default=0)
-    return (low, high) if 0 < high - low < 1 << 15 else None
-
-
-def decode(
-    image: Path | bytes, size: tuple[int, int], levels: Levels | None = None
-) -> NDArray[np.uint8] | str:
-    """Return (height, width, 3) bytes, stretched to `size`, or else what is wrong."""
-    path = image if isinstance(image, Path) else "the input"
-    try:
-        with _opened(image if isinstance(image, Path) else io.BytesIO(image)) as opened:
-            shown = as_shown(opened, partial(_to_bytes, levels or FULL_RANGE))
-        return np.asarray(shown.resize(size, Image.Resampling.BILINEAR))
-    except UnidentifiedImageError:
-        return f"{path} is not an image"
-    except _FAILURES as error:
-        return f"{path} cannot be read: {error}"
-
-
-def to_grey(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    grey: NDArray[np.uint8] = pixels.mean(-1, np.float32, keepdims=True).round().astype(np.uint8)
-    return grey
-
-
-def _size(files: list[Path], side: int | None) -> tuple[int, int]:
-    if side:
-        return side, side
-    sizes: Counter[tuple[int, int]] = Counter()
-    for file in files[:: max(1, len(files) // SURVEYED)]:
-        with (
-            suppress(*_FAILURES),
-            warnings.catch_warnings(action="ignore"),
-            Image.open(file, formats=FORMATS) as image,
-        ):
-            sizes[image.size] += 1
-    commonest = max(sizes, key=sizes.__getitem__, default=(USUAL_SIDE, USUAL_SIDE))
-    return commonest if max(commonest) <= USUAL_SIDE else (USUAL_SIDE, USUAL_SIDE)
+_STORE = re.compile(r"(?<![a-z])(images?|imgs?)(?![a-z])", re.I)
 
 
 def _no_classes(folders: list[Path]) -> str:
@@ -105,48 +28,67 @@ def _no_classes(folders: list[Path]) -> str:
     )
 
 
-def _read(splits: Files, flat: list[Path], data: LabelledData, progress: OnProgress) -> Source:
+def _outer(files: Sequence[Path], root: Path | None = None) -> dict[Path, str]:
+    """For each folder of images, name the client or the class that holds it, if there is one."""
+    folders = {file.parent for file in files}
+    root = root or common_folder(folders)
+    return {each: outer_name(each.relative_to(root).parts[:-1]) for each in folders}
+
+
+def _are_clients(outer: Mapping[Path, str], asked: bool | None) -> bool:
+    """Whether folders of folders are clients that have classes, or else classes that have parts."""
+    if asked is not None:
+        return asked
+    pairs = {(name, folder.name) for folder, name in outer.items()}
+    names, inner = ({pair[side] for pair in pairs} for side in (0, 1))
+    alike = 1 < len(inner) < len(pairs) and not named_like_clients(inner)
+    if alike or (len(inner) > 1 and named_like_clients(names)):
+        return True
+    raise UsageError(
+        f"Cannot tell which folders in {common_folder(outer)} are the classes:"
+        f"{listing(sorted(map('/'.join, pairs)), 6)}\nSet data.per_client=true if the outer ones "
+        "are clients, and data.per_client=false if they are the classes."
+    )
+
+
+def read(splits: Files, data: LabelledData, progress: OnProgress) -> Source:
+    splits = wanted(splits, data)
+    train = splits.get("train") or next(iter(splits.values()))
+    first = _outer(train)
+    nested = len(names := set(first.values())) > 1
+    root = common_folder({file.parent for files in splits.values() for file in files})
+    root_of_all = root if _outer(train, root) == first else None
+    clients = nested and _are_clients(first, data.per_client)
+    parts = {}
+    for split, files in splits.items():
+        found = _outer(files, root_of_all)
+        theirs = not names.isdisjoint(found.values())
+        outer = [found[file.parent] if theirs else "" for file in files]
+        own = outer if nested and not clients else [""] * len(files)
+        labels = [mended(name or file.parent.name) for name, file in zip(own, files, strict=True)]
+        parts[split] = Part(
+            undecoded(files),
+            [unicodedata.normalize("NFC", label) for label in labels],
+            [
+                str(Path(name * nested, *file.parts[-2:]))
+                for name, file in zip(outer, files, strict=True)
+            ],
+            outer if clients and all(outer) and data.user != "none" else [],
+        )
+    name = "class folders" + ", in a folder for each client" * clients
+    return decoded(Source(name, parts), data, progress)
+
+
+def _checked(splits: Files, flat: list[Path], data: LabelledData, progress: OnProgress) -> Source:
     """`flat` are folders of splits that hold images and no classes."""
     for folder in flat:
         if not (test := split_of(folder) == "test") or data.test != "none":
             raise UsageError(_no_classes([folder]) + f" {NO_TEST}" * test)
-    splits = wanted(splits, data)
-    first = "train" if "train" in splits else next(iter(splits))
-    size, total = _size(splits[first], data.image_size), sum(map(len, splits.values()))
-    if total * size[0] * size[1] * 3 > MAX_BYTES:
-        raise UsageError(
-            f"{total:,} images of {size[0]} × {size[1]} are over the limit of "
-            f"{MAX_BYTES >> 20:,} MB. Lower data.image_size."
-        )
-    levels = data.grey_range or _levels(splits[first])
-    problems: list[str] = []
-    decoded, done = {}, 0
-    for split, files in splits.items():
-        pixels = np.empty((len(files), size[1], size[0], 3), np.uint8)
-        good: list[Path] = []
-        for file in files:
-            progress("Decoding images", done := done + 1, total)
-            if isinstance(image := decode(file, size, levels), str):
-                problems.append(image)
-            else:
-                pixels[len(good)] = image
-                good.append(file)
-        decoded[split] = pixels[: len(good)], good
-    grey = all((image == image[..., :1]).all() for image in decoded[first][0])
-    parts = {
-        split: Part(
-            to_grey(pixels) if grey else pixels,
-            [unicodedata.normalize("NFC", mended(file.parent.name)) for file in good],
-            [f"{file.parent.name}/{file.name}" for file in good],
-        )
-        for split, (pixels, good) in decoded.items()
-    }
-    read = {split: [files[0].parent.parent] for split, files in splits.items()}
-    return Source("class folders", parts, problems=problems, files=read, levels=levels)
+    return read(splits, data, progress)
 
 
 def _images(classes: list[Path]) -> list[Path]:
-    return [f for each in classes for f in entries(each)[0] if f.suffix.lower() in SUFFIXES]
+    return [file for each in classes for file in entries(each)[0] if is_image(file)]
 
 
 def _are_splits(folders: list[Path]) -> bool:
@@ -156,19 +98,51 @@ def _are_splits(folders: list[Path]) -> bool:
     return exact > 1 or (None not in splits and len(splits) == len(folders))
 
 
+def by_folders(images: Sequence[Path], root: Path) -> dict[str, list[Path]]:
+    """Sort images into splits by the folders above their class's."""
+
+    @cache
+    def told(folder: Path) -> str | None:
+        *above, own = folder.relative_to(root).parts or [""]
+        held = [name for name in above if is_held_out(name)]
+        # Images that lie directly in a client's `test` have no class.
+        if own.lower() in SPLIT_NAMES[2:] and not any(map(likely_split, above)):
+            return None
+        return likely_split(held[0]) if held else "train"
+
+    splits = {split: [file for file in images if told(file.parent) == split] for split in SPLITS}
+    return {split: files for split, files in splits.items() if files}
+
+
+def are_listed(folders: list[Path]) -> bool:
+    """Whether the folders' names are no classes, so that a table must give the images' labels."""
+    names = {file.parent.name for each in folders for file in walk(each) if is_image(file)}
+    stores = any(map(_STORE.search, names)) or named_like_clients(names)
+    return len(names) < 2 or stores or all(map(likely_split, names))
+
+
+def _found(splits: Files, flat: list[Path]) -> Found:
+    images = [file for each in splits.values() for file in each]
+    return Found(images, partial(_checked, splits, flat), splits)
+
+
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     # A class may be called "train", but only a split holds folders of images.
     nested = {each: _images(entries(each)[1]) for each in folders}
-    named = named_splits([each for each, images in nested.items() if images])
-    splits = {split: nested[folder] for split, folder in named.items()}
     flat = [each for each in folders if not nested[each] and _images([each])]
-    if splits:
-        flat = [each for each in flat if split_of(each) not in (None, *splits)]
-    elif not flat:
-        return None
-    elif _are_splits(flat):
+    unlabelled = [each for each in flat if split_of(each)]
+    train = [each for each in folders if likely_split(each.name) == "train" and each not in flat]
+    if len(train) > 1 or (flat == unlabelled and not any(nested[each] for each in train)):
+        chosen = [f for f in folders if not train or likely_split(f.name)]
+        deep = [file for f in chosen if f not in flat for file in walk(f) if is_image(file)]
+        splits = by_folders(deep, common_folder(folders)) if deep else {}
+        outer = _outer(splits["train"]) if "train" in splits else {}
+        wrapped = len({f.relative_to(path).parts[0] for f in outer}) < 2 and not train
+        if len(set(outer.values())) > (not train) and not wrapped:
+            return _found(splits, unlabelled)
+    named = named_splits([each for each, images in nested.items() if images])
+    if splits := {split: nested[folder] for split, folder in named.items()}:
+        return _found(splits, [each for each in unlabelled if split_of(each) not in splits])
+    if flat and _are_splits(flat):
         raise UsageError(_no_classes(flat))
-    else:
-        splits, flat = {"train": _images(flat)}, []
-    images = [file for each in splits.values() for file in each]
-    return Found(images, partial(_read, splits, flat))
+    return _found({"train": _images(flat)}, []) if flat else None

@@ -9,13 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.data.folders import entries
-from raytrain.data.splits import files_by_split, split_of
+from raytrain.data.splits import files_by_split, likely_split
 from raytrain.data.text import open_bytes, read_bytes
 from raytrain.errors import UsageError
 
-from .source import MAX_BYTES, Found, Part, Source, numbered
+from .source import MAX_BYTES, Files, Found, Part, Source, join, numbered, room
 
 IMAGES = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
+
+
+def is_named(path: Path) -> bool:
+    return IMAGES.fullmatch(path.name) is not None
 
 
 def is_images(path: Path) -> bool:
@@ -26,7 +30,7 @@ def is_images(path: Path) -> bool:
 
 
 def array(path: Path, axes: int) -> NDArray[np.uint8]:
-    data, start = read_bytes(path, MAX_BYTES), 4 + 4 * axes
+    data, start = read_bytes(path, min(MAX_BYTES, room(3))), 4 + 4 * axes
     if len(data) < start or data[:4] != bytes([0, 0, 8, axes]):
         raise UsageError(f"{path} is not an idx file: it should start with {2048 + axes}.")
     shape = struct.unpack(f">{axes}I", data[4:start])
@@ -52,7 +56,7 @@ def _prefix(images: Path) -> str:
 
 
 def _split(images: Path) -> str:
-    return "test" if "t10k" in _prefix(images) else split_of(images) or "train"
+    return "test" if "t10k" in _prefix(images) else likely_split(images.name) or "train"
 
 
 def _labels_of(images: Path) -> Path:
@@ -64,14 +68,19 @@ def _labels_of(images: Path) -> Path:
     raise UsageError(f"{images} has no {prefix}labels-idx1-ubyte beside it.")
 
 
+def found(images: Files) -> Found:
+    pairs = {split: {file: _labels_of(file) for file in files} for split, files in images.items()}
+    splits = {split: [*each, *each.values()] for split, each in pairs.items()}
+
+    def read(*_: object) -> Source:
+        parts = {s: {f.name: _part(f, own[f]) for f in own} for s, own in pairs.items()}
+        return Source("idx files", {split: join(each) for split, each in parts.items()})
+
+    return Found([file for each in splits.values() for file in each], read, splits)
+
+
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     # A file and its packed twin have one prefix.
-    sets = {_prefix(file): file for file in files if IMAGES.fullmatch(file.name)}
+    sets = {_prefix(file): file for file in files if is_named(file)}
     named = files_by_split(sets.values(), _split)
-    pairs = {split: (images, _labels_of(images)) for split, images in named.items()}
-    if not pairs:
-        return None
-    return Found(
-        [file for pair in pairs.values() for file in pair],
-        lambda *_: Source("idx files", {split: _part(*pair) for split, pair in pairs.items()}),
-    )
+    return found({split: [file] for split, file in named.items()}) if named else None

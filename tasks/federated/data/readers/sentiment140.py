@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytrain.data.loaded import within_memory
-from raytrain.data.splits import split_of
 from raytrain.data.table import TableReader
 from raytrain.data.text import WESTERN, find_encoding, read_start
 from raytrain.data.values import cells_of
 from raytrain.errors import quote
+from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import Files, Found, Source, Texts, by_split, found_in, text_part
+from .source import Files, Found, Source, Texts, found_in, sorted_into_splits, text_part
 
 CLASSES = {"0": "negative", "4": "positive"}
 NEUTRAL = "2"
@@ -48,12 +48,12 @@ def rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str] | st
                 yield line, batch.faults.get(row) or f"{expected}, and found {quote(cells)}"
 
 
-def _read(splits: Files, data: LabelledData) -> Source:
+def read(splits: Files, data: LabelledData, progress: OnProgress) -> Source:
     parts, problems, neutral = {}, [], 0
-    for split, [path] in splits.items():
+    for split, files in splits.items():
         texts: Texts = []
         labels, users = [], []
-        for number, cells in rows(path, data.encoding):
+        for path, (number, cells) in ((f, row) for f in files for row in rows(f, data.encoding)):
             if isinstance(cells, str):
                 problems.append(f"{path}, line {number}: {cells}")
             elif cells[0] == NEUTRAL:
@@ -64,14 +64,12 @@ def _read(splits: Files, data: LabelledData) -> Source:
                 users.append(cells[4])
         parts[split] = text_part(texts, labels, users)
     classes = list(CLASSES.values())
-    return Source("Sentiment140", parts, classes, ["text"], False, neutral, problems, files=splits)
+    return Source("Sentiment140", parts, classes, ["text"], False, neutral, problems)
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     tables = [file for file in files if file == path or ".csv" in file.name.lower()]
     ours = [file for file in tables if matches(file)]
-    tests = [file for file in ours if file.name.lower().startswith("testdata")]
-    named = by_split(ours) if len(ours) < 2 else by_split([f for f in ours if f not in tests])
-    if len(ours) > 1 and tests and not any(split_of(file) == "test" for file in ours):
-        named["test"] = tests[:1]
-    return found_in(named, _read)
+    if len(ours) < 2:
+        return found_in({"train": ours}, read) if ours else None
+    return found_in(sorted_into_splits(ours, path), read)

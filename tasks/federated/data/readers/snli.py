@@ -10,19 +10,21 @@ from raytrain.data.table import TableReader
 from raytrain.data.text import read_text, split_lines
 from raytrain.data.values import as_text
 from raytrain.errors import UsageError, quote
+from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import MAX_BYTES, Files, Found, Source, Texts, found_in, text_part
+from .source import Files, Found, Source, Texts, found_in, room, text_part
 
 CLASSES = ["entailment", "neutral", "contradiction"]
 FIELDS = ("gold_label", "sentence1", "sentence2")
+NAMES = (r"snli_.*\.jsonl(\.gz)?", r"snli_.*\.txt(\.gz)?", r"labels\.(train|dev|test)")
 UNDECIDED = "-"
 Row = tuple[int, list[object]]
 """A line's number, and its FIELDS."""
 
 
 def _lines(path: Path, data: LabelledData) -> list[str]:
-    return split_lines(read_text(path, MAX_BYTES, data.encoding).rstrip(), path)
+    return split_lines(read_text(path, room(8), data.encoding).rstrip(), path)
 
 
 def _distributed(path: Path, data: LabelledData) -> Iterator[Row]:
@@ -54,20 +56,31 @@ def _aligned(files: list[Path], data: LabelledData) -> Iterator[Row]:
     return ((number, list(row)) for number, row in enumerate(zip(*columns, strict=True), 1))
 
 
-def _read(splits: Files, data: LabelledData) -> Source:
+def matches(path: Path) -> bool:
+    return any(re.fullmatch(pattern, path.name) for pattern in NAMES)
+
+
+def _rows(files: list[Path], data: LabelledData) -> Iterator[tuple[Path, Row]]:
+    for file in (file for file in files if file.stem not in ("s1", "s2")):
+        aligned = file.stem == "labels"
+        rows = _aligned(_aligned_files(file), data) if aligned else _distributed(file, data)
+        yield from ((file, row) for row in rows)
+
+
+def read(splits: Files, data: LabelledData, progress: OnProgress) -> Source:
     parts, problems, undecided = {}, [], 0
     names = {name: name for name in CLASSES} | {str(n): name for n, name in enumerate(CLASSES)}
     for split, files in splits.items():
         texts: Texts = []
         labels = []
-        for number, row in _aligned(files, data) if files[1:] else _distributed(files[0], data):
+        for file, (number, row) in _rows(files, data):
             label, *pair = list(map(as_text, row)) or [""]
             if len(pair) != 2 or not all(pair):
-                problems.append(f"{files[0]}, line {number}: expected {', '.join(FIELDS)}")
+                problems.append(f"{file}, line {number}: expected {', '.join(FIELDS)}")
             elif label == UNDECIDED:
                 undecided += 1
             elif label.lower() not in names:
-                problems.append(f"{files[0]}, line {number}: {quote(label)} is not an SNLI label")
+                problems.append(f"{file}, line {number}: {quote(label)} is not an SNLI label")
             else:
                 texts.append(tuple(pair))
                 labels.append(names[label.lower()])
@@ -76,11 +89,11 @@ def _read(splits: Files, data: LabelledData) -> Source:
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
-    for pattern in (r"snli_.*\.jsonl(\.gz)?", r"snli_.*\.txt(\.gz)?", r"labels\.(train|dev|test)"):
+    for pattern in NAMES:
         if named := files_by_split(file for file in files if re.fullmatch(pattern, file.name)):
             splits = {
                 split: _aligned_files(file) if file.stem == "labels" else [file]
                 for split, file in named.items()
             }
-            return found_in(splits, _read)
+            return found_in(splits, read)
     return None

@@ -1,27 +1,36 @@
 """What the readers share: the examples that they return, and finding each split's files."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.data.splits import files_by_split, split_of
+from raytrain.data import files as shared
+from raytrain.data.loaded import free_memory
+from raytrain.data.splits import files_by_split, is_held_out, likely_split
 from raytrain.data.values import Mark
 from raytrain.errors import UsageError, listing
+from raytrain.storage import patterns
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
 
 MAX_BYTES = 4 << 30
-"""Of one file, unpacked, and of all images of class folders."""
+"""Of one file, unpacked, and of all decoded images."""
 Texts: TypeAlias = list[tuple[str, ...]]
 Files: TypeAlias = Mapping[str, list[Path]]
 """By split."""
 NO_TEST = "To go without the test split, set data.test=none."
+
+
+def room(copies: int) -> int:
+    """Return how many bytes may be read, if they come to take so many times as much memory."""
+    return min(MAX_BYTES, free_memory() // copies)
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class Part:
     """The examples of a file or a split."""
 
     inputs: NDArray[Any] | Texts
-    """Bytes (examples, height, width, channels), float32 (examples, numbers), or 1 or 2 texts."""
+    """Pixels (examples, height, width, channels), `features.Cells`, or 1 or 2 texts."""
     labels: list[str]
     origins: list[str]
     """How a report names each example."""
@@ -53,7 +62,7 @@ class Part:
 
 
 def join(named: Mapping[str, Part]) -> Part:
-    """Put parts one after another. It has users only if they all have."""
+    """Put parts one after another. If only some have users, the others' is empty."""
     named = {name: part for name, part in named.items() if len(part)}
     parts = list(named.values())
     if not parts:
@@ -62,12 +71,14 @@ def join(named: Mapping[str, Part]) -> Part:
         forms = ", ".join(f"{part.form()} in {name}" for name, part in named.items())
         raise UsageError(f"All examples must have one form, and these have {forms}.")
     inputs: list[Any] = [part.inputs for part in parts]
-    text = isinstance(inputs[0], list)
+    text, users = isinstance(inputs[0], list), (p.users or [""] * len(p) for p in parts)
+    if len(parts) == 1:
+        return parts[0]
     return Part(
         [row for each in inputs for row in each] if text else np.concatenate(inputs),
         [label for part in parts for label in part.labels],
         [origin for part in parts for origin in part.origins],
-        [user for part in parts for user in part.users] if all(p.users for p in parts) else [],
+        list(chain(*users)) if any(part.users for part in parts) else [],
     )
 
 
@@ -101,11 +112,20 @@ class Source:
     """One for each example that could not be read."""
     warnings: list[str] = field(default_factory=list)
     files: Files = field(default_factory=dict)
-    """What was read for each split, where the format leaves the names open."""
+    """For readers of release 0.1.0. `Found.splits` has the files."""
     decimal: Mark | None = None
     """The training table's mark, if it shows one."""
     levels: tuple[int, int] | None = None
     """Those of 16-bit images that became black and white."""
+    notes: list[str] = field(default_factory=list)
+    hint: str = ""
+    """What may settle the problems."""
+    media: list[Path] = field(default_factory=list)
+    """The image files that the data names."""
+    characters: bool = False
+    """Whether each label is the next character of its text."""
+    unlabelled_row: list[str] = field(default_factory=list)
+    """Of a table without a header: its columns but the label."""
 
     @property
     def skipped(self) -> int:
@@ -117,17 +137,20 @@ class Found(NamedTuple):
 
     files: Sequence[Path]
     read: Callable[[LabelledData, OnProgress], Source]
+    splits: Files = MappingProxyType({})
+    """Those of the files that belong to a split."""
 
 
 def named_splits(paths: Sequence[Path]) -> dict[str, Path]:
     """Beside a val or a test and no train, the one path that names no split is for training."""
-    named, others = files_by_split(paths), [path for path in paths if not split_of(path)]
+    named = files_by_split(paths, lambda path: likely_split(path.name))
+    others = [path for path in paths if not likely_split(path.name) and not is_held_out(path.name)]
     if not named or not others or "train" in named:
         return named
-    if len(others) > 1 or re.search(r"(?<![a-z])test", others[0].name.lower()):
+    if len(others) > 1:
         raise UsageError(
             f"data.path: cannot tell which of these in {paths[0].parent} to train on:"
-            f"{listing([path.name for path in paths])}\nPut train in the name of one."
+            f"{listing([path.name for path in paths])}\nName it with data.train_files."
         )
     return {"train": others[0], **named}
 
@@ -138,7 +161,19 @@ def by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
     return {split: [file] for split, file in named.items()}
 
 
-def found_in(splits: Files, read: Callable[[Files, LabelledData], Source]) -> Found | None:
-    """Return data with these files, if there are any. `read` gets the splits that are wanted."""
+def sorted_into_splits(files: Sequence[Path], path: Path) -> Files:
+    """Sort files of one format by their names, and by those of their folders below `path`."""
+    root = patterns.root(path)
+    splits = shared.by_split(files, root, {}, patterns.is_pattern(path))
+    if "train" not in splits and sum(map(len, splits.values())) < len(files):
+        raise UsageError(
+            f"data.path: cannot tell which of these in {root} to train on:"
+            f"{listing([file.name for file in files])}\nName it with data.train_files."
+        )
+    return splits
+
+
+def found_in(splits: Files, read: Callable[[Files, LabelledData, OnProgress], Source]) -> Found:
+    """`read` gets the splits that are wanted."""
     files = [file for each in splits.values() for file in each]
-    return Found(files, lambda data, _: read(wanted(splits, data), data)) if splits else None
+    return Found(files, lambda data, progress: read(wanted(splits, data), data, progress), splits)

@@ -1,10 +1,10 @@
-"""A user's own table: a label, inputs of text or numbers, and perhaps a user."""
+"""A user's own tables: a label, inputs of text, numbers or images, and perhaps a user."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,140 +14,52 @@ from raytrain.data import values
 from raytrain.data.folders import tables_among
 from raytrain.data.header import column_name
 from raytrain.data.loaded import Table, mark_in, read_table
+from raytrain.data.splits import SPLITS, likely_split
 from raytrain.data.table import Row
+from raytrain.data.usage import columns_note, some
 from raytrain.data.values import MISSING, as_text
 from raytrain.errors import UsageError, listing, quote
+from raytrain.task import OnProgress
 
 from ...config import LabelledData
-from .source import NO_TEST, Files, Found, Part, Source, by_split, found_in, text_part
-
-LABELS = ("label", "gold_label", "class", "target", "category", "sentiment", "y")
-USERS = ("user", "user_id", "client", "client_id")
-TEXTS = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("text1", "text2"),
-    ("text",),
-    ("sentence",),
-)
-ROW_NAMES = ("id", "index", "idx", "unnamed_0", "index_level_0")
-"""The last two are how pandas stores its index, in CSV and in Parquet."""
-SURVEYED = 200
-"""Rows whose cells decide whether a column holds numbers."""
-FEW_CLASSES = 10
-"""So many labels are plausible in a table of any length."""
+from .cells import Columns, inputs_of, name_of, values_of
+from .clients import owners
+from .columns import KNOWN, Layout, layout_of, required
+from .image_paths import REMEDY, ImageFinder
+from .images import decoded, undecoded
+from .source import NO_TEST, Files, Found, Part, Source, by_split, found_in, join, text_part
 
 
-@dataclass(frozen=True)
-class Layout:
-    label: str
-    user: str | None
-    inputs: list[str]
-    text: bool
-    left_out: list[str]
-    """Columns that would be inputs, were they not named like labels."""
+def _starts_with_data(table: Table) -> bool:
+    """Whether the names are like the cells below them. pandas numbers its columns from 0."""
+    names, rows = table.names, table.rows[:1000]
+    if not rows[0].place.startswith("line") or names[1:] == [str(n) for n in range(len(names) - 1)]:
+        return False
+    if names == [str(n) for n in range(len(names))]:
+        return False
+    recurring = []
+    for name, key in zip(names, table.keys, strict=True):
+        cells = {as_text(row.cells.get(key)) for row in rows}
+        recurring.append(bool(name) and name in cells)
+        word = not values.is_number(name) and name.lower() not in MISSING and name not in cells
+        if word and (key in KNOWN or 2 * sum(map(values.is_number, cells)) > len(cells)):
+            return False
+    return any(recurring) or all(map(values.is_number, names))
 
 
-def _cell(row: Row, column: str) -> str:
-    return as_text(row.cells.get(column))
-
-
-def _holds_numbers(table: Table, column: str) -> bool | None:
-    """None for a column that is empty."""
-    cells = [_cell(row, column) for row in table.rows[:: max(1, len(table.rows) // SURVEYED)]]
-    filled = [cell for cell in cells if cell.lower() not in MISSING]
-    return 2 * sum(map(values.is_number, filled)) > len(filled) if filled else None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)
-
-
-def required(table: Table, names: Sequence[str]) -> list[str]:
-    """Return the keys of these columns, each of which the table must have."""
-    keys = table.match(names)
-    return [keys.get(name) or table.require(name) for name in names]
-
-
-def _inputs(
-    table: Table, data: LabelledData, taken: set[str | None], suspects: list[str]
-) -> tuple[list[str], bool, list[str]]:
-    """Return the inputs, whether they are text, and the `suspects` that a guess passed over."""
-    names = required(table, data.inputs)
-    if clash := taken.intersection(names):
-        raise UsageError(f"data.inputs names {clash.pop()!r}, which is the label or the user.")
-    free = [name for name in table.columns if name not in taken and name not in suspects]
-    plain = set(map(column_name, free))
-    if not names and (known := next((each for each in TEXTS if set(each) <= plain), None)):
-        return [table.find(name) or name for name in known], True, []
-    kinds = {name: _holds_numbers(table, name) for name in names or free}
-    # Sorted, so that the order of a table's columns does not change the model.
-    guessed = (n for n in free if column_name(n) not in ROW_NAMES and kinds.get(n) is not None)
-    names = names or required(table, sorted(guessed))
-    if not names:
-        raise UsageError(
-            f"{table.path} has no column of inputs beside its labels and users. "
-            "Name them with data.inputs."
-        )
-    texts = [name for name in names if kinds[name] is False]
-    if not texts or len(texts) == len(names) <= 2:
-        return names, bool(texts), [] if data.inputs else suspects
-    numeric = [name for name in names if name not in texts]
-    raise UsageError(
-        f"{table.path}: the inputs must be one or two columns of text, or any number of columns "
-        f"of numbers. Choose with data.inputs=NAME,NAME.\n  Text: {_some(texts)}\n"
-        f"  Numbers: {_some(numeric) or 'none'}"
+def open_table(
+    path: Path, expected: Collection[str], data: LabelledData, lenient: bool = False
+) -> Table:
+    table = read_table(
+        path, expected, data.encoding, lenient=lenient, header=data.header is not False
     )
-
-
-def _named_like_labels(table: Table, user: str | None) -> list[str]:
-    names = set(map(column_name, table.columns))
-    return [name for name in LABELS if name != user and name in names]
-
-
-def _guess_label(table: Table, data: LabelledData, user: str | None) -> str:
-    names, inputs = _named_like_labels(table, user), set(map(column_name, data.inputs))
-    names = [name for name in names if name not in inputs] or names
-    if len(names) > 1 and "x" in table.columns:  # y is a coordinate
-        names = [name for name in names if name != "y"]
-    columns = table.column_list()
-    if not names:
+    if data.header is None and not lenient and _starts_with_data(table):
         raise UsageError(
-            f"{table.path} has no column named label. Name the one with the classes, like "
-            f"data.label={table.columns[-1][:40]}. {columns}"
+            f"{path} seems to have no header: its first row is {quote(', '.join(table.names))}. "
+            f"Set data.header=false, which names the columns column_1 to column_{len(table.names)}"
+            " and takes the last for data.label. If that row is the header, set data.header=true."
         )
-    label = table.find(names[0]) or names[0]
-    if len(names) > 1 and not inputs:
-        raise UsageError(
-            f"{table.path} has several columns named like labels: {', '.join(names)}. As an "
-            f"input, one could give away another. Name the classes, like data.label={label}, or "
-            "the inputs with data.inputs."
-        )
-    distinct = len({_cell(row, label) for row in table.rows})
-    if distinct > max(FEW_CLASSES, len(table.rows) // 2):
-        raise UsageError(
-            f"{table.path}: {label!r} has {distinct:,} different values in {len(table.rows):,} "
-            "rows, so it does not look like classes. Name the column that does with data.label, "
-            f"or insist with data.label={label}. {columns}"
-        )
-    return label
-
-
-def _layout(table: Table, data: LabelledData) -> Layout:
-    user = usual_user = table.find(*USERS, exact=bool(data.user))
-    if data.user:
-        user = None if data.user.lower() == "none" else table.require(data.user)
-    label = table.require(data.label) if data.label else _guess_label(table, data, user)
-    taken = {label, user, None if data.inputs else usual_user}
-    coordinate = "y" if "x" in table.columns else None
-    suspects = [name for name in _named_like_labels(table, user) if name not in (label, coordinate)]
-    return Layout(label, user, *_inputs(table, data, taken, suspects))
-
-
-def _name(row: Row, column: str) -> str:
-    """Return a label or a user. A spreadsheet writes 3 as `3.0` or `3,00`."""
-    text = unicodedata.normalize("NFC", _cell(row, column))
-    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
+    return table
 
 
 def label_key(label: str) -> str:
@@ -169,56 +81,57 @@ def decimal_mark(
     return mark_in(table, columns, usual) if data.decimal == "auto" else data.decimal
 
 
-def inputs_of(row: Row, columns: list[str], mark: values.Mark | None) -> Any:
-    """Return a row's texts, or its numbers if there is a decimal mark, or a string: its fault."""
-    stored = list(map(row.cells.get, columns))
-    if mark == "point" and (plain := values.plain_numbers(stored)) is not None:
-        return plain
-    found: list[Any] = []
-    for name, value in zip(columns, stored, strict=True):
-        if not (cell := as_text(value)):
-            return f"{name} is empty"
-        # JSON and Parquet hold real numbers, which have no comma.
-        found.append(
-            values.parse(cell, mark if isinstance(value, str) else "point") if mark else cell
+def with_keys(table: Table, names: list[str]) -> Iterator[Row]:
+    """Yield the rows with cells by these names, which the table may spell otherwise."""
+    if (keys := required(table, names)) == names:
+        return iter(table.rows)
+    pairs = list(zip(names, keys, strict=True))
+    return (r._replace(cells={n: r.cells.get(key) for n, key in pairs}) for r in table.rows)
+
+
+class _Reader:
+    """Reads tables by one layout, and keeps their problems."""
+
+    def __init__(self, train: Table, data: LabelledData) -> None:
+        self.data, self.finder, self.problems = data, ImageFinder(data), list[str]()
+        self.layout = layout = layout_of(train, data, self.finder)
+        self.mark = layout.columns and decimal_mark(train, layout.columns.numbers, data)
+
+    def _inputs(self, row: Row, table: Table, mark: values.Mark) -> Any:
+        if self.layout.columns:
+            return values_of(row.cells, self.layout.columns, mark)
+        if self.layout.images:
+            return self.finder.find(row.cells.get(self.layout.inputs[0]), table.path)
+        return inputs_of(row, self.layout.inputs, None)
+
+    def part(self, table: Table, owner: str | None) -> Part:
+        layout, mark = self.layout, None
+        named = [layout.label, *([layout.user] if layout.user and not owner else [])]
+        if layout.columns:
+            numbers = required(table, layout.columns.numbers)
+            mark = decimal_mark(table, numbers, self.data, self.mark)
+        rows, inputs = [], []
+        for row in with_keys(table, [*named, *layout.inputs]):
+            empty = next((f"{n} is empty" for n in named if not name_of(row.cells.get(n))), None)
+            if isinstance(own := empty or self._inputs(row, table, mark or "point"), str):
+                self.problems.append(f"{table.path}, {row.place}: {own}")
+            else:
+                rows.append(row)
+                inputs.append(own)
+        labels, *users = ([name_of(row.cells.get(name)) for row in rows] for name in named)
+        users.append([owner] * len(rows) if owner else [])
+        if layout.text:
+            return text_part(inputs, labels, users[0])
+        origins = [f"{owner or table.path.name}, {row.place}" for row in rows]
+        return Part(
+            undecoded(inputs) if layout.images else np.array(inputs), labels, origins, users[0]
         )
-        if found[-1] is None:
-            return f"{name} is {quote(cell)}, not a number"
-        if mark and abs(found[-1]) > values.LARGEST:
-            return f"{name} is {quote(cell)}, over the limit of {values.LARGEST:g}"
-    return tuple(found)
-
-
-def _part(
-    table: Table,
-    layout: Layout,
-    data: LabelledData,
-    usual: values.Mark | None,
-    problems: list[str],
-) -> Part:
-    named = required(table, [layout.label, *([layout.user] if layout.user else [])])
-    layout = replace(layout, inputs=required(table, layout.inputs))
-    mark = None if layout.text else decimal_mark(table, layout.inputs, data, usual) or "point"
-    rows, inputs = [], []
-    for row in table.rows:
-        empty = next((f"{name} is empty" for name in named if not _cell(row, name)), None)
-        if isinstance(own := empty or inputs_of(row, layout.inputs, mark), str):
-            problems.append(f"{table.path}, {row.place}: {own}")
-        else:
-            rows.append(row)
-            inputs.append(own)
-    labels = [_name(row, named[0]) for row in rows]
-    users = [_name(row, named[1]) for row in rows] if layout.user else []
-    if layout.text:
-        return text_part(inputs, labels, users)
-    origins = [f"{table.path.name}, {row.place}" for row in rows]
-    return Part(np.array(inputs, np.float32), labels, origins, users)
 
 
 def _placeholders(parts: Mapping[str, Part], layout: Layout) -> Iterator[str]:
     """Warn, and drop nothing: NA may be North America, and `none` a class."""
     labels = (label for part in parts.values() for label in part.labels)
-    users = (user for part in parts.values() for user in part.users)
+    users = (user for part in parts.values() for user in part.users if layout.user)
     for column, kind, cells in ((layout.label, "class", labels), (layout.user, "user", users)):
         for value, count in Counter(each for each in cells if each.lower() in MISSING).items():
             yield (
@@ -237,37 +150,103 @@ def _warnings(parts: Mapping[str, Part], layout: Layout, usual: Mapping[str, str
             f"Columns named like labels are not used as inputs: {', '.join(layout.left_out)}. "
             "To use one, list it with the others in data.inputs."
         )
+    yield from layout.warnings
     yield from _placeholders(parts, layout)
 
 
-def _read(splits: Files, data: LabelledData) -> Source:
-    given = [column_name(name) for name in (data.label, data.user, *data.inputs) if name]
-    expected = {*LABELS, *USERS, *(name for names in TEXTS for name in names), *given}
-    tables = {split: read_table(path, expected, data.encoding) for split, [path] in splits.items()}
-    train = tables.get("train") or tables["val"]
-    layout = _layout(train, data)
-    if (test := tables.get("test")) and not test.find(layout.label, exact=True):
-        raise UsageError(f"{test.path} has no {layout.label!r} column to be scored by. {NO_TEST}")
-    mark = None if layout.text else decimal_mark(train, layout.inputs, data)
-    problems: list[str] = []
-    parts = {split: _part(table, layout, data, mark, problems) for split, table in tables.items()}
+def _together(tables: list[Table]) -> Table:
+    """Return the training tables as one, with the columns that they all have."""
+    first = tables[0]
+    for other in tables[1:]:
+        if odd := set(first.columns).symmetric_difference(other.columns) - {"unnamed_0"}:
+            raise UsageError(
+                f"{other.path} does not have the columns of {first.path}: only one has "
+                f"{some(sorted(odd))}. Leave those out with data.ignore, or name the training "
+                "files with data.train_files."
+            )
+    return replace(first, rows=[row for table in tables for row in table.rows])
+
+
+def _by_column(tables: dict[str, list[Table]], column: str) -> dict[str, list[Table]]:
+    """Move the rows of the training tables to the splits that they name."""
+    found = {split: [] if split == "train" else tables.get(split, []) for split in SPLITS}
+    for table in tables["train"]:
+        told = {name: likely_split(name) for name in {name_of(r.cells[column]) for r in table.rows}}
+        for split in SPLITS:
+            if rows := [row for row in table.rows if told[name_of(row.cells[column])] == split]:
+                found[split].append(replace(table, rows=rows))
+    return {split: each for split, each in found.items() if each}
+
+
+def _columns_note(tables: Iterable[Table], layout: Layout, by_file: bool) -> str:
+    columns = layout.columns or Columns([])
+    roles: dict[str, Any] = {
+        "label": layout.label,
+        "user": [] if by_file else layout.user or [],
+        "split": layout.split or [],
+        "text": layout.inputs * layout.text,
+        "image": layout.inputs * layout.images,
+        "numbers": columns.numbers,
+        "categories": [name for name in columns.names if name in columns.categories],
+        "vectors": [*columns.vectors],
+    }
+    pairs = (pair for t in tables for pair in zip(t.keys, t.names, strict=True))
+    return columns_note([*{key or name or "(unnamed)": 0 for key, name in pairs}], roles)
+
+
+def _in_all(tables: list[Table], data: LabelledData) -> list[Table]:
+    """Hide the columns that the settings leave out and that only some of the tables have."""
+    common = set.intersection(*(set(table.columns) for table in tables))
+    ignored, inputs = (set(map(column_name, each)) for each in (data.ignore, data.inputs))
+
+    def hidden(key: str) -> bool:
+        unused = column_name(key) not in inputs if inputs else column_name(key) in ignored
+        return key not in common and unused
+
+    extra = [key for table in tables for key in table.columns if hidden(key)]
+    return [replace(t, names=[*t.names, *(set(extra) - set(t.keys))]) for t in tables]
+
+
+def read(splits: Files, data: LabelledData, progress: OnProgress) -> Source:
+    given = (data.label, data.user, *data.inputs, *data.categories)
+    expected = {*KNOWN, *(column_name(name) for name in given if name)}
+    tables = {key: [open_table(f, expected, data) for f in files] for key, files in splits.items()}
+    every, clients = [table for each in tables.values() for table in each], owners(splits, data)
+    first = tables.get("train") or next(iter(tables.values()))
+    reader = _Reader(_together(_in_all(first, data)), data)
+    layout = reader.layout
+    for test in tables.get("test", ()):
+        if not test.find(layout.label, exact=True):
+            raise UsageError(
+                f"{test.path} has no {layout.label!r} column to be scored by. {NO_TEST}"
+            )
+    if layout.split and "train" in tables:
+        tables = _by_column(tables, layout.split)
+    if clients:
+        reader.layout = layout = replace(layout, user=None)
+    parts = {
+        split: join({str(t.path): reader.part(t, clients.get(t.path)) for t in each})
+        for split, each in tables.items()
+    }
     usual = _spellings(parts.values())
     parts = {key: replace(p, labels=[usual[each] for each in p.labels]) for key, p in parts.items()}
-    name = f"a table labelled by {layout.label!r}"
-    name += f", with users in {layout.user!r}" if layout.user else ""
-    return Source(
-        name,
+    name = f"a table{' for each client,' * bool(clients)} labelled by {layout.label!r}"
+    worded = any(problem.endswith("not a number") for problem in reader.problems)
+    source = Source(
+        name + (f", with users in {layout.user!r}" if layout.user else ""),
         parts,
-        columns=layout.inputs,
-        problems=problems,
-        warnings=[
-            *(w for t in tables.values() for w in t.warnings),
-            *_warnings(parts, layout, usual),
-        ],
-        files=splits,
-        decimal=mark,
+        columns=[] if layout.images else layout.inputs,
+        problems=reader.problems,
+        warnings=[*(w for t in every for w in t.warnings), *_warnings(parts, layout, usual)],
+        decimal=reader.mark,
+        notes=[_columns_note(every, layout, bool(clients))],
+        hint=REMEDY * layout.images + "data.categories names columns of categories." * worded,
+        media=[*reader.finder.found] * layout.images,
+        unlabelled_row=[k for k in first[0].keys if k != layout.label] * (data.header is False),
     )
+    return decoded(source, data, progress) if layout.images else source
 
 
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
-    return found_in(by_split([path] if path in files else tables_among(files)), _read)
+    splits = by_split([path] if path in files else tables_among(files))
+    return found_in(splits, read) if splits else None
