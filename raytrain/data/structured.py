@@ -16,10 +16,14 @@ from raytrain.data.delimited import BLOCK, Chunk
 from raytrain.data.header import column_name
 from raytrain.data.text import UNDECODABLE, mended, open_bytes, undecodable
 from raytrain.errors import UsageError, quote
+from raytrain.system.memory import free_memory
 
 MAX_OBJECT = 1 << 30
 """Characters in one JSON object, which is parsed whole."""
+PARSED = 16
+"""Bytes of memory that a character of it may come to take."""
 BATCH_BYTES, BATCH_ROWS = 1 << 23, 1 << 16
+_TEXT = "BYTE_ARRAY"
 _RECORDS = re.compile(r'\s*(```\w*\s*)?(\{\s*"|\[\s*(\{|\]\s*$))')
 _GAP = re.compile(r"(?:[\s,\ufeff\0\x1a]+|```\w*)*")
 
@@ -78,9 +82,14 @@ def json_values(file: IO[str], path: Path) -> Iterator[Record]:
             wrong = getattr(error, "pos", at)
             cut = max(wrong + 16, end) >= len(text) or "Unterminated" in fault
         if cut and not ended:  # the value, or its fault, may be due to where the text stops
-            if len(text) - at > MAX_OBJECT:
-                raise UsageError(f"{path}, line {line}: an object of over 1 GB. Use JSON lines.")
-            more = file.read(max(BLOCK, len(text) - at))
+            have = len(text) - at
+            limit = min(MAX_OBJECT, free_memory() // PARSED) if have > BLOCK else BLOCK
+            if have > limit:
+                raise UsageError(
+                    f"{path}, line {line}: an object of over {limit >> 20:,} MB, which is the "
+                    "limit here. Use JSON lines."
+                )
+            more = file.read(max(BLOCK, min(have, limit - have)))
             text, at, ended = text[at:] + more, 0, not more
             damaged = undecodable(text)
             continue
@@ -177,28 +186,62 @@ def arrow_chunks(path: Path) -> Iterator[Chunk]:
                 yield batch.schema.names, batch.columns, numbers, {}
 
 
-def _longest(array: pa.Array) -> int:
-    """Return the bytes of the longest values in the dictionaries of an array."""
+def _text_bytes(array: pa.Array, longest: bool) -> int:
+    """Return what an array's dictionaries expand to, or the bytes of their `longest` values."""
     if pa.types.is_dictionary(array.type) and not pa.types.is_primitive(array.type.value_type):
-        return int(pc.max(pc.binary_length(array.dictionary)).as_py() or 0)
+        lengths = pc.binary_length(array.dictionary)
+        return int(
+            (pc.max(lengths) if longest else pc.sum(lengths.take(array.indices))).as_py() or 0
+        )
+    if longest and (pa.types.is_string(array.type) or pa.types.is_binary(array.type)):
+        return int(array.nbytes)
     if pa.types.is_struct(array.type):
-        return sum(map(_longest, array.flatten()))
-    return _longest(array.values) if pa.types.is_nested(array.type) else 0
+        return sum(_text_bytes(each, longest) for each in array.flatten())
+    return _text_bytes(array.values, longest) if pa.types.is_nested(array.type) else 0
+
+
+def _require_room(path: Path, size: int) -> None:
+    if size > 4 * BATCH_BYTES and 3 * size > (free := free_memory()):
+        raise UsageError(
+            f"{path} is too large: a few of its rows unpack to {size / 2**30:,.1f} GB, over a "
+            f"third of the {free / 2**30:,.1f} GB of free memory."
+        )
+
+
+def _batch_size(path: Path, probe: Any, index: int) -> int:
+    """Dictionaries and runs let a tiny file expand without bound. `probe` leaves them packed."""
+    group, schema = probe.metadata.row_group(index), probe.schema
+    counts = [(schema.column(n), group.column(n).num_values) for n in range(group.num_columns)]
+    plain = group.total_byte_size + sum(max(8, leaf.length) * count for leaf, count in counts)
+    _require_room(path, each := plain // max(1, group.num_rows))
+    longest = sum(_text_bytes(c, True) for c in next(probe.iter_batches(1, [index]), []))
+    size = max(1, min(BATCH_ROWS, 4 * BATCH_BYTES // max(1, each + longest)))
+    lists = (n for leaf, n in counts if leaf.max_repetition_level and leaf.physical_type == _TEXT)
+    if longest * sum(lists) > 1 << 30:  # one row's list could repeat the longest
+        for batch in probe.iter_batches(size, [index], use_threads=False):
+            _require_room(path, sum(_text_bytes(column, False) for column in batch))
+    return size
+
+
+def _packed_texts(file: Any) -> list[str]:
+    """Arrow cannot read text that is in a delta encoding as a dictionary."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+    delta = {each.path_in_schema for each in chunks if "DELTA" in "".join(each.encodings)}
+    return [
+        each.path for each in file.schema if each.physical_type == _TEXT and each.path not in delta
+    ]
 
 
 def parquet_chunks(path: Path) -> Iterator[Chunk]:
-    """A dictionary lets a tiny file expand without bound, so its values set the batches' size."""
     import pyarrow.parquet as pq
 
     with reading_parquet(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        texts = [each.path for each in file.schema if each.physical_type == "BYTE_ARRAY"]
+        texts = _packed_texts(file)
         probe = pq.ParquetFile(path, read_dictionary=texts, buffer_size=1 << 20, pre_buffer=False)
         done = 0
-        for index, group in enumerate(map(file.metadata.row_group, range(file.num_row_groups))):
-            values = sum(group.column(n).num_values for n in range(group.num_columns))
-            longest = sum(map(_longest, next(probe.iter_batches(1, [index]), [])))
-            each = (group.total_byte_size + 8 * values) // max(1, group.num_rows) + longest
-            size = max(1, min(BATCH_ROWS, 4 * BATCH_BYTES // max(1, each)))
+        for index in range(file.num_row_groups):
+            size = _batch_size(path, probe, index)
             for batch in file.iter_batches(size, [index], use_threads=False):
                 batch.validate(full=True)
                 numbers = np.arange(done + 1, (done := done + len(batch)) + 1)

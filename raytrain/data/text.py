@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
@@ -14,6 +15,8 @@ from raytrain.errors import UsageError
 
 MAX_LINE = 1 << 20
 """Characters in one line."""
+SEARCHED_MB = 1024
+"""Of a gzip file, for what is not ASCII. A small one may unpack for minutes."""
 WESTERN = ("cp1252",)
 MAX_MESS = 0.65
 """Russian or Chinese, read as Windows-1252, is messier than this to charset_normalizer."""
@@ -39,7 +42,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 def _sample(path: Path, size: int, search: bool) -> bytes:
     """Return about `size` bytes of whole words. A `search` skips ASCII, which tells nothing."""
     with open_bytes(path) as file:
-        blocks = iter(partial(file.read, MAX_LINE), b"")
+        limit = SEARCHED_MB if isinstance(file, gzip.GzipFile) else None
+        blocks = islice(iter(partial(file.read, 1 << 20), b""), limit)
         block = next((each for each in blocks if not search or not each.isascii()), b"")
         first = search and re.search(rb"[\0\x80-\xff]", block)
         start = first.start() // 4 * 4 if first else 0

@@ -8,6 +8,7 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -190,6 +191,28 @@ def test_a_tiny_parquet_file_of_20_gb_streams_or_is_refused_with_its_size(nested
     monkeypatch.setattr(loaded, "free_memory", lambda: 2 << 30)
     with pytest.raises(UsageError, match=r"its 20,000 rows need 37\.\d GB, more than the 2\.0"):
         read_table(Path("t"), ["text"])
+
+
+def test_one_row_that_outgrows_the_memory_is_refused_with_its_size(monkeypatch):
+    monkeypatch.setattr(structured, "free_memory", lambda: 24 << 20)
+    texts = pa.DictionaryArray.from_arrays([0] * 20_000, ["x" * 1_000_000])
+    lists = {"18.6": texts, "0.0": pa.array(np.zeros(5_000_000, np.int8))}
+    for size, members in lists.items():
+        column = pa.ListArray.from_arrays([0, len(members)], members)
+        pq.write_table(pa.table({"a": column}), "t", compression="zstd", store_schema=False)
+        with pytest.raises(UsageError, match=f"a few of its rows unpack to {size} GB"):
+            next(TableReader(Path("t")).batches())
+    write("t.json.gz", gzip.compress(b'{"rows": [') + gzip.compress(b" " * (1 << 20)) * 50)
+    with pytest.raises(UsageError, match="an object of over 1 MB"):
+        next(TableReader(Path("t.json.gz")).batches())
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_text_in_a_delta_encoding_is_read(encoding):
+    pq.write_table(
+        pa.table({"a": ["xy", "xz"]}), "t", use_dictionary=False, column_encoding=encoding
+    )
+    assert rows_of(TableReader(Path("t")).batches()) == [["xy"], ["xz"]]
 
 
 def test_a_gzip_file_that_outgrows_the_memory_is_refused_with_its_size(monkeypatch):
