@@ -18,9 +18,9 @@ _BY_TASK = {
     "federated": (
         _NAMES,
         "16-bit images lost their low byte; data.grey_range=0,65535 reads them so again",
-        "paths of images, embedded images, vectors and dates were read as text",
+        "paths of images, embedded images, vectors, categories and dates were read as text",
         "an identifier was an input, and a column that names each row's split was not followed",
-        "a column that was nearly empty was left out",
+        "a nearly empty column, and a class folder with a folder of images in it, were left out",
         _NUMBERS,
     ),
     "vqa": (

@@ -108,10 +108,6 @@ def _rising(levels: tuple[int, int] | None) -> tuple[int, int] | None:
     return levels
 
 
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, str) and value.isdecimal() else value
-
-
 class LabelledData(FileData):
     label: str | None = setting(None, "A table's label column. Absent: found by its name.")
     inputs: Annotated[tuple[str, ...], Listed] = setting(
@@ -154,8 +150,12 @@ class LabelledData(FileData):
         "Levels of 16-bit images that become black and white. Absent: the training images' own.",
         resumable=True,
     )
-    image_bits: Annotated[Literal[8, 16], BeforeValidator(_whole)] = setting(
-        16, "16: grey images of more than 8 bits keep them all. 8: they are cut to 256 levels."
+    image_bits: Int = setting(
+        16,
+        "16: grey images of more than 8 bits keep them all. 8: they are cut to 256 levels.",
+        ge=8,
+        le=16,
+        multiple_of=8,
     )
     augment: Annotated[bool | None, Unset] = setting(
         None, "Flip and crop training images. Absent: if they have colour."

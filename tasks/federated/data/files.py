@@ -7,7 +7,9 @@ from pathlib import Path
 from raytrain.data.folders import entries
 from raytrain.data.splits import SPLITS
 from raytrain.data.usage import Usage, account, is_media, looks_like_data
+from raytrain.errors import UsageError
 from raytrain.storage import cache
+from raytrain.system.memory import free_memory
 
 from ..config import LabelledData
 from .readers.images import is_image
@@ -33,8 +35,16 @@ def entry(
     key of another.
     """
 
+    free = free_memory()
+
     def fill(folder: Path) -> None:
-        media = build(folder).media
+        try:
+            media = build(folder).media
+        except MemoryError:
+            raise UsageError(
+                f"The data is too large for the {free / 2**30:,.1f} GB of free memory. Use a part "
+                "of it, or a larger machine."
+            ) from None
         (folder / MEDIA).write_text(json.dumps([_stamp(media), list(map(str, media))]))
 
     while True:

@@ -85,6 +85,14 @@ def test_a_stored_run_still_skips_its_incomplete_rows():
     assert (prepared.skipped, older.skipped) == (0, 4)
 
 
+def test_categories_alone_are_no_texts_and_codes_are_no_numbers():
+    table(colour=lambda n: ("red", "blue")[n % 2], shape=lambda n: "ab"[n // 12])
+    assert "categories = (colour, shape)" in read("t.csv").notes[0]
+    found = read(table(rows=60, fare=lambda n: n % 5, ticket=lambda n: f"{'PC ' * (n < 20)}{n}"))
+    assert (found.columns, found.problems) == (["fare"], [])
+    assert "ticket, which holds codes" in found.warnings[0]
+
+
 def test_numbers_can_be_named_as_categories():
     table(rooms=lambda n: ("1", "2", "3+")[n % 3])
     refused("t.csv", r"rooms is '3\+', not a number\n(.*\n)*data.categories")

@@ -103,6 +103,18 @@ def test_folders_within_classes_are_not_taken_for_classes():
     assert users("set/cat", "data.test_files=../dog") == {"train": (2, ""), "test": (1, "")}
 
 
+def test_a_folder_within_a_class_is_named_and_tables_label_the_images_beside_them():
+    for name in ("lyon/1", "lyon/2", "lyon/old/1", "oslo/1", "oslo/2"):
+        picture(f"set/{name}.png")
+    prepared = prepare("data.path=set data.val=none data.test=none federated.clients=1")[1]
+    assert prepared.examples["train"] == 4
+    assert "not used: lyon/old/ (1 file)" in prepared.warnings[0]
+    Path("set/lyon/old/1.png").unlink()
+    for name in ("lyon", "oslo"):
+        write(f"set/{name}/labels.csv", "file,label\n1.png,cat\n2.png,dog\n")
+    assert users("set") == {"train": (4, "lyon oslo")}
+
+
 def test_a_hugging_face_folder_of_embedded_images():
     for name, level in (("train-00000-of-00002", 10), ("train-00001-of-00002", 20), ("test", 30)):
         image = {"bytes": picture("one.png", level).read_bytes(), "path": "gone.png"}

@@ -161,6 +161,28 @@ def _names_rows(table: Table, column: str) -> bool:
     return is_identifier(column, (row.cells.get(column) for row in table.rows[:SAMPLE]))
 
 
+def _revised(table: Table, kinds: dict[str, str], finder: ImageFinder) -> dict[str, str]:
+    """Correct the kinds of columns that nobody named, by the columns beside them."""
+    kinds = dict(kinds)
+    for name, kind in kinds.items() if len(kinds) > 1 else ():
+        if kind == "images" and not _are_found(table, name, finder):
+            kinds[name] = "names of images that are not found"
+        elif kind == "numbers":  # ticket numbers and the like, of which some have letters
+            cells = list(map(as_text, _sample(table, name)))
+            words = {cell for cell in cells if not values.is_number(cell)}
+            kinds[name] = "codes" if len(words) > max(FEW_CLASSES, len(cells) // 10) else kind
+    return kinds
+
+
+def _are_categories(table: Table, kinds: dict[str, str]) -> bool:
+    """Whether all inputs are single words that recur, and so no texts."""
+    cells = (set(map(as_text, _sample(table, name))) for name in kinds)
+    few = (
+        2 * len(own) <= min(SURVEYED, len(table.rows)) and " " not in "".join(own) for own in cells
+    )
+    return {*kinds.values()} == {"text"} and all(few) and all(_few_values(table, n) for n in kinds)
+
+
 def _guessed(table: Table, kinds: dict[str, str], warnings: list[str]) -> dict[str, str]:
     """Leave out the columns that are unlikely to be inputs, and tell why."""
     out = {
@@ -230,16 +252,13 @@ def _inputs(
     if guessing and names:
         kinds = {n: "text" if kind in ("numbers", "nothing") else kind for n, kind in kinds.items()}
     if not names:
-        for name in (
-            name for name, kind in kinds.items() if kind == "images" and kinds.keys() - {name}
-        ):
-            kinds[name] = "images" if _are_found(table, name, finder) else "missing images"
-        kinds = _guessed(table, kinds, warnings)
+        kinds = _guessed(table, _revised(table, kinds, finder), warnings)
+        kinds = dict.fromkeys(kinds, "categories") if _are_categories(table, kinds) else kinds
         warnings += _doubts(table, kinds)
     lone_name = len(kinds) == 1 and _NAME.search(column_name(*kinds))
     if "images" not in kinds.values() and (data.images or not kinds or lone_name):
         if found := _by_stems(table, names or free, finder):
-            warnings.clear()
+            warnings.clear()  # of this very column, as an identifier
             return {found: "images"}
         if data.images and data.path:
             raise UsageError(
@@ -361,7 +380,8 @@ def layout_of(table: Table, data: LabelledData, finder: ImageFinder) -> Layout:
     suspects = [name for name in _named_like_labels(table, user) if name not in kept]
     split = split_column(table, data)
     taken = {label, user, usual_user, split, *suspects, *ignored}
-    warnings: list[str] = []
+    signs = [n for n, key in zip(table.names, table.keys, strict=True) if n.strip("#") and not key]
+    warnings = [f"To use the columns {some(signs)}, give them names with letters."] * bool(signs)
     kinds = _inputs(table, data, [n for n in table.columns if n not in taken], finder, warnings)
     text, images = [*kinds.values()] in (["text"], ["text"] * 2), [*kinds.values()] == ["images"]
     usual = text and tuple(map(column_name, kinds)) in TEXTS

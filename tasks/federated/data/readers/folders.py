@@ -18,6 +18,7 @@ from .images import decoded, is_image, undecoded
 from .source import NO_TEST, Files, Found, Part, Source, named_splits, wanted
 
 SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
+_LIST = re.compile(r"(labels|metadata)\.(csv|tsv|jsonl|parquet)", re.I)
 _STORE = re.compile(r"(?<![a-z])(images?|imgs?)(?![a-z])", re.I)
 
 
@@ -116,7 +117,11 @@ def by_folders(images: Sequence[Path], root: Path) -> dict[str, list[Path]]:
 
 def are_listed(folders: list[Path]) -> bool:
     """Whether the folders' names are no classes, so that a table must give the images' labels."""
-    names = {file.parent.name for each in folders for file in walk(each) if is_image(file)}
+    files = [file for each in folders for file in walk(each)]
+    holders = {file.parent for file in files if is_image(file)}
+    if holders <= {file.parent for file in files if _LIST.fullmatch(file.name)}:
+        return True
+    names = {each.name for each in holders}
     stores = any(map(_STORE.search, names)) or named_like_clients(names)
     return len(names) < 2 or stores or all(map(likely_split, names))
 
@@ -129,7 +134,8 @@ def _found(splits: Files, flat: list[Path]) -> Found:
 def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
     # A class may be called "train", but only a split holds folders of images.
     nested = {each: _images(entries(each)[1]) for each in folders}
-    flat = [each for each in folders if not nested[each] and _images([each])]
+    own = {each: len(_images([each])) for each in folders}
+    flat = [f for f in folders if own[f] > len(nested[f]) and not (nested[f] and split_of(f))]
     unlabelled = [each for each in flat if split_of(each)]
     train = [each for each in folders if likely_split(each.name) == "train" and each not in flat]
     if len(train) > 1 or (flat == unlabelled and not any(nested[each] for each in train)):
@@ -140,7 +146,7 @@ def find(path: Path, files: list[Path], folders: list[Path]) -> Found | None:
         wrapped = len({f.relative_to(path).parts[0] for f in outer}) < 2 and not train
         if len(set(outer.values())) > (not train) and not wrapped:
             return _found(splits, unlabelled)
-    named = named_splits([each for each, images in nested.items() if images])
+    named = named_splits([each for each, images in nested.items() if images and each not in flat])
     if splits := {split: nested[folder] for split, folder in named.items()}:
         return _found(splits, [each for each in unlabelled if split_of(each) not in splits])
     if flat and _are_splits(flat):

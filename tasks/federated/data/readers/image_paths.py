@@ -37,7 +37,7 @@ def unpacked(cell: Any) -> Any:
 
 
 def _below(folder: Path) -> list[Path]:
-    found = []
+    found: list[Path] = []
     for place, inner, files in islice(os.walk(folder, followlinks=True), FOLDERS):
         deeper = len((here := Path(place)).relative_to(folder).parts) < DEPTH
         inner[:] = sorted(each for each in inner if deeper and not each.startswith((".", "__")))

@@ -60,7 +60,8 @@ def to_floats(levels: Levels, grey: NDArray[Any]) -> NDArray[np.float32]:
     if grey.dtype.kind == "f":
         return np.nan_to_num(grey.astype(np.float32), posinf=0, neginf=0)
     low, high = levels
-    return (grey.astype(np.float32).clip(low, high) - low) * np.float32(256 / (high - low + 1))
+    spread = (grey.astype(np.float32).clip(low, high) - low) * (256 / (high - low + 1))
+    return np.asarray(spread, np.float32)
 
 
 def to_grey(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -132,7 +132,8 @@ def _images(path: Path, examples: Examples, finder: ImageFinder, problems: list[
     good = []
     for row, (image, user) in enumerate(zip(found, examples.owners, strict=True)):
         if isinstance(image, str) or not labels[row]:
-            problems.append(f"{path}, user {quote(user)}: {image if labels[row] else 'y is empty'}")
+            problem = image if isinstance(image, str) else "y is empty"
+            problems.append(f"{path}, user {quote(user)}: {problem}")
         else:
             good.append(row)
     return Part(undecoded(found), labels, list(map(as_text, examples.rows)), examples.owners).take(

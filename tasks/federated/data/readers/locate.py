@@ -138,7 +138,8 @@ def locate(path: Path, data: LabelledData | None = None) -> Found:
         raise UsageError(
             f"Found no data in {path}. data.path takes tables, .npz files, a folder of images for "
             "each class, such files or folders for each client, idx files, CIFAR batches, SNLI, "
-            "Sentiment140 or LEAF JSON. Archives have to be unpacked."
+            "Sentiment140 or LEAF JSON. Unpack archives, and name tables with other suffixes in "
+            "data.train_files."
         )
     if data and path.is_dir():
         _refuse_a_lone_test(found, path)

@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +35,8 @@ PER_EXAMPLE = 100
 """Bytes of its label and its name, as Python holds them."""
 SMALLEST_SIDE = 4
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+_JOINED = re.compile(r"^([xy])(?=tr|te|va)|(?<=[ntl])([xy])$")
+"""The x of `Xtrain` and `testx`."""
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError, TokenError)
 
 
@@ -89,9 +91,7 @@ def _roles(path: Path, data: LabelledData) -> dict[str | None, dict[str, str]]:
         own = given[role]
         pattern = re.escape(outer_name([column_name(own)])) if own else usual
         for name in names:
-            plain = outer_name(
-                [re.sub(r"^([xy])(?=tr|te|va)|(?<=[ntl])([xy])$", r"_\1\2_", column_name(name))]
-            )
+            plain = outer_name([_JOINED.sub(r"_\1\2_", column_name(name))])
             if re.fullmatch(pattern, plain or "data") and (plain or role == "inputs"):
                 split = likely_split(name) or likely_split(name[1:]) or likely_split(name[:-1])
                 roles = found.setdefault(split, {})
@@ -198,29 +198,36 @@ def unlabelled(path: Path, data: LabelledData) -> Part:
     return join({roles["inputs"]: part for roles, part in zip(chosen, parts, strict=True)})
 
 
+def _by_split(
+    path: Path, split: str, named: Container[str], data: LabelledData
+) -> dict[str, dict[str, str]]:
+    """A training file gives all its splits, but for those that have `named` files of their own."""
+    own = _roles(path, data)
+    if [*own] == ["test"] and split == "train" and data.path and not data.train_files:
+        raise UsageError(
+            f"{path} has only arrays of a test. To train on them, set data.train_files."
+        )
+    if len(own) == 1 or split != "train":
+        found = {split: own.get(split) or own.get("test") or next(iter(own.values()))}
+    else:
+        found = {
+            key: roles for key, roles in own.items() if key and (key == split or key not in named)
+        }
+    if data.test == "none" and len(found) > 1:
+        found.pop("test", None)
+    for key, roles in ((key, roles) for key, roles in found.items() if "label" not in roles):
+        raise UsageError(
+            f"{path} has no labels for {roles['inputs']}. Name their array with data.label. "
+            f"It has: {some(_names(path))}." + f" {NO_TEST}" * (key == "test")
+        )
+    return found
+
+
 def read(splits: Files, data: LabelledData, progress: OnProgress) -> Source:
     clients, held = owners(splits, data), 0
     places, parts, used = [], [], {role: dict[str, None]() for role in ROLES}
     for split, path in ((split, path) for split, files in splits.items() for path in files):
-        found = _roles(path, data)
-        if [*found] == ["test"] and data.path and split == "train":
-            if not data.train_files:
-                raise UsageError(
-                    f"{path} has only arrays of a test. To train on them, set data.train_files."
-                )
-            found = {None: found["test"]}
-        # A file for validation or the test gives only that split's arrays, if it has several.
-        found = {split: found[split]} if split != "train" and split in found else found
-        found = {(key or split) if split == "train" else split: own for key, own in found.items()}
-        if split == "train" and not clients:  # files that are named for a split take its place
-            found = {key: own for key, own in found.items() if key == split or key not in splits}
-        if data.test == "none" and len(found) > 1:
-            found.pop("test", None)
-        for key, roles in ((key, roles) for key, roles in found.items() if "label" not in roles):
-            raise UsageError(
-                f"{path} has no labels for {roles['inputs']}. Name their array with data.label. "
-                f"It has: {some(_names(path))}." + f" {NO_TEST}" * (key == "test")
-            )
+        found = _by_split(path, split, () if clients else splits, data)
         arrays = _load(path, [name for roles in found.values() for name in roles.values()], held)
         held += sum(each.nbytes for each in arrays.values())
         for key, roles in found.items():

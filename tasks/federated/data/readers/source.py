@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.data import files as shared
-from raytrain.data.loaded import free_memory
 from raytrain.data.splits import files_by_split, is_held_out, likely_split
 from raytrain.data.values import Mark
 from raytrain.errors import UsageError, listing
 from raytrain.storage import patterns
+from raytrain.system.memory import free_memory
 from raytrain.task import OnProgress
 
 from ...config import LabelledData
