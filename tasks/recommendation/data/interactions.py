@@ -127,7 +127,7 @@ def _exact(column: pa.ChunkedArray) -> bool:
 
 
 def _measures(kept: KeptColumns, data: InteractionData) -> dict[str, Any]:
-    found, place = {}, kept.rows.place
+    found, place = dict[str, Any](), kept.rows.place
     mark = None if data.decimal == "auto" else data.decimal
     try:
         for role in (role for role in ("rating", "time", "order") if role in kept.roles):
