@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from raytrain.errors import listing
+from raytrain.errors import UsageError, listing
 
 KEY, VERSION = "version.reader", 2
 """In a run's provenance. Runs that lack it have version 1."""
@@ -49,6 +49,10 @@ _OWN_TASK = (
     "text in Parquet and JSON lost its indentation and outer blanks",
     _NUMBERS,
 )
+
+
+class CorrectedError(UsageError):
+    """A refusal that a stored run meets if its data was misread, before any fingerprint."""
 
 
 def since(provenance: Mapping[str, str], task: str) -> str:

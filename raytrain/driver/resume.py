@@ -214,7 +214,11 @@ def _resume(
             )
             return RunResult("finished")
 
-    plan = plan_run(task, launcher.resources, reporter)
+    try:
+        plan = plan_run(task, launcher.resources, reporter)
+    except corrections.CorrectedError as error:
+        told = corrections.since(run.identity.provenance, run.identity.task)
+        raise UsageError(f"{error}{told}") from None
     check_same_data(run, plan)
     plan = _fit_to_past(run, before, last.state(), plan)
     order = None

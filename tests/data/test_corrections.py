@@ -110,3 +110,6 @@ def test_resume_names_the_corrections_only_to_a_run_from_before_them():
     file.write_text(json.dumps(recorded))
     refused("resume run train.steps=3", "has since corrected", "case or punctuation")
     raytrain("predict run blood.csv")
+    config = folder("run") / "config.yaml"  # as if its inputs had been taken for text
+    config.write_text(config.read_text().replace("name: mlp", "name: rnn"))
+    refused("resume run train.steps=3", "rnn cannot read numbers", "were read as text")

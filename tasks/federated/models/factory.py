@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from raytrain.errors import UsageError
+from raytrain.data.corrections import CorrectedError
 
 from ..config import ClassifierModel, ModelName
 from ..data.schema import Kind, Schema
@@ -22,7 +22,7 @@ def choose(wanted: ModelName, schema: Schema) -> ModelName:
     if wanted in MODELS_FOR[schema.kind]:
         return wanted
     if wanted != "auto":
-        raise UsageError(
+        raise CorrectedError(
             f"model.name={wanted} cannot read {schema.kind}. "
             f"Choose from: {', '.join(MODELS_FOR[schema.kind])}."
         )

@@ -167,6 +167,7 @@ def test_identifiers_dates_and_codes_are_left_out_by_name():
         seen=lambda n: f"2024-03-{n + 1:02}",
         ticket=lambda n: f"A/{n // 2 + n}",
         visit_id=lambda n: n // 2,
+        note=lambda n: "checked",
         dose=lambda n: n % 5,
     )
     found = read("t.csv")
@@ -174,7 +175,7 @@ def test_identifiers_dates_and_codes_are_left_out_by_name():
     for words in ("patient_id, which only names", "seen, which holds dates", "ticket, which has"):
         assert words in found.warnings[0]
     assert "look like identifiers: visit_id" in found.warnings[1]
-    assert read("t.csv", "data.ignore=PatientId,seen,ticket,visit_id").warnings == []
+    assert read("t.csv", "data.ignore=PatientId,seen,ticket,visit_id,note").warnings == []
     assert read("t.csv", "data.inputs=PatientId").columns == ["patient_id"]
 
 

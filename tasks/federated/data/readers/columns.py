@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from raytrain.data import values
+from raytrain.data.corrections import CorrectedError
 from raytrain.data.header import column_name
 from raytrain.data.kinds import SAMPLE, is_identifier, kind_of
 from raytrain.data.loaded import Table
@@ -205,6 +206,8 @@ def _guessed(table: Table, kinds: dict[str, str], warnings: list[str]) -> dict[s
         for name in (name for name, kind in rest.items() if kind == "text"):
             if not _few_values(table, name) and not _is_prose(table, name):
                 out[name] = "has too many values for categories"
+            elif len({as_text(row.cells.get(name)) for row in table.rows}) == 1:
+                out[name] = "is the same in every row"
     if out and rest.keys() - out.keys():
         warnings.append(
             f"Not used as inputs: {some([f'{name}, which {why}' for name, why in out.items()])}. "
@@ -230,7 +233,7 @@ def _refuse_unreadable(table: Table, kinds: dict[str, str]) -> None:
             remedy = "raytrain fetches none: download them, and list their paths. " * (
                 "URL" in kind
             )
-            raise UsageError(
+            raise CorrectedError(
                 f"{table.path}: {name} holds {kind}, such as {quote(_sample(table, name)[0])}, "
                 f"which cannot be an input. {remedy}Choose others with data.inputs."
             )
@@ -273,7 +276,7 @@ def _inputs(
     for name, kind in ((name, kind) for name, kind in kinds.items() if kind in _AS_TEXT):
         told = f"{table.path}: {name} holds {kind}, such as {quote(_sample(table, name)[0])}"
         if guessing and kind == "file paths":
-            raise UsageError(
+            raise CorrectedError(
                 f"{told}, and only images can be read. To classify the paths themselves, set "
                 f"data.inputs={name}."
             )
@@ -341,7 +344,7 @@ def _check_names(table: Table, column: str, setting: str, given: bool) -> None:
     cells = [c[0] if isinstance(c, list) and len(c) == 1 else c for c in _sample(table, column)]
     odd = ("lists", "objects", "file paths", "dates")[: 4 if setting == "label" else 2]
     if not given and (kind := kind_of(cells)) in odd:
-        raise UsageError(
+        raise CorrectedError(
             f"{table.path}: {column} holds {kind}, such as {quote(cells[0])}, and an example has "
             f"one {setting}. Name another column with data.{setting}, or insist with "
             f"data.{setting}={column}, which reads each whole cell as a name."
