@@ -14,7 +14,7 @@ import click
 
 from raytrain import __version__
 from raytrain.cli import hints
-from raytrain.cli.commands import cluster, model, new, runs, search, selftest, tasks, train
+from raytrain.cli.commands import check, cluster, model, new, runs, search, selftest, tasks, train
 from raytrain.cli.display.output import printable
 from raytrain.errors import RaytrainError
 from raytrain.system import memory
@@ -44,7 +44,7 @@ def cli(context: click.Context) -> None:
         openmp.shorten_if_busy()
 
 
-for _module in (train, search, model, new, runs, cluster, selftest, tasks):
+for _module in (train, search, model, new, check, runs, cluster, selftest, tasks):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

@@ -113,7 +113,8 @@ class GradientStep(Update[Work]):
         ]
         return Work(passes, examples)
 
-    def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
+    def backward(self, work: Work) -> Tensor:
+        """Make a step's passes, and leave the summed gradients. Returns what `_accumulate` does."""
         self.buffer_sync.begin()
         self.gatherer.begin(work.examples)
         try:
@@ -124,6 +125,10 @@ class GradientStep(Update[Work]):
             self._undo_buffers()
             self.gatherer.rehearse(partial(self._rehearsal, work.passes))
             rows = self._accumulate(work.passes)
+        return rows
+
+    def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
+        rows = self.backward(work)
         disagreements = self.buffer_sync.finish()
         levels = self._finish_gradients(rows[:, 1].sum())
         norm = levels["grad_norm"]

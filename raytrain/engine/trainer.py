@@ -29,6 +29,13 @@ from raytrain.runs.run import RunDir
 from raytrain.task import AnyTask, Dataset, RunLength, Task
 
 
+def call_after_step(task: AnyTask, model: torch.nn.Module, group: Group, step: int) -> None:
+    if type(task).after_step is not Task.after_step:
+        group.seed(derive_seed(task.config.seed, "after_step", step))
+        with torch.no_grad(), following_torch():
+            task.after_step(model, step)
+
+
 class Trainer:
     """One rank of a run, resumed from its last checkpoint. All ranks call every method together."""
 
@@ -140,10 +147,7 @@ class Trainer:
             state.begin_point()
 
     def _after_step(self, step: int) -> None:
-        if type(self.task).after_step is not Task.after_step:
-            self.group.seed(derive_seed(self.config.seed, "after_step", step))
-            with torch.no_grad(), following_torch():
-                self.task.after_step(self.checkpointer.model, step)
+        call_after_step(self.task, self.checkpointer.model, self.group, step)
         self.checkpointer.ema.update(step)
 
     def _pause(self, pause_points: Sequence[int]) -> bool:

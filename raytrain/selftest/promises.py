@@ -1,5 +1,7 @@
 """Checking the four promises for one task in one precision, with real commands and a kill."""
 
+import math
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from typing import Any, Literal
 
 from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.run import RunDir
+from raytrain.settings.registry import short_name
 from raytrain.testing.commands import Commands
 from raytrain.testing.recorded import COMMON, Recorded
 
@@ -49,13 +52,26 @@ def _gap(one: float, other: float) -> float:
 class Trial:
     """The runs of one check. Each is made once, by the first promise that needs it."""
 
-    def __init__(self, check: Check, settings: str, device: str, ranks: int, commands: Commands):
+    def __init__(
+        self,
+        check: Check,
+        settings: str,
+        device: str,
+        ranks: int,
+        commands: Commands,
+        micro_batches: int | None = None,
+        most_scored: int | None = None,
+    ) -> None:
         self.check, self.ranks, self.commands = check, ranks, commands
-        self.name = f"{check.task}-{check.precision}{'-compiled' * check.compiled}"
+        self.most_scored = most_scored
+        self.reasons: dict[str, str] = {}
+        """Why each promise has failed."""
+        self.name = f"{short_name(check.task)[:30]}-{check.precision}{'-compiled' * check.compiled}"
         self.line = (
-            f"submit task={check.task} {COMMON} {settings} train.device={device} "
+            f"submit task={shlex.quote(check.task)} {COMMON} {settings} train.device={device} "
             f"train.precision={check.precision} train.compile={check.compiled} "
-            f"train.deterministic={device == 'cuda'} train.micro_batches={ranks + 1} "
+            f"train.deterministic={device == 'cuda'} "
+            f"train.micro_batches={micro_batches or ranks + 1} "
             f"train.steps={STEPS} checkpoint.every={SAVED}"
         )
         self.one, self.several, self.killed = (
@@ -74,28 +90,33 @@ class Trial:
             self._failures[step] = error
             raise
 
+    def _run(self, line: str, ranks: int = 1, **options: Any) -> Any:
+        return self.commands.run(line, ranks, most_scored=self.most_scored, **options)
+
     @cached_property
     def summary(self) -> Any:
         with self._once("several"):
-            return self.commands.run(f"{self.line} --name {self.name}-several", self.ranks)
+            return self._run(f"{self.line} --name {self.name}-several", self.ranks)
 
     @cached_property
     def statuses(self) -> tuple[str, str]:
         """Kill a run and resume it. Returns what its folder said after each."""
         with self._once("killed"):
             line, folder = f"{self.line} --name {self.name}-killed", self.killed.folder
-            command = self.commands.start(line, self.ranks, halt_at=KILLED + 1)
+            command = self.commands.start(
+                line, self.ranks, halt_at=KILLED + 1, most_scored=self.most_scored
+            )
             try:
                 command.wait_for(lambda: KILLED in self.killed.losses())
                 command.wait_for(lambda: checkpoints(folder)[0].step == SAVED)
             finally:
                 command.kill()
             dead = RunDir(folder.path).state().status
-            return dead, self.commands.run(f"resume {self.name}-killed", self.ranks)["status"]
+            return dead, self._run(f"resume {self.name}-killed", self.ranks)["status"]
 
     def workers(self) -> None:
         # First, so that a compiled model is built by one process and found by the others.
-        self.commands.run(f"{self.line} --name {self.name}-one", grouped=True)
+        self._run(f"{self.line} --name {self.name}-one", grouped=True)
         _require(self.summary["workers"] == self.ranks, "The run had other workers than asked.")
         one, several = self.one.losses(), self.several.losses()
         _require(len(one) == len(several) == STEPS, "A run lacks the loss of some step.")
@@ -113,14 +134,21 @@ class Trial:
         _require(not difference, f"After a kill and a resume, {difference}.")
 
     def scoring(self) -> None:
-        tested, rows = self.summary["examples"]["test"], len(self.several.predictions())
-        _require(tested == rows, f"There are {rows} predictions for {tested} test examples.")
-        ours = self.summary["metrics"]["test/loss"]
-        alone = self.commands.run(f"evaluate {self.name}-several")["metrics"]["test/loss"]
-        _require(
-            _gap(ours, alone) <= self.check.tolerance,
-            f"The test loss is {ours} on {self.ranks} ranks, and {alone} on one.",
-        )
+        sizes = self.summary["examples"]
+        if not (split := next((each for each in ("test", "val") if sizes[each]), None)):
+            return
+        if self.several.has_predictions():
+            tested, rows = sizes["test"], len(self.several.predictions())
+            tested = min(tested, self.most_scored or tested)
+            _require(tested == rows, f"There are {rows} predictions for {tested} test examples.")
+        scores = self._run(f"evaluate {self.name}-several --split {split}")["metrics"]
+        for name, alone in scores.items():
+            ours = self.summary["metrics"].get(name, math.nan)
+            _require(
+                _gap(ours, alone) <= self.check.tolerance,
+                f"{name} is {ours} in the run on {self.ranks} ranks, and {alone} when one rank "
+                "evaluates its checkpoint.",
+            )
 
     def record(self) -> None:
         _require(
@@ -141,7 +169,8 @@ class Trial:
                 check.promises[name] = "ok"
             except Exception as error:  # noqa: BLE001 (one failure must not hide the rest)
                 check.promises[name] = "failed"
-                if (message := explain(error)) not in check.errors:
+                self.reasons[name] = message = explain(error)
+                if message not in check.errors:
                     check.errors.append(message)
         self.commands.close()
         check.seconds = round(time.monotonic() - started, 1)

@@ -42,6 +42,11 @@ def _exact(leaf: Any) -> object:
     return repr(leaf)
 
 
+def exact(value: Any) -> str:
+    """Return a digest of every bit of an example or a batch."""
+    return cache.digest([*map(_exact, leaves(value))])
+
+
 def _rough(leaf: Any, root: str) -> object:
     """The same on another processor or JPEG decoder, and after the data has moved."""
     if isinstance(leaf, np.ndarray | float) and np.asarray(leaf).dtype.kind in "fcu":

@@ -54,6 +54,24 @@ def _end_with_caller() -> None:
         os._exit(1)
 
 
+def _seed_anew() -> None:
+    """As in a new process. All forks would draw alike from a generator that nothing has seeded."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _score_at_most(most: int) -> None:
+    from raytrain.engine.evaluator import predict_split
+
+    def first(task: Any, model: Any, data: Any, examples: int, *rest: Any) -> Any:
+        return predict_split(task, model, data, min(examples, most), *rest)
+
+    for user in ("inference.evaluate", "engine.evaluator"):
+        mock.patch(f"raytrain.{user}.predict_split", first).start()
+
+
 def _rank(
     argv: list[str],
     environment: Mapping[str, object],
@@ -61,6 +79,7 @@ def _rank(
     output: Path,
     tracked: bool,
     halt_at: int | None,
+    most_scored: int | None = None,
 ) -> None:
     threading.Thread(target=_end_with_caller, daemon=True).start()
     os.environ.clear()
@@ -74,10 +93,13 @@ def _rank(
         time.sleep(0.02 if step < (halt_at or 0) else PATIENCE_S)
         write(journal, step, *rest)
 
-    for user in () if tracked else ("driver.supervisor", "tracking.sync"):
+    for user in () if tracked or argv[0] != "raytrain" else ("driver.supervisor", "tracking.sync"):
         mock.patch(f"raytrain.{user}.Writer", NoWriter).start()
     if halt_at:
         mock.patch.object(Journal, "write", slowly).start()
+    if most_scored:
+        _score_at_most(most_scored)
+    _seed_anew()
     sys.argv = argv
     runpy.run_module(argv[0], run_name="__main__")
 
@@ -104,10 +126,13 @@ class Command:
         halt_at: int | None = None,
         grouped: bool = False,
         module: str = "raytrain",
+        most_scored: int | None = None,
+        fresh: bool = False,
     ) -> None:
         """Start the ranks. With `halt_at`, the run goes slowly and waits at that step for a kill.
 
-        A `grouped` single rank has a process group and DDP too.
+        A `grouped` single rank has a process group and DDP too. An evaluation takes the first
+        `most_scored` examples. A `fresh` rank is a new Python, whose sets have another order.
         """
         group = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         group |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -115,8 +140,9 @@ class Command:
         for rank in range(ranks):
             torchrun = group | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 or grouped else {}
             arguments = argv, {**environment, **torchrun}, cwd, self.output, tracked, halt_at
+            kind = multiprocessing.get_context("spawn").Process if fresh else FORKS.Process
             with _POLLING:
-                (process := FORKS.Process(target=_rank, args=arguments)).start()
+                (process := kind(target=_rank, args=(*arguments, most_scored))).start()
             self.processes.append(process)
 
     def text(self, *streams: str) -> str:

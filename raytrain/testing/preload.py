@@ -2,4 +2,4 @@
 
 from raytrain.launch.ray.fork_server import preload
 
-preload(["raytrain.driver.resume", "raytrain.driver.evaluate"])
+preload(["raytrain.driver.resume", "raytrain.driver.evaluate", "raytrain.simple"])

@@ -12,6 +12,7 @@ COMMON = (
     "train.log_every=1 train.threads=1 train.eval_every=8 train.eval_batch_size=3 train.device=cpu"
 )
 """A job's own settings follow, and so may ask for GPUs."""
+PREDICTIONS = "reports/predictions.table.json"
 
 
 class Recorded:
@@ -39,8 +40,11 @@ class Recorded:
     def last(self) -> Checkpoint:
         return checkpoints(self.folder)[0]
 
+    def has_predictions(self) -> bool:
+        return self.folder.exists(PREDICTIONS)
+
     def predictions(self) -> list[dict[str, Any]]:
-        stored = self.folder.read("reports/predictions.table.json")
+        stored = self.folder.read(PREDICTIONS)
         assert stored, "Task.report must return a table named predictions, with a row per example"
         table = json.loads(stored)
         return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]

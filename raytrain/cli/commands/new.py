@@ -67,6 +67,7 @@ def new(name: str, kind: str) -> None:
     shown = shlex.quote(str(path))
     commands = [
         (f"raytrain submit task={shown}", "train it"),
+        (f"raytrain check task={shown}", "hold it to the four promises"),
         (f"raytrain tune task={shown}", "search its settings"),
         (f"raytrain tasks {shown}", "list them"),
     ]

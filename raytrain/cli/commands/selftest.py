@@ -43,7 +43,7 @@ def _speed_line(speed: Speed) -> str:
     )
 
 
-def _fit_to_paste(text: str, folder: str) -> str:
+def fit_to_paste(text: str, folder: str) -> str:
     """Keep the end of a command's output, without the folders that name the user."""
     first, *rest = text.replace(folder, "…").replace(f"{Path.home()}/", "~/").strip().splitlines()
     return "\n".join([first, *["…"] * (len(rest) > ERROR_LINES), *rest[-ERROR_LINES:]])
@@ -64,7 +64,7 @@ def _run(suite: Suite, folder: str, as_json: bool) -> dict[str, Any]:
     with closing(suite.promises()) as results:
         for check in results:
             say(_check_line(check))
-            check.errors = [_fit_to_paste(each, folder) for each in check.errors]
+            check.errors = [fit_to_paste(each, folder) for each in check.errors]
             name = f"{check.task}, {check.precision}{', compiled' * check.compiled}"
             errors += [(name, each) for each in check.errors]
             checks.append(asdict(check) | {"ok": check.ok})
@@ -77,7 +77,7 @@ def _run(suite: Suite, folder: str, as_json: bool) -> dict[str, Any]:
     for speed in suite.speeds():
         say(_speed_line(speed))
         if speed.error:
-            speed.error = _fit_to_paste(speed.error, folder)
+            speed.error = fit_to_paste(speed.error, folder)
             errors.append((f"{speed.task}, {speed.model}", speed.error))
         speeds.append(asdict(speed) | {"ok": speed.ok})
     for name, text in errors:

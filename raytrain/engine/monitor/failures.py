@@ -79,7 +79,8 @@ def _remedy(error: BaseException) -> str | None:
 def users_traceback(error: BaseException) -> str:
     """Start at the task's own code: the way there is the same for every error."""
     trace, package = traceback.TracebackException.from_exception(error), Path(__file__).parents[2]
-    core = (package / "engine", package / "simple", Path(torch.__file__).parent)
+    core = [package / each for each in ("engine", "simple", "selftest")]
+    core.append(Path(torch.__file__).parent)
     for number, frame in enumerate(trace.stack):
         if not any(Path(frame.filename).is_relative_to(folder) for folder in core):
             del trace.stack[:number]
