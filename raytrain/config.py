@@ -211,6 +211,11 @@ class TrainConfig(Section):
         "Micro-batches that a batch is cut into. More use less memory. Absent: one per worker.",
         resumable=True,
     )
+    dropout_seed: Literal["example", "micro_batch"] = setting(
+        "example",
+        "What seeds the dropout and noise of built-in models and raytrain.nn. With micro_batch, "
+        "the number of micro-batches changes them.",
+    )
     drop_last: bool = setting(False, "Leave out each epoch's last batch if it is short.")
     loaders: Annotated[Annotated[Int, Field(ge=0, le=256)] | None, Unset] = setting(
         None,

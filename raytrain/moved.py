@@ -30,7 +30,7 @@ engine>engine.checkpoint saver=checkpointer best=average initial=init
 engine>engine.monitor meter=metrics stragglers failures reports=logger
 engine>engine.optim optimiser=optimizer schedule=scheduler
 engine>inference saved=model inference=predict served=serving
-engine>nn dropout largest=topk
+engine>nn dropout=fast_dropout largest=topk
 launch>driver driver=plan resume scoring=evaluate doctor supervisor diagnosis=watchdog
 launch>launch crew=base spinning=openmp
 launch>launch.cluster jobs nodes preflight=capacity probe frames=log_stream staging
@@ -83,6 +83,7 @@ data.typed write_arrow=data.legacy:write_arrow
 data.tables HEADER_WITHIN=data.delimited:HEADER_WITHIN MAX_BYTES=data.structured:MAX_OBJECT
 engine.accord Message=SyncFlags Accord=StepSync
 engine.assessor Assessor=Evaluator
+engine.dropout Dropout=FastDropout
 engine.evaluate Portion=inference.evaluate:SplitView predict_portion=inference.evaluate:predict_view
 engine.inference Trained=InferenceModel
 engine.largest largest=topk

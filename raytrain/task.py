@@ -139,6 +139,10 @@ class Dataset(ABC):
         so it must not use torch's or NumPy's global generator, unless the class says so.
         """
 
+    def row_seeds(self, indices: Indices, seeds: Seeds) -> Seeds:
+        """If `batch` reorders its examples, return the seeds in that order, for `raytrain.nn`."""
+        return seeds
+
     def lengths(self) -> NDArray[np.integer] | None:
         """Return each example's length, if training batches should group similar ones."""
         return None

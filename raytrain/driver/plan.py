@@ -152,7 +152,7 @@ def plan_run(task: AnyTask, resources: Resources, reporter: Reporter) -> RunPlan
     if resources.workers < resources.asked:
         notes.append(
             f"{on_fewer_gpus(resources.asked, resources.workers)}. A batch keeps its "
-            f"{task.config.train.micro_batches} micro-batches, so the training is the same."
+            f"{task.config.train.micro_batches} micro-batches."
         )
     if placement.bf16 is False and train.precision in ("bf16", "tf32"):
         warning = f"These GPUs have no fast {train.precision}. train.precision=fp16 suits them."

@@ -77,7 +77,7 @@ def ranks(
     placement = resources.place(train)
     size, threads = placement.workers, placement.threads
     for warning in placement.warnings:
-        reporter.say(warning.replace("training", "result"), "warning")
+        reporter.say(warning, "warning")
     if size < resources.asked:
         reporter.say(f"{on_fewer_gpus(resources.asked, size)}. The result is the same.", "warning")
     call = Call(f"{__name__}:assist", (size, threads, view))

@@ -71,6 +71,7 @@ def _matching(model: nn.Module, pattern: str) -> Iterator[Method]:
 
 
 def _options(deterministic: bool) -> dict[str, Any]:
+    from torch._dynamo import config as dynamo
     from torch._inductor import config
     from torch.fx.experimental import _config as shapes
 
@@ -78,5 +79,7 @@ def _options(deterministic: bool) -> dict[str, Any]:
     # Sizes that happen to be equal in the first batch would be taken for one size:
     # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/fx/experimental/_config.py#L89
     shapes.use_duck_shape = False
+    # A layer of raytrain.nn counts its calls, which would leave a checkpointed block uncompiled.
+    dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Otherwise kernels are chosen by timing them. The option came after torch 2.8.
     return {"deterministic": True} if deterministic and hasattr(config, "deterministic") else {}

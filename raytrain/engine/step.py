@@ -19,6 +19,7 @@ from raytrain.engine.loading import autocast, to_host
 from raytrain.engine.losses import NamedSums, checked_loss
 from raytrain.engine.optim.optimizer import Optimizers, optimizers_for
 from raytrain.engine.plan import Plan
+from raytrain.engine.randomness import Randomness
 from raytrain.engine.strategy import sparse_parameters, strategy_for
 from raytrain.engine.update import DivergedError, Outcome, Update
 from raytrain.task import AnyTask, Dataset, Loss
@@ -34,6 +35,8 @@ class Pass(NamedTuple):
     dropout_seed: int
     share: float
     """Of the global batch's examples. 0 marks the dummy pass of a rank without a micro-batch."""
+    keys: Tensor | None = None
+    """The examples' seeds, for the layers of `raytrain.nn`."""
 
 
 class Work(NamedTuple):
@@ -68,6 +71,7 @@ class GradientStep(Update[Work]):
     def __init__(self, task: AnyTask, model: nn.Module, group: Group) -> None:
         self.task, self.model, self.group = task, model, group
         self.train = task.config.train
+        self.randomness = Randomness(model, group, self.train.dropout_seed == "example")
         self.strategy = strategy_for(group)
         self.gatherer = Gatherer(group, self.train.micro_batches or 1)
         self._unwrapped = _Objective(task, model, self.gatherer)
@@ -108,6 +112,7 @@ class GradientStep(Update[Work]):
                 data.batch(each.indices, each.seeds),
                 each.dropout_seed,
                 len(each.indices) / examples if own else 0.0,
+                self.randomness.keys(data, each.indices, each.seeds),
             )
             for each in own or micro_batches[:1]
         ]
@@ -118,13 +123,15 @@ class GradientStep(Update[Work]):
         self.buffer_sync.begin()
         self.gatherer.begin(work.examples)
         try:
-            rows = self._accumulate(work.passes)
+            with self.randomness:
+                rows = self._accumulate(work.passes)
         except RowsNeeded:
             rows = None  # outside this block, the abandoned pass's tensors are freed
         if rows is None:
             self._undo_buffers()
-            self.gatherer.rehearse(partial(self._rehearsal, work.passes))
-            rows = self._accumulate(work.passes)
+            with self.randomness:
+                self.gatherer.rehearse(partial(self._rehearsal, work.passes))
+                rows = self._accumulate(work.passes)
         return rows
 
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
@@ -178,7 +185,7 @@ class GradientStep(Update[Work]):
     def _forward(self, index: int, each: Pass) -> tuple[Tensor, Tensor | int, Tensor]:
         """Return a pass's total and items, and what to backpropagate."""
         group, precision = self.group, self.train.precision
-        group.seed(each.dropout_seed)
+        self.randomness.begin_pass(each.dropout_seed, each.keys)
         self.gatherer.begin_pass(index)
         with autocast(group.device, precision):
             total, items, _ = self.objective(group.to_device(each.batch, precision))
@@ -257,6 +264,9 @@ class GradientStep(Update[Work]):
 
     def validated(self, monitored: float) -> None:
         self.optimizers.schedulers.after_validation(monitored)
+
+    def micro_batch_note(self) -> str | None:
+        return self.randomness.note(self.train)
 
     def release(self) -> None:
         """Drop DDP, before the process group goes.

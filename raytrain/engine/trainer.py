@@ -135,6 +135,7 @@ class Trainer:
         metrics.lap()
 
         self.logger.note(outcome.note)
+        self.logger.note(self.update.micro_batch_note())
         self.logger.warn(outcome.warning)
         self.logger.warn(self.compiled.warning())
         self.stopping = bool(flags.stop)

@@ -65,6 +65,10 @@ class Update(ABC, Generic[W]):
     def validated(self, monitored: float) -> None:
         """Learn `train.monitor`, before the step that follows a scheduled validation. All ranks."""
 
+    def micro_batch_note(self) -> str | None:
+        """After a step: say, once, what makes the training depend on `train.micro_batches`."""
+        return None
+
     def release(self) -> None:
         """Let go of the process group, which is about to end."""
 

@@ -91,8 +91,8 @@ def place(train: TrainConfig, workers: int, local: int, gpus: int) -> Placement:
     available = cores()
     if device == "cpu" and local > available:
         warnings.append(
-            f"{local} workers share {count(available, 'core')} (oversubscribed): the training is "
-            f"the same, but --workers {available} would be faster."
+            f"{local} workers share {count(available, 'core')} (oversubscribed): "
+            f"--workers {available} would be faster."
         )
     threads = train.threads or max(1, available // local)
     return Placement(workers, threads, device, tuple(warnings))
@@ -104,7 +104,8 @@ def idle_workers(train: TrainConfig, workers: int) -> list[str]:
     if (busy := min(train.micro_batches or workers, largest)) >= workers:
         return []
     remedy = (
-        f"Set train.micro_batches={workers} to use them all; that changes dropout's draws."
+        f"Set train.micro_batches={workers} to use them all. That changes the training of a model "
+        "that has BatchNorm or draws from torch's generator."
         if workers <= largest
         else f"A batch has only {count(largest, 'example')}."
     )
@@ -162,8 +163,8 @@ class Resources:
             warnings.append(f"{gpus.problem}. {fate}.")
         if shared:
             warnings.append(
-                f"{local} ranks share {count(gpus.usable, 'GPU')}, over gloo: the training is the "
-                f"same, but --nproc-per-node {gpus.usable} would be faster."
+                f"{local} ranks share {count(gpus.usable, 'GPU')}, over gloo: "
+                f"--nproc-per-node {gpus.usable} would be faster."
             )
         return replace(placement, warnings=(*warnings, *placement.warnings), bf16=gpus.bf16)
 

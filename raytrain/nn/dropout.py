@@ -1,24 +1,50 @@
-"""A faster dropout, for any task's models."""
+"""Dropout for any task's models, with masks that follow each example's seed."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from raytrain.nn.fast_dropout import fast_dropout, in_16_bits
+from raytrain.nn.seeded import SeededLayer
 
 
-class Dropout(nn.Module):
-    """On a CPU, draws four 16-bit numbers at once: torch's own draw costs several times as much."""
+class Dropout(nn.Dropout, SeededLayer):
+    """`nn.Dropout` whose masks neither the workers, the micro-batches nor trailing padding change.
 
-    def __init__(self, share: float) -> None:
-        super().__init__()
-        self.dropped = min(round(share * 2**16), 2**16 - 1)
+    `dim` is the input's axis of examples. With `flattened`, each example has equally many
+    consecutive rows there. Outside a training step, and with `train.dropout_seed=micro_batch`, it
+    draws from torch's generator: as `nn.Dropout` does, or with `fast` as `FastDropout` does.
+    """
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training or not self.dropped:
-            return x
-        share = self.dropped / 2**16
-        if not x.is_cpu or torch.compiler.is_compiling():
-            return functional.dropout(x, share)
-        words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
-        kept = draws.ge_(self.dropped - 2**15)  # in place: torch is slow to make and convert bools
-        return x * kept.to(x.dtype).div_(1 - share)
+    def __init__(
+        self,
+        p: float = 0.5,
+        inplace: bool = False,
+        *,
+        dim: int = 0,
+        flattened: bool = False,
+        fast: bool = False,
+    ) -> None:
+        super().__init__(p, inplace)
+        self.dim, self.flattened, self.fast = dim, flattened, fast
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keep `p` as whole numbers too: `torch.compile` would trace a float as a variable."""
+        super().__setattr__(name, value)
+        if name == "p":
+            self._of_2_to_32, self._of_2_to_16 = round(value * 2**32), in_16_bits(value)
+
+    def forward(self, input: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """With `lengths`, the rows are packed: so many for the first example, and so on."""
+        if not self.training or not (dropped := self._of_2_to_32):
+            return input
+        if not self.seeded:
+            return fast_dropout(input, self._of_2_to_16) if self.fast else super().forward(input)
+        draws, least = self.integers(input, lengths), min(dropped, 2**32 - 1) - 2**31
+        scale = 2**32 / (2**32 - dropped) if dropped < 2**32 else 0.0
+        if input.is_cpu and not torch.compiler.is_compiling():  # where torch is slow with bools
+            factors = draws.ge_(least).to(input.dtype).mul_(scale)
+            return input.mul_(factors) if self.inplace else input * factors
+        kept = draws >= least
+        return (input.mul_(kept) if self.inplace else input * kept).mul_(scale)

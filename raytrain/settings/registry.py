@@ -135,7 +135,8 @@ def configure(given: Mapping[str, Any], code: Code | None = None) -> AnyTask:
 
 def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
     """Return the task of stored settings, which behaves as it did before later ones existed."""
-    return _build(task, {"train.keep_eval_mode": False, **task.unrecorded, **recorded})
+    earlier = {"train.keep_eval_mode": False, "train.dropout_seed": "micro_batch"}
+    return _build(task, {**earlier, **task.unrecorded, **recorded})
 
 
 def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:

@@ -57,7 +57,11 @@ class Promises:
     It runs on the CPU, unless these have `train.device=cuda train.deterministic=true`.
     """
     no_dropout: ClassVar[str | None] = None
-    """Settings that turn dropout and BatchNorm off: "" if there are none. None skips that test."""
+    """Settings that turn torch's dropout and BatchNorm off. None skips the test that needs them.
+
+    "" says that nothing depends on the micro-batches, as with `raytrain.nn.Dropout`. Worker counts
+    must then agree without `train.micro_batches`.
+    """
     learns: ClassVar[str | None] = None
     """Settings with which the validation loss must fall by half. None skips that test."""
     preload: ClassVar[Sequence[str]] = PRELOAD
@@ -99,9 +103,12 @@ class Promises:
         losses = list(Recorded(commands, "run").curves()["val/loss"].values())
         assert min(losses) < losses[0] / 2
 
-    def test_1_the_worker_count_changes_nothing(self, commands: Commands, job: str) -> None:
+    def test_1_the_worker_count_changes_nothing(
+        self, commands: Commands, job: str, case: Case
+    ) -> None:
+        pinned = "" if case.no_dropout == "" else "train.micro_batches=3"
         for ranks in (1, 2, 3):
-            commands.run(f"{job} train.micro_batches=3 train.steps=30 --name on{ranks}", ranks)
+            commands.run(f"{job} {pinned} train.steps=30 --name on{ranks}", ranks)
         one, two, three = (Recorded(commands, f"on{ranks}").losses() for ranks in (1, 2, 3))
         assert list(one) == list(range(1, 31))
         assert two == pytest.approx(one, abs=1e-4)

@@ -71,6 +71,7 @@ def test_a_run_of_format_1_opens_and_goes_on(name, expected):
     raytrain(f"resume {name} train.steps=9")
     settings = (folder(name) / "config.yaml").read_text()
     assert "keep_eval_mode: false" in settings
+    assert "dropout_seed: micro_batch" in settings
     assert name != "vqa" or "spread_one_clip: false" in settings
     assert list(curve(name).values()) == pytest.approx(expected["losses"][name], abs=1e-4)
     assert json.loads((folder(name) / "run.json").read_text())["format"] == 2

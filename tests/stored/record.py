@@ -22,7 +22,7 @@ from raytrain.testing.commands import Commands, start_server
 
 COMMON = (
     "train.steps=6 train.log_every=1 train.eval_every=3 train.threads=1 train.device=cpu "
-    "train.precision=fp32"
+    "train.precision=fp32 train.dropout_seed=micro_batch"
 )
 VQA = (
     "task=vqa data.sample_videos=32 data.frame_size=16 model.width=16 model.feedforward=16 "

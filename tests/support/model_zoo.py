@@ -1,4 +1,4 @@
-"""A small job without dropout for every built-in model, and tiny Hugging Face models for them."""
+"""A small job for every built-in model, and tiny Hugging Face models for them."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ MODELS = {
     "t5": f"{PAIRS} model.name={{hub}}/t5 model.prefix=none",
     **{name: f"{USERS} model.name={name}" for name in ("bpr", "lightgcn", "ease", "pop")},
     "neumf": f"{USERS} model.name=neumf model.mlp=16,8",
-    "multivae": f"{USERS} model.name=multivae model.hidden=8 model.anneal=2 model.noise=0",
+    "multivae": f"{USERS} model.name=multivae model.hidden=8 model.anneal=2 model.noise=1",
     **{name: f"{HISTORIES} model.name={name}" for name in ("gru4rec", "narm", "sasrec")},
     "stamp": f"{HISTORIES} model.name=stamp model.loss=bpr",
     "episode_mem": f"{CLIENTS} federated.algorithm=episode_mem",
@@ -41,6 +41,8 @@ MODELS = {
     "rnn": f"{CLIENTS} data.path=texts.csv model.embedding=8 model.head_width=8",
     "table": "mine.py",
 }
+STACKED = ("episode_mem", "fedadam")
+"""These have no dropout, so that their clients run together."""
 
 
 def line_of(name, hub=None):
@@ -50,7 +52,8 @@ def line_of(name, hub=None):
         rows = (f"{'a good film ' * (1 + n % 3)}no {n % 7},{'ab'[n % 2]}\n" for n in range(60))
         Path("texts.csv").write_text("text,label\n" + "".join(rows))
     common = f"train.steps={STEPS} train.log_every=1 train.eval_every=99 checkpoint.every=99"
-    return f"submit task={MODELS[name].format(hub=hub)} {common} model.dropout=0 train.threads=1"
+    common += f" train.threads=1 model.dropout={0 if name in STACKED else 0.2}"
+    return f"submit task={MODELS[name].format(hub=hub)} {common}"
 
 
 def write_hub(folder):

@@ -14,7 +14,7 @@ from harness import folder, raytrain, reach, start
 
 JOB = "submit task=toy train.steps=30"
 SMALL = "train.steps=12 train.log_every=1 train.eval_every=4 train.threads=1"
-NETWORK = "return nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Dropout(dropout), head)"
+NETWORK = "return nn.Sequential(nn.Linear(2, width), nn.ReLU(), Dropout(dropout), head)"
 SCORES = '{"accuracy": (answers["label"] == truth["label"]).mean()}'
 
 

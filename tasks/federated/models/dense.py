@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from raytrain.nn import Dropout
+
 from ..data.schema import Schema
 
 
@@ -32,7 +34,7 @@ class Dense(nn.Module):
         super().__init__()
         widths = [math.prod(schema.shape), *hidden]
         self.standardise = Normalize(schema)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self.head = nn.Linear(widths[-1], len(schema.classes))
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrain.nn import Dropout
+
 from ..data.schema import Schema
 from .dense import Normalize
 
@@ -13,7 +15,7 @@ class ImageClassifier(nn.Module):
     def __init__(self, schema: Schema, body: Sequence[nn.Module], width: int, dropout: float):
         super().__init__()
         self.standardise = Normalize(schema)
-        self.body = nn.Sequential(*body, nn.Dropout(dropout))
+        self.body = nn.Sequential(*body, Dropout(dropout))
         self.head = nn.Linear(width, len(schema.classes))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -27,7 +29,7 @@ def cnn(schema: Schema, width: int, dropout: float) -> ImageClassifier:
     for before, after in ((channels, 16), (16, 32)):
         body += [nn.Conv2d(before, after, 5, padding=2), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
     cells = -(-rows // 4) * -(-columns // 4)
-    body += [nn.Flatten(), nn.Dropout(dropout), nn.Linear(32 * cells, width), nn.ReLU()]
+    body += [nn.Flatten(), Dropout(dropout), nn.Linear(32 * cells, width), nn.ReLU()]
     return ImageClassifier(schema, body, width, dropout)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.engine.precision import recurrent
+from raytrain.nn import Dropout
 
 from ..config import ClassifierModel
 from ..data.schema import Schema
@@ -32,9 +33,9 @@ class RnnClassifier(nn.Module):
         dropout = 0.0 if config.linear_head else config.dropout
         activation = nn.Identity if config.linear_head else nn.Tanh
         self.hidden = nn.Sequential(
-            *(nn.Dropout(dropout), nn.Linear(features, width), activation()),
-            *(nn.Dropout(dropout), nn.Linear(width, width), activation()),
-            nn.Dropout(dropout),
+            *(Dropout(dropout), nn.Linear(features, width), activation()),
+            *(Dropout(dropout), nn.Linear(width, width), activation()),
+            Dropout(dropout),
         )
         self.head = nn.Linear(width, len(schema.classes))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from raytrain.engine.group import Group
 from raytrain.engine.loading import autocast
+from raytrain.engine.randomness import Randomness
 from raytrain.task import Dataset, Indices, Seeds
 
 from ..data.dataset import Batch
@@ -16,6 +17,8 @@ from ..models.dense import Dense
 
 Losses: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From scores, whose second axis is the classes, and labels to each example's loss."""
+Seeded: TypeAlias = tuple[Batch, int, Tensor | None]
+"""A client's batch, with the arguments of `Randomness.begin_pass`."""
 
 
 class Flat:
@@ -97,20 +100,34 @@ class Gradients(ABC):
 class InTurn(Gradients):
     """Any model: one client after another."""
 
-    def load(self, data: Dataset, indices: Indices, seeds: Seeds) -> list[tuple[Batch, int]]:
-        pairs = zip(indices, seeds, strict=True)
-        return [(data.batch(own, drawn), int(drawn[0]) >> 1) for own, drawn in pairs]
+    def __init__(
+        self,
+        model: nn.Module,
+        losses: Losses,
+        group: Group,
+        precision: str,
+        by_example: bool = False,
+    ) -> None:
+        """`by_example` says whether dropout follows the examples' seeds."""
+        super().__init__(model, losses, group, precision)
+        self.randomness = Randomness(model, group, by_example)
+
+    def load(self, data: Dataset, indices: Indices, seeds: Seeds) -> list[Seeded]:
+        return [
+            (data.batch(own, drawn), int(drawn[0]) >> 1, self.randomness.keys(data, own, drawn))
+            for own, drawn in zip(indices, seeds, strict=True)
+        ]
 
     def __call__(
-        self, weights: Tensor, statistics: Tensor, batch: list[tuple[Batch, int]]
+        self, weights: Tensor, statistics: Tensor, batch: list[Seeded]
     ) -> tuple[Tensor, Tensor]:
         device, gradients, tallies = self.group.device, torch.empty_like(weights), []
-        for row, (own, dropout_seed) in enumerate(batch):
+        for row, (own, dropout_seed, keys) in enumerate(batch):
             inputs, labels = self.group.to_device(own, self.precision)
             self.weights.write(weights[row])
             self.statistics.write(statistics[row])
-            self.group.seed(dropout_seed)
-            with autocast(device, self.precision):
+            with self.randomness, autocast(device, self.precision):
+                self.randomness.begin_pass(dropout_seed, keys)
                 scores = self.model(inputs)
             total, tally = self._loss_and_tally(scores, labels)
             parts = torch.autograd.grad(total / len(labels), self.weights.tensors)
@@ -138,6 +155,9 @@ class Together(Gradients):
         return torch.cat([part.flatten(1) for part in parts], 1), tally
 
 
-def gradients_of(model: nn.Module, losses: Losses, group: Group, precision: str) -> Gradients:
-    stacks = isinstance(model, Dense) and not model.dropout.p
-    return (Together if stacks else InTurn)(model, losses, group, precision)
+def gradients_of(
+    model: nn.Module, losses: Losses, group: Group, precision: str, by_example: bool = False
+) -> Gradients:
+    if isinstance(model, Dense) and not model.dropout.p:
+        return Together(model, losses, group, precision)
+    return InTurn(model, losses, group, precision, by_example)

@@ -51,7 +51,8 @@ class Round(Update[list[Exchange]]):
         self.config = config
         self.group = group
         self.rules = rules = ALGORITHMS[config.federated.algorithm]
-        self.gradients = gradients_of(model, losses, group, config.train.precision)
+        by_example = config.train.dropout_seed == "example"
+        self.gradients = gradients_of(model, losses, group, config.train.precision, by_example)
         self.assigner = Assigner(config, data, clients, self.gradients, group)
         self.sampler = Sampler(config, clients)
         self.descend = Descent(config)

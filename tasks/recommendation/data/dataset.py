@@ -97,6 +97,9 @@ class Examples(Dataset):
             drawn = self._unseen.draw(ranges.user[owner], own, self.negatives)
         return Batch(make_query(ranges.user, history), self.targets(code, rows, drawn))
 
+    def row_seeds(self, indices: Indices, seeds: Seeds) -> Seeds:
+        return seeds[indices.argsort()]
+
     def targets(self, code: Indices, rows: Indices, negatives: Indices | None) -> Targets:
         items, labels = self.catalogue.item[rows].astype(np.int64)[:, None], self.catalogue.label
         return Targets(

@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from raytrain.engine.precision import recurrent
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -17,7 +17,7 @@ class Gru4Rec(Recurrent):
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
-        self.dropout = Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout, fast=True)
         self.output = nn.Linear(settings.hidden, settings.width)
         for weight in self.gru.parameters():
             nn.init.xavier_uniform_(weight)

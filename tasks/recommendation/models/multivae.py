@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout, RandnLike
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -27,7 +27,7 @@ class MultiVae(Recommender):
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         width, hidden = settings.width, settings.hidden
-        self.dropout = Dropout(settings.dropout)
+        self.dropout, self.noise = Dropout(settings.dropout, fast=True), RandnLike()
         self.items_in = table(catalogue.items, hidden, nn.init.xavier_normal_)
         self.bias = nn.Parameter(torch.zeros(hidden))
         self.kl_weight = nn.Buffer(torch.zeros(()), persistent=False)
@@ -57,7 +57,8 @@ class MultiVae(Recommender):
         """Return the mean and the log-variance. Only the history's own rows are read."""
         lengths = query.lengths
         shares = lengths.to(self.bias.dtype).rsqrt()
-        weights = self.dropout(shares.repeat_interleave(lengths, output_size=len(query.history)))
+        weights = shares.repeat_interleave(lengths, output_size=len(query.history))
+        weights = self.dropout(weights, lengths)
         starts = lengths.cumsum(0) - lengths
         summed = functional.embedding_bag(
             query.history, self.items_in, starts, mode="sum", per_sample_weights=weights
@@ -79,7 +80,7 @@ class MultiVae(Recommender):
 
     def loss(self, batch: Batch) -> Tensor:
         settings, (mean, log_variance) = self.settings, self._posterior(batch.query)
-        noise = settings.noise * torch.randn_like(mean) * (log_variance / 2).exp()
+        noise = settings.noise * self.noise(mean) * (log_variance / 2).exp()
         codes = torch.tanh(self.decoder(mean + noise))
         divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
         return self.losses(codes, batch.targets).sum() + self.kl_weight * divergence

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.engine.precision import recurrent
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -21,7 +21,8 @@ class Narm(Recurrent):
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         width, hidden = settings.width, settings.hidden
-        self.before, self.after = Dropout(settings.dropout / 2), Dropout(settings.dropout)
+        self.before = Dropout(settings.dropout / 2, fast=True)
+        self.after = Dropout(settings.dropout, fast=True)
         self.query = nn.Linear(hidden, hidden, bias=False)
         self.key = nn.Linear(hidden, hidden, bias=False)
         self.weigh = nn.Linear(hidden, 1, bias=False)

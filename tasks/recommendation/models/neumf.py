@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from raytrain.engine.devices import block_size
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -37,7 +37,7 @@ class NeuMF(Recommender):
         self.first_user = nn.Linear(width, settings.mlp[0])
         self.first_item = nn.Linear(width, settings.mlp[0], bias=False)
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(settings.mlp))
-        self.dropout = Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout, flattened=True, fast=True)
         self.output = nn.Linear(width + settings.mlp[-1], 1)
 
     @classmethod

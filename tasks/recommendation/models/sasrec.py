@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -21,7 +21,7 @@ class _Layer(nn.Module):
     def __init__(self, settings: RecommenderModel) -> None:
         super().__init__()
         width, hidden = settings.width, settings.hidden
-        self.heads, self.dropout = settings.heads, Dropout(settings.dropout)
+        self.heads, self.dropout = settings.heads, Dropout(settings.dropout, fast=True)
         self.inward, self.outward = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.feed = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
         self.norms = nn.ModuleList([_norm(width), _norm(width)])
@@ -49,7 +49,7 @@ class SasRec(Sequential):
         super().__init__(settings, catalogue)
         self.items = table(catalogue.items, settings.width, _init)
         self.positions = table(settings.history, settings.width, _init)
-        self.norm, self.dropout = _norm(settings.width), Dropout(settings.dropout)
+        self.norm, self.dropout = _norm(settings.width), Dropout(settings.dropout, fast=True)
         self.layers = nn.ModuleList(_Layer(settings) for _ in range(settings.layers))
         for module in self.modules():
             if isinstance(module, nn.Linear):

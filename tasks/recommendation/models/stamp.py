@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -21,7 +21,7 @@ class Stamp(Sequential):
         super().__init__(settings, catalogue)
         width = settings.width
         self.items = table(catalogue.items, width, partial(nn.init.normal_, std=0.002))
-        self.dropout = Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout, fast=True)
         self.query = nn.Linear(2 * width, width)
         self.key = nn.Linear(width, width, bias=False)
         self.weigh = nn.Linear(width, 1, bias=False)

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.nn.functional import leaky_relu
 
 from raytrain.engine.precision import recurrent
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from ..config import TranslatorModel
 from ..data.dataset import Batch
@@ -43,7 +43,7 @@ class EncoderLayer(nn.Module):
         for each in (self.first, self.second, self.query, self.value):
             nn.init.xavier_normal_(each.weight, gain=0.1)
         self.norm = nn.LayerNorm(width)
-        self.dropout = Dropout(dropout)
+        self.dropout = Dropout(dropout, fast=True)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         one, other = self.convolution((x * mask[..., None]).mT).mT.relu().chunk(2, 2)
@@ -65,7 +65,7 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.attention = _attention(model)
         self.norm = nn.LayerNorm(model.width)
-        self.dropout = Dropout(model.dropout)
+        self.dropout = Dropout(model.dropout, fast=True)
 
     def forward(self, y: Tensor, cache: KVCache | None) -> Tensor:
         normed: Tensor = self.norm(y + self.dropout(self.attention.self_attend(y, cache)))
@@ -85,7 +85,7 @@ class Hybrid(TiedTranslator):
         self.merge = nn.Linear(2 * width, width)
         self.target = nn.ModuleList(DecoderLayer(model) for _ in range(model.layers))
         self.last = nn.Linear(width, width)
-        self.dropout = Dropout(model.dropout)
+        self.dropout = Dropout(model.dropout, fast=True)
 
     def encode(self, source: Tensor, mask: Tensor) -> Tensor:
         x: Tensor = self.reader(self.dropout(self.embedding(source)), mask)

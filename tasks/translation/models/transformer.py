@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from raytrain.nn.dropout import Dropout
+from raytrain.nn import Dropout
 
 from ..config import TranslatorModel
 from ..data.dataset import Batch
@@ -30,7 +30,7 @@ class EncoderLayer(nn.Module):
             nn.ReLU(),
             nn.Linear(model.feedforward, width),
         )
-        self.dropout = Dropout(model.dropout)
+        self.dropout = Dropout(model.dropout, fast=True)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         normed = self.attention_norm(x)
@@ -66,7 +66,7 @@ class Transformer(TiedTranslator):
         super().__init__(vocabulary, model.width, 0.5 * model.width**-0.5)
         self.source = Stack(EncoderLayer, model)
         self.target = Stack(DecoderLayer, model)
-        self.dropout = Dropout(model.dropout)
+        self.dropout = Dropout(model.dropout, fast=True)
         self.register_buffer("positions", _sinusoids(max_length + 1, model.width), persistent=False)
         for each in self.modules():
             if isinstance(each, nn.Linear):

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.nn import Dropout
+
 from ..config import LrceModel
 from ..data.vocabulary import PAD, UNKNOWN
 
@@ -60,8 +62,28 @@ class VideoEncoder(nn.Module):
         return cells.permute(0, 2, 3, 1).reshape(len(clips), self.steps, self.cells, self.width)
 
 
+def _text_layer(model: LrceModel, attention_dropout: bool) -> nn.Module:
+    layer = nn.TransformerEncoderLayer(
+        model.width,
+        model.heads,
+        model.feedforward,
+        model.dropout * attention_dropout,
+        functional.gelu,
+        batch_first=True,
+        bias=False,  # a key's bias has no effect, so Adam would fill it with rounding noise
+    )
+    # An example has a row for each of its choices.
+    layer.dropout, layer.dropout1, layer.dropout2 = (
+        Dropout(model.dropout, flattened=True) for _ in range(3)
+    )
+    return layer
+
+
 class TextEncoder(nn.Module):
-    def __init__(self, model: LrceModel, words: int, max_words: int) -> None:
+    def __init__(
+        self, model: LrceModel, words: int, max_words: int, attention_dropout: bool = True
+    ) -> None:
+        """Dropout inside torch's attention can draw only from torch's generator."""
         super().__init__()
         self.width = model.width
         self.words = nn.Embedding(UNKNOWN + 1 + words, model.width)
@@ -73,16 +95,7 @@ class TextEncoder(nn.Module):
             self.positions.weight.mul_(0.02)
             self.segments.weight.mul_(0.02)
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                model.width,
-                model.heads,
-                model.feedforward,
-                model.dropout,
-                functional.gelu,
-                batch_first=True,
-                bias=False,  # a key's bias has no effect, so Adam would fill it with rounding noise
-            )
-            for _ in range(model.text_layers)
+            _text_layer(model, attention_dropout) for _ in range(model.text_layers)
         )
         self.norm = nn.LayerNorm(model.width)
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.nn import Dropout
+
 from ..config import LrceModel
 
 EPSILON = 1e-12
@@ -38,7 +40,7 @@ class SummaryLayer(nn.Module):
             nn.Linear(model.feedforward, width),
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width, EPSILON) for _ in range(3))
-        self.dropout = nn.Dropout(model.dropout)
+        self.dropout = Dropout(model.dropout)
         # At first a layer passes on what it attends to, at full strength, and adds nothing else.
         # With torch's defaults, a deep post-norm recurrence learns several times more slowly.
         for each in (self.query, self.key):
@@ -99,7 +101,7 @@ class Fusion(nn.Module):
             nn.LayerNorm(width, EPSILON) for _ in range(3)
         )
         self.layers = nn.ModuleList(SummaryLayer(model) for _ in range(model.layers))
-        self.dropout = nn.Dropout(model.dropout)
+        self.dropout = Dropout(model.dropout)
 
     def forward(self, video: Tensor, text: Tensor, padding: Tensor) -> Tensor:
         """video (batch, clips, steps, cells, ·), text (batch, choices, words, ·) and its padding

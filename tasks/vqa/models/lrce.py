@@ -48,7 +48,8 @@ class Lrce(nn.Module):
         if assets and "text" in facts:
             self.text = text_backbone(assets, model.freeze_text)
         else:
-            self.text = TextEncoder(model, len(vocabulary.words), data.max_words)
+            in_attention = config.train.dropout_seed == "micro_batch"
+            self.text = TextEncoder(model, len(vocabulary.words), data.max_words, in_attention)
         video_shape = (vocabulary.clips, steps, self.video.cells, self.video.width)
         self.fusion = Fusion(model, video_shape, (data.max_words, self.text.width))
         self.head = nn.Linear(model.width, len(vocabulary.answers) if self.kind == "open" else 1)

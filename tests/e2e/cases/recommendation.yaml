@@ -1,3 +1,3 @@
 task: recommendation
-no_dropout: model.dropout=0
+no_dropout: ""
 learns: train.overfit=20 train.steps=60 optim.lr=0.03

@@ -1,3 +1,3 @@
 task: vqa
-no_dropout: model.dropout=0
+no_dropout: ""
 learns: train.overfit=8 train.steps=80 optim.lr=0.01

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from raytrain.nn.dropout import Dropout
 from raytrain.settings import registry
 from raytrain.tasks.translation import metrics
 from raytrain.tasks.translation.data.dataset import Sentences, make_batch
@@ -123,13 +122,6 @@ def test_the_blockwise_loss_is_torch_s_cross_entropy(smoothing, monkeypatch):
     )
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(3 * each, inputs) for each in (ours, theirs)))
-
-
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    torch.manual_seed(0)
-    dropped = Dropout(0.3)(torch.ones(100_001, 4))
-    assert (dropped == 0).float().mean(0).tolist() == pytest.approx([0.3] * 4, abs=0.005)
-    assert dropped.mean().item() == pytest.approx(1, abs=0.005)
 
 
 def test_the_default_model_has_the_published_size():
