@@ -145,12 +145,13 @@ def submit(
     returns the run as stopped. A mistake raises UsageError, and a failed run RunFailedError.
     """
     from raytrain.launch.ray.connection import head_start
+    from raytrain.settings.importer import borrowed
 
     started, given = time.time(), _files(config) | _given(task, settings)
     _positive("workers", *(workers if isinstance(workers, tuple | list) else [workers]))
     if isinstance(workers, tuple | list) and (len(workers) != 2 or workers[0] > workers[1]):
         raise UsageError(f"workers={quote(workers)}: expected the least and the most, like (2, 8).")
-    with head_start(workers):
+    with head_start(workers), borrowed():
         from raytrain.driver import submit as driver
 
         labels = _labels(name, experiment, tags)
@@ -182,6 +183,7 @@ def tune(
     A value of `settings` like "loguniform:1e-4,1e-2" is searched, and any other is fixed.
     """
     from raytrain.search.request import gather
+    from raytrain.settings.importer import borrowed
 
     started = time.time()
     counts = {"trials": trials, "interval": interval, "seeds": seeds, "parallel": parallel}
@@ -191,9 +193,9 @@ def tune(
         raise UsageError(f"seconds={quote(seconds)}: expected more than 0.")
     _one_of("search", search or "optuna", ["optuna", "random", "grid"])
     _one_of("scheduler", scheduler, ["none", "asha", "pbt"])
-    request = gather(
-        _files(config), None if space is None else os.fspath(space), _given(task, settings)
-    )
+    named = None if space is None else os.fspath(space)
+    with borrowed():
+        request = gather(_files(config), named, _given(task, settings))
     from raytrain.tuning import submit as tuning
     from raytrain.tuning.validate import Options
 
@@ -201,7 +203,8 @@ def tune(
         search, scheduler, trials, seconds, seeds, interval, parallel, test_all, workers
     )
     labels = _labels(name, experiment, tags)
-    return _outcome(*tuning.tune(request, options, labels, Printer(quiet), started))
+    with borrowed():
+        return _outcome(*tuning.tune(request, options, labels, Printer(quiet), started))
 
 
 def _one_of(name: str, value: str, known: list[str]) -> None:

@@ -71,6 +71,11 @@ class RunPlan:
             sizes["train"] = sizes["val"] = self.batches.examples
         return sizes
 
+    def stored(self) -> list[str]:
+        """Say what of a user's project travels with the run."""
+        lines = project.describe(registry.code_of(self.task))
+        return [f"Stored {kind.lower()}: {names}." for kind, names in lines]
+
     def describe(self) -> list[str]:
         placement, sizes = self.placement, self.examples()
         splits = ", ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
@@ -78,11 +83,10 @@ class RunPlan:
         train, own = self.task.config.train, self.prepared.own_steps
         size = f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size:,}"
         step = own.description if own else f"in batches of {size}"
-        stored = project.describe(registry.code_of(self.task))
         limits = " (elastic, from {} to {})".format(*self.elastic) if self.elastic else ""
         dropped = self.batches.dropped
         return [
-            *(f"Stored {kind.lower()}: {names}." for kind, names in stored),
+            *self.stored(),
             *self.prepared.notes,
             f"Examples: {splits}.",
             f"Plan: {count(self.batches.steps, 'step')} {step} "

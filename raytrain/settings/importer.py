@@ -174,7 +174,7 @@ class _Finder(MetaPathFinder):
             self.project = project
             self.join_path()
 
-    def serve(self, project: Project) -> None:
+    def serve(self, project: Project | None) -> None:
         if project is self.project:
             return
         if before := self.project:
@@ -183,6 +183,9 @@ class _Finder(MetaPathFinder):
             if not before.layout.module and before.module in before.loaded:  # its name is its own
                 sys.modules[before.module] = before.loaded[before.module]
         self.leave_path()
+        self.project = project
+        if not project:
+            return
         there = [
             each for each in list(sys.modules.items()) if each[0].split(".")[0] in project.tops
         ]
@@ -191,7 +194,6 @@ class _Finder(MetaPathFinder):
         self._kept.discard(project.module.split(".")[0])
         self._displaced = _pop(project.tops - self._kept)
         sys.modules.update(project.loaded)
-        self.project = project
         self.join_path()
         opening.watch(project.reads)
         if self not in sys.meta_path:
@@ -217,6 +219,16 @@ def serve(file: Path, code: Code) -> Project:
     """Make this version of a project the one that imports find. It runs none of its code."""
     FINDER.serve(project := _PROJECTS.get(key(file, code)) or Project(file, code))
     return project
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """Afterwards the caller has its own modules back, and can edit and reload them."""
+    before = FINDER.project
+    try:
+        yield
+    finally:
+        FINDER.serve(before)
 
 
 def enter(name: str, stub: str) -> None:

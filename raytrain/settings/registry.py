@@ -124,12 +124,17 @@ def _build(task: type[AnyTask], given: Mapping[str, Any]) -> AnyTask:
     return task(config)
 
 
-def configure(given: Mapping[str, Any], code: Code | None = None) -> AnyTask:
-    """Return the task that these settings name, with its checked config."""
+def configure(
+    given: Mapping[str, Any], code: Code | None = None, choices: Iterable[object] = ()
+) -> AnyTask:
+    """Return the task that these settings name, with its checked config.
+
+    `choices` are the other values that a search gives them, whose modules must be stored too.
+    """
     if not given.get("task"):
         raise UsageError(f"Name a task, like task=NAME. The tasks are: {', '.join(names())}.")
     if is_file(name := str(given["task"])) and not code:
-        name, code = read_file(name, given.values())
+        name, code = read_file(name, [*given.values(), *choices])
     return _build(load(name, code), {**given, "task": name})
 
 

@@ -111,6 +111,7 @@ class SearchSupervisor(Supervisor):
         space = listing([f"{key}: {each}" for key, each in spec.space.items()], 99)
         return [
             f"Search {self.run.name}, in {self.run.folder.path}",
+            *self.plan.stored(),
             *self.plan.prepared.notes,
             f"Space: {spec.source}{space}",
             f"Plan: {points} {METHODS[spec.method]}{seeds}{limit}, for the "

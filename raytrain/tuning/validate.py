@@ -181,7 +181,8 @@ def _one_trial(
     companions = _companions(request)
     request.space = {key: _typed(request, key, companions) for key in request.space}
     _method(request, options)
-    task = registry.configure(request.fixed | _valid(request, companions)[0])
+    choices = [value for each in request.space.values() for value in each.values]
+    task = registry.configure(request.fixed | _valid(request, companions)[0], None, choices)
     first = plan_new_run(task, labels, resources, reporter)
     if not first.examples()["val"]:
         raise UsageError("A search chooses by validation data, and there is none. Set data.val.")
@@ -193,7 +194,8 @@ def _one_trial(
                 )
             request.leave_out(key)
             request.notes.append(f"PBT leaves {key} out: it {reason}.")
-        task = registry.configure(request.fixed | _valid(request, _companions(request))[0])
+        point = _valid(request, _companions(request))[0]
+        task = registry.configure(request.fixed | point, None, choices)
         first = plan_new_run(task, labels, resources, reporter)
     return first
 

@@ -1,5 +1,6 @@
 """What travels with a task in a file: its own modules, its declared files and its requirements."""
 
+import importlib
 import os
 import shutil
 import sys
@@ -16,7 +17,7 @@ from raytrain.errors import UsageError
 from raytrain.inference.predict import InferenceModel
 from raytrain.launch.cluster import installing
 from raytrain.runs import home
-from raytrain.settings import collect, project, registry
+from raytrain.settings import collect, importer, project, registry
 from raytrain.system import requirements
 from raytrain.tracking.export import export
 from raytrain.tracking.provenance import imported_versions
@@ -142,6 +143,7 @@ def test_a_module_that_a_setting_or_a_declared_config_names_travels():
     write({"a.yaml": "_target_: nets.other.N"})
     task = configured(net="nets.big:N", **{"data.path": "train.csv"})
     assert modules(task) == ["mine.py", "nets/big.py", "nets/other.py", "usual.py"]
+    assert "in/b.py" in modules(registry.configure({"task": "mine.py"}, None, ["in.b"]))
 
 
 def test_a_task_runs_once_and_two_versions_keep_their_own_modules():
@@ -155,6 +157,17 @@ def test_a_task_runs_once_and_two_versions_keep_their_own_modules():
         write({"part.py": "N = 2"})
         assert configured().value() == 2
         assert registry.configure({"task": first.config.task}, code).value() == 1
+
+
+def test_a_notebook_trains_with_an_edited_module_and_gets_its_own_back(monkeypatch):
+    write({"mine.py": task_text("from edited import factor"), "edited.py": "factor = int"})
+    monkeypatch.syspath_prepend(Path.cwd())
+    own = importlib.import_module("edited")
+    write({"edited.py": SEVEN})
+    with importer.borrowed():
+        assert configured().value() == 7
+    assert importlib.reload(own).factor() == 7
+    del sys.modules["edited"]
 
 
 WAYS = [

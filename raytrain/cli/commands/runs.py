@@ -104,6 +104,7 @@ def show(run: str, as_json: bool) -> None:
     \b
     raytrain show vqa-7f3a --json
     """
+    from raytrain.data import corrections
     from raytrain.runs.checkpoints import checkpoints
     from raytrain.search.ranking import describe
     from raytrain.settings import project
@@ -111,8 +112,8 @@ def show(run: str, as_json: bool) -> None:
 
     found = _find(run)
     summary, code = describe(found), found.code()
-    tags = found.identity.provenance.items()
-    versions = {key[8:]: text for key, text in tags if key.startswith("version.")}
+    tags = {key: text for key, text in found.identity.provenance.items() if key != corrections.KEY}
+    versions = {k.removeprefix("version."): v for k, v in tags.items() if k.startswith("version.")}
     steps = [each.step for each in reversed(checkpoints(found.folder))]
     if as_json:
         stored = project.contents(code) if code else None
