@@ -29,7 +29,8 @@ TOY = "_packages/toy_task.py"
 @pytest.fixture
 def own_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    with importer.borrowed():
+        yield
 
 
 def task_text(top="", declared=""):
@@ -110,7 +111,7 @@ def test_a_tasks_own_modules_travel_and_no_others(layout):
 
 
 @pytest.mark.parametrize("how", ["PYTHONPATH", "pip install -e"])
-def test_so_does_a_working_copy_elsewhere_but_not_an_installed_package(how, tmp_path):
+def test_so_does_a_working_copy_elsewhere_but_not_an_installed_package(how, tmp_path, monkeypatch):
     library, site = tmp_path / "library", tmp_path / "site"
     init = "from importlib.metadata import version\nfrom importlib.resources import files\n"
     init += "def factor(): return int(version('ours')) + int((files('ours') / 'n.txt').read_text())"
@@ -121,7 +122,8 @@ def test_so_does_a_working_copy_elsewhere_but_not_an_installed_package(how, tmp_
     if how == "PYTHONPATH":
         sys.path.append(str(library))
     else:  # as setuptools does it
-        sys.meta_path.append(SimpleNamespace(find_spec=lambda n, *_: spec if n == "ours" else None))
+        finder = SimpleNamespace(find_spec=lambda name, *_: spec if name == "ours" else None)
+        monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, finder])
     sys.path.append(str(site))
     write(
         {"mine.py": task_text("import theirs\nfrom ours import factor", "files = ['ours/*.txt']")}
