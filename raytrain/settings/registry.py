@@ -119,7 +119,7 @@ def _build(task: type[AnyTask], given: Mapping[str, Any]) -> AnyTask:
     if moved := {key: text for key, text in originals.items() if text != texts[key]}:
         config = resolve(task, {**given, **moved})  # a default that was made from `__file__`
     for path in map(patterns.root, locations(config).values()):
-        beside = os.path.isfile(path) and not project.file.is_relative_to(path.parent)
+        beside = patterns.folder_of(path) != path and not project.file.is_relative_to(path.parent)
         project.reads.data.add(str(path.parent if beside else path))  # a table may name media
     return task(config)
 
