@@ -30,6 +30,7 @@ BENCHMARKS = {
     "federated-compare": ("quality.federated_compare", "the twelve algorithms on Fashion-MNIST"),
     "crashes": ("reliability.crashes", "one run, killed thirty times"),
     "cluster": ("reliability.cluster", "an elastic run, refusals and a queue on two nodes"),
+    "streaming": ("reliability.streaming", "shards of five times the cache, from S3 to two nodes"),
     "slurm": ("reliability.slurm", "a time limit and a requeue under a real Slurm"),
     "use": ("reliability.use", "each task from training to a served model"),
 }

@@ -223,6 +223,11 @@ class TrainConfig(Section):
         "else 0.",
         resumable=True,
     )
+    shard_cache_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = setting(
+        None,
+        "Size of each node's cache for Shards. Absent: 20, or half of the free disk if less.",
+        resumable=True,
+    )
     epochs: float = setting(10, "Length of the run in epochs.", gt=0, le=1e9, resumable=True)
     steps: Annotated[Count | None, Unset] = setting(
         None, "Length of the run in steps. Wins over epochs.", resumable=True

@@ -12,7 +12,7 @@ from raytrain.data import corrections
 from raytrain.data.splits import SPLITS
 from raytrain.driver.ranks import ranks
 from raytrain.driver.reporter import Reporter
-from raytrain.engine.prepare import prepare
+from raytrain.engine.prepare import local_copies, prepare
 from raytrain.errors import UsageError
 from raytrain.inference.evaluate import SplitView, predict_view
 from raytrain.inference.model import Changes, SavedModel
@@ -22,7 +22,7 @@ from raytrain.runs.journal import by_finiteness, not_finite_text
 from raytrain.runs.run import RunDir
 from raytrain.runs.summary import summarise
 from raytrain.search.ranking import best_run_of
-from raytrain.storage import download, patterns, s3
+from raytrain.storage import patterns, s3
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Dat
 
 def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Data:
     if isinstance(path, s3.S3Path):
-        path = download.data(path, home.cache(), reporter.progress)
+        path = local_copies(saved.task, {"data.path": path}, reporter.progress, split)["data.path"]
     elif not patterns.matches(path):
         raise UsageError(f"--data: there is no file or folder {path}.")
     new = saved.task.prepare_new(path, split, saved.assets, home.cache(), reporter.progress)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from raytrain.engine.buffers import BufferSnapshot
 from raytrain.engine.checkpoint.checkpointer import Checkpointer
 from raytrain.engine.group import Group
-from raytrain.engine.loader import load_ahead
+from raytrain.engine.loader import load_ahead, own_batches
 from raytrain.engine.loading import autocast
 from raytrain.engine.modes import evaluating
 from raytrain.engine.monitor.metrics import TrainMetrics
@@ -151,7 +151,7 @@ def predict_split(
     train = task.config.train
     size = train.eval_batch_size or train.batch_size
     starts = range(0, examples, size)
-    own = group.shard(starts)
+    own = own_batches(starts, data, group)
     group.heartbeat.done, group.heartbeat.total = 0, len(own)
 
     def load(start: int) -> Any:

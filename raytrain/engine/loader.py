@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any, Generic
 
 import torch
 
 from raytrain.config import TrainConfig
+from raytrain.engine.group import Group
 from raytrain.engine.loader_processes import LoaderProcesses
 from raytrain.engine.loading import prefetch
 from raytrain.engine.plan import Plan
+from raytrain.engine.streaming import Streamed, StreamedPlan
 from raytrain.engine.update import Update, W
 from raytrain.task import Dataset
 
@@ -23,6 +24,15 @@ def loader_count(data: Dataset, train: TrainConfig, device: torch.device) -> int
     if train.loaders is not None or not data.uses_global_generators:
         return train.loaders or 0
     return min(MOST_LOADERS, torch.get_num_threads() // (1 if device.type == "cuda" else 4))
+
+
+def own_batches(starts: Sequence[int], data: Dataset, group: Group) -> Sequence[int]:
+    """Return this rank's part of an evaluation. Streamed ones adjoin, as in their row groups."""
+    own = group.shard(starts)
+    if not isinstance(data, Streamed):
+        return own
+    each, longer = divmod(len(starts), group.data_size)
+    return starts[group.data_rank * each + min(group.data_rank, longer) :][: len(own)]
 
 
 def load_ahead(
@@ -72,9 +82,16 @@ class Loader(ABC, Generic[W]):
 class PlanLoader(Loader[W]):
     """The batches of a `Plan`. It has no state, since the step's number is its position."""
 
-    def __init__(self, update: Update[W], data: Dataset, plan: Plan, device: torch.device) -> None:
+    def __init__(self, update: Update[W], data: Dataset, plan: Plan, group: Group) -> None:
         self.steps: int = plan.steps
-        self._load, self._how = partial(update.load, data, plan), (data, plan.config.train, device)
+        self._update, self._data, self._plan, self._group = update, data, plan, group
+
+    def _load(self, step: int) -> W:
+        work = self._update.load(self._data, self._plan, step)
+        if isinstance(self._plan, StreamedPlan):
+            self._plan.read_ahead(step, self._group)
+        return work
 
     def batches(self, from_step: int) -> Generator[W]:
-        return load_ahead(self._load, range(from_step, self.steps + 1), *self._how)
+        steps, train = range(from_step, self.steps + 1), self._plan.config.train
+        return load_ahead(self._load, steps, self._data, train, self._group.device)

@@ -97,13 +97,15 @@ class Plan:
         self._lengths = None if lengths is None else lengths[: self.examples]
         self.dropped = 0
         """Examples that each epoch leaves out: the last of its order."""
+        self._edges: Indices | range
+        """Where each batch starts, and where the last ends, unless that is short."""
         if train.batch_tokens and self._lengths is not None:
             self._edges = _token_edges(self._lengths, train.batch_tokens)
         else:
             if train.drop_last and self.examples > train.batch_size:
                 self.dropped = self.examples % train.batch_size
             used = self.examples - self.dropped
-            self._edges = np.append(np.arange(0, used, train.batch_size), used)
+            self._edges = range(0, used + train.batch_size, train.batch_size)
         self.per_epoch = per_epoch or len(self._edges) - 1
         self.steps = train.steps or max(1, round(train.epochs * self.per_epoch))
         self.horizon = self.in_steps(config.optim.horizon or self.steps)
@@ -118,23 +120,28 @@ class Plan:
     def _arrange(self, epoch: int) -> tuple[int, Indices, Indices]:
         """Return the epoch, its order of examples, and the order in which it takes the batches."""
         seed, batches = self.config.seed, len(self._edges) - 1
-        order = shuffled(derive_seed(seed, "order", epoch), self.examples)[: self._edges[-1]]
+        order = shuffled(derive_seed(seed, "order", epoch), self.examples)
+        order = order[: self.examples - self.dropped]
         if self._lengths is None:
             return epoch, order, np.arange(batches)
         order = order[np.argsort(self._lengths[order], kind="stable")]
         return epoch, order, shuffled(derive_seed(seed, "batches", epoch), batches)
 
-    def batch(self, step: int) -> tuple[Indices, Seeds]:
-        """Return a step's examples and their seeds. One batch of an epoch may be short."""
-        epoch, number = divmod(step - 1, len(self._edges) - 1)
+    def _indices(self, epoch: int, number: int) -> tuple[Indices, int]:
+        """Return the examples of an epoch's batch, and where they start in its order."""
         if self._epoch is None or self._epoch[0] != epoch:
             self._epoch = None  # so that two orders are never in memory at once
             self._epoch = self._arrange(epoch)
         _, order, batches = self._epoch
-        start, end = self._edges[batches[number] : batches[number] + 2].tolist()
+        start, end = map(int, self._edges[batches[number] : batches[number] + 2])
+        return order[start:end], start
+
+    def batch(self, step: int) -> tuple[Indices, Seeds]:
+        """Return a step's examples and their seeds. One batch of an epoch may be short."""
+        epoch, number = divmod(step - 1, len(self._edges) - 1)
+        indices, start = self._indices(epoch, number)
         position = epoch * self.examples + start
-        seeds = stream(derive_seed(self.config.seed, "example"), position, end - start)
-        return order[start:end], seeds
+        return indices, stream(derive_seed(self.config.seed, "example"), position, len(indices))
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
         """Cut a step's batch into at most `train.micro_batches`, none empty. See `Group.shard`."""

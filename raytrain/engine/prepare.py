@@ -1,7 +1,7 @@
 """Preparing a task's data on this machine, wherever the data lies."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,28 @@ import torch
 from filelock import FileLock
 
 from raytrain.config import locations
+from raytrain.engine.streaming import StreamingTask
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs.run import RunDir
 from raytrain.settings import registry
 from raytrain.storage import cache, download, paths, patterns
 from raytrain.storage.s3 import S3Path
 from raytrain.task import AnyTask, OnProgress, Prepared
+
+
+def local_copies(
+    task: AnyTask, urls: Mapping[str, S3Path], progress: OnProgress, split: str = "train"
+) -> dict[str, Path]:
+    """Fetch what these settings name, except for Parquet files that the task streams."""
+    root, streamed = paths.cache(), {}
+    if isinstance(task, StreamingTask):
+        tried = {
+            k: download.data(url, root, progress, "all but Parquet") for k, url in urls.items()
+        }
+        if not any(map(download.has_pointers, tried.values())):
+            return tried
+        streamed = {key: tried[key] for key in task.streamed_settings(tried, split)}
+    return {k: streamed.get(k) or download.data(url, root, progress) for k, url in urls.items()}
 
 
 def prepare(
@@ -29,7 +45,7 @@ def prepare(
     urls = {key: url for key, url in locations(task.config).items() if isinstance(url, S3Path)}
     if not urls:
         return task.prepare(paths.cache(), progress)
-    copies = {key: download.data(url, paths.cache(), progress) for key, url in urls.items()}
+    copies = local_copies(task, urls, progress)
 
     def named(value: Any) -> Any:
         if isinstance(value, str | Path):
@@ -43,7 +59,7 @@ def prepare(
         local.worker_devices = devices
         prepared = local.prepare(paths.cache(), progress)
     except UsageError as error:
-        alone = any(copy.is_file() for copy in copies.values())
+        alone = any(copy.is_file() and not download.has_pointers(copy) for copy in copies.values())
         hint = "\nOf a file's URL only that file is fetched: name its folder if it needs others."
         raise UsageError(named(str(error)) + (hint if alone else "")) from None
     return replace(

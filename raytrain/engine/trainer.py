@@ -20,8 +20,9 @@ from raytrain.engine.modes import begin_training
 from raytrain.engine.monitor.logger import RunLogger
 from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.optim.scheduler import lr_scale
-from raytrain.engine.plan import Plan, derive_seed
+from raytrain.engine.plan import derive_seed
 from raytrain.engine.step import GradientStep
+from raytrain.engine.streaming import plan_for
 from raytrain.engine.sync import StepSync
 from raytrain.engine.update import Update
 from raytrain.runs.attempt import Attempt
@@ -57,7 +58,7 @@ class Trainer:
             if run.identity.examples[split]
         }
         train = data["train"]
-        self.plan = Plan(self.config, len(train), train.lengths(), run.identity.steps_per_epoch)
+        self.plan = plan_for(self.config, train, run.identity.steps_per_epoch)
         task.run_length = RunLength(self.plan.steps, self.plan.per_epoch)
         self.logger = RunLogger(attempt, self.plan.per_epoch, enabled=group.is_rank_zero)
 
@@ -66,7 +67,7 @@ class Trainer:
         self.logger.note(begin_training(model, self.config.train.keep_eval_mode))
         self.update: Update[Any] = task.update(model, group) or GradientStep(task, model, group)
         self.compiled = Compiled(task, model)
-        self.loader: Loader[Any] = PlanLoader(self.update, train, self.plan, group.device)
+        self.loader: Loader[Any] = PlanLoader(self.update, train, self.plan, group)
         self.last_step = min(self.plan.steps, self.loader.steps or self.plan.steps)
         self.checkpointer = Checkpointer(
             task, model, self.update, self.loader, group, run, self.logger

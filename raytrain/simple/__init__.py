@@ -1,5 +1,6 @@
 """The short ways to a task of your own: `TorchTask` for any data set, `TableTask` for a table."""
 
+from raytrain.simple.shards import Shards
 from raytrain.simple.table import (
     BLANK,
     COMMA,
@@ -29,6 +30,7 @@ __all__ = [
     "Loss",
     "Rows",
     "Scheduled",
+    "Shards",
     "TableTask",
     "TorchTask",
     "positions",

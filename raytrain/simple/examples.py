@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from raytrain.engine.generators import kept_globals, seed_globals
 from raytrain.engine.losses import described
 from raytrain.engine.monitor.failures import first_line, users_traceback
-from raytrain.engine.plan import derive_seed, spread
+from raytrain.engine.plan import derive_seed, shuffled, spread
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.task import Dataset, Indices, Seeds
 
@@ -90,6 +90,20 @@ class Examples(Dataset):
 
     def numbers_of(self, indices: Indices) -> Indices:
         return indices if self.numbers is None else self.numbers[indices]
+
+    def divided(self, held: Mapping[str, slice]) -> dict[str, Self]:
+        """Return the splits that `held_out` asks for, and the rest as "train"."""
+        order = shuffled(derive_seed(self.seed, "held out"), len(self))
+        parts = {**held, "train": slice(max(each.stop for each in held.values()), None)}
+        return {name: replace(self, numbers=np.sort(order[part])) for name, part in parts.items()}
+
+    def probed(self, count: int) -> Indices:
+        """Return the examples by which the data is recognised."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(np.int64))
+
+    def identity(self) -> object:
+        """Return what is known of the data without loading an example."""
+        return len(self)
 
     def example(self, number: int, seed: int) -> Any:
         """Call it within `kept_globals`."""

@@ -68,10 +68,9 @@ class Probe:
 
 def probe(data: Examples, root: str) -> Probe:
     """`root` is where the data lies."""
-    places = np.unique(np.linspace(0, len(data) - 1, PROBED).astype(np.int64))
     rough, repeats, augments = list[object](), True, False
     with kept_globals():
-        for number in data.numbers_of(places).tolist():
+        for number in data.numbers_of(data.probed(PROBED)).tolist():
             seeds = [derive_seed("probe", number, turn) for turn in (0, 0, 1)]
             first, again, other = ([*leaves(data.example(number, seed))] for seed in seeds)
             repeats &= [*map(_exact, first)] == [*map(_exact, again)]
@@ -79,4 +78,4 @@ def probe(data: Examples, root: str) -> Probe:
             rough.append([_rough(each, root) for each in first])
     arrays = (each for each in first if isinstance(each, np.ndarray) and each.dtype.kind in "fiub")
     usual = next((InputTensor(each.shape, each.dtype.name) for each in arrays), None)
-    return Probe(cache.digest(len(data), repeats and rough), repeats, augments, usual)
+    return Probe(cache.digest(data.identity(), repeats and rough), repeats, augments, usual)

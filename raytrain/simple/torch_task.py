@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -24,15 +23,18 @@ from raytrain.engine.generators import following_torch, kept_globals, seeded
 from raytrain.engine.loading import to_device
 from raytrain.engine.losses import described
 from raytrain.engine.monitor.failures import users_traceback
-from raytrain.engine.plan import derive_seed, shuffled
+from raytrain.engine.plan import derive_seed
+from raytrain.engine.streaming import StreamingTask
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
 from raytrain.settings import registry
+from raytrain.simple import shards, streamed
 from raytrain.simple.examples import Collated, Examples, default_batch, indexable
 from raytrain.simple.facts import FACTS, dump_facts
 from raytrain.simple.means import mode_by_name, sums_of
 from raytrain.simple.predictor import InputTensor, MethodPredictor
 from raytrain.simple.probe import Probe, probe
 from raytrain.storage import cache as entries
+from raytrain.storage import download, patterns
 from raytrain.task import (
     Assets,
     Loss,
@@ -46,17 +48,22 @@ from raytrain.task import (
 
 INPUT = "input.json"
 SOURCE = "source.json"
-"""In a prepared folder: where the data lies on this machine, and which split new data is."""
+"""In a prepared folder: where the data lies on this machine, which split new data is, and what
+any `Shards` held when they were prepared."""
 REPORTED = 100_000
 OWN_GENERATOR = (
     "dataset({split!r}) gives another example when it is loaded again under the same seed, so two "
     "runs differ, and so does a resumed one. It has a generator or a counter of its own. Draw from "
     "the global generator of torch, NumPy or Python, which is seeded for each example."
 )
+POINTERS = (
+    "\nThe Parquet files stay in S3, where only Shards can read them. `list(Shards(file))` gives "
+    "the rows of a small one."
+)
 Modes = Mapping[str, Literal["min", "max"]]
 
 
-class TorchTask(Task[Any, Examples, nn.Module]):
+class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
     """A task from ordinary PyTorch."""
 
     metrics: ClassVar[Modes] = {}
@@ -104,6 +111,9 @@ class TorchTask(Task[Any, Examples, nn.Module]):
 
     _device = torch.device("cpu")
     _opened: tuple[Path, dict[str, Examples], list[str]] | None = None
+    _shard_paths: tuple[Path, ...] = ()
+    """What `Shards` were given in the last `_reading`."""
+    _train_has_shards = False
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -113,11 +123,21 @@ class TorchTask(Task[Any, Examples, nn.Module]):
     def _reading(self, paths: Mapping[str, str]) -> Iterator[None]:
         """Within it the settings name local files, and draws follow `data.seed`."""
         own, self.config = self.config, registry.amend(self, paths).config
-        try:
-            with seeded(derive_seed(own.data.seed, "dataset")):
-                yield
-        finally:
-            self.config = own
+        with shards.opening(own.train.shard_cache_gb) as opening:
+            try:
+                with seeded(derive_seed(own.data.seed, "dataset")):
+                    yield
+            finally:
+                self.config, self._shard_paths = own, tuple(opening.asked)
+
+    def streamed_settings(self, copies: Mapping[str, Path], split: str) -> Collection[str]:
+        """Those below which `dataset` makes a `Shards`. Its errors come again in `prepare`."""
+        trial = registry.amend(self, copies)
+        assert isinstance(trial, TorchTask)
+        with suppress(RaytrainError):
+            trial._given(split, {})
+        roots = {key: patterns.root(copy) for key, copy in copies.items()}
+        return [k for k in roots if any(p.is_relative_to(roots[k]) for p in trial._shard_paths)]
 
     def _given(self, split: str, paths: Mapping[str, str]) -> Examples | None:
         try:
@@ -128,20 +148,28 @@ class TorchTask(Task[Any, Examples, nn.Module]):
         except Exception as error:  # noqa: BLE001 (a user's code: shown as theirs)
             hint = "\nReturn None for a split that the data lacks." if split != "train" else ""
             hint += "" if self.config.data.path or split != "train" else "\ndata.path is not set."
+            hint += POINTERS * any(download.has_pointers(Path(each)) for each in paths.values())
             raise UsageError(
                 f"dataset({split!r}) failed:\n{users_traceback(error)}{hint}"
             ) from None
+        self._train_has_shards |= split == "train" and bool(self._shard_paths)
         seed = self.config.data.seed
-        return None if source is None else Examples(source, split, self.collate, seed)
+        return None if source is None else streamed.examples_of(source, split, self.collate, seed)
 
     def _splits(self, folder: Path) -> tuple[dict[str, Examples], list[str]]:
         """Return the splits, made once in a process, and notes on what was held out."""
         if self._opened is None or self._opened[0] != folder:
-            paths, new = json.loads((folder / SOURCE).read_bytes())
+            paths, new, *pinned = json.loads((folder / SOURCE).read_bytes())
             wanted = {"test": new} if new else dict(zip(SPLITS, SPLITS, strict=True))
             found = {name: self._given(split, paths) for name, split in wanted.items()}
             given = {name: each for name, each in found.items() if each is not None}
-            self._opened = (folder, given, []) if new else (folder, *self._completed(given))
+            splits, notes = (given, []) if new else self._completed(given)
+            if pinned and pinned != [streamed.identities(splits)]:
+                raise UsageError(
+                    "The Parquet files have changed since the command began. Restore them, or "
+                    "submit a new run."
+                )
+            self._opened = folder, splits, notes
         return self._opened[1:]
 
     def _completed(self, given: dict[str, Examples]) -> tuple[dict[str, Examples], list[str]]:
@@ -149,18 +177,17 @@ class TorchTask(Task[Any, Examples, nn.Module]):
         if (train := given.get("train")) is None:
             raise UsageError("dataset('train') has no examples.")
         if data.val == "none" and "val" in given:
-            train = replace(train, source=ConcatDataset([train.source, given.pop("val").source]))
+            both = ConcatDataset[Any]([train.source, given.pop("val").source])
+            train = streamed.examples_of(both, "train", self.collate, data.seed)
         held, notes = held_out(given, len(train), data, "training examples")
-        if held:
-            order = shuffled(derive_seed(data.seed, "held out"), len(train))
-            held["train"] = slice(max(each.stop for each in held.values()), None)
-        parts = {name: replace(train, numbers=np.sort(order[part])) for name, part in held.items()}
-        return {**given, "train": train, **parts}, notes
+        return {**given, "train": train, **(train.divided(held) if held else {})}, notes
 
     def _folder(self, cache: Path, changes: Mapping[str, Path], new: str | None) -> Path:
         paths = {key: str(path) for key, path in {**locations(self.config), **changes}.items()}
-        text = json.dumps([paths, new])
-        return entries.entry(cache, "torch-task", text, lambda at: (at / SOURCE).write_text(text))
+        splits, notes = self._splits(folder := _entry(cache, paths, new))
+        if pinned := streamed.identities(splits):
+            self._opened = (folder := _entry(cache, paths, new, pinned)), splits, notes
+        return folder
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         splits, notes = self._splits(folder := self._folder(cache, {}, None))
@@ -180,8 +207,12 @@ class TorchTask(Task[Any, Examples, nn.Module]):
             examples={name: len(splits.get(name, ())) for name in SPLITS},
             metrics=self._modes(assets, first),
             assets=assets,
-            notes=notes,
-            warnings=list(_warnings(splits, probes)),
+            notes=[*streamed.notes_on(splits, self.config.data.path), *notes],
+            warnings=[
+                *_warnings(splits, probes),
+                *streamed.warnings_on(splits),
+                *streamed.wrapped_warning(train) * self._train_has_shards,
+            ],
         )
 
     def more_assets(self) -> Assets:
@@ -208,7 +239,7 @@ class TorchTask(Task[Any, Examples, nn.Module]):
         folder = self._folder(cache, {"data.path": path}, split)
         if (found := self._splits(folder)[0].get("test")) is None:
             raise UsageError(f"With data.path={path}, dataset({split!r}) has no examples.")
-        return NewData(folder, len(found))
+        return NewData(folder, len(found), notes=[*streamed.notes_on({"test": found}, None)])
 
     def open(self, folder: Path, split: str) -> Examples:
         return self._splits(folder)[0][split]
@@ -269,6 +300,11 @@ class TorchTask(Task[Any, Examples, nn.Module]):
                 "and export, give it a method like `answers(self, model, text: list[str])`."
             )
         return MethodPredictor(self, self.answers, model, usual, self.to_device)
+
+
+def _entry(cache: Path, *source: object) -> Path:
+    text = json.dumps(source)
+    return entries.entry(cache, "torch-task", text, lambda at: (at / SOURCE).write_text(text))
 
 
 def _require_entry(name: str, entries: Mapping[str, Any], what: str) -> None:

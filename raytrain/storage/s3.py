@@ -69,10 +69,14 @@ def endpoint() -> str | None:
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
 
 
-def _open(bucket: str, attempts: int) -> S3FileSystem:
+def spare_metadata_service() -> None:
+    """Or AWS's libraries ask the cloud's metadata address for a region and a role."""
     if endpoint() or os.environ.get("AWS_ACCESS_KEY_ID"):
-        # Or AWS's library asks the cloud's metadata address for a region and a role.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+
+
+def _open(bucket: str, attempts: int) -> S3FileSystem:
+    spare_metadata_service()
     from pyarrow import fs
 
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")

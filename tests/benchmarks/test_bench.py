@@ -31,6 +31,7 @@ CALLS = {
     "federated-compare": "--results runs.json --plot curves.png",
     "crashes": "--kills 3 --workers 2 --seed 1",
     "cluster": "elastic doctor",
+    "streaming": "cluster --loaders 0",
     "slurm": "work",
     "use": "vqa mine",
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 from PIL import Image
+from shard_kit import write_set
 
 from raytrain.data import hub
 from raytrain.tasks.translation.sample import pairs
@@ -128,6 +129,7 @@ WRITERS = {
     "new-reviews.csv": lambda path: lines(path, ["text", "good film", "poor plot"]),
     "flats.csv": flats,
     "photos": photos,
+    "points": write_set,
     "photo.jpg": lambda path: Image.new("RGB", (40, 30), "red").save(path),
 }
 

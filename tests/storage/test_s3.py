@@ -7,19 +7,24 @@ import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from harness import free_port, needs, raytrain, refused, results, start, weights
 from safetensors.torch import load_file
 from servers import KEYS, MAKE_BUCKET, SEAWEED, seaweed
+from shard_kit import rows, write_set, write_shard, write_task
 
 import raytrain as api
+from raytrain.engine.prepare import prepare
 from raytrain.errors import UsageError
 from raytrain.launch.ray.env import ray_environment
 from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.journal import Tail, curve
 from raytrain.runs.run import RunDir
-from raytrain.storage import s3, s3_folder, segments
+from raytrain.settings import registry
+from raytrain.simple import Shards
+from raytrain.storage import ranges, s3, s3_folder, segments
 from raytrain.storage.local import TEMPORARY
 from raytrain.storage.s3_folder import folder_at
 
@@ -261,3 +266,61 @@ def test_trouble_with_s3_is_named_and_no_key_is_shown(url):
 def test_other_urls_are_refused(text):
     with pytest.raises(UsageError, match="--storage: "):
         s3.location(text, "--storage")
+
+
+def upload(folder, url):
+    for file in filter(Path.is_file, Path(folder).rglob("*")):
+        s3.copy(file, s3.parse(f"{url}/{file.relative_to(folder)}"))
+
+
+def test_shards_are_streamed_by_loader_processes_while_their_parent_uses_s3(url, home):
+    write_set()
+    upload("data", url)
+    readme = "(self.config.data.path / 'README.md').read_text() and "
+    write_task(f"{readme}Shards(self.config.data.path / split, transform=self.example)")
+    job = "submit task=own.py train.epochs=1 train.eval_every=9 train.shard_cache_gb=1e-5"
+    told = raytrain(
+        f"{job} 'data.path={url}' train.loaders=2 --storage '{url}-runs' --name far"
+    ).out
+    assert f"from {url}/data/train-00000-of-00003.parquet and 2 more files" in told
+    assert max(file.stat().st_size for file in home.rglob("*.parquet")) < 200
+    assert sum(file.stat().st_size for file in home.glob("cache/row-groups-*/[!.]*")) <= 10_000
+    raytrain(f"{job} data.path=data train.loaders=0 --name near")
+    assert curve(RunDir(s3.parse(f"{url}-runs/runs/far")).folder, "val/loss") == curve(
+        RunDir(home / "runs/near").folder, "val/loss"
+    )
+    scored = raytrain(f"evaluate near --data '{url}' --split val --json").json
+    assert scored["examples"]["val"] == 23
+    assert not list(home.glob("cache/s3-[!p]*"))
+
+
+def test_a_torch_task_without_shards_gets_its_parquet_files_whole(url):
+    write_set()
+    upload("data", url)
+    table = (
+        "__import__('pyarrow.parquet').parquet.read_table(min(self.config.data.path.glob('*/t*')))"
+    )
+    write_task(f"{table}.to_pylist() if split == 'train' else None")
+    task = registry.configure({"task": "own.py", "data.path": url})
+    assert prepare(task, lambda *_: None).examples == {"train": 85, "val": 10, "test": 0}
+    write_task(f"(Shards(self.config.data.path / split), {table})[0]")
+    with pytest.raises(UsageError, match="stay in S3, where only Shards can read them"):
+        prepare(registry.configure({"task": "own.py", "data.path": url}), lambda *_: None)
+
+
+def test_shards_fetch_only_the_chosen_columns_and_notice_a_change(url, monkeypatch):
+    table = rows(0, 30).add_column(1, "unused", [[os.urandom(5000) for _ in range(30)]])
+    write_shard("data/train.parquet", table, write_statistics=False)
+    upload("data", url)
+    fetched, read = [], ranges.read
+    monkeypatch.setattr(ranges, "read", lambda *at: fetched.append(at[2] - at[1]) or read(*at))
+    shards = Shards(f"{url}/train", columns=["id", "y"])
+    assert [shards[number]["id"] for number in range(20)] == list(range(20))
+    assert sum(fetched) < 6000
+    same_size = Path("data/train.parquet").read_bytes().replace(b"unused", b"UNUSED")
+    s3.write(s3.parse(f"{url}/train.parquet"), same_size)
+    with pytest.raises(UsageError, match=f"{url}/train.parquet has changed while it was in use"):
+        shards[25]
+    folder_at(s3.parse(f"{url}/train.parquet")).remove()
+    with pytest.raises(UsageError, match="was removed"):
+        shards[25]
