@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from raytrain.config import flatten, values
@@ -86,6 +87,24 @@ class Run:
         from raytrain.inference.predict import InferenceModel
 
         return Model(InferenceModel(self._stored, _dotted(settings)))
+
+    def export(
+        self,
+        folder: File,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        format: Literal["mlflow", "huggingface"] = "mlflow",
+        checkpoint: str | int = "best",
+    ) -> Path:
+        """Write the model as `raytrain export` does, and return the folder's full path."""
+        from raytrain.driver.export import export
+
+        if "://" in os.fspath(folder):
+            raise UsageError("An export is written to a folder on this machine.")
+        target = Path(os.path.realpath(os.path.expanduser(folder)))
+        for note in export(self._stored, target, format, _dotted(settings), checkpoint):
+            Printer(quiet=False).say(note)
+        return target
 
 
 class RunFailedError(RaytrainError):

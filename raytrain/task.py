@@ -67,6 +67,17 @@ class Scheduled(NamedTuple):
     every: int | str = 1
 
 
+class HuggingFaceParts(NamedTuple):
+    """What `export --format huggingface` writes."""
+
+    model: Any
+    """A model of transformers within the network, or peft's wrapper of one."""
+    tokenizer: Any
+    """Or a processor, or None."""
+    notes: Sequence[str] = ()
+    """What a user of the folder must know, such as a prefix that inputs need."""
+
+
 class RunLength(NamedTuple):
     steps: int
     steps_per_epoch: int
@@ -256,6 +267,11 @@ class Task(ABC, Generic[C, D, M]):
     A cluster's head has none. There `prepare` may leave out what only `Dataset.batch` and
     `load_pretrained` read, since every node prepares for itself.
     """
+    trained_assets: Assets | None = None
+    """For `prepare`, when a run has a checkpoint: its assets, which need not be fetched again.
+
+    `load_pretrained` will not be called.
+    """
 
     run_length: RunLength
     """In training, from `optimizers` on: what a scheduler must know of the run."""
@@ -293,8 +309,12 @@ class Task(ABC, Generic[C, D, M]):
     def build_model(self, assets: Assets) -> M:
         """Build the model from the config and the assets alone."""
 
-    def load_pretrained(self, model: M, folder: Path) -> None:
-        """Give a new run's model any weights that `prepare` fetched. A resumed run has its own."""
+    def load_pretrained(self, model: M, folder: Path) -> str | None:
+        """Give a new run's model any weights that `prepare` fetched. A resumed run has its own.
+
+        It may return a note for the user.
+        """
+        return None
 
     @abstractmethod
     def loss(self, model: M, batch: Any) -> Loss:
@@ -341,6 +361,10 @@ class Task(ABC, Generic[C, D, M]):
     def predictor(self, model: M, assets: Assets) -> Predictor[Any]:
         """Return what `raytrain predict` uses. The model is on its device, in eval mode."""
         raise UsageError(f"The {self.config.task} task cannot predict for new inputs.")
+
+    def huggingface_parts(self, model: M) -> HuggingFaceParts | None:
+        """Return what `export --format huggingface` writes. None: it is looked for in the model."""
+        return None
 
     def adapt(self, weights: Weights, theirs: Assets, model: M, ours: Assets) -> Weights:
         """Fit another run's weights to this model, where their assets differ."""

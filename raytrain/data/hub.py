@@ -6,6 +6,7 @@ No code that comes with a model is run, and a pickle is read for its tensors alo
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from raytrain.storage import cache
 from raytrain.task import Assets
 
 CONFIG = "config.json"
+GENERATION = "generation_config.json"
 NO_CODE = {"trust_remote_code": False}
 """Options of every `from_pretrained`."""
 ONLY_TENSORS = {**NO_CODE, "weights_only": True}
@@ -136,11 +138,28 @@ def config_of(files: Assets) -> Any:
     return transformers().AutoConfig.for_model(**json.loads(files[CONFIG]))
 
 
-def empty_model(auto_class: str, files: Assets) -> Any:
+def generation_config_of(files: Assets) -> Any:
+    return transformers().GenerationConfig.from_dict(json.loads(files[GENERATION]))
+
+
+def model_of(auto_class: str, config: Any, **options: Any) -> Any:
     """Build a model with random weights, by one of transformers' classes such as AutoModel."""
     mask_without_waiting()
-    kind = getattr(transformers(), auto_class)
-    return kind.from_config(config_of(files), dtype="float32", **NO_CODE)
+    return getattr(transformers(), auto_class).from_config(config, **options, **NO_CODE)
+
+
+def empty_model(auto_class: str, files: Assets) -> Any:
+    return model_of(auto_class, config_of(files), dtype="float32")
+
+
+def models_in(network: Any) -> dict[str, Any]:
+    """Return the outermost models of transformers in a torch module, by name."""
+    found: dict[str, Any] = {}
+    for name, each in network.named_modules() if "transformers" in sys.modules else ():
+        inner = any(not outer or name.startswith(f"{outer}.") for outer in found)
+        if not inner and isinstance(each, transformers().PreTrainedModel):
+            found[name] = each
+    return found
 
 
 def tokenizer_of(files: Assets) -> Any:

@@ -50,7 +50,7 @@ def _own(run: RunDir, saved: SavedModel, split: str, reporter: Reporter) -> _Dat
         raise UsageError(f"{run.name} has no {split} split. Choose --split {others}. {remedy}")
     moved = f"If the run's data has moved, give its place as data.path. {remedy}"
     try:
-        prepared = prepare(saved.task, reporter.progress)
+        prepared = prepare(saved.task, reporter.progress, run=run)
     except UsageError as error:
         raise UsageError(f"{error}\n{moved}") from None
     if prepared.fingerprint != run.identity.fingerprint:

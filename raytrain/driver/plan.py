@@ -22,7 +22,7 @@ from raytrain.launch.resources import (
 )
 from raytrain.runs import home
 from raytrain.runs.attempt import AttemptStatus
-from raytrain.runs.run import RunMetadata
+from raytrain.runs.run import RunDir, RunMetadata
 from raytrain.search.ranking import best_run_of
 from raytrain.settings import project, registry
 from raytrain.settings.registry import amend
@@ -117,14 +117,19 @@ class RunPlan:
         )
 
 
-def plan_run(task: AnyTask, resources: Resources, reporter: Reporter) -> RunPlan:
-    """Check the machine and the data, and fill in the settings that depend on them."""
+def plan_run(
+    task: AnyTask, resources: Resources, reporter: Reporter, run: RunDir | None = None
+) -> RunPlan:
+    """Check the machine and the data, and fill in the settings that depend on them.
+
+    `run` is the one that resumes.
+    """
     train = task.config.train
     resources.check(task)
     placement = resources.place(train)
     home.ensure_writable()
     prepared = prepare(
-        task, reporter.progress, [*dict.fromkeys(resources.devices(placement.device))]
+        task, reporter.progress, [*dict.fromkeys(resources.devices(placement.device))], run
     )
     if not prepared.examples["train"]:
         raise UsageError("The training split has no examples.")

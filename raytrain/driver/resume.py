@@ -215,7 +215,7 @@ def _resume(
             return RunResult("finished")
 
     try:
-        plan = plan_run(task, launcher.resources, reporter)
+        plan = plan_run(task, launcher.resources, reporter, run)
     except corrections.CorrectedError as error:
         told = corrections.since(run.identity.provenance, run.identity.task)
         raise UsageError(f"{error}{told}") from None

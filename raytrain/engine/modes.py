@@ -16,11 +16,13 @@ def begin_training(model: nn.Module, keep: bool = True) -> str | None:
     """Return a note on any parts that stay in eval mode although they have weights to train.
 
     A model that is in eval mode as a whole, as `from_pretrained` returns it, has chosen nothing.
+    Nor has peft's wrapper around such a model.
     """
+    whole = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
     left = {
         name: each
         for name, each in model.named_modules()
-        if keep and model.training > each.training
+        if keep and model.training and whole.training > each.training
     }
     model.train()
     learning = [

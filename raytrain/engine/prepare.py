@@ -12,6 +12,7 @@ from filelock import FileLock
 from raytrain.config import locations
 from raytrain.engine.streaming import StreamingTask
 from raytrain.errors import RaytrainError, UsageError
+from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.run import RunDir
 from raytrain.settings import registry
 from raytrain.storage import cache, download, paths, patterns
@@ -35,13 +36,17 @@ def local_copies(
 
 
 def prepare(
-    task: AnyTask, progress: OnProgress, devices: Sequence[torch.device] | None = None
+    task: AnyTask,
+    progress: OnProgress,
+    devices: Sequence[torch.device] | None = None,
+    run: RunDir | None = None,
 ) -> Prepared:
     """Call `Task.prepare`, on local copies of any data in S3. What it tells names the URLs.
 
-    `devices` becomes `Task.worker_devices`.
+    `devices` becomes `Task.worker_devices`. `run` is the one that it is prepared for again.
     """
     task.worker_devices = devices
+    task.trained_assets = run.assets() if run and checkpoints(run.folder) else None
     urls = {key: url for key, url in locations(task.config).items() if isinstance(url, S3Path)}
     if not urls:
         return task.prepare(paths.cache(), progress)
@@ -56,7 +61,7 @@ def prepare(
 
     try:
         local = registry.amend(task, copies)
-        local.worker_devices = devices
+        local.worker_devices, local.trained_assets = devices, task.trained_assets
         prepared = local.prepare(paths.cache(), progress)
     except UsageError as error:
         alone = any(copy.is_file() and not download.has_pointers(copy) for copy in copies.values())
@@ -84,7 +89,7 @@ def on_this_node(
         known = json.loads(note.read_bytes() or "{}") if note.exists() else {}
         if known.get("attempt") == attempt:
             return Path(known["folder"])
-        prepared = prepare(task, progress, devices)
+        prepared = prepare(task, progress, devices, run)
         if prepared.fingerprint != run.identity.fingerprint:
             raise UsageError(
                 f"data.path={task.config.data.path} holds other data than the run began with: its "

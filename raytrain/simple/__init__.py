@@ -1,5 +1,7 @@
 """The short ways to a task of your own: `TorchTask` for any data set, `TableTask` for a table."""
 
+from raytrain.simple.huggingface import HuggingFaceConfig, HuggingFaceTask, PretrainedModel
+from raytrain.simple.language_model import LanguageModelConfig, LanguageModelTask
 from raytrain.simple.shards import Shards
 from raytrain.simple.table import (
     BLANK,
@@ -27,7 +29,12 @@ __all__ = [
     "Answering",
     "Columns",
     "Field",
+    "HuggingFaceConfig",
+    "HuggingFaceTask",
+    "LanguageModelConfig",
+    "LanguageModelTask",
     "Loss",
+    "PretrainedModel",
     "Rows",
     "Scheduled",
     "Shards",

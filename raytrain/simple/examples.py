@@ -40,9 +40,9 @@ def indexable(source: Any, split: str) -> Any:
     raise UsageError(f"dataset({split!r}) returned {described(source)}. {remedy}")
 
 
-def _is_numbers(value: Any) -> bool:
+def is_numbers(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Number) or (first is not None and _is_numbers(first))
+    return isinstance(first, Number) or (first is not None and is_numbers(first))
 
 
 def stacked(examples: list[Any]) -> Any:
@@ -54,11 +54,13 @@ def stacked(examples: list[Any]) -> Any:
     if is_dataclass(first) and not isinstance(first, type):
         names = [each.name for each in fields(first)]
         return replace(first, **stacked([{k: getattr(e, k) for k in names} for e in examples]))
+    if all(isinstance(each, str | None) for each in examples):  # a column of text may have gaps
+        return examples
     if not isinstance(first, dict):
         return default_collate(examples)
     columns = {key: [each[key] for each in examples] for key in first}
     return {
-        key: torch.tensor(column) if _is_numbers(column) else stacked(column)
+        key: torch.tensor(column) if is_numbers(column) else stacked(column)
         for key, column in columns.items()
     }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from raytrain.engine.generators import kept_globals
 from raytrain.engine.plan import derive_seed
-from raytrain.simple.examples import Examples
+from raytrain.simple.examples import Examples, is_numbers
 from raytrain.simple.predictor import InputTensor
 from raytrain.storage import cache
 
@@ -66,16 +67,27 @@ class Probe:
     first_tensor: InputTensor | None
 
 
+def _first_list(example: Any) -> InputTensor | None:
+    """A Hugging Face data set without a format has lists, which a batch turns into tensors."""
+    for each in filter(is_numbers, example.values() if isinstance(example, dict) else ()):
+        with suppress(ValueError, TypeError):  # it is ragged, or has gaps
+            tensor = torch.tensor(each)
+            return InputTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+    return None
+
+
 def probe(data: Examples, root: str) -> Probe:
     """`root` is where the data lies."""
     rough, repeats, augments = list[object](), True, False
     with kept_globals():
         for number in data.numbers_of(data.probed(PROBED)).tolist():
             seeds = [derive_seed("probe", number, turn) for turn in (0, 0, 1)]
-            first, again, other = ([*leaves(data.example(number, seed))] for seed in seeds)
+            examples = [data.example(number, seed) for seed in seeds]
+            first, again, other = ([*leaves(each)] for each in examples)
             repeats &= [*map(_exact, first)] == [*map(_exact, again)]
             augments |= [*map(_exact, first)] != [*map(_exact, other)]
             rough.append([_rough(each, root) for each in first])
     arrays = (each for each in first if isinstance(each, np.ndarray) and each.dtype.kind in "fiub")
     usual = next((InputTensor(each.shape, each.dtype.name) for each in arrays), None)
+    usual = usual or _first_list(examples[0])
     return Probe(cache.digest(data.identity(), repeats and rough), repeats, augments, usual)

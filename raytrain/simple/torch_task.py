@@ -114,6 +114,9 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
     _shard_paths: tuple[Path, ...] = ()
     """What `Shards` were given in the last `_reading`."""
     _train_has_shards = False
+    _opening_new = False
+    """Whether `dataset` is asked for the data of `evaluate --data`."""
+    _predictor = MethodPredictor
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -160,6 +163,7 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
         """Return the splits, made once in a process, and notes on what was held out."""
         if self._opened is None or self._opened[0] != folder:
             paths, new, *pinned = json.loads((folder / SOURCE).read_bytes())
+            self._opening_new = bool(new)
             wanted = {"test": new} if new else dict(zip(SPLITS, SPLITS, strict=True))
             found = {name: self._given(split, paths) for name, split in wanted.items()}
             given = {name: each for name, each in found.items() if each is not None}
@@ -299,7 +303,7 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
                 "The task's examples hold no tensor that could be the model's input. To predict "
                 "and export, give it a method like `answers(self, model, text: list[str])`."
             )
-        return MethodPredictor(self, self.answers, model, usual, self.to_device)
+        return self._predictor(self, self.answers, model, usual, self.to_device)
 
 
 def _entry(cache: Path, *source: object) -> Path:

@@ -7,14 +7,11 @@ import math
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock, Timeout
 
 from raytrain import __version__
 from raytrain.data.records import fields_of
@@ -22,6 +19,7 @@ from raytrain.data.writing import NOTES
 from raytrain.errors import RaytrainError, UsageError, listing, quote
 from raytrain.inference.model import IN_EXPORT, Changes, SavedModel, is_export
 from raytrain.inference.predict import InferenceModel
+from raytrain.inference.replacing import replacing, scratch_in
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.storage.local import Folder
@@ -33,9 +31,6 @@ from raytrain.tracking.store import QUIET, brief, connect, full_uri, redact
 
 ENTRIES = "entries.json"
 """Lists what the export wrote, since its folder may hold a user's own files too."""
-SCRATCH = ".export-"
-MOVING = "moving"
-"""In a scratch folder: its export had begun to take the target's place."""
 TYPES = {
     "text": "string",
     "number": "double",
@@ -129,7 +124,6 @@ def _move_in(new: Path, target: Path, scratch: Path) -> None:
     entries = [*new.glob("code/*"), *new.glob("data/*"), *filter(Path.is_file, new.iterdir())]
     names = [entry.relative_to(new).as_posix() for entry in entries]
     (new / IN_EXPORT / ENTRIES).write_text(json.dumps(sorted(names)))
-    (scratch / MOVING).touch()
     for number, entry in enumerate(sorted(entries, key=lambda each: each.name == "MLmodel")):
         name = entry.relative_to(new)
         place = Folder(target).place(str(name.parent)) / name.name
@@ -139,46 +133,6 @@ def _move_in(new: Path, target: Path, scratch: Path) -> None:
         entry.rename(place)
 
 
-@contextmanager
-def _scratch_in(target: Path) -> Iterator[Path]:
-    """It is locked while in use, which tells it from one that a killed command left."""
-    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=target))
-    try:
-        with FileLock(scratch / "lock"):
-            yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch folder, whose `export` then takes the target's place."""
-    new = not os.path.exists(target)
-    names = os.listdir(target) if os.path.isdir(target) else None  # noqa: PTH208
-    left = [target / name for name in names or () if name.startswith(SCRATCH)]
-    ours = names is not None and len(names) == len(left)
-    if not (new or ours or is_export(str(target)) or any((e / MOVING).exists() for e in left)):
-        raise UsageError(f"{target} exists, and is not an export. Choose another folder with -o.")
-    with ExitStack() as stack:
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-            if new:
-                stack.callback(_remove_if_empty, target)
-            scratch = stack.enter_context(_scratch_in(target))
-        except OSError as error:
-            raise UsageError(f"Cannot write {target}: {error.strerror}.") from None
-        yield scratch
-        _move_in(scratch / "export", target, scratch)
-    for old in (each for each in left if not (each.is_symlink() or (each / "lock").is_symlink())):
-        with suppress(Timeout, OSError), FileLock(old / "lock", timeout=0):
-            shutil.rmtree(old)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
 def export(
     run: RunDir, target: Path, changes: Changes = None, checkpoint: str | int = "best"
 ) -> None:
@@ -186,7 +140,7 @@ def export(
     optional.require("mlflow", "An export")
     run = best_run_of(run)
     saved = SavedModel.of(run, changes, checkpoint)
-    with _replacing(target) as scratch:
+    with replacing(target, is_export, _move_in) as scratch:
         saved.write(folder := scratch / Path(IN_EXPORT).name)
         probe = _probe(saved)
         # Or MLflow would copy the pyproject.toml and uv.lock of the current folder:
@@ -253,7 +207,7 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     logged = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id)
     model = logged.model_id
     try:
-        with _scratch_in(folder) as scratch:
+        with scratch_in(folder) as scratch:
             _copy_own_entries(Folder(folder), copy := scratch / "export")
             client.log_model_artifacts(model, str(copy))
     except BaseException:

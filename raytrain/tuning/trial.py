@@ -156,7 +156,7 @@ class TrialRun(Signals):
         last = run.require_ended()
         started, params = time.time(), self.search.params(self.job.trial)
         changed = params if self.search.spec.scheduler == "pbt" else {}
-        plan = plan_run(run.task(changed), launcher.resources, self)
+        plan = plan_run(run.task(changed), launcher.resources, self, run)
         check_same_data(run, plan)
         supervisor = self._supervisor(plan, launcher, started)
         supervisor.take_over(run, last)

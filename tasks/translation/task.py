@@ -9,7 +9,16 @@ import torch
 from torch.nn import functional
 
 from raytrain.data.rows import move_rows
-from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
+from raytrain.task import (
+    Assets,
+    HuggingFaceParts,
+    Loss,
+    NewData,
+    OnProgress,
+    Prepared,
+    Task,
+    Weights,
+)
 
 from . import metrics, report
 from .config import PRESETS, PRETRAINED, SAMPLE, TranslationConfig
@@ -133,6 +142,12 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
 
     def predictor(self, model: Translator, assets: Assets) -> TranslationPredictor:
         return TranslationPredictor(model, self.config)
+
+    def huggingface_parts(self, model: Translator) -> HuggingFaceParts | None:
+        if not isinstance(model, Pretrained):
+            return None
+        predictor = TranslationPredictor(model, self.config)
+        return model.parts(predictor.way, predictor.decode)
 
     def model_family(self) -> str:
         model = self.config.model

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from model_zoo import write_gpt2
 from PIL import Image
 from shard_kit import write_set
 
@@ -119,6 +120,8 @@ WRITERS = {
     "clip.mp4": clip,
     "google-bert/bert-base-uncased": bert,
     "microsoft/resnet-50": resnet,
+    "distilbert/distilgpt2": write_gpt2,
+    "stories.txt": lambda path: lines(path, [source for source, _ in pairs(30, 0)]),
     "ratings.csv": ratings,
     "new-ratings.csv": lambda path: ratings(path, range(12, 14)),
     "users.txt": lambda path: lines(path, [1, 7]),

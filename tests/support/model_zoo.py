@@ -79,3 +79,16 @@ def write_hub(folder):
         model.save_pretrained(folder / name)
     for name in ("bert", "t5"):
         library.BertTokenizer({w: n for n, w in enumerate(words)}).save_pretrained(folder / name)
+    write_gpt2(folder / "gpt2")
+
+
+def write_gpt2(folder):
+    """A token is a byte, and there is none for padding."""
+    import transformers as library
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 256, "vocab_size": len(words)}
+    config = library.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.3)
+    library.GPT2LMHeadModel(config).save_pretrained(folder)
+    library.GPT2Tokenizer({w: n for n, w in enumerate(words)}, []).save_pretrained(folder)

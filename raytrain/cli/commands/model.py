@@ -281,7 +281,14 @@ def _real(name: str) -> str:
     "--output",
     metavar="DIR",
     shell_complete=files,
-    help="The model's folder.  [default: RUN-model]",
+    help="The model's folder.  [default: RUN-model, or RUN-huggingface]",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["mlflow", "huggingface"]),
+    default="mlflow",
+    show_default=True,
 )
 @click.option("--register", "name", metavar="NAME", help="Also put it in MLflow's registry.")
 @checkpoint_option
@@ -291,15 +298,17 @@ def export(
     run: str,
     settings: tuple[str, ...],
     output: str | None,
+    form: str,
     name: str | None,
     checkpoint: str,
     as_json: bool,
 ) -> None:
-    """Write a run's model as a self-contained MLflow model.
+    """Write a run's model as a self-contained MLflow model, or for Hugging Face's transformers.
 
     \b
     raytrain export vqa-7f3a -o model
     raytrain export translation-7f3a predict.beam=1 --register en-de
+    raytrain export mine-7f3a --format huggingface
     """
     from raytrain.runs import home
     from raytrain.settings.resolve import parse_overrides
@@ -307,8 +316,11 @@ def export(
     found, changes = home.find(run), parse_overrides(settings)
     if output and "://" in output:
         raise UsageError("-o takes a folder on this machine. Copy it from there, or --register it.")
-    folder = Path(_real(output or f"{found.name}-model"))
+    if name is not None and form != "mlflow":
+        raise UsageError(f"--register takes an MLflow model, and not --format {form}.")
+    folder = Path(_real(output or f"{found.name}-{'model' if form == 'mlflow' else form}"))
     with stdout_reserved(as_json):
+        from raytrain.driver.export import export as write
         from raytrain.search.ranking import best_run_of
         from raytrain.tracking import export as exporting
         from raytrain.tracking import sync
@@ -316,7 +328,7 @@ def export(
         if name is not None:
             exporting.check_name(name)
             sync.trusted_target(best_run_of(found))
-        exporting.export(found, folder, changes, checkpoint)
+        notes = write(found, folder, form, changes, checkpoint)
         _warn_if_unfinished(run, checkpoint)
         uri = exporting.register(found, folder, name) if name else None
     shown = shlex.quote(output or folder.name)
@@ -327,10 +339,14 @@ def export(
         (f"mlflow models serve -m {shown} --env-manager local -p 5001", "answer over HTTP"),
         (f"raytrain predict {shown} INPUT", "answer a file"),
     ]
-    echo("\n".join([*lines, "Next:", columns(commands, "  ")]), err=as_json)
+    if form == "huggingface":
+        lines += [*notes, f"transformers loads it with from_pretrained({output or folder.name!r})."]
+    else:
+        lines += ["Next:", columns(commands, "  ")]
+    echo("\n".join(lines), err=as_json)
     if as_json:
         about = {"run": found.name, "task": found.identity.task}
-        echo_json(about | {"path": str(folder), "registered": uri})
+        echo_json(about | {"path": str(folder), "format": form, "registered": uri})
 
 
 COMMANDS = (evaluate, predict, export)

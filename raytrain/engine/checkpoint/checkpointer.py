@@ -97,7 +97,7 @@ class Checkpointer:
         return state
 
     def _initialize(self, prepared: Path) -> None:
-        self.task.load_pretrained(self.model, prepared)
+        self.logger.note(self.task.load_pretrained(self.model, prepared))
         if self.task.config.train.init_from:
             self.logger.note(load_first_weights(self.task, self.model, self.run.assets()))
         # Each node loads from its own cache, and a task's own update has no DDP.

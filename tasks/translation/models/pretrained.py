@@ -10,9 +10,9 @@ from torch import Tensor
 from raytrain.data import hub
 from raytrain.errors import UsageError, quote
 from raytrain.storage import cache, disk
-from raytrain.task import Assets, OnProgress
+from raytrain.task import Assets, HuggingFaceParts, OnProgress
 
-from ..config import PRESETS, TranslationConfig
+from ..config import PRESETS, Decoding, TranslationConfig
 from ..data.dataset import Batch
 from ..data.languages import english_name
 from ..data.vocabulary import SpecialTokens, Vocabulary
@@ -76,7 +76,8 @@ class HubVocabulary(Vocabulary):
         if config.data.max_length > (room := room - len(before[0] + after[0] + lead[0])):
             raise UsageError(f"{config.model.name} needs data.max_length={room} or less.")
 
-    def _special_tokens(self, model: Any, way: int) -> tuple[list[int], list[int], list[int]]:
+    def direct(self, model: Any, way: int) -> str:
+        """Set the tokenizer's languages, forwards (1) or backwards (-1), and return the prefix."""
         own, data, wanted = self.tokenizer, self.config.data, self.config.model
         languages = (data.source or "", data.target or "")[::way]
         if hasattr(own, "src_lang"):
@@ -84,13 +85,18 @@ class HubVocabulary(Vocabulary):
         prefix = wanted.prefix or (T5_PREFIX if "t5" in model.model_type else "none")
         for key, language in zip(("{source}", "{target}"), languages, strict=True):
             prefix = prefix.replace(key, english_name(language))
-        [said] = self.encode([prefix.strip()], 0) if prefix != "none" else [[]]
+        return "" if prefix == "none" else prefix.strip()
+
+    def _special_tokens(self, model: Any, way: int) -> tuple[list[int], list[int], list[int]]:
+        [said] = self.encode([prefix], 0) if (prefix := self.direct(model, way)) else [[]]
         head, tail = self._around("text")
         first, last = self._around("text_target")
         # mBART ends a target with its language, and starts the decoder from that.
         lead = last[1:] or [model.decoder_start_token_id, *first]
         if None in lead:
-            raise UsageError(f"{wanted.name} does not say which token its decoder starts from.")
+            raise UsageError(
+                f"{self.config.model.name} does not say which token its decoder starts from."
+            )
         return [*head, *said], tail, lead
 
     def _set_languages(self, codes: tuple[str, ...]) -> None:
@@ -136,6 +142,25 @@ class Pretrained(Translator):
         kind = hub.transformers().AutoModelForSeq2SeqLM
         stored = kind.from_pretrained(entry / "weights", **hub.ONLY_TENSORS)
         self.inner.load_state_dict(stored.state_dict())
+
+    def parts(self, way: int, decode: Decoding) -> HuggingFaceParts:
+        """Make `generate` search as `predict` does, in the first direction (0) or the other."""
+        vocabulary = self.vocabulary
+        assert isinstance(vocabulary, HubVocabulary)
+        marks, prefix = vocabulary.marks, vocabulary.direct(self.inner.config, (1, -1)[way])
+        start, *forced = marks.lead[way]
+        beams = {"num_beams": decode.beam, "length_penalty": decode.length_penalty}
+        self.inner.generation_config = hub.transformers().GenerationConfig(
+            decoder_start_token_id=start,
+            forced_bos_token_id=forced[0] if forced else None,
+            eos_token_id=marks.end,
+            pad_token_id=marks.pad,
+            suppress_tokens=[each for each in marks.banned if each not in forced],
+            max_length=len(marks.lead[way]) + vocabulary.config.data.max_length,
+            **(beams if decode.beam > 1 else {}),
+        )
+        notes = [f"Put {prefix + ' '!r} before each source, as in training."] if prefix else []
+        return HuggingFaceParts(self.inner, vocabulary.tokenizer, notes)
 
     def encode(self, source: Tensor, mask: Tensor) -> Tensor:
         memory: Tensor = self.inner.get_encoder()(input_ids=source, attention_mask=mask.long())[0]

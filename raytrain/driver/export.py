@@ -1,0 +1,21 @@
+"""Exporting a run's model, in any of the formats."""
+
+from pathlib import Path
+
+from raytrain.errors import UsageError, quote
+from raytrain.inference import huggingface
+from raytrain.inference.model import Changes
+from raytrain.runs.run import RunDir
+from raytrain.tracking import export as mlflow_export
+
+
+def export(
+    run: RunDir, folder: Path, form: str, changes: Changes = None, checkpoint: str | int = "best"
+) -> list[str]:
+    """Return what the user should know about it."""
+    if form == "huggingface":
+        return huggingface.export(run, folder, changes, checkpoint)
+    if form != "mlflow":
+        raise UsageError(f"format={quote(form)}: expected mlflow or huggingface.")
+    mlflow_export.export(run, folder, changes, checkpoint)
+    return []
