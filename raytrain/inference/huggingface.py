@@ -88,14 +88,16 @@ def _find_tokenizer(task: AnyTask, network: nn.Module, model: Any) -> HuggingFac
 
 def _tokenizer_by_name(model: Any) -> HuggingFaceParts:
     library, name, reads_text = hub.transformers(), model.name_or_path, _reads_text(model)
-    options = {"revision": getattr(model.config, "_commit_hash", None), **hub.NO_CODE}
+    options: dict[str, Any] = {
+        "revision": getattr(model.config, "_commit_hash", None),
+        **hub.NO_CODE,
+    }
     with suppress(UsageError), hub.blamed_on(name):
         if name and not reads_text:
             found = library.AutoProcessor.from_pretrained(name, **options)
             return HuggingFaceParts(model, found, [f"The processor is that of {name}."])
-        if name and _words(library.AutoConfig.from_pretrained(name, **options)) == _words(
-            model.config
-        ):
+        original = name and library.AutoConfig.from_pretrained(name, **options)
+        if original and _words(original) == _words(model.config):  # or it has tokens of its own
             found = hub.fetch_tokenizer("model", name, options["revision"])
             note = f"The tokenizer is that of {name}, since the task has no attribute `tokenizer`."
             return HuggingFaceParts(model, found, [note])
@@ -221,7 +223,11 @@ def export(
             )
         expected, notes = _output(parts.model), [*parts.notes, *_merge(network, parts.model)]
         _write(parts, folder := scratch / "export")
-        about = {"raytrain": __version__, "run": run.name, "task": run.identity.task}
+        about: dict[str, Any] = {
+            "raytrain": __version__,
+            "run": run.name,
+            "task": run.identity.task,
+        }
         about |= {"steps": steps, "synthetic_data": run.identity.synthetic, "notes": notes}
         files = sorted(each.name for each in folder.iterdir())
         (folder / ABOUT).write_text(json.dumps(about | {"files": files}, indent=2))

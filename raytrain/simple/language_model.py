@@ -62,6 +62,7 @@ class LanguageModelTask(HuggingFaceTask):
     auto_class = "AutoModelForCausalLM"
     loss_unit = "tokens"
     adjustable = ("data.columns", "data.document", "data.encoding", "data.on_bad")
+    _used: Files
 
     def sample(self, random: np.random.Generator) -> Iterable[str]:
         """Yield texts to train on, for when there is no `data.path`."""
@@ -132,7 +133,7 @@ class LanguageModelTask(HuggingFaceTask):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._used: Files = {}
+        self._used = {}
         self._read: dict[str, Corpus] = {}
 
     def _generation(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from raytrain.data import hub
 from raytrain.engine.modes import begin_training
 from raytrain.errors import UsageError
 from raytrain.inference import huggingface
+from raytrain.inference.model import SavedModel
 
 pytestmark = [
     pytest.mark.usefixtures("models"),
@@ -63,8 +64,6 @@ def loaded(path, kind="AutoModelForCausalLM"):
 
 
 def trained(run):
-    from raytrain.inference.model import SavedModel
-
     return SavedModel.find(run.name).model(torch.device("cpu"))
 
 
@@ -175,10 +174,12 @@ def test_a_translation_model_translates_as_predict_does(capsys):
     model, tokenizer = loaded(run.export("out", format="huggingface"), "AutoModelForSeq2SeqLM")
     prefix = capsys.readouterr().err.split("Put '")[1].split("'")[0]
     assert prefix.startswith("translate English to ")
-    inputs = tokenizer(prefix + "what is", return_tensors="pt", return_token_type_ids=False)
-    found = model.generate(**inputs, max_new_tokens=11)[0]  # a forced [CLS], and predict's ten
-    [answer] = run.load_model().predict(["what is"])
-    assert tokenizer.decode(found, skip_special_tokens=True) == answer["translation"] != ""
+    texts = ["what is", "the colour", "a dog"]
+    for text, answer in zip(texts, run.load_model().predict(texts), strict=True):
+        inputs = tokenizer(prefix + text, return_tensors="pt", return_token_type_ids=False)
+        found = model.generate(**inputs, max_new_tokens=11)[0]  # a forced [CLS], and predict's ten
+        assert not {*found[2:].tolist()} & {0, 2, 3, 4}  # no other special token than the end
+        assert tokenizer.decode(found, skip_special_tokens=True) == answer["translation"] != ""
 
 
 def test_other_models_are_refused():

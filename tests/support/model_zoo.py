@@ -4,6 +4,8 @@ from pathlib import Path
 
 from harness import raytrain
 
+from raytrain.engine.generators import seeded
+
 STEPS = 3
 VQA = (
     "vqa data.sample_videos=12 data.frame_size=16 model.width=16 model.feedforward=16 "
@@ -90,5 +92,6 @@ def write_gpt2(folder):
     words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 256, "vocab_size": len(words)}
     config = library.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.3)
-    library.GPT2LMHeadModel(config).save_pretrained(folder)
+    with seeded(0):
+        library.GPT2LMHeadModel(config).save_pretrained(folder)
     library.GPT2Tokenizer({w: n for n, w in enumerate(words)}, []).save_pretrained(folder)

@@ -156,6 +156,9 @@ class Pretrained(Translator):
             eos_token_id=marks.end,
             pad_token_id=marks.pad,
             suppress_tokens=[each for each in marks.banned if each not in forced],
+            # Unlike a suppressed token, a bad word can still be forced.
+            bad_words_ids=[[each] for each in forced if each in marks.banned] or None,
+            min_length=len(marks.lead[way]) + 1,
             max_length=len(marks.lead[way]) + vocabulary.config.data.max_length,
             **(beams if decode.beam > 1 else {}),
         )
