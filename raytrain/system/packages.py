@@ -10,7 +10,7 @@ from pathlib import Path
 
 PARTS = ("raytrain", "raytrain.tasks", "raytrain.tune_spaces", "raytrain.cluster")
 """In an editable install these are four separate folders."""
-SHIPPED = (".py", ".yaml", ".j2", ".typed")
+SHIPPED = (".py", ".yaml", ".j2", ".txt", ".typed")
 """The suffixes of raytrain's own files, among whatever else a developer keeps beside them."""
 
 
