@@ -29,7 +29,7 @@ _LEARNED: dict[str, Declared] = {}
 
 
 class LoadError(UsageError):
-    """A task's code does not run on this machine."""
+    """A task's file does not yield a task on this machine."""
 
 
 def _texts(value: Any) -> list[str] | None:
@@ -172,10 +172,10 @@ def subclass(file: Path, code: Code, base: type) -> type:
     last = [each for each in own if not any(each in other.__mro__[1:] for other in own)]
     if len(last) != 1:
         found = " and ".join(sorted(each.__name__ for each in last)) or "none"
-        raise UsageError(f"{file} must define one subclass of {base.__name__}, and has {found}.")
+        raise LoadError(f"{file} must define one subclass of {base.__name__}, and has {found}.")
     if inspect.isabstract(last[0]):
         missing = ", ".join(sorted(getattr(last[0], "__abstractmethods__", ())))
-        raise UsageError(f"{last[0].__name__} in {file} lacks these methods: {missing}.")
+        raise LoadError(f"{last[0].__name__} in {file} lacks these methods: {missing}.")
     last[0].__project__ = project  # type: ignore[attr-defined]
     return last[0]
 
