@@ -255,6 +255,15 @@ class TrainConfig(Section):
     compile: bool = setting(
         False, "Train through torch.compile. It needs a C or C++ compiler.", resumable=True
     )
+    strategy: Literal["ddp", "fsdp", "hsdp"] = setting(
+        "ddp",
+        "ddp gives each worker the whole model. fsdp shards weights, gradients and optimizer state "
+        "over all workers, and hsdp over those of a node.",
+        resumable=True,
+    )
+    activation_checkpointing: bool = setting(
+        False, "Save memory by running each block again in the backward pass.", resumable=True
+    )
     keep_eval_mode: bool = setting(
         True, "Parts that the task leaves in eval mode, such as a frozen teacher, stay in it."
     )

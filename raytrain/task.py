@@ -342,6 +342,13 @@ class Task(ABC, Generic[C, D, M]):
     def after_step(self, model: M, step: int) -> None:
         """Act once after each update, which counts from 1. All ranks, without gradients."""
 
+    def blocks(self, model: M) -> Iterable[nn.Module] | None:
+        """Return the parts that are sharded and recomputed one at a time, if not the usual ones.
+
+        Those are the members of the model's outermost `ModuleList` and `Sequential` containers.
+        """
+        return None
+
     def update(self, model: M, group: Group) -> Update[Any] | None:
         """Return the task's own update, in place of a gradient step on `loss`. All ranks."""
         return None

@@ -6,12 +6,15 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch import nn
+
 from raytrain.config import resumable
 from raytrain.driver.reporter import Reporter
-from raytrain.engine.checkpoint.init import load_first_weights, locate_weights, new_model
+from raytrain.engine.checkpoint.init import load_first_weights, locate_weights, model_outline
 from raytrain.engine.optim.optimizer import parameter_groups
 from raytrain.engine.plan import Plan
 from raytrain.engine.prepare import prepare
+from raytrain.engine.strategy.layout import Layout
 from raytrain.errors import UsageError, quote, suggest
 from raytrain.launch.resources import (
     Placement,
@@ -26,7 +29,7 @@ from raytrain.runs.run import RunDir, RunMetadata
 from raytrain.search.ranking import best_run_of
 from raytrain.settings import project, registry
 from raytrain.settings.registry import amend
-from raytrain.task import AnyTask, Prepared
+from raytrain.task import AnyTask, Prepared, Task
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,22 @@ class RunPlan:
         )
 
 
+def _check_strategy(task: AnyTask) -> None:
+    train, optimizer = task.config.train, task.config.optim.name
+    if train.strategy == "ddp":
+        return
+    if type(task).update is not Task.update:
+        raise UsageError(
+            f"train.strategy={train.strategy} cannot shard this task, which makes an update of its "
+            "own. Use train.strategy=ddp."
+        )
+    if optimizer in ("muon", "adafactor") and type(task).optimizers is Task.optimizers:
+        raise UsageError(
+            f"optim.name={optimizer} needs whole matrices, and train.strategy={train.strategy} "
+            "gives a worker some rows of each. Use adamw, or train.strategy=ddp."
+        )
+
+
 def plan_run(
     task: AnyTask, resources: Resources, reporter: Reporter, run: RunDir | None = None
 ) -> RunPlan:
@@ -125,6 +144,7 @@ def plan_run(
     `run` is the one that resumes.
     """
     train = task.config.train
+    _check_strategy(task)
     resources.check(task)
     placement = resources.place(train)
     home.ensure_writable()
@@ -219,10 +239,13 @@ def plan_new_run(
         plan = _with_default_precision(plan)
     task, optim, in_steps = plan.task, plan.task.config.optim, plan.batches.in_steps
     if reference or optim.group_lr:
-        model = new_model(task, plan.prepared.assets)
-        parameter_groups(model, optim)
-        if reference:
-            load_first_weights(task, model, plan.prepared.assets)
+
+        def check(model: nn.Module, layout: Layout | None) -> None:
+            parameter_groups(model, optim)
+            if reference:
+                load_first_weights(task, model, plan.prepared.assets, layout)
+
+        model_outline(task, plan.prepared.assets, check)
     if optim.schedule == "cosine_restarts" and in_steps(optim.warmup) >= in_steps(optim.cycle):
         raise UsageError(
             f"optim.warmup={optim.warmup} must be shorter than optim.cycle={optim.cycle}."

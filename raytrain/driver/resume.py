@@ -15,7 +15,7 @@ from raytrain.driver.reporter import Reporter
 from raytrain.driver.supervisor import Supervisor, record_killed_runs
 from raytrain.driver.watchdog import RunResult
 from raytrain.engine.checkpoint.checkpointer import resume_point
-from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.checkpoint.init import model_outline
 from raytrain.engine.optim.optimizer import trained_names
 from raytrain.engine.plan import Plan
 from raytrain.engine.state import TrainState
@@ -78,7 +78,7 @@ def _other_code(run: RunDir, task: AnyTask) -> list[str]:
 
 def _check_new_code(run: RunDir, task: AnyTask, checkpoint: Checkpoint) -> None:
     """Refuse it before the run's own code is replaced."""
-    model, stored = new_model(task, run.assets()), checkpoint.load()
+    model, stored = model_outline(task, run.assets()), checkpoint.stored_weights()
     own, buffers = model.state_dict(), dict(model.named_buffers())
     differences = [
         *(f"{name} is gone" for name in stored if name not in own),
@@ -100,7 +100,7 @@ def _old_order(run: RunDir, before: AnyTask, checkpoint: Checkpoint) -> list[str
     """Format 1 has the optimizer's state by position, which only the old code can explain."""
     if FROZEN in checkpoint.manifest() or run.folder.exists(PARAMETER_ORDER):
         return None
-    return trained_names(new_model(before, run.assets()), before.config.optim)
+    return trained_names(model_outline(before, run.assets()), before.config.optim)
 
 
 def _fit_to_past(run: RunDir, before: AnyTask, last: AttemptStatus, plan: RunPlan) -> RunPlan:

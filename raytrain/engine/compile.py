@@ -1,8 +1,8 @@
 """`train.compile`: the model's methods go through `torch.compile` while an update is made."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -19,15 +19,16 @@ class Compiled:
     Evaluation stays eager: it has other shapes, and scores as `evaluate` and an export do.
     """
 
-    def __init__(self, task: AnyTask, model: nn.Module) -> None:
+    def __init__(self, task: AnyTask, model: nn.Module, blocks: Sequence[nn.Module] = ()) -> None:
+        """Any `blocks` are compiled in place of the task's methods, which would break at each."""
         self.methods: dict[Method, Callable[..., Any]] = {}
         self._unused = task.compiled_methods if task.config.train.compile else None
         if task.config.train.compile:
             options = _options(task.config.train.deterministic)
+            own = [each for pattern in task.compiled_methods for each in _matching(model, pattern)]
             self.methods = {
                 each: self._noting(torch.compile(getattr(*each), dynamic=True, options=options))
-                for pattern in task.compiled_methods
-                for each in _matching(model, pattern)
+                for each in [(block, "forward") for block in blocks] or own
             }
 
     def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,18 +48,22 @@ class Compiled:
             "The task's `compiled_methods` names what is compiled."
         )
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        before = [vars(module).get(name) for module, name in self.methods]
-        for (module, name), compiled in self.methods.items():
-            vars(module)[name] = compiled
-        try:
-            yield
-        finally:
-            for (module, name), own in zip(self.methods, before, strict=True):
-                del vars(module)[name]
-                if own:
-                    vars(module)[name] = own
+    def active(self) -> AbstractContextManager[None]:
+        return replaced(self.methods)
+
+
+@contextmanager
+def replaced(methods: Mapping[Method, Callable[..., Any]]) -> Iterator[None]:
+    before = [vars(module).get(name) for module, name in methods]
+    for (module, name), other in methods.items():
+        vars(module)[name] = other
+    try:
+        yield
+    finally:
+        for (module, name), own in zip(methods, before, strict=True):
+            del vars(module)[name]
+            if own:
+                vars(module)[name] = own
 
 
 def _matching(model: nn.Module, pattern: str) -> Iterator[Method]:

@@ -19,6 +19,7 @@ from raytrain.engine.modes import evaluating
 from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.plan import Plan, derive_seed
 from raytrain.engine.state import Validation
+from raytrain.engine.strategy.base import Strategy
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
 from raytrain.runs.journal import FINAL
@@ -121,7 +122,10 @@ class Evaluator:
         examples = self.plan.examples if self.config.train.overfit and split == "val" else len(data)
         self.metrics.lap()
         changing = self.checkpointer.update.changing_buffers()
-        table = predict_split(task, model, data, examples, self.group, self.interrupted, changing)
+        table = predict_split(
+            *(task, model, data, examples, self.group, self.interrupted),
+            *(changing, self.checkpointer.strategy),
+        )
         scores = None
         if table is not None and self.group.is_rank_zero:
             scores = {f"{label}/{name}": float(x) for name, x in task.score(data, table).items()}
@@ -141,6 +145,7 @@ def predict_split(
     group: Group,
     interrupted: Callable[[], bool],
     changing: Iterable[str] = (),
+    strategy: Strategy | None = None,
 ) -> pa.Table | None:
     """Predict the first `examples` examples. All ranks call it, and rank 0 gets them in order.
 
@@ -158,8 +163,8 @@ def predict_split(
         return data.batch(np.arange(start, min(start + size, examples)), None)
 
     tables, buffers = {}, BufferSnapshot(model, changing)
-    loaded = load_ahead(load, own, data, train, group.device)
-    with closing(loaded) as batches, evaluating(model), torch.no_grad():
+
+    def predict(batches: Iterable[Any]) -> None:
         for start, batch in zip(own, batches, strict=True):
             if interrupted():
                 break
@@ -169,6 +174,10 @@ def predict_split(
             tables[start] = _table(columns, min(size, examples - start))
             buffers.restore()
             group.heartbeat.done += 1
+
+    loaded = load_ahead(load, own, data, train, group.device)
+    with closing(loaded), evaluating(model), torch.no_grad():
+        (strategy or Strategy(group)).evaluate(lambda: predict(loaded))
     tables = {start: table for part in group.gather(tables) for start, table in part.items()}
     if len(tables) < len(starts):
         return None

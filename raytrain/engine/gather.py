@@ -53,8 +53,8 @@ class Gatherer:
 
     @property
     def _idle(self) -> bool:
-        """Whether this rank only makes the dummy pass."""
-        return self.group.data_rank >= self._count
+        """Whether this is a dummy pass."""
+        return self._index >= len(self.group.shard(range(self._count)))
 
     def _span(self, rows: Tensor) -> tuple[slice, int]:
         """Return the place of this pass's rows, and how many the whole batch has."""

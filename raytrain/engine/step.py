@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -20,12 +20,16 @@ from raytrain.engine.losses import NamedSums, checked_loss
 from raytrain.engine.optim.optimizer import Optimizers, optimizers_for
 from raytrain.engine.plan import Plan
 from raytrain.engine.randomness import Randomness
-from raytrain.engine.strategy import sparse_parameters, strategy_for
+from raytrain.engine.strategy import strategy_for
+from raytrain.engine.strategy.base import Strategy
+from raytrain.engine.strategy.ddp import sparse_parameters
+from raytrain.engine.strategy.lockstep import UNEVEN
 from raytrain.engine.update import DivergedError, Outcome, Update
+from raytrain.errors import UsageError
 from raytrain.task import AnyTask, Dataset, Loss
 
-OWN_COLUMNS = 3
-"""Of a rank's row of sums: the loss, its items, and whether a buffer has newly changed."""
+OWN_COLUMNS = 4
+"""Of a rank's row of sums: the loss, its items, whether a buffer has newly changed, its trace."""
 
 
 class Pass(NamedTuple):
@@ -34,7 +38,7 @@ class Pass(NamedTuple):
     batch: Any
     dropout_seed: int
     share: float
-    """Of the global batch's examples. 0 marks the dummy pass of a rank without a micro-batch."""
+    """Of the global batch's examples. 0 marks a dummy pass, of a rank that lacks a micro-batch."""
     keys: Tensor | None = None
     """The examples' seeds, for the layers of `raytrain.nn`."""
 
@@ -54,11 +58,13 @@ class _Objective(nn.Module):
         self.metrics: Mapping[str, Loss] = {}
         """Of the last pass."""
 
-    def forward(self, batch: Any) -> tuple[Tensor, Tensor | int, list[Tensor]]:
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor | int, list[Tensor]] | None:
         """What was gathered is returned too, or DDP would take its parameters for unused."""
         self.task.gatherer = self.gatherer
         try:
             total, items = checked_loss(result := self.task.loss(self.model, batch))
+        except RowsNeeded:  # which must not pass through a wrapper, and leave it halfway
+            return None
         finally:
             self.task.gatherer = None
         self.metrics = getattr(result, "metrics", {})
@@ -68,11 +74,14 @@ class _Objective(nn.Module):
 class GradientStep(Update[Work]):
     """The same update on any number of workers. On a GPU, the host waits once in it."""
 
-    def __init__(self, task: AnyTask, model: nn.Module, group: Group) -> None:
+    def __init__(
+        self, task: AnyTask, model: nn.Module, group: Group, strategy: Strategy | None = None
+    ) -> None:
+        """`strategy` is the one that has built the model."""
         self.task, self.model, self.group = task, model, group
         self.train = task.config.train
         self.randomness = Randomness(model, group, self.train.dropout_seed == "example")
-        self.strategy = strategy_for(group)
+        self.strategy = strategy or strategy_for(task, group)
         self.gatherer = Gatherer(group, self.train.micro_batches or 1)
         self._unwrapped = _Objective(task, model, self.gatherer)
         self.objective = self.strategy.wrap(self._unwrapped)
@@ -88,7 +97,9 @@ class GradientStep(Update[Work]):
     @cached_property
     def optimizers(self) -> Optimizers:
         """Made at their first use, when the model is wrapped and has its weights."""
-        return optimizers_for(self.task, self.model)
+        optimizers = optimizers_for(self.task, self.model)
+        self.strategy.check_optimizers(optimizers.members)
+        return optimizers
 
     @cached_property
     def parameters(self) -> list[Tensor]:
@@ -107,14 +118,15 @@ class GradientStep(Update[Work]):
         micro_batches = plan.micro_batches(step)
         examples = sum(len(each.indices) for each in micro_batches)
         own = self.group.shard(micro_batches)
+        least = -(-len(micro_batches) // self.group.data_size) if self.strategy.layout else 1
         passes = [
             Pass(
                 data.batch(each.indices, each.seeds),
                 each.dropout_seed,
-                len(each.indices) / examples if own else 0.0,
+                len(each.indices) / examples if index < len(own) else 0.0,
                 self.randomness.keys(data, each.indices, each.seeds),
             )
-            for each in own or micro_batches[:1]
+            for index, each in enumerate([*own, *micro_batches[:1] * (least - len(own))])
         ]
         return Work(passes, examples)
 
@@ -122,17 +134,14 @@ class GradientStep(Update[Work]):
         """Make a step's passes, and leave the summed gradients. Returns what `_accumulate` does."""
         self.buffer_sync.begin()
         self.gatherer.begin(work.examples)
-        try:
-            with self.randomness:
-                rows = self._accumulate(work.passes)
-        except RowsNeeded:
-            rows = None  # outside this block, the abandoned pass's tensors are freed
-        if rows is None:
+        self.optimizers.zero_grad()
+        with self.strategy.passes():
+            with suppress(RowsNeeded), self.randomness:
+                return self._accumulate(work.passes)
             self._undo_buffers()
             with self.randomness:
                 self.gatherer.rehearse(partial(self._rehearsal, work.passes))
-                rows = self._accumulate(work.passes)
-        return rows
+                return self._accumulate(work.passes)
 
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
         rows = self.backward(work)
@@ -149,7 +158,9 @@ class GradientStep(Update[Work]):
             flat = arrival()[0].tolist()
         table, rest = flat[: rows.numel()], flat[rows.numel() :]
         width = rows.shape[1]
-        total, items, changed, *named = (sum(table[column::width]) for column in range(width))
+        total, items, changed, _, *named = (sum(table[column::width]) for column in range(width))
+        if len(set(table[3::width])) > 1:
+            raise UsageError(f"In step {step:,} the workers called other blocks. {UNEVEN}")
         found = self.buffer_sync.learn(bool(changed), rest[len(levels) :])
         note, warning = describe(found) if found and self.train.micro_batches != 1 else (None, None)
         read = dict(zip(levels, rest, strict=False))
@@ -167,6 +178,9 @@ class GradientStep(Update[Work]):
 
     def _rescale(self, step: int, outcome: Outcome, overflowed: bool) -> Outcome:
         """After an overflow in fp16, there was no update, and the loss scale falls."""
+        if overflowed:  # perhaps only in another rank's shard
+            for found in self.scaler._found_inf_per_device(self.optimizers).values():  # type: ignore[arg-type]
+                found.fill_(1)
         self.scaler.update()
         told = [outcome.warning]
         if overflowed and not self._warned_of_overflow:
@@ -188,7 +202,9 @@ class GradientStep(Update[Work]):
         self.randomness.begin_pass(each.dropout_seed, each.keys)
         self.gatherer.begin_pass(index)
         with autocast(group.device, precision):
-            total, items, _ = self.objective(group.to_device(each.batch, precision))
+            if (result := self.objective(group.to_device(each.batch, precision))) is None:
+                raise RowsNeeded
+        total, items, _ = result
         return total, items, self.scaler.scale(total if each.share else total * 0)
 
     def _undo_buffers(self) -> None:
@@ -211,7 +227,6 @@ class GradientStep(Update[Work]):
         """
         group, width = self.group, OWN_COLUMNS + self.named_sums.width
         rows = torch.zeros(group.size, width, dtype=torch.float64, device=group.device)
-        self.optimizers.zero_grad()
         for index, each in enumerate(passes):
             last = index == len(passes) - 1
             with nullcontext() if last else self.strategy.no_sync(self.objective):
@@ -223,6 +238,8 @@ class GradientStep(Update[Work]):
                         self.named_sums.add(rows[group.rank, OWN_COLUMNS:], metrics)
                 if (changed := self.buffer_sync.notice(last)) is not False:
                     rows[group.rank, 2] += changed
+                if last and (trace := self.strategy.trace()):
+                    rows[group.rank, 3] += trace
                 if last:
                     wait = group.start_sum(rows)  # overlaps the backward pass
                 self.gatherer.backward(loss)
@@ -242,11 +259,12 @@ class GradientStep(Update[Work]):
         self.scaler.unscale_(self.optimizers)  # type: ignore[arg-type]
         gradients = list(map(_gradient_values, self.parameters))
         torch._foreach_div_(gradients, torch.where(items > 0, items, 1).to(gradients[0].dtype))
-        if (penalty := self.task.penalty(self.model)) is None:
+        found = self.strategy.penalty(partial(self.task.penalty, self.model), self.parameters)
+        if found is None:
             return {"grad_norm": self.strategy.grad_norm(gradients)}
-        self._add_gradients(torch.autograd.grad(penalty, self.parameters, allow_unused=True))
+        self._add_gradients(found[1])
         norm = self.strategy.grad_norm(list(map(_gradient_values, self.parameters)))
-        return {"grad_norm": norm, "penalty": penalty.detach()}
+        return {"grad_norm": norm, "penalty": found[0]}
 
     def _add_gradients(self, extra: Sequence[Tensor | None]) -> None:
         pairs = zip(self.parameters, extra, strict=True)

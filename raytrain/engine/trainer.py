@@ -4,13 +4,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
-from raytrain.engine.checkpoint.checkpointer import Checkpointer
-from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.blocks import blocks_of
+from raytrain.engine.checkpoint.checkpointer import Checkpointer, resumed_step
+from raytrain.engine.checkpoint.init import load_first_weights, new_model
 from raytrain.engine.compile import Compiled
 from raytrain.engine.evaluator import Evaluator
 from raytrain.engine.generators import following_torch
@@ -21,10 +24,14 @@ from raytrain.engine.monitor.logger import RunLogger
 from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.plan import derive_seed
+from raytrain.engine.recompute import recomputing
 from raytrain.engine.step import GradientStep
+from raytrain.engine.strategy import strategy_for
+from raytrain.engine.strategy.layout import Layout
 from raytrain.engine.streaming import plan_for
 from raytrain.engine.sync import StepSync
-from raytrain.engine.update import Update
+from raytrain.engine.update import Outcome, Update
+from raytrain.errors import UsageError
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.run import RunDir
 from raytrain.task import AnyTask, Dataset, RunLength, Task
@@ -62,24 +69,30 @@ class Trainer:
         task.run_length = RunLength(self.plan.steps, self.plan.per_epoch)
         self.logger = RunLogger(attempt, self.plan.per_epoch, enabled=group.is_rank_zero)
 
-        # Build, wrap, load. A GradientStep makes its optimizers after that, at their first use.
-        model = new_model(task, run.assets()).to(group.device)
+        # Build, wrap, restore. A GradientStep makes its optimizers after that, at their first use.
+        resumed, strategy = resumed_step(run, group, self.logger), strategy_for(task, group)
+        first = prepared if resumed is None else None
+        model = strategy.build(partial(self._build, run, first))
         self.logger.note(begin_training(model, self.config.train.keep_eval_mode))
-        self.update: Update[Any] = task.update(model, group) or GradientStep(task, model, group)
-        self.compiled = Compiled(task, model)
+        blocks = self._blocks(model, strategy.layout)
+        own = task.update(model, group)
+        self.update: Update[Any] = own or GradientStep(task, model, group, strategy)
+        self.logger.note(" ".join(strategy.notes) or None)
+        self.compiled = Compiled(task, model, blocks)
+        self._recomputed = blocks if self.config.train.activation_checkpointing else []
         self.loader: Loader[Any] = PlanLoader(self.update, train, self.plan, group)
         self.last_step = min(self.plan.steps, self.loader.steps or self.plan.steps)
         self.checkpointer = Checkpointer(
             task, model, self.update, self.loader, group, run, self.logger
         )
-        if self.checkpointer.resumed_step and self.compiled.methods:
-            self._warm_up_compiler(self.checkpointer.resumed_step)
-        self.state = self.checkpointer.load(prepared)
+        if resumed and self.compiled.methods:
+            self._warm_up_compiler(resumed)
+        self.state = self.checkpointer.load(resumed)
         self.logger.open(self.state.step)
         if self.state.step < self.last_step:
             self.checkpointer.check_room()
         group.heartbeat.step, group.heartbeat.steps = self.state.step, self.last_step
-        if self.checkpointer.resumed_step is None:
+        if resumed is None:
             self.checkpointer.save(self.state, wait=True)
 
         self.metrics = TrainMetrics(self.state, task.loss_unit)
@@ -87,14 +100,43 @@ class Trainer:
         self.evaluator = Evaluator(self.checkpointer, data, self.plan, self.metrics, stop.is_set)
         self.stopping = self.save_wanted = False
 
-    def _warm_up_compiler(self, resumed_step: int) -> None:
+    def _build(
+        self,
+        run: RunDir,
+        prepared: Path | None,
+        place: Callable[[nn.Module], nn.Module],
+        layout: Layout | None,
+    ) -> nn.Module:
+        """A new run has the `prepared` folder, and gets its first weights."""
+        model = place(new_model(self.task, assets := run.assets()))
+        if prepared:
+            self.logger.note(self.task.load_pretrained(model, prepared))
+        if prepared and self.config.train.init_from:
+            self.logger.note(load_first_weights(self.task, model, assets, layout))
+        return model
+
+    def _blocks(self, model: nn.Module, layout: Layout | None) -> list[nn.Module]:
+        recomputed = self.config.train.activation_checkpointing
+        blocks = list(blocks_of(self.task, model).values()) if recomputed or layout else []
+        if recomputed and not blocks:
+            raise UsageError(
+                "train.activation_checkpointing finds no blocks in this model. Put them in a "
+                "ModuleList, or return them from the task's `blocks`."
+            )
+        return blocks
+
+    def _apply(self, step: int, work: Any, rate: float) -> Outcome:
+        with self.compiled.active(), recomputing(self.checkpointer.model, self._recomputed):
+            return self.update.apply(step, work, rate, ())
+
+    def _warm_up_compiler(self, resumed: int) -> None:
         """Repeat step 1, which loading undoes. The compiler picks kernels by the first sizes.
 
         With other kernels, a resumed run would add in another order than an unbroken one.
         """
-        self.checkpointer.load_weights([resumed_step])
-        with closing(self.loader.batches(1)) as batches, self.compiled.active():
-            self.update.apply(1, next(batches), 0.0, ())
+        self.checkpointer.load_weights([resumed])
+        with closing(self.loader.batches(1)) as batches:
+            self._apply(1, next(batches), 0.0)
 
     def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"]:
         state, evaluator = self.state, self.evaluator
@@ -126,8 +168,8 @@ class Trainer:
         if state.validated and (last := state.validations[-1]).scheduled:
             self.update.validated(last.cost if self.config.train.mode == "min" else -last.cost)
         self.sync.start(metrics, self.checkpointer.overdue(), logged)
-        with self.group.stopwatch.step(self.group.device), self.compiled.active():
-            outcome = self.update.apply(step, work, rate, ())
+        with self.group.stopwatch.step(self.group.device):
+            outcome = self._apply(step, work, rate)
         self._after_step(step)
         flags = self.sync.finish(step)
         state.add(outcome)
@@ -149,7 +191,9 @@ class Trainer:
             state.begin_point()
 
     def _after_step(self, step: int) -> None:
-        call_after_step(self.task, self.checkpointer.model, self.group, step)
+        if type(self.task).after_step is not Task.after_step:
+            with self.checkpointer.strategy.whole_tensors():
+                call_after_step(self.task, self.checkpointer.model, self.group, step)
         self.checkpointer.ema.update(step)
 
     def _pause(self, pause_points: Sequence[int]) -> bool:

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache as once
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from raytrain.runs import weights
+from raytrain.runs.shards import Sharded, Stored, whole
 from raytrain.storage import cache, disk, paths
 from raytrain.storage.local import Folder, OutsideError, to_json
 from raytrain.task import Weights
@@ -19,6 +22,8 @@ STATE = "state.safetensors"
 MEAN = "checkpoints/mean"
 FROZEN = "frozen"
 """In a manifest: the folder beside this one that has the weights which have never changed."""
+SHARDS = "shards"
+"""In a manifest: the folders beside this one that have each rank's rows, and the whole shapes."""
 
 
 def _checksum(contents: dict[str, Any]) -> str:
@@ -54,20 +59,56 @@ class Checkpoint:
         name = self.manifest().get(FROZEN)
         return Checkpoint(self.folder.beside(name)) if name else None
 
-    def load(self) -> Weights:
-        """Return all of the model's weights, the frozen ones included."""
+    def shards(self) -> "list[Checkpoint]":
+        names = self.manifest().get(SHARDS, {}).get("folders", ())
+        return [Checkpoint(self.folder.beside(name)) for name in names]
+
+    def linked(self) -> "list[Checkpoint]":
+        """Return all the folders beside this one that it needs."""
+        shards = self.shards()
+        return [*filter(None, (each.frozen() for each in (*shards, self))), *shards]
+
+    def _sharded(self, file: str, read: Callable[["Checkpoint"], Weights]) -> dict[str, Stored]:
+        shards, about = self.shards(), self.manifest().get(SHARDS, {})
+        opened = once(lambda index: read(shards[index]))
+        found = {
+            name: Sharded(tuple(shape), len(shards), partial(lambda k, n: opened(n)[k], name))
+            for name, shape in about.get(file, {}).items()
+        }
+        return {name: found[about["tied"].get(name, name)] for name in found}
+
+    def _unsharded(self) -> Weights:
         frozen, own = self.frozen(), weights.read(self.folder.local(WEIGHTS))
         return weights.read(frozen.folder.local(WEIGHTS)) | own if frozen else own
 
+    def stored_weights(self) -> dict[str, Stored]:
+        """Like `load`, but a sharded weight is read only where it is indexed."""
+        return {**self._unsharded(), **self._sharded(WEIGHTS, Checkpoint._unsharded)}
+
+    def stored_state(self) -> dict[str, Stored]:
+        def read(checkpoint: Checkpoint) -> Weights:
+            return weights.read(checkpoint.folder.local(STATE))
+
+        return {**read(self), **self._sharded(STATE, read)}
+
+    def load(self) -> Weights:
+        """Return all of the model's weights, the frozen and the sharded ones included."""
+        stored = self.stored_weights()
+        joined = {id(each): each for each in stored.values()}
+        tensors = {key: whole(each) for key, each in joined.items()}
+        return {name: tensors[id(each)] for name, each in stored.items()}
+
     def self_contained(self) -> bool:
         """Whether `model.safetensors` has every weight under each of its names."""
-        return not (self.frozen() or weights.ties(self.folder.local(WEIGHTS)))
+        return not (self.linked() or weights.ties(self.folder.local(WEIGHTS)))
 
     def assemble(self, folder: Path) -> Path:
         """Write such a file, for programs that know only safetensors."""
         full = self.load()
         disk.require_room(folder, sum(each.nbytes for each in full.values()), "The whole model")
-        weights.write({name: each.clone() for name, each in full.items()}, folder / WEIGHTS)
+        first = {id(each): name for name, each in full.items()}
+        untied = {k: each if first[id(each)] == k else each.clone() for k, each in full.items()}
+        weights.write(untied, folder / WEIGHTS)
         return folder / WEIGHTS
 
     @property
@@ -75,7 +116,7 @@ class Checkpoint:
         """A self-contained file of the weights: the checkpoint's own, or else one in the cache."""
         if self.self_contained():
             return self.folder.local(WEIGHTS)
-        key = self.manifest()["files"][WEIGHTS], self.manifest().get(FROZEN)
+        key = self.manifest()["files"][WEIGHTS], [e.folder.path.name for e in self.linked()]
         return cache.entry(paths.cache(), "weights", key, self.assemble) / WEIGHTS
 
     def manifest(self) -> dict[str, Any]:
@@ -90,8 +131,9 @@ class Checkpoint:
         try:
             if damage := self._own_damage(only):
                 return damage
-            frozen = self.frozen()
-            return frozen._own_damage(WEIGHTS) if frozen else None
+            if (frozen := self.frozen()) and (damage := frozen._own_damage(WEIGHTS)):
+                return damage
+            return next(filter(None, (each.damage(only) for each in self.shards())), None)
         except OutsideError as error:
             return self._damaged(str(error).removesuffix("."))
 
@@ -133,23 +175,23 @@ def adopted(run: Folder, step: int) -> Checkpoint | None:
 def adopt(run: Folder, donor: Checkpoint) -> None:
     """Keep another run's checkpoint beside the run's own of that step, which stays as validated."""
     if not adopted(run, donor.step):
-        for each in filter(None, (donor.frozen(), donor)):
+        for each in (*donor.linked(), donor):
             if not (copy := run / f"adopted/{each.folder.path.name}").exists():
                 each.folder.copy_to(copy)
     folder = run / "adopted"
-    for name in [name for name in folder.names() if not name.startswith(FROZEN)][:-1]:
+    for name in [name for name in folder.names() if name.startswith("step-")][:-1]:
         (folder / name).remove()
-    prune_frozen(folder)
+    prune_linked(folder)
 
 
-def prune_frozen(folder: Folder) -> None:
-    """Remove the frozen weights that no checkpoint in this folder has a use for."""
+def prune_linked(folder: Folder) -> None:
+    """Remove the shards and frozen weights that no checkpoint in this folder has a use for."""
     names = set(folder.names())
-    unused = {name for name in names if name.startswith(FROZEN)}
+    unused = {name for name in names if name.startswith((FROZEN, SHARDS))}
     for name in sorted(names - unused, reverse=True):
         if unused:
             try:
-                unused.discard(Checkpoint(folder / name).manifest().get(FROZEN, ""))
+                unused -= {each.folder.path.name for each in Checkpoint(folder / name).linked()}
             except ValueError:  # a damaged one may be repaired
                 return
     for name in unused:

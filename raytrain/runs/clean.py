@@ -7,7 +7,7 @@ from functools import partial
 
 from raytrain.runs import home
 from raytrain.runs.attempt import AttemptStatus
-from raytrain.runs.checkpoints import checkpoints
+from raytrain.runs.checkpoints import Checkpoint, checkpoints
 from raytrain.runs.run import RunDir
 from raytrain.storage import cache, paths
 from raytrain.storage.local import Folder
@@ -54,7 +54,15 @@ def spare_checkpoints(run: RunDir) -> list[Removal]:
     if run.state().status != "finished" or not progress or not found or found[0].damage():
         return []
     spare = [each for each in found[1:] if each.step != progress.best_step]
-    return [_within(run, "checkpoint", each.folder) for each in spare]
+    folders = [part.folder for each in spare for part in (each, *_shards_of(each))]
+    return [_within(run, "checkpoint", each) for each in folders]
+
+
+def _shards_of(checkpoint: Checkpoint) -> list[Checkpoint]:
+    try:
+        return checkpoint.shards()
+    except ValueError:  # its manifest is damaged
+        return []
 
 
 def _remove(folder: Folder) -> bool:

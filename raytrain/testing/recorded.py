@@ -1,5 +1,6 @@
 """What a test's run has left in its folder."""
 
+import itertools
 import json
 from typing import Any
 
@@ -57,7 +58,8 @@ class Recorded:
             one, another = (each.get(key, {}).get(step) for each in (ours, theirs))
             if one != another:
                 return f"{key} at step {step} is {one}, and not {another}"
-        for file in (WEIGHTS, STATE):
-            if self.last().folder.read(file) != other.last().folder.read(file):
+        pairs = zip(*([each.last(), *each.last().shards()] for each in (self, other)), strict=True)
+        for (own, its), file in itertools.product(pairs, (WEIGHTS, STATE)):
+            if own.folder.read(file) != its.folder.read(file):
                 return f"{file} differs"
         return None

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
@@ -19,6 +21,10 @@ BEST = "best_checkpoint"
 TABLES_TAG = "mlflow.loggedArtifacts"
 ASSEMBLY_BYTES = 20_000_000
 """Importing torch, to assemble weights, is given as long as an upload of this size."""
+
+
+def _weight_bytes(checkpoint: Checkpoint) -> int:
+    return sum(each.manifest()["files"][WEIGHTS]["bytes"] for each in checkpoint.linked())
 
 
 @dataclass
@@ -85,7 +91,10 @@ class ArtifactUploader:
         if best.self_contained():
             self._send(best.weights, BEST)
             return
-        size = sum(each.folder.size() for each in (best, best.frozen()) if each)
+        size = sum(each.folder.size() for each in (best, *best.linked()))
+        if best.shards() and _weight_bytes(best) > psutil.virtual_memory().available / 2:
+            self.warn("MLflow gets no weights: the whole model does not fit this machine's memory.")
+            return
         self.on_upload(ASSEMBLY_BYTES + size)
         paths.cache().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=paths.cache()) as scratch:

@@ -8,7 +8,7 @@ from typing import Any
 from raytrain.config import Config, values
 from raytrain.driver.plan import Labels, RunPlan, plan_new_run, plan_run
 from raytrain.driver.reporter import Reporter
-from raytrain.engine.checkpoint.init import new_model
+from raytrain.engine.checkpoint.init import model_outline
 from raytrain.errors import UsageError
 from raytrain.launch.resources import Resources, count
 from raytrain.search.record import MAX_TRIALS, Spec
@@ -84,7 +84,7 @@ def _frozen_in_pbt(
     """Yield the searched keys that a trial cannot change as it runs, with the reason."""
 
     def outline(plan: RunPlan) -> Any:
-        weights = new_model(plan.task, plan.prepared.assets).state_dict()
+        weights = model_outline(plan.task, plan.prepared.assets).state_dict()
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         return (
             shapes,

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.engine.group import Group
-from raytrain.engine.strategy import DDP
+from raytrain.engine.strategy.ddp import DDP
 from raytrain.runs.attempt import Heartbeat
 
 

@@ -36,9 +36,9 @@ def _digest(tensor: Tensor) -> str:
 class Frozen:
     """Values are compared at each save, since an EMA teacher has no gradient and still changes."""
 
-    def __init__(self, folder: Folder, origin: Checkpoint | None) -> None:
-        """`origin` is the checkpoint that the model was loaded from."""
-        self.folder = folder
+    def __init__(self, folder: Folder, origin: Checkpoint | None, suffix: str = "") -> None:
+        """`origin` is what the model was loaded from. Each shard has a `suffix` of its own."""
+        self.folder, self.suffix = folder, suffix
         self.considered: str | None = origin.manifest().get(CONSIDERED) if origin else None
         self.stored = origin.frozen() if origin else None
         if self.stored and not (own := folder / self.stored.folder.path.name).exists():
@@ -51,7 +51,9 @@ class Frozen:
 
     def split(self, full: Weights, likely: list[str]) -> tuple[Weights, dict[str, str | None]]:
         """Return what a checkpoint must hold itself, and what its manifest says of the rest."""
-        if likely and not self.decided(likely):
+        # A copy from another trial is pruned if no checkpoint has come to name it in time.
+        lost = self.stored and not self.folder.exists(self.stored.folder.path.name)
+        if likely and (lost or not self.decided(likely)):
             self._store({name: full[name] for name in likely})
             same = set(likely)
         else:
@@ -67,7 +69,9 @@ class Frozen:
 
     def _store(self, frozen: Weights) -> None:
         self.digests = {name: _digest(each) for name, each in frozen.items()}
-        self.stored = Checkpoint(self.folder / f"{FROZEN}-{cache.digest(self.digests)}")
+        self.stored = Checkpoint(
+            self.folder / f"{FROZEN}-{cache.digest(self.digests)}{self.suffix}"
+        )
         if not self.stored.folder.exists() or self.stored.damage():
             with self.stored.folder.staged() as directory:
                 write_weights(frozen, directory, "Storing the frozen weights")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raytrain.engine.checkpoint.files import ON_GPU, Mapped, pack
 from raytrain.engine.checkpoint.frozen import Frozen, likely_frozen
+from raytrain.engine.checkpoint.shards import Pending
 from raytrain.engine.loading import to_host
 from raytrain.engine.state import TrainState
 from raytrain.engine.update import DivergedError
@@ -27,13 +28,24 @@ from raytrain.runs.checkpoints import (
     Checkpoint,
     checkpoints,
     manifest_bytes,
-    prune_frozen,
+    prune_linked,
     write_manifest,
 )
 from raytrain.runs.journal import METRICS
 from raytrain.runs.run import RunDir, RunProgress
 from raytrain.storage import disk, paths
 from raytrain.task import Weights
+
+
+def await_write(pending: Future[None] | None, step: int | None) -> None:
+    try:
+        if pending:
+            pending.result()
+    except (OSError, SafetensorError) as error:
+        raise RaytrainError(
+            f"Cannot write the checkpoint of step {step}: {error}. Earlier checkpoints are "
+            "intact. If the disk is full, make room (`raytrain clean` helps) and resume."
+        ) from error
 
 
 class Writer:
@@ -75,6 +87,7 @@ class Writer:
         parts: dict[str, Any],
         state: TrainState,
         finite: Tensor | bool = True,
+        shards: Pending | None = None,
     ) -> None:
         """`finite` says whether the weights may be saved. It shares their wait for the device.
 
@@ -101,7 +114,8 @@ class Writer:
                 STATE: {name: next(copies) for name in tensors},
             }
             likely = likely_frozen(weights)
-            self._pending = self._pool.submit(self._write, files, likely, mapped, about, state)
+            arguments = files, likely, mapped, about, state, shards
+            self._pending = self._pool.submit(self._write, *arguments)
         self.step = state.step
         if mapped:
             self.wait()
@@ -114,14 +128,7 @@ class Writer:
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
-        try:
-            if pending:
-                pending.result()
-        except (OSError, SafetensorError) as error:
-            raise RaytrainError(
-                f"Cannot write the checkpoint of step {self.step}: {error}. Earlier checkpoints "
-                "are intact. If the disk is full, make room (`raytrain clean` helps) and resume."
-            ) from error
+        await_write(pending, self.step)
 
     def _write(
         self,
@@ -130,7 +137,11 @@ class Writer:
         mapped: Mapped,
         about: dict[str, Any],
         state: TrainState,
+        shards: Pending | None,
     ) -> None:
+        if shards:
+            shards.await_all()
+            about |= shards.manifest
         checkpoint = Checkpoint.at(self.run.folder, state.step)
         self.run.folder.sync(METRICS)  # a checkpoint never outlives the record of its steps
         files[WEIGHTS], frozen = self._frozen.split(files[WEIGHTS], likely)
@@ -167,7 +178,7 @@ class Writer:
         wanted = dict.fromkeys([state.step, *ranking[: self.keep], *older])
         for step in found.keys() - set(list(wanted)[: self.keep + 1]):
             found[step].folder.remove()
-        prune_frozen(self.run.folder / "checkpoints")
+        prune_linked(self.run.folder / "checkpoints")
 
     def record(self, state: TrainState, best: list[int], *, concluded: bool = False) -> None:
         """Publish how far the run is. Several `best` steps are those of the stored mean."""

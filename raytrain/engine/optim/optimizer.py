@@ -78,6 +78,9 @@ class _Fused(torch.optim.Optimizer):
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L1023
     """
 
+    elementwise = True
+    """So it may be given some rows of a matrix."""
+
     def __init__(self, groups: list[dict[str, Any]], optim: OptimConfig) -> None:
         super().__init__(groups, {"lr": optim.lr})
         self.optim = optim

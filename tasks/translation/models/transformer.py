@@ -45,6 +45,17 @@ class DecoderLayer(EncoderLayer):
         self.cross_norm = nn.LayerNorm(model.width)
         self.cross = Attention(model.width, model.heads, model.width // model.heads)
 
+    def forward(  # type: ignore[override]
+        self, x: Tensor, mask: Tensor, memory: Tensor, caches: tuple[KVCache, KVCache] | None = None
+    ) -> Tensor:
+        """A search has two caches: of the target so far, and of the source."""
+        if caches is None:
+            return self.decode(x, self.cross.keys_values(memory), mask, None)
+        own, source = caches
+        if source.keys_values is None:
+            source.keys_values = self.cross.keys_values(memory).contiguous()
+        return self.decode(x, source.keys_values, mask, own)
+
     def decode(self, x: Tensor, source: Tensor, mask: Tensor, cache: KVCache | None) -> Tensor:
         x = x + self.dropout(self.attention.self_attend(self.attention_norm(x), cache))
         x = x + self.dropout(self.cross(self.cross_norm(x), source, mask))
@@ -91,7 +102,7 @@ class Transformer(TiedTranslator):
     def features(self, memory: Tensor, batch: Batch) -> Tensor:
         x = self.embed(batch.target)
         for layer in self.decoder_layers():
-            x = layer.decode(x, layer.cross.keys_values(memory), batch.mask, None)
+            x = layer(x, batch.mask, memory)
         features: Tensor = self.target.norm(batch.labelled(x))
         return features
 
@@ -102,20 +113,20 @@ class Transformer(TiedTranslator):
 class _Decoder(Decoder):
     def __init__(self, model: Transformer, memory: Tensor, mask: Tensor) -> None:
         self.model, self.mask, self.position = model, mask, 0
-        self.layers = model.decoder_layers()
-        self.sources = [layer.cross.keys_values(memory).contiguous() for layer in self.layers]
-        self.caches = [KVCache() for _ in self.layers]
+        self.layers, self.memory = model.decoder_layers(), memory
+        self.caches = [(KVCache(), KVCache()) for _ in self.layers]
 
     def step(self, tokens: Tensor) -> Tensor:
         x = self.model.embed(tokens[:, None], self.position)
         self.position += 1
-        for layer, source, cache in zip(self.layers, self.sources, self.caches, strict=True):
-            x = layer.decode(x, source, self.mask, cache)
+        for layer, caches in zip(self.layers, self.caches, strict=True):
+            x = layer(x, self.mask, self.memory, caches)
         return self.model.output(self.model.target.norm(x[:, 0]))
 
     def select(self, rows: Tensor, sentences: Tensor | None) -> None:
-        for cache in self.caches:
-            cache.select(rows)
+        for own, source in self.caches:
+            own.select(rows)
+            if sentences is not None and source.keys_values is not None:
+                source.keys_values = source.keys_values.index_select(1, sentences)
         if sentences is not None:
-            self.sources = [each.index_select(1, sentences) for each in self.sources]
             self.mask = self.mask[sentences]

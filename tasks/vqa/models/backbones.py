@@ -53,7 +53,7 @@ class Backbone(nn.Module):
     def __init__(self, inner: Any, facts: Facts, frozen: bool) -> None:
         super().__init__()
         self.inner = inner
-        self.frozen = frozen
+        self.frozen = self.full_precision = frozen
         self.width: int = facts.get("width", 0)
         for name, parameter in inner.named_parameters():
             parameter.requires_grad &= not (frozen or is_unused(name))

@@ -1,8 +1,7 @@
-"""Parallelism strategies: how a model is wrapped, and its gradients summed over the ranks."""
+"""`train.strategy=ddp`: torch's DistributedDataParallel, made to sum and to repeat exactly."""
 
 import inspect
 import warnings
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,34 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.engine.group import Group
-from raytrain.task import Weights
-
-
-class Strategy:
-    """A single process, and the base of the others. All ranks call every method together."""
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-
-    def wrap(self, module: nn.Module) -> nn.Module:
-        """Return the module to call. This precedes loading the weights and making optimizers."""
-        return module
-
-    def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[object]:
-        """Within it, a backward pass only accumulates this rank's gradients."""
-        return nullcontext()
-
-    def reduce_sparse(self, gradient: Tensor) -> Tensor:
-        """Sum the gradient of one of the `sparse_parameters` over the ranks."""
-        return gradient
-
-    def grad_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        """Return the norm of the whole model's gradient, without waiting for the device."""
-        return nn.utils.get_total_norm(gradients, foreach=True)
-
-    def state(self, model: nn.Module) -> Weights:
-        """Return the weights to checkpoint: the model's own tensors, so that ties show."""
-        return model.state_dict(keep_vars=True)
+from raytrain.engine.strategy.base import Strategy
 
 
 class DDP(Strategy):
@@ -74,7 +46,7 @@ class DDP(Strategy):
         wrapped.register_comm_hook(self.group, _sum_bucket)
         return wrapped
 
-    def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[object]:
+    def no_sync(self, wrapped: Any) -> AbstractContextManager[object]:
         return getattr(wrapped, "no_sync", nullcontext)()
 
     def reduce_sparse(self, gradient: Tensor) -> Tensor:
@@ -98,7 +70,3 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
     """Return the weights of the embeddings with `sparse=True`."""
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
     return {each.weight for each in tables if each.sparse}
-
-
-def strategy_for(group: Group) -> Strategy:
-    return DDP(group) if group.distributed else Strategy(group)
