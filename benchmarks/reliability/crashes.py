@@ -1,6 +1,6 @@
 """Kill a run at random moments, and check that it ends with the bits of an uninterrupted one.
 
-Each kill is SIGKILL, of a worker, of the command, or of rank 0 while it writes a checkpoint.
+Each kill is SIGKILL, of a worker, of the command, or of a worker while a checkpoint is written.
 """
 
 import argparse
@@ -18,6 +18,8 @@ from typing import Any
 
 from common import RAYTRAIN, curve, raytrain, scratch_home
 
+from raytrain.runs.checkpoints import STATE, WEIGHTS, checkpoints
+from raytrain.storage.local import Folder
 from raytrain.tracking.store import connect, full_uri
 
 EVERY = 10
@@ -73,15 +75,27 @@ class Victim:
         return lost, self.heartbeat()["first_step_at"] - killed, cut
 
 
+def last_files(run: Path) -> list[bytes]:
+    last = checkpoints(Folder(run))[0]
+    return [each.folder.read(name) for each in (last, *last.shards()) for name in (WEIGHTS, STATE)]
+
+
 def options(parser: argparse.ArgumentParser) -> None:
     for name, default in (("--kills", 30), ("--workers", 3), ("--seed", 0)):
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--strategy", choices=("ddp", "fsdp"), default="ddp")
 
 
 def run(args: argparse.Namespace) -> bool:
     draw = random.Random(args.seed)
     steps = 25 * args.kills + 50
-    job = [*JOB, f"train.steps={steps}", "--workers", str(args.workers)]
+    job = [
+        *JOB,
+        f"train.steps={steps}",
+        f"train.strategy={args.strategy}",
+        "--workers",
+        str(args.workers),
+    ]
     with scratch_home() as home:
         unbroken = Path(raytrain(*job, "--name", "unbroken")["path"])
         victim = Victim(home / "runs/victim", [*job, "--name", "victim"])
@@ -91,20 +105,17 @@ def run(args: argparse.Namespace) -> bool:
         for kind in kinds:
             victim.until(lambda: victim.heartbeat().get("first_step_at") and curve(victim.folder))
             time.sleep(draw.uniform(0, 1.5))
-            rank = 0 if kind == "mid-save" else draw.randrange(args.workers)
+            only_writer = kind == "mid-save" and args.strategy == "ddp"
+            rank = 0 if only_writer else draw.randrange(args.workers)
             outcomes[kind].append(victim.kill(kind, rank))
             print(kind, *outcomes[kind][-1], file=sys.stderr)
         if victim.command.wait():
             sys.exit("The run failed.")
 
-        files = [f"checkpoints/step-{steps:08d}/{name}.safetensors" for name in ("model", "state")]
         run_id = raytrain("show", "victim")["mlflow_run_id"]
         points = connect(full_uri(None)).get_metric_history(run_id, "train/loss")
         checks = {
-            "Same weights and optimizer state": all(
-                (unbroken / file).read_bytes() == (victim.folder / file).read_bytes()
-                for file in files
-            ),
+            "Same weights and optimizer state": last_files(unbroken) == last_files(victim.folder),
             "Same losses and scores": all(
                 curve(unbroken, key) == curve(victim.folder, key)
                 for key in ("train/loss", "val/loss", "test/loss")

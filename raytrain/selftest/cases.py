@@ -27,6 +27,8 @@ class TaskCases:
     timed: Sequence[Timed]
     mixed_precision: bool
     compile_on_cpu: bool = False
+    shards: bool = False
+    """Whether it takes train.strategy=fsdp."""
     refuses: Sequence[str] = ()
     """Precisions that the task does not have."""
 

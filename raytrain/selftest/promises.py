@@ -34,6 +34,12 @@ class Check:
     difference: float | None = None
     errors: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    sharded: bool = False
+    """Whether all but the single rank's run have train.strategy=fsdp."""
+
+    @property
+    def mode(self) -> str:
+        return self.precision + ", compiled" * self.compiled + ", fsdp" * self.sharded
 
     @property
     def ok(self) -> bool:
@@ -66,13 +72,14 @@ class Trial:
         self.most_scored = most_scored
         self.reasons: dict[str, str] = {}
         """Why each promise has failed."""
-        self.name = f"{short_name(check.task)[:30]}-{check.precision}{'-compiled' * check.compiled}"
+        self.name = f"{short_name(check.task)[:30]}-{check.mode.replace(', ', '-')}"
         self.line = (
             f"submit task={shlex.quote(check.task)} {COMMON} {settings} train.device={device} "
             f"train.precision={check.precision} train.compile={check.compiled} "
             f"train.deterministic={device == 'cuda'} "
             f"train.micro_batches={micro_batches or ranks + 1} "
             f"train.steps={STEPS} checkpoint.every={SAVED}"
+            f"{' train.strategy=fsdp' * check.sharded}"
         )
         self.one, self.several, self.killed = (
             Recorded(commands, f"{self.name}-{kind}") for kind in ("one", "several", "killed")
@@ -91,6 +98,7 @@ class Trial:
             raise
 
     def _run(self, line: str, ranks: int = 1, **options: Any) -> Any:
+        options.setdefault("grouped", self.check.sharded)
         return self.commands.run(line, ranks, most_scored=self.most_scored, **options)
 
     @cached_property
@@ -104,7 +112,11 @@ class Trial:
         with self._once("killed"):
             line, folder = f"{self.line} --name {self.name}-killed", self.killed.folder
             command = self.commands.start(
-                line, self.ranks, halt_at=KILLED + 1, most_scored=self.most_scored
+                line,
+                self.ranks,
+                halt_at=KILLED + 1,
+                most_scored=self.most_scored,
+                grouped=self.check.sharded,
             )
             try:
                 command.wait_for(lambda: KILLED in self.killed.losses())
@@ -116,7 +128,7 @@ class Trial:
 
     def workers(self) -> None:
         # First, so that a compiled model is built by one process and found by the others.
-        self._run(f"{self.line} --name {self.name}-one", grouped=True)
+        self._run(f"{self.line} train.strategy=ddp --name {self.name}-one", grouped=True)
         _require(self.summary["workers"] == self.ranks, "The run had other workers than asked.")
         one, several = self.one.losses(), self.several.losses()
         _require(len(one) == len(several) == STEPS, "A run lacks the loss of some step.")
@@ -141,7 +153,9 @@ class Trial:
             tested, rows = sizes["test"], len(self.several.predictions())
             tested = min(tested, self.most_scored or tested)
             _require(tested == rows, f"There are {rows} predictions for {tested} test examples.")
-        scores = self._run(f"evaluate {self.name}-several --split {split}")["metrics"]
+        scores = self._run(f"evaluate {self.name}-several --split {split}", grouped=False)[
+            "metrics"
+        ]
         for name, alone in scores.items():
             ours = self.summary["metrics"].get(name, math.nan)
             _require(

@@ -53,12 +53,21 @@ class Suite:
         cuda, tasks = self.device == "cuda", self.cases.values()
         usual = {e.task: "bf16" if e.mixed_precision and self.gpus.bf16 else "fp32" for e in tasks}
         wanted = [(task, precision, False) for task, precision in usual.items()]
+        sharded = [(e.task, usual[e.task]) for e in tasks if e.shards and not self.quick]
         if not self.quick:
             wanted += [(e.task, usual[e.task], True) for e in tasks if cuda or e.compile_on_cpu]
         if cuda and not self.quick:
             precisions = ["fp32", *(["bf16", "tf32"] if self.gpus.bf16 else []), "fp16", "fp64"]
             wanted += [(e.task, p, False) for p in precisions for e in tasks if p not in e.refuses]
-        return [Check(*each, TOLERANCES[each[1]]) for each in dict.fromkeys(wanted)]
+        checks = [Check(*each, TOLERANCES[each[1]]) for each in dict.fromkeys(wanted)]
+        checks[len(usual) : len(usual)] = [
+            Check(*each, False, TOLERANCES[each[1]], sharded=True) for each in sharded
+        ]
+        return checks
+
+    def _ranks_of(self, check: Check) -> int:
+        """FSDP needs NCCL on a GPU, and NCCL refuses two ranks on one."""
+        return 1 if check.sharded and self.gpus.usable == 1 else self.ranks
 
     def _at_once(self) -> int:
         room = psutil.virtual_memory().total // (RANK_BYTES * self.ranks)
@@ -71,7 +80,7 @@ class Suite:
     def promises(self) -> Generator[Check]:
         share = FOR_PROMISES[self.quick]
         trials = [
-            Trial(each, self.cases[each.task].settings, self.device, self.ranks, commands)
+            Trial(each, self.cases[each.task].settings, self.device, self._ranks_of(each), commands)
             for each in self.planned()
             for commands in [self._commands(share)]
         ]

@@ -4,6 +4,7 @@ settings: >-
   data.max_length=40 model.width=16 model.layers=1 model.feedforward=16 model.heads=2
   model.dropout=0.1 train.batch_tokens=200 decode.beam=2 decode.max_ratio=0.1
 compile_on_cpu: true
+shards: true
 timed:
   - name: transformer
     cpu: &default model.layers=4 model.width=128 model.feedforward=256 model.dropout=0.1

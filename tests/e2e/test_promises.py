@@ -3,6 +3,7 @@
 A built-in task's small job is that of its selftest.yaml.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import harness  # noqa: F401 (it says what the fork server loads)
@@ -18,6 +19,10 @@ CASES = {
     path.stem: Case(**SETTINGS.get(path.stem, {}) | yaml.safe_load(path.read_text()))
     for path in sorted(Path(__file__).with_name("cases").glob("*.yaml"))
 }
+CASES["fsdp"] = replace(
+    CASES["translation"],
+    settings=f"{SETTINGS['translation']['settings']} train.strategy=fsdp",
+)
 
 
 def test_every_task_is_held_to_the_promises():

@@ -9,6 +9,7 @@ from torch_kit import UNTESTED, write
 
 from raytrain.engine.strategy.layout import Layout
 from raytrain.runs.checkpoints import Checkpoint, adopt, checkpoints
+from raytrain.selftest import cases
 from raytrain.storage.local import Folder
 
 JOB = "submit task=own.py train.precision=fp64 train.steps=9 train.eval_every=3"
@@ -195,3 +196,23 @@ def test_what_cannot_be_sharded_is_named(method, status, words):
 def test_what_is_known_not_to_shard_is_refused_before_a_run():
     refused("submit task=federated train.strategy=fsdp", "makes an update of its own")
     refused("submit task=toy train.strategy=hsdp optim.name=muon", "needs whole matrices")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "task=vqa {vqa} model.text_layers=1",
+        "task=translation {translation} model.name=hybrid",
+        "task=translation data.sample_pairs=70 data.max_length=40 decode.max_ratio=0.1 "
+        "train.batch_size=6 model.name={hub}/t5",
+    ],
+    ids=["vqa", "hybrid", "t5"],
+)
+def test_built_in_and_hugging_face_models_shard_and_recompute(job, tiny_hub):
+    small = {name: each.settings for name, each in cases.built_in().items()}
+    line = f"submit {job.format(hub=tiny_hub, **small)} train.steps=3 train.log_every=1"
+    line += " train.precision=fp64 train.micro_batches=3 train.eval_batch_size=3"
+    raytrain(f"{line} --name whole")
+    both = "train.strategy=fsdp train.activation_checkpointing=true"
+    assert "whole model once" not in raytrain(f"{line} {both} --name run", ranks=2).out
+    assert_same_training("whole", "run")

@@ -90,7 +90,9 @@ def test_the_checks_follow_the_machine(gpus, quick, precisions, compiled, monkey
     planned = suite.Suite(Path.cwd(), quick, time.time()).planned()
     assert {each.precision for each in planned} == precisions
     assert sum(each.compiled for each in planned) == compiled
+    sharded = [each.task for each in planned if each.sharded]
+    assert sharded == ([] if quick else ["translation", "vqa"])
     refused = "fp16" in precisions  # by the federated task
-    assert len(planned) - compiled == 4 * (1 if quick else len(precisions)) - refused
+    assert len(planned) - compiled - len(sharded) == 4 * (1 if quick else len(precisions)) - refused
     for each in planned:
         registry.configure({"task": each.task, "train.precision": each.precision})

@@ -17,7 +17,7 @@ MODULES = [
         "raytrain.simple",
     ),
     *("raytrain.driver.resume", "raytrain.driver.evaluate", "raytrain.tuning.submit"),
-    "raytrain.testing.commands",
+    *("raytrain.testing.commands", "raytrain.engine.strategy.fsdp"),
     *(point.module for point in entry_points(group="raytrain.tasks")),
 ]
 

@@ -25,10 +25,9 @@ ERROR_LINES = 25
 
 
 def _check_line(check: Check) -> str:
-    mode = check.precision + (", compiled" if check.compiled else "")
     marks = ("FAILED" if each == "failed" else each for each in check.promises.values())
     difference = "" if check.difference is None else f"{check.difference:.1e}"
-    return CHECK.format(check.task, mode, *marks, difference, f"{check.tolerance:.0e}")
+    return CHECK.format(check.task, check.mode, *marks, difference, f"{check.tolerance:.0e}")
 
 
 def _speed_line(speed: Speed) -> str:
@@ -65,7 +64,7 @@ def _run(suite: Suite, folder: str, as_json: bool) -> dict[str, Any]:
         for check in results:
             say(_check_line(check))
             check.errors = [fit_to_paste(each, folder) for each in check.errors]
-            name = f"{check.task}, {check.precision}{', compiled' * check.compiled}"
+            name = f"{check.task}, {check.mode}"
             errors += [(name, each) for each in check.errors]
             checks.append(asdict(check) | {"ok": check.ok})
     say("\nA step on one worker, beside a bare loop. MFU is of a large matrix product's rate here:")

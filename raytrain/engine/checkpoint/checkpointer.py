@@ -167,10 +167,10 @@ class Checkpointer:
 
     def wait(self) -> None:
         """After a failure: finish this rank's writes, as far as the others' are there."""
-        try:
-            await_write(self.shard_writer and self.shard_writer.pending, self._saved_step)
-        finally:
-            if self.shard_writer:
+        if self.shard_writer:
+            try:
+                await_write(self.shard_writer.pending, self._saved_step)
+            finally:
                 self.shard_writer.abandoned.set()
         if self.writer:
             self.writer.wait()

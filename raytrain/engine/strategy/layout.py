@@ -23,7 +23,8 @@ def is_shardable(owner: nn.Module, parameter: Tensor | None) -> bool:
 
 def shardable(model: nn.Module) -> set[Tensor]:
     owned = [(module, each) for module in model.modules() for each in module.parameters(False)]
-    return {each for _, each in owned} - {p for module, p in owned if not is_shardable(module, p)}
+    kept = {each for module, each in owned if not is_shardable(module, each)}
+    return {each for _, each in owned if each not in kept}
 
 
 @dataclass

@@ -58,7 +58,7 @@ def _give_back(address: int, end: int) -> None:
 
 class _OwnRows(TorchDispatchMode):
     def __init__(self, layout: Layout) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.layout, self._thread = layout, threading.get_ident()
         self._matrices = WeakKeyDictionary[torch.UntypedStorage, _Matrix]()
         self._in_use: list[torch.UntypedStorage] = []
