@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import yaml
 
 from raytrain.selftest.findings import RANKS, Diagnosis, Finding, lost_state
-from raytrain.selftest.promises import KILLED, STEPS, TOLERANCES, Check, Trial
+from raytrain.selftest.promises import PROMISES, TOLERANCES, Check, Trial
 from raytrain.testing.commands import Commands
 
 PREPARED_TWICE_S = 10.0
@@ -52,19 +52,18 @@ def _trial(found: Diagnosis, check: Check, commands: Commands) -> Trial:
     settings = (f"{key}={'' if value is None else value}" for key, value in found.settings.items())
     line = shlex.join(["--config", str(file), *settings])
     device, cuts = found.settings["train.device"], found.settings["train.micro_batches"]
-    return Trial(check, line, device, RANKS, commands, cuts, found.most_scored)
+    return Trial(check, line, device, RANKS, commands, cuts, found.most_scored, found.steps)
 
 
-def _explain_runs(found: Diagnosis, verdict: Verdict) -> None:
+def _explain_runs(found: Diagnosis, verdict: Verdict, differing: tuple[str, ...]) -> None:
     """Blame what the diagnosis suspected, where runs have ended and differ."""
-    differing = tuple(each for each in ("workers", "crash") if each in verdict.runs)
-    differing = differing if verdict.check.difference is not None else ()
-    if any(each.kind == "state" for each in found.findings):
-        return
-    if differing == ("workers",) and found.warning:
-        remedy = "Fill it with what self.gather returns, from `after_step`, or keep to one count."
+    if known := [each for each in found.findings if each.kind == "state"]:
+        promises = tuple(sorted({*known[0].promises, *differing}, key=PROMISES.index))
+        verdict.findings[found.findings.index(known[0])] = replace(known[0], promises=promises)
+    elif differing == ("workers",) and found.warning:
+        remedy = "Keep to one number of workers, or fill it alike on all, from `after_step`."
         verdict.findings.append(Finding("state", differing, found.warning, remedy))
-    elif differing and found.suspects:
+    elif "crash" in differing and found.suspects:
         verdict.findings.append(lost_state(found.suspects, "", differing))
     elif differing == ("workers",):
         why = (
@@ -74,9 +73,9 @@ def _explain_runs(found: Diagnosis, verdict: Verdict) -> None:
         )
         remedy = "Change state only in `after_step`. train.precision=fp64 rules out rounding."
         verdict.findings.append(Finding("state", differing, why, remedy))
-    elif found.own_suspects and not verdict.runs:
+    elif found.unsaved and not verdict.runs:
         verdict.notes.append(
-            f"This changes in training and is not checkpointed: {found.suspects}. It changed no "
+            f"This changes in training and is not checkpointed: {found.unsaved}. It changed no "
             "bit here. If a later step reads it, a resumed run will differ."
         )
 
@@ -90,15 +89,10 @@ def hold(found: Diagnosis, commands: Commands, say: Callable[[str], object]) -> 
     check = Check(str(found.given["task"]), precision, compiled, TOLERANCES[precision])
     verdict = Verdict(check, device, list(found.findings), found.notes)
     if found.repeats:  # or no two runs could be compared
-        say(
-            f"Training {STEPS} steps ({device}, {precision}) on 1 worker, on {RANKS}, and on "
-            f"{RANKS} with a kill after step {KILLED}."
-        )
+        say(f"Training ({device}, {precision}) on 1 worker, on {RANKS}, and through a kill.")
         (trial := _trial(found, check, commands)).run()
         verdict.runs = trial.reasons
-        _explain_runs(found, verdict)
-    for index, each in enumerate(verdict.findings):
-        if each.kind == "state" and "workers" in verdict.runs and "workers" not in each.promises:
-            verdict.findings[index] = replace(each, promises=("workers", *each.promises))
+        _explain_runs(found, verdict, tuple(trial.differing))
+    for each in verdict.findings:
         check.promises |= dict.fromkeys(each.promises, "failed")
     return verdict

@@ -138,15 +138,18 @@ def _building(task: AnyTask, assets: Assets) -> Finding | None:
 def _training(passes: Passes, found: Diagnosis) -> Snapshot:
     """Train as far as a checkpoint and beyond, and go back. Returns what does not come back."""
     task, roots = passes.task, {"model": passes.model}
-    fresh = snapshot(task, roots)
+    fresh, to_the_start = snapshot(task, roots), passes.undoing()
     outcomes = [passes.train(1)]
     first, undo = snapshot(task, roots), passes.undoing()
     outcomes += [passes.train(step) for step in range(2, min(SAVED + 1, passes.plan.steps) + 1)]
     undo()
     lost = changed(first, snapshot(task, roots))
+    to_the_start()
+    early = changed(fresh, snapshot(task, roots))
+    undo()
     # What only step 1 sets is a cache, unless a resumed run turns out otherwise.
-    found.suspects = named(lost | changed(fresh, first) if not task.state_dict() else lost)
-    found.own_suspects = any(each.own for each in lost.values())
+    found.suspects = named(lost | early)
+    found.unsaved = named({name: each for name, each in lost.items() if each.own})
     found.warning = next((each.warning for each in outcomes if each.warning), None)
     return lost
 
@@ -204,6 +207,7 @@ def _planned(found: Diagnosis) -> tuple[RunPlan, bool]:
     found.settings |= {"train.device": run.placement.device, "train.precision": precision}
     task = registry.amend(run.task, {"train.precision": "fp64" if precision == "fp64" else "fp32"})
     found.recorded, found.assets = values(task.config), dict(run.prepared.assets)
+    found.steps = run.batches.steps  # a model in closed form has only one
     torch.set_num_threads(run.placement.threads)
     return RunPlan(task, run.prepared, run.batches, run.placement), pinned
 

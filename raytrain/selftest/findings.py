@@ -43,12 +43,14 @@ class Diagnosis:
     """The config, with what follows from the data."""
     assets: Assets = field(default_factory=dict)
     digests: dict[str, object] = field(default_factory=dict)
+    steps: int = 0
     prepare_s: float = 0.0
     most_scored: int | None = MOST_SCORED
     findings: list[Finding] = field(default_factory=list)
     suspects: str = ""
     """What changes in training and is not checkpointed, but was not seen to matter."""
-    own_suspects: bool = False
+    unsaved: str = ""
+    """Those of them that are the task's own, and go on changing after step 1."""
     warning: str | None = None
     """The engine's, about buffers."""
     notes: list[str] = field(default_factory=list)

@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from raytrain.engine.generators import seeded
 from raytrain.engine.modes import evaluating
 from raytrain.engine.plan import derive_seed, stream
+from raytrain.nn.seeded import SeededLayer
 from raytrain.selftest.findings import PINNED, Finding
 from raytrain.selftest.passes import Measured, Passes
 from raytrain.simple import TorchTask
@@ -101,7 +102,9 @@ class Neighbours:
     def find(self) -> Finding | None:
         model = self.passes.model
         training = [each for each in model.modules() if each.training]
-        if any(map(_drops, training)):
+        by_example = self.passes.task.config.train.dropout_seed == "example"
+        others = [each for each in training if not (by_example and isinstance(each, SeededLayer))]
+        if any(map(_drops, others)) and self.passes.update.micro_batch_note():
             self.notes.append(f"Dropout draws for each micro-batch. {PINNED}")
         if any(isinstance(each, _BatchNorm) for each in training):
             self.notes.append(f"BatchNorm normalizes over each micro-batch. {PINNED}")

@@ -13,8 +13,8 @@ from raytrain.engine.checkpoint.init import load_first_weights
 from raytrain.engine.group import Group
 from raytrain.engine.modes import begin_training
 from raytrain.engine.optim.scheduler import lr_scale
-from raytrain.engine.plan import Plan
 from raytrain.engine.step import GradientStep
+from raytrain.engine.streaming import plan_for
 from raytrain.engine.trainer import call_after_step
 from raytrain.engine.update import Outcome, Update
 from raytrain.runs.attempt import Heartbeat
@@ -40,7 +40,7 @@ class Passes:
         task = run.task
         self.task, self.data, self.model = task, data, model
         self.group = Group(0, 1, torch.device(run.placement.device), Heartbeat(0, 0))
-        self.plan = Plan(task.config, len(data), data.lengths(), run.batches.per_epoch)
+        self.plan = plan_for(task.config, data, run.batches.per_epoch)
         task.run_length = RunLength(self.plan.steps, self.plan.per_epoch)
         begin_training(model.to(self.group.device), task.config.train.keep_eval_mode)
         own = task.update(model, self.group)

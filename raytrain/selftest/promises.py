@@ -67,18 +67,22 @@ class Trial:
         commands: Commands,
         micro_batches: int | None = None,
         most_scored: int | None = None,
+        steps: int = STEPS,
     ) -> None:
         self.check, self.ranks, self.commands = check, ranks, commands
-        self.most_scored = most_scored
+        self.most_scored, self.steps = most_scored, steps
+        self.saved, self.kill_after = (each * steps // STEPS for each in (SAVED, KILLED))
         self.reasons: dict[str, str] = {}
         """Why each promise has failed."""
+        self.differing: list[str] = []
+        """The promises whose runs have all ended, and differ."""
         self.name = f"{short_name(check.task)[:30]}-{check.mode.replace(', ', '-')}"
         self.line = (
             f"submit task={shlex.quote(check.task)} {COMMON} {settings} train.device={device} "
             f"train.precision={check.precision} train.compile={check.compiled} "
             f"train.deterministic={device == 'cuda'} "
             f"train.micro_batches={micro_batches or ranks + 1} "
-            f"train.steps={STEPS} checkpoint.every={SAVED}"
+            f"train.steps={steps} checkpoint.every={self.saved or 1}"
             f"{' train.strategy=fsdp' * check.sharded}"
         )
         self.one, self.several, self.killed = (
@@ -111,16 +115,11 @@ class Trial:
         """Kill a run and resume it. Returns what its folder said after each."""
         with self._once("killed"):
             line, folder = f"{self.line} --name {self.name}-killed", self.killed.folder
-            command = self.commands.start(
-                line,
-                self.ranks,
-                halt_at=KILLED + 1,
-                most_scored=self.most_scored,
-                grouped=self.check.sharded,
-            )
+            options = {"halt_at": self.kill_after + 1, "most_scored": self.most_scored}
+            command = self.commands.start(line, self.ranks, grouped=self.check.sharded, **options)
             try:
-                command.wait_for(lambda: KILLED in self.killed.losses())
-                command.wait_for(lambda: checkpoints(folder)[0].step == SAVED)
+                command.wait_for(lambda: max(self.killed.losses(), default=0) >= self.kill_after)
+                command.wait_for(lambda: self.saved in (e.step for e in checkpoints(folder)))
             finally:
                 command.kill()
             dead = RunDir(folder.path).state().status
@@ -131,9 +130,10 @@ class Trial:
         self._run(f"{self.line} train.strategy=ddp --name {self.name}-one", grouped=True)
         _require(self.summary["workers"] == self.ranks, "The run had other workers than asked.")
         one, several = self.one.losses(), self.several.losses()
-        _require(len(one) == len(several) == STEPS, "A run lacks the loss of some step.")
+        _require(len(one) == len(several) == self.steps, "A run lacks the loss of some step.")
         step = max(one, key=lambda step: _gap(one[step], several[step]))
         self.check.difference = _gap(one[step], several[step])
+        self.differing += ["workers"] * (self.check.difference > self.check.tolerance)
         _require(
             self.check.difference <= self.check.tolerance,
             f"At step {step} the loss is {one[step]} on one rank, and {several[step]} on "
@@ -143,6 +143,7 @@ class Trial:
     def crash(self) -> None:
         _require(self.summary and self.statuses, "")
         difference = self.killed.first_difference(self.several)
+        self.differing += ["crash"] * bool(difference)
         _require(not difference, f"After a kill and a resume, {difference}.")
 
     def scoring(self) -> None:
@@ -153,10 +154,8 @@ class Trial:
             tested, rows = sizes["test"], len(self.several.predictions())
             tested = min(tested, self.most_scored or tested)
             _require(tested == rows, f"There are {rows} predictions for {tested} test examples.")
-        scores = self._run(f"evaluate {self.name}-several --split {split}", grouped=False)[
-            "metrics"
-        ]
-        for name, alone in scores.items():
+        again = self._run(f"evaluate {self.name}-several --split {split}", grouped=False)
+        for name, alone in again["metrics"].items():
             ours = self.summary["metrics"].get(name, math.nan)
             _require(
                 _gap(ours, alone) <= self.check.tolerance,
@@ -170,7 +169,7 @@ class Trial:
             "The run was {} after the kill, and {} after the resume.".format(*self.statuses),
         )
         steps = list(self.killed.losses())  # which refuses two points for one step
-        _require(steps == list(range(1, STEPS + 1)), f"The record has the steps {steps}.")
+        _require(steps == list(range(1, self.steps + 1)), f"The record has the steps {steps}.")
 
     def run(self) -> Check:
         check, started = self.check, time.monotonic()

@@ -71,7 +71,10 @@ class _Walk:
         self.found: Snapshot = {}
 
     def attributes(self, prefix: str, holder: Any, own: bool, depth: int = DEPTH) -> None:
-        for key, value in list(getattr(holder, "__dict__", {}).items()):
+        """Those of the task's own classes count as their instances' first values."""
+        classes = [each for each in type(holder).__mro__[::-1] if each.__module__ in self.modules]
+        spaces = (getattr(each, "__dict__", {}) for each in (*classes, holder))
+        for key, value in {key: each for space in spaces for key, each in space.items()}.items():
             if not (key.startswith("__") or (isinstance(holder, nn.Module) and key in TORCHS)):
                 self.value(f"{prefix}.{key}", value, own, depth, partial(setattr, holder, key))
 
@@ -132,6 +135,7 @@ def snapshot(task: AnyTask, roots: Mapping[str, Any]) -> Snapshot:
         for path, each in root.named_parameters(prefix=name):
             walk.value(f"{path}.requires_grad", each.requires_grad, True, DEPTH)
     walk.attributes("self", task, type(task).__module__ in walk.modules)
+    walk.found.pop("self.gatherer", None)  # the engine's
     for name, module in modules.items():
         walk.attributes(f"the global {name}", module, True)
     return walk.found

@@ -20,9 +20,9 @@ INK = "#202020"
 
 def prediction_table(data: Examples, predictions: pa.Table) -> pa.Table:
     predicted = [data.schema.classes[each] for each in predictions["output"].to_pylist()]
-    labels = data.names["label"]
+    labels = data.names["label"][: len(predicted)]
     columns = {
-        "example": data.names["origin"],
+        "example": data.names["origin"][: len(predicted)],
         "label": labels,
         "prediction": predicted,
         "correct": [a == b for a, b in zip(labels, predicted, strict=True)],

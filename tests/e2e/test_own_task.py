@@ -21,7 +21,8 @@ from raytrain.testing.commands import Commands
 from raytrain.tracking.export import export
 
 MANUAL = (Path(__file__).parents[2] / "docs/your-own-task.md").read_text()
-TASK, SUITE, _ = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+CHECKING = (Path(__file__).parents[2] / "docs/check.md").read_text()
+TASK, SUITE = (re.findall(r"```python\n(.*?)```", e, re.DOTALL)[0] for e in (MANUAL, CHECKING))
 [COMMANDS] = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
 PRICES = {"harbour": 20, "old town": 15, "suburb": 9}
 

@@ -49,6 +49,10 @@ ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that 
         "takes minutes",
         "e2e/test_without_ray.py::test_selftest_passes_alone_and_leaves_nothing",
     ),
+    r"raytrain check ": (
+        "takes several runs",
+        "selftest/test_check.py::test_the_torch_template_passes_and_nothing_is_left",
+    ),
     r"raytrain ui$": (
         "serves on a fixed port until it is interrupted",
         "tracking/test_tracking.py::test_ui_serves_the_store_on_loopback",

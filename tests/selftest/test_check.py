@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from raytrain.nn import Dropout
 from raytrain.simple import TorchTask
 
 RNG, SEEN = np.random.default_rng(0), {{"passes": 0}}
@@ -163,6 +164,7 @@ FAULTS = {
 NO_FAULTS = {
     "plain": ("pass", None),
     "dropout": (NETWORK + "return nn.Sequential(nn.Dropout(), nn.Linear(4, 4))", "Dropout draws"),
+    "raytrain's dropout": (NETWORK + "return nn.Sequential(Dropout(), nn.Linear(4, 4))", None),
     "BatchNorm": (
         NETWORK + "return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))",
         "BatchNorm normalizes",
@@ -213,9 +215,14 @@ def test_a_fault_is_explained(name):
 def test_what_is_no_fault_has_at_most_a_note(name):
     methods, note = NO_FAULTS[name]
     found = diagnosed(written(methods))
-    assert (found.findings, found.own_suspects) == ([], False)
+    assert (found.findings, found.suspects) == ([], "")
     assert [each[: len(note or "")] for each in found.notes] == [note] * bool(note)
     assert all("train.micro_batches" in each for each in found.notes)
+
+
+def test_what_is_written_and_never_read_is_no_fault():
+    found = diagnosed(written(f"{STEP}self.last = {SOUND}\n    return self.last"))
+    assert (found.findings, found.unsaved) == ([], "self.last")
 
 
 def test_a_data_set_may_draw_for_a_whole_batch_from_its_seeds():
@@ -229,9 +236,11 @@ def test_a_data_set_may_draw_for_a_whole_batch_from_its_seeds():
 def test_the_table_template_and_the_built_in_tasks_have_no_fault(task):
     main.run(["new", "table"])
     small = cases.built_in().get(task)
-    found = diagnosed(f"task={task} {small.settings}" if small else "task=table.py")
+    line = f"task={task} {small.settings}" if small else "task=table.py"
+    found = diagnosed(line + " data.test=0.3" * (task == "federated"))
     assert found.findings == []
     assert not any("not tested" in each for each in found.notes)
+    assert found.most_scored
 
 
 def test_a_task_that_scores_only_whole_splits_gets_them():
@@ -267,6 +276,11 @@ def test_the_order_of_a_set_shows_in_a_new_process(monkeypatch):
     [finding] = report["findings"]
     assert "facts.json" in finding["why"] and "order of a set" in finding["why"]
     assert list(report["promises"].values()) == ["failed", "failed", "not run", "not run"]
+
+
+@pytest.mark.slow
+def test_a_fit_in_one_step_is_killed_before_it():
+    raytrain("check task=recommendation model.name=ease data.sample_users=20")
 
 
 @pytest.mark.slow
