@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -32,7 +31,7 @@ from raytrain.launch.resources import Resources, cores
 from raytrain.selftest import findings
 from raytrain.selftest.findings import MOST_SCORED, RANKS, Diagnosis, Finding
 from raytrain.selftest.neighbours import Neighbours
-from raytrain.selftest.passes import Passes
+from raytrain.selftest.passes import Passes, some_of
 from raytrain.selftest.promises import SAVED, STEPS
 from raytrain.selftest.state import Snapshot, changed, named, snapshot, tensor_digest
 from raytrain.settings import registry
@@ -67,7 +66,7 @@ def _splits(task: AnyTask, prepared: Prepared) -> dict[str, Dataset]:
 
 
 def _some(data: Dataset, split: str) -> tuple[Any, Any]:
-    indices = np.unique(np.linspace(0, len(data) - 1, LOADED).astype(np.int64))
+    indices = some_of(data, LOADED)
     return indices, stream(0, 0, len(indices)) if split == "train" else None
 
 

@@ -17,7 +17,7 @@ from raytrain.engine.modes import evaluating
 from raytrain.engine.plan import derive_seed, stream
 from raytrain.nn.seeded import SeededLayer
 from raytrain.selftest.findings import PINNED, Finding
-from raytrain.selftest.passes import Measured, Passes
+from raytrain.selftest.passes import Measured, Passes, some_of
 from raytrain.simple import TorchTask
 from raytrain.simple.examples import Examples
 from raytrain.simple.probe import exact
@@ -55,11 +55,10 @@ class Neighbours:
         """`pinned`: whether the user has set train.micro_batches."""
         self.passes, self.pinned, self.notes = passes, pinned, list[str]()
         self.is_torch = isinstance(passes.task, TorchTask)
-        size = len(passes.data)
-        count = min(size, MOST_EXAMPLES, max(3, passes.task.config.train.batch_size))
+        count = min(len(passes.data), MOST_EXAMPLES, max(3, passes.task.config.train.batch_size))
         self.cuts = 3 if count > 6 else 2
         count -= count > 2 and count % self.cuts == 0  # unequal parts show a wrong weight
-        self.indices = np.linspace(0, size - 1, count).astype(np.int64)
+        self.indices = some_of(passes.data, count)
         half = any(each.element_size() < 4 for each in passes.model.parameters())
         self.slack = HALF_PRECISION if half else 1
 

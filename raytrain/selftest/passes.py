@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import copy, deepcopy
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,12 +15,18 @@ from raytrain.engine.group import Group
 from raytrain.engine.modes import begin_training
 from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.step import GradientStep
-from raytrain.engine.streaming import plan_for
+from raytrain.engine.streaming import Streamed, plan_for
 from raytrain.engine.trainer import call_after_step
 from raytrain.engine.update import Outcome, Update
 from raytrain.runs.attempt import Heartbeat
 from raytrain.selftest.state import sample
 from raytrain.task import Dataset, Indices, RunLength, Seeds
+
+
+def some_of(data: Dataset, count: int) -> Indices:
+    """Return evenly spaced indices, or the first if each would fetch a row group of its own."""
+    last = min(count, len(data)) if isinstance(data, Streamed) else len(data)
+    return np.unique(np.linspace(0, last - 1, count).astype(np.int64))
 
 
 class Measured(NamedTuple):
