@@ -199,13 +199,16 @@ def _planned(found: Diagnosis) -> tuple[RunPlan, bool]:
     """Return the short run, in fp32 or fp64, and whether the user pins its micro-batches."""
     task = registry.configure(found.given)
     pinned, found.settings = bool(task.config.train.micro_batches), _short(task, found.typed)
-    started = time.monotonic()
-    task = registry.configure(found.given | found.settings)
+    sharded, started = task.config.train.strategy != "ddp", time.monotonic()
+    task = registry.configure(found.given | found.settings | {"train.strategy": "ddp"})
     run = plan_new_run(task, Labels(), Resources(), Printer(quiet=True))
     found.prepare_s, precision = time.monotonic() - started, run.task.config.train.precision
     found.settings |= {"train.device": run.placement.device, "train.precision": precision}
     task = registry.amend(run.task, {"train.precision": "fp64" if precision == "fp64" else "fp32"})
     found.recorded, found.assets = values(task.config), dict(run.prepared.assets)
+    if sharded and run.placement.device == "cuda" and devices.find_gpus().usable < RANKS:
+        found.settings["train.strategy"] = "ddp"
+        found.notes.append(f"Sharding needs {RANKS} GPUs, so the runs have train.strategy=ddp.")
     found.steps = run.batches.steps  # a model in closed form has only one
     torch.set_num_threads(run.placement.threads)
     return RunPlan(task, run.prepared, run.batches, run.placement), pinned
