@@ -273,6 +273,9 @@ class Task(ABC, Generic[C, D, M]):
     `load_pretrained` will not be called.
     """
 
+    unchosen: frozenset[str] = frozenset()
+    """For `prepare`: the settings of a new run that neither the user nor `defaults` gave."""
+
     run_length: RunLength
     """In training, from `optimizers` on: what a scheduler must know of the run."""
     gatherer: Callable[[Tensor], Tensor] | None = None

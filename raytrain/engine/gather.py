@@ -56,10 +56,15 @@ class Gatherer:
         """Whether this is a dummy pass."""
         return self._index >= len(self.group.shard(range(self._count)))
 
+    def position(self) -> tuple[int, list[int]]:
+        """Return the number of this pass's micro-batch, and where the batch is cut."""
+        number = 0 if self._idle else self.group.shard(range(self._count))[self._index]
+        return number, micro_batch_edges(self._examples, self.micro_batches)
+
     def _span(self, rows: Tensor) -> tuple[slice, int]:
         """Return the place of this pass's rows, and how many the whole batch has."""
-        number = 0 if self._idle else self.group.shard(range(self._count))[self._index]
-        start, end = micro_batch_edges(self._examples, self.micro_batches)[number : number + 2]
+        number, edges = self.position()
+        start, end = edges[number : number + 2]
         each, rest = divmod(len(rows) if rows.ndim else 0, end - start)
         if rest or not each:
             raise UsageError(

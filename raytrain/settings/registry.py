@@ -135,7 +135,9 @@ def configure(
         raise UsageError(f"Name a task, like task=NAME. The tasks are: {', '.join(names())}.")
     if is_file(name := str(given["task"])) and not code:
         name, code = read_file(name, [*given.values(), *choices])
-    return _build(load(name, code), {**given, "task": name})
+    task = _build(load(name, code), {**given, "task": name})
+    task.unchosen = frozenset(values(task.config).keys() - {*given, *task.defaults_for(given)})
+    return task
 
 
 def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
@@ -147,7 +149,9 @@ def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
 def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
     """Return the same task, with these settings changed."""
     given = {**values(task.config), **changes, "task": task.config.task}
-    return _build(type(task), given)
+    amended = _build(type(task), given)
+    amended.unchosen = task.unchosen.difference(changes)
+    return amended
 
 
 def code_of(task: AnyTask) -> Code:
