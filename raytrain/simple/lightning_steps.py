@@ -27,7 +27,7 @@ def step_for(module: Any, stage: str) -> str:
 def _same(logged: Any, loss: Tensor) -> bool:
     if isinstance(logged, Tensor):  # without waiting for the device
         return logged.data_ptr() == loss.data_ptr()
-    return not logs.is_metric(logged) and bool(logged == loss.item())
+    return bool(logged == loss.item())
 
 
 def _counted(logged: logs.Logged, examples: int, fixed: bool) -> tuple[Any, Any]:
@@ -45,15 +45,16 @@ def train(trainer: StandIn, batch: Any, examples: int, fixed: Collection[str]) -
         )
     means: dict[str, Any] = {"loss": loss}
     for name, each in logs.renamed(trainer.logged).items():
+        curve = "logged_loss" if name == "loss" else name
         if logs.is_metric(each.value):
-            if each.value.update_called or any(each.value.children()):
-                means[name] = logs.computed(name, each.value)
+            if any(getattr(part, "update_called", False) for part in each.value.modules()):
+                means[curve] = logs.computed(name, each.value)
             continue
         value, count = _counted(each, examples, name in fixed)
-        if _same(value, loss):
+        if is_loss := _same(value, loss):
             means["loss"] = loss, count
-        if name != "loss" or not _same(value, loss):
-            means["logged_loss" if name == "loss" else name] = value, count
+        if name != "loss" or not is_loss:
+            means[curve] = value, count
     trainer.reset_metrics()
     return means
 

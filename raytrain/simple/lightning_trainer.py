@@ -158,7 +158,9 @@ class StandIn:
         self.asked.add("all_gather")
 
         def gathered(tensor: Tensor) -> Tensor:
-            return self._stack(tensor if sync_grads else tensor.detach()) if self.stacks else tensor
+            if not self.stacks and self.world_size == 1:
+                return tensor
+            return self._stack(tensor if sync_grads else tensor.detach())
 
         def number(value: Any) -> Any:
             real = isinstance(value, Real)

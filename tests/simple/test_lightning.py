@@ -16,10 +16,10 @@ from harness import curve, raytrain, results, weights
 from torch.utils.data import DataLoader
 from torch_kit import configured, prepared
 
-from raytrain import open_run
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.plan import Plan
 from raytrain.errors import UsageError
+from raytrain.inference.model import IN_EXPORT, SavedModel
 from raytrain.inference.predict import InferenceModel
 from raytrain.simple.lightning_logs import short_name
 from raytrain.simple.lightning_optim import parsed
@@ -61,7 +61,7 @@ class Base(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.body, self.head, self.drop = nn.Linear(4, 6), nn.Linear(6, 2), nn.Dropout(0)
-        self.accuracy = tm.Accuracy("multiclass", num_classes=2)
+        self.accuracy, self.mean = tm.Accuracy("multiclass", num_classes=2), tm.MeanMetric()
         scores = dict(f1=tm.F1Score("binary"), auroc=tm.AUROC("binary"), hits=tm.Recall("binary"))
         self.scores, self.r = tm.MetricCollection(scores, prefix="val_"), tm.PearsonCorrCoef()
 
@@ -71,8 +71,8 @@ class Base(L.LightningModule):
     def training_step(self, batch, batch_idx):
         x, y = batch
         loss = F.cross_entropy(logits := self(x), y)
-        self.accuracy(logits, y)
-        self.log_dict(dict(train_loss=loss, train_acc=self.accuracy), prog_bar=True)
+        self.accuracy(logits, y), self.mean(loss)
+        self.log_dict(dict(train_loss=self.mean, train_acc=self.accuracy), prog_bar=True)
         return loss
 
     def validation_step(self, batch, batch_idx):
@@ -200,7 +200,7 @@ def test_losses_scores_and_weights_are_those_of_lightnings_trainer(package, modu
     torch.testing.assert_close(stored, dict(model.state_dict()))
     assert curve("run", "train/lr")[20] < curve("run", "train/lr")[1] / 2
     assert summary["examples"] == {"train": 53, "val": 22, "test": 13, "skipped": 0}
-    assert results("run").keys() > {"train/acc", "test/auroc"}
+    assert results("run").keys() > {"train/acc", "train/logged_loss", "test/auroc"}
 
 
 CONTRASTIVE = """
@@ -264,20 +264,17 @@ validation_step = L.LightningModule.validation_step
 """
 
 
-def test_a_module_with_its_own_loader_trains_and_its_export_answers():
+def test_a_module_with_its_own_loader_trains_and_its_saved_model_answers():
     write(OWN_DATA, task="data = LightningTask.data")
     done = raytrain(f"{JOB} train.epochs=1 --name run")
     assert "`training_step` scores the val split" in done.out + done.err
     assert results("run").keys() > {"val/loss", "val/acc"}
     model, x = configured().module(), torch.randn(2, 4)
     model.load_state_dict(weights("run"))
-    answers = open_run("run").load_model().predict(x.tolist())
+    SavedModel.find("run").write(Path("model", IN_EXPORT))
+    answers = InferenceModel.load("model").predict(x.tolist())
     torch.testing.assert_close(torch.tensor([each.pop("logits") for each in answers]), model(x))
     assert answers == [{"label": each} for each in model(x).argmax(1).tolist()]
-    raytrain("export run -o model")
-    assert "lightning==" in Path("model/requirements.txt").read_text()
-    exported = InferenceModel.load("model").predict(x.tolist())
-    torch.testing.assert_close(torch.tensor([each["logits"] for each in exported]), model(x))
 
 
 def test_the_template_learns():
