@@ -1,7 +1,6 @@
 """What a run takes from Lightning's data loaders: data sets, collate functions and batch sizes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import (
@@ -17,8 +16,6 @@ from torch.utils.data import (
 
 from raytrain.engine.losses import described
 from raytrain.errors import UsageError
-from raytrain.simple.examples import Collated, Examples
-from raytrain.task import Indices, Seeds
 
 
 class LoaderParts(NamedTuple):
@@ -96,16 +93,8 @@ def differences(loaders: Mapping[str, LoaderParts]) -> Iterator[str]:
 
 class Placed(NamedTuple):
     batch: Any
-    stage: str
-    """Whose step evaluates it: "val" or "test"."""
-    start: int
-    """Its first example's place in the split."""
+    split: str
 
 
-@dataclass(frozen=True)
-class StagedExamples(Examples):
-    stage: str = "val"
-
-    def batch(self, indices: Indices, seeds: Seeds | None) -> Collated:
-        made = super().batch(indices, seeds)
-        return made._replace(batch=Placed(made.batch, self.stage, int(indices[0])))
+def placed(collate: Callable[[list[Any]], Any], split: str, examples: list[Any]) -> Placed:
+    return Placed(collate(examples), split)

@@ -99,7 +99,7 @@ class SanityCheck:
         if stage == "train":
             steps.train(trainer, placed.batch, size, ())
         else:
-            record = steps.evaluate(trainer, placed._replace(stage=stage), size, ())
+            record = steps.evaluate(trainer, stage, placed.batch, range(size), ())
             names = dict(logs.scores([record], trainer.metrics, trainer.model.device))
         logged = logs.renamed(trainer.logged)
         if stage == "val":

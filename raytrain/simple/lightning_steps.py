@@ -10,7 +10,6 @@ from raytrain.engine.loading import map_tensors
 from raytrain.engine.losses import described
 from raytrain.errors import UsageError
 from raytrain.simple import lightning_logs as logs
-from raytrain.simple.lightning_data import Placed
 from raytrain.simple.lightning_hooks import overrides
 from raytrain.simple.lightning_trainer import StandIn
 from raytrain.simple.means import sums_of
@@ -65,11 +64,13 @@ def _returned_loss(result: Any) -> Any:
     return result if logs.is_number(result) else None
 
 
-def evaluate(trainer: StandIn, placed: Placed, examples: int, fixed: Collection[str]) -> bytes:
-    """Return a batch's record, for `lightning_logs.scores`."""
-    settings, method = trainer.task.config.train, step_for(trainer.model, placed.stage)
-    index = placed.start // (settings.eval_batch_size or settings.batch_size)
-    result = trainer.call(placed.stage, method, placed.batch, index)
+def evaluate(
+    trainer: StandIn, stage: str, batch: Any, rows: range, fixed: Collection[str]
+) -> bytes:
+    """Return a batch's record, for `lightning_logs.scores`. `rows` are its places in the split."""
+    settings, method = trainer.task.config.train, step_for(trainer.model, stage)
+    index, examples = rows.start // (settings.eval_batch_size or settings.batch_size), len(rows)
+    result = trainer.call(stage, method, batch, index)
     logged = logs.renamed(trainer.logged)
     if "loss" not in logged and (loss := _returned_loss(result)) is not None:
         logged["loss"] = logs.Logged(loss)

@@ -28,7 +28,7 @@ from raytrain.settings import registry
 from raytrain.simple import lightning_logs as logs
 from raytrain.simple import lightning_steps as steps
 from raytrain.simple.examples import Collated, Examples
-from raytrain.simple.lightning_data import LoaderParts, StagedExamples, differences, parts_of
+from raytrain.simple.lightning_data import LoaderParts, differences, parts_of, placed
 from raytrain.simple.lightning_hooks import is_a, overrides, refuse_unhonoured
 from raytrain.simple.lightning_optim import parsed
 from raytrain.simple.lightning_sanity import NEEDS_DATA, Findings, SanityCheck
@@ -64,6 +64,8 @@ class LightningTask(TorchTask):
     # The rest is the engine's side of the above.
 
     _preparing = False
+    _at: Path | None = None
+    """The prepared folder."""
     _source: Any = None
     """What `data` has returned, or the module that stands for it."""
     _loaders: dict[str, LoaderParts] | None = None
@@ -92,8 +94,10 @@ class LightningTask(TorchTask):
 
     def _prepare_data(self, holder: Any) -> None:
         """Once on each machine, or in each process if it leaves something in the object."""
+        if self._at is None or not overrides(holder, "prepare_data"):
+            return
         marker = self._at / f"sets-attributes-{type(holder).__name__}"
-        if overrides(holder, "prepare_data") and (self._preparing or marker.exists()):
+        if self._preparing or marker.exists():
             before = dict(vars(holder))
             with FileLock(self._at / "prepare_data.lock"), self._data_seed():
                 holder.prepare_data()
@@ -141,20 +145,20 @@ class LightningTask(TorchTask):
         return self._loaders[split].dataset if split in self._loaders else None
 
     def _given(self, split: str, paths: Mapping[str, str]) -> Examples | None:
-        self._paths, found = paths, super()._given(split, paths)
-        if found is None or type(self).collate is not TorchTask.collate or not self._loaders:
-            return found
-        return replace(found, collate=self._loaders[split].collate)
+        self._paths = paths
+        return super()._given(split, paths)
 
     def _splits(self, folder: Path) -> tuple[dict[str, Examples], list[str]]:
+        """Each has its loader's collate function, and its batches say which split they are of."""
         if self._opened is None or self._opened[0] != folder:
             self._at, self._loaders = folder, None
-        return super()._splits(folder)
-
-    def open(self, folder: Path, split: str) -> Examples:
-        found = super().open(folder, split)
-        stage = "test" if split == "test" and found.origin != "val" else "val"
-        return StagedExamples(**vars(found), stage=stage)
+        splits, notes = super()._splits(folder)
+        loaders = self._loaders if type(self).collate is TorchTask.collate else None
+        made = {}
+        for name, each in splits.items():
+            collate = loaders[each.origin].collate if loaders else self.collate
+            made[name] = replace(each, collate=partial(placed, collate, name))
+        return made, notes
 
     def _from_loaders(self, loaders: Mapping[str, LoaderParts]) -> dict[str, Any]:
         train = loaders["train"]
@@ -283,15 +287,21 @@ class LightningTask(TorchTask):
     def predict(self, model: Any, batch: Collated) -> Mapping[str, Any]:
         """A batch's record stands in its first row."""
         self._scored, size = model, len(batch.numbers)
+        assert self._opened
+        (given, split), start = batch.batch, int(batch.numbers[0])
+        if (data := self._opened[1][split]).numbers is not None:
+            start = int(data.numbers.searchsorted(start))
+        stage = "test" if split == "test" and data.origin != "val" else "val"
         with following_torch():
-            record = steps.evaluate(model.trainer, batch.batch, size, self._findings.fixed)
+            rows = range(start, start + size)
+            record = steps.evaluate(model.trainer, stage, given, rows, self._findings.fixed)
         return {"example": batch.numbers, "logged": [record, *[b""] * (size - 1)]}
 
     def score(self, data: Examples, predictions: pa.Table) -> Mapping[str, float]:
         records = filter(None, predictions["logged"].to_pylist())
         scores = dict(logs.scores(records, self._scored.trainer.metrics, self._scored.device))
         name = (self.config.train.monitor or "loss").removeprefix("val/")
-        if getattr(data, "stage", None) == "val" and name not in scores:
+        if self._scored.trainer.validating and name not in scores:
             raise UsageError(
                 f"The validation logged no {name!r} for train.monitor.{suggest(name, scores)} "
                 f"It logged: {', '.join(scores) or 'nothing'}."
