@@ -22,8 +22,11 @@ def _exists(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def find(path: Path, split: str | None) -> list[Path]:
-    """Return the files in order, as pointers if they are in S3. Only val and test may have none."""
+def find(path: Path, split: str | None, new: bool = False) -> list[Path]:
+    """Return the files in order, as pointers if they are in S3. Only val and test may have none.
+
+    All of some `new` data is to be scored, if it is one file or its names tell of no split.
+    """
     if split is None and path.name in SPLITS and not _exists(path):
         path, split = path.parent, path.name
     if split is not None and split not in SPLITS:
@@ -38,6 +41,9 @@ def find(path: Path, split: str | None) -> list[Path]:
     root = patterns.folder_of(local)
     if split is None:
         _require_one_split(files, root, path)
+        return files
+    names = (part for file in files for part in file.relative_to(root).parts)
+    if new and (files == [local] or not any(map(likely_split, names))):
         return files
     if files == [local]:
         return files if split == (likely_split(local.name) or "train") else []

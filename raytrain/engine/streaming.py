@@ -103,7 +103,8 @@ class StreamedPlan(Plan):
         taken = number * np.diff(edges)[lanes] + within
         # Every other lane runs backwards, so two lanes need the group between them at one time.
         first, last = self._lane_starts[lanes], self._lane_starts[lanes + 1] - 1
-        return np.where(lanes % 2, last - taken, first + taken)
+        positions: Indices = np.where(lanes % 2, last - taken, first + taken)
+        return positions
 
     def _indices(self, epoch: int, number: int) -> tuple[Indices, int]:
         (order, starts), positions = self._groups(epoch), self._positions(number)

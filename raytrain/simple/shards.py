@@ -33,6 +33,8 @@ class Opening:
     """What a task tells the `Shards` that it makes, and what it learns of them."""
 
     cache_bytes: float | None = None
+    new: bool = False
+    """Whether it is other data than the run's, for `raytrain evaluate --data`."""
     asked: list[Path] = field(default_factory=list)
     """The paths that they were given, even if they then failed."""
 
@@ -41,8 +43,8 @@ _OPENING: ContextVar[Opening] = ContextVar("opening")
 
 
 @contextmanager
-def opening(cache_gb: float | None) -> Iterator[Opening]:
-    token = _OPENING.set(made := Opening(cache_gb and cache_gb * 1e9))
+def opening(cache_gb: float | None, new: bool) -> Iterator[Opening]:
+    token = _OPENING.set(made := Opening(cache_gb and cache_gb * 1e9, new))
     try:
         yield made
     finally:
@@ -80,7 +82,8 @@ class Shards(torch.utils.data.Dataset[Any]):
         if mix is not None and not (isinstance(mix, int) and mix > 0):
             raise UsageError(f"Shards: mix is a number of row groups, and not {quote(mix)}.")
         self.transform, self.mix = transform, mix
-        self.files = list(dict.fromkeys(file for each in places for file in find(each, split)))
+        found = (file for each in places for file in find(each, split, context.new))
+        self.files = list(dict.fromkeys(found))
         """On this machine. One in S3 is a pointer here."""
         self._starts = np.zeros(1, np.int64)
         if self.files:

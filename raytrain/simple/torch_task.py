@@ -123,10 +123,10 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
         return {"data.test": "none", **cls.defaults}
 
     @contextmanager
-    def _reading(self, paths: Mapping[str, str]) -> Iterator[None]:
+    def _reading(self, paths: Mapping[str, str], new: bool = False) -> Iterator[None]:
         """Within it the settings name local files, and draws follow `data.seed`."""
         own, self.config = self.config, registry.amend(self, paths).config
-        with shards.opening(own.train.shard_cache_gb) as opening:
+        with shards.opening(own.train.shard_cache_gb, new) as opening:
             try:
                 with seeded(derive_seed(own.data.seed, "dataset")):
                     yield
@@ -142,9 +142,9 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
         roots = {key: patterns.root(copy) for key, copy in copies.items()}
         return [k for k in roots if any(p.is_relative_to(roots[k]) for p in trial._shard_paths)]
 
-    def _given(self, split: str, paths: Mapping[str, str]) -> Examples | None:
+    def _given(self, split: str, paths: Mapping[str, str], new: bool = False) -> Examples | None:
         try:
-            with self._reading(paths):
+            with self._reading(paths, new):
                 source = indexable(self.dataset(split), split)
         except RaytrainError:
             raise
@@ -165,7 +165,7 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
             paths, new, *pinned = json.loads((folder / SOURCE).read_bytes())
             self._opening_new = bool(new)
             wanted = {"test": new} if new else dict(zip(SPLITS, SPLITS, strict=True))
-            found = {name: self._given(split, paths) for name, split in wanted.items()}
+            found = {name: self._given(split, paths, bool(new)) for name, split in wanted.items()}
             given = {name: each for name, each in found.items() if each is not None}
             splits, notes = (given, []) if new else self._completed(given)
             if pinned and pinned != [streamed.identities(splits)]:

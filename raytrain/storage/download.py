@@ -18,7 +18,7 @@ _leased: deque[Path] = deque()
 Fetched = Literal["all", "all but Parquet", "nothing"]
 WHOLE, POINTERS = "s3", "s3-pointers"
 """The kinds of cache entry."""
-POINTER = b"This file is in S3: "
+POINTER, MAX_POINTER = b"This file is in S3: ", 8192
 
 
 def is_parquet(path: PurePath) -> bool:
@@ -42,10 +42,12 @@ def has_pointers(copy: Path) -> bool:
 
 def described(file: Path) -> File:
     """Return a local file, or the one in S3 that it points to, as it was when it was listed."""
-    if has_pointers(file) and (text := file.read_bytes()).startswith(POINTER):
+    found = file.stat()
+    small = found.st_size < MAX_POINTER
+    if small and has_pointers(file) and (text := file.read_bytes()).startswith(POINTER):
         key, size, mtime_ns = json.loads(text.removeprefix(POINTER))
         return File(s3.S3Path(f"/{key}"), size, mtime_ns)
-    return File(file, (found := file.stat()).st_size, found.st_mtime_ns)
+    return File(file, found.st_size, found.st_mtime_ns)
 
 
 def data(url: s3.S3Path, root: Path, progress: OnProgress, fetched: Fetched = "all") -> Path:

@@ -16,6 +16,7 @@ from raytrain.storage import s3
 
 PASSING = (408, 429, 500, 502, 503, 504)
 """Statuses after which a request is repeated."""
+LONGEST_PAUSE_S = 30
 _clients: dict[tuple[int, str | None, str], Any] = {}
 _creating: dict[int, threading.Lock] = {}
 
@@ -75,7 +76,9 @@ def _from_s3(file: File, url: s3.S3Path, start: int, end: int, etag: str) -> tup
 
     bucket, _, key = url.key.partition("/")
     for attempt in range(s3.ATTEMPTS):
-        time.sleep(random.SystemRandom().uniform(0.5, 1) * min(20, (2**attempt - 1) / 4))
+        time.sleep(
+            random.SystemRandom().uniform(0.5, 1) * min(LONGEST_PAUSE_S, (2**attempt - 1) / 4)
+        )
         try:
             got = _client(bucket).get_object(
                 Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}"

@@ -223,6 +223,16 @@ def test_a_run_sees_each_row_once_an_epoch_whatever_its_workers_loaders_and_resu
     refused("resume one task=own.py train.epochs=3", "has changed since one began")
 
 
+def test_new_data_is_scored_whole_unless_it_has_splits():
+    write_set()
+    write_shard("new/a.parquet", rows(0, 5))
+    write_shard("new/b.parquet", rows(5, 2))
+    write_task()
+    task, here = configured(DATA), Path.cwd()
+    for path, count in {"new": 7, "new/a.parquet": 5, "new/b*": 2, "data": 23}.items():
+        assert task.prepare_new(here / path, "val", {}, here / "cache", print).examples == count
+
+
 def test_without_validation_both_splits_are_streamed_as_one():
     write_set()
     write_task()
