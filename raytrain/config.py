@@ -16,6 +16,8 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 from pydantic.fields import FieldInfo
@@ -43,6 +45,23 @@ def _integer(value: object) -> object:
 
 def _none(value: object) -> object:
     return None if isinstance(value, str) and value.lower() in ("none", "auto") else value
+
+
+class Auto(int):
+    """A number of micro-batches that the run may raise. It is written `auto:4`, and `auto` is 0."""
+
+    def text(self) -> str:
+        return f"auto:{self}" if self else "auto"
+
+
+def _auto(value: object, count: ValidatorFunctionWrapHandler) -> object:
+    text = value.text() if isinstance(value, Auto) else str(value)
+    word, colon, start = text.strip().lower().partition(":")
+    if word != "auto":
+        return count(value)
+    if colon and not (start.isdecimal() and int(start)):
+        raise ValueError("expected auto, or auto and the number to start from, like auto:4")
+    return Auto(count(start) if colon else 0)
 
 
 def _absolute(value: object) -> Path:
@@ -104,6 +123,12 @@ Listed = BeforeValidator(_items)
 """Lets `1,2,3` and `[1,2,3]` stand for a list."""
 Int: TypeAlias = Annotated[int, BeforeValidator(_integer), Field(le=2**53)]
 Count: TypeAlias = Annotated[Int, Field(ge=1)]
+MicroBatches: TypeAlias = Annotated[
+    Count | None,
+    Unset,
+    WrapValidator(_auto),
+    PlainSerializer(lambda n: n.text() if isinstance(n, Auto) else n, when_used="json"),
+]
 Location: TypeAlias = Annotated[
     Path, PlainValidator(_absolute), PlainSerializer(str, when_used="json")
 ]
@@ -206,9 +231,10 @@ class TrainConfig(Section):
     batch_tokens: Annotated[Count | None, Unset] = setting(
         None, "Tokens in one update, with padding, if examples have lengths. Wins over batch_size."
     )
-    micro_batches: Annotated[Count | None, Unset] = setting(
+    micro_batches: MicroBatches = setting(
         None,
-        "Micro-batches that a batch is cut into. More use less memory. Absent: one per worker.",
+        "Micro-batches that a batch is cut into. More use less memory. Absent: one per worker. "
+        "auto starts there, or auto:N at N, and doubles them when memory runs out.",
         resumable=True,
     )
     dropout_seed: Literal["example", "micro_batch"] = setting(
@@ -293,6 +319,11 @@ class TrainConfig(Section):
     restarts: Int = setting(
         3, "Dead workers replaced in a row without a new checkpoint.", ge=0, resumable=True
     )
+
+    @property
+    def auto(self) -> bool:
+        """Whether the run restarts with smaller passes when it is out of memory."""
+        return isinstance(self.micro_batches, Auto)
 
 
 class OptimConfig(Section):

@@ -89,6 +89,8 @@ class OwnSteps(NamedTuple):
     per_epoch: int
     description: str
     """Follows "200 steps" in the printed plan, like "of 20 clients each"."""
+    most_micro_batches: int = 1
+    """The `train.micro_batches` beyond which a step needs no less memory."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from raytrain.launch.base import Launcher
 from raytrain.launch.cluster import log_stream
 from raytrain.launch.cluster.resources import ClusterResources
 from raytrain.launch.local import LocalLauncher
+from raytrain.launch.process import ProcessLauncher
 from raytrain.launch.ray.connection import Connection
 from raytrain.launch.ray.launcher import RayLauncher
 from raytrain.launch.resources import Resources, under_torchrun
 from raytrain.launch.torchrun import TorchrunLauncher
-from raytrain.system import optional
+from raytrain.system import memory, optional
 from raytrain.task import AnyTask
 
 Workers: TypeAlias = int | Sequence[int]
@@ -45,14 +46,18 @@ def ray_launcher(workers: Workers, device: str, preload: Sequence[str] = ()) -> 
     return RayLauncher(resources, Connection.open(private=True, preload=preload))
 
 
-def choose_launcher(workers: Workers, device: str) -> Launcher:
-    """For training without torchrun: Ray, unless that leaves one worker on this machine."""
+def choose_launcher(workers: Workers, device: str, auto: bool = False) -> Launcher:
+    """For training without torchrun: Ray, unless that leaves one worker on this machine.
+
+    With `auto`, the command must survive a lack of memory, for which the kernel kills a process.
+    """
     launcher = ray_launcher(workers, device)
     if (resources := launcher.resources).on_cluster:
         return launcher
     if (fitting := resources.workers) == 1:
         launcher.close()
-        return LocalLauncher(resources)
+        apart = auto and not memory.capped() and (device == "cpu" or not resources.gpus())
+        return (ProcessLauncher if apart else LocalLauncher)(resources)
     without = f"torchrun needs none: torchrun --nproc-per-node {fitting} -m raytrain …"
     optional.require("ray", f"Starting {fitting} workers", without)
     return launcher
@@ -71,6 +76,7 @@ def training_launcher(
             task = configure()
         else:
             task = configure()
-            launcher = choose_launcher(workers or default, task.config.train.device)
+            train = task.config.train
+            launcher = choose_launcher(workers or default, train.device, train.auto)
             stack.callback(launcher.close)
         yield task, launcher

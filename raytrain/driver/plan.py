@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from raytrain.config import resumable
+from raytrain.config import Auto, resumable
 from raytrain.driver.reporter import Reporter
 from raytrain.engine.checkpoint.init import load_first_weights, locate_weights, model_outline
 from raytrain.engine.optim.optimizer import parameter_groups
@@ -171,10 +171,11 @@ def plan_run(
             raise UsageError("optim.schedule=plateau needs validation data, and there is none.")
         if task.config.checkpoint.average > 1:
             raise UsageError("checkpoint.average needs validation data, and there is none.")
+    cuts = train.micro_batches or max([resources.asked, *resources.elastic])
     filled = {
         "train.monitor": monitor,
         "train.mode": train.mode or metrics[monitor],
-        "train.micro_batches": train.micro_batches or max([resources.asked, *resources.elastic]),
+        "train.micro_batches": Auto(cuts) if train.auto else cuts,
     }
     task = amend(task, filled)
     notes = []

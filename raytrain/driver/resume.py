@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raytrain.config import resumable, values
+from raytrain.config import Auto, resumable, values
 from raytrain.data import corrections
 from raytrain.driver.launchers import Workers, training_launcher
 from raytrain.driver.plan import RunPlan, plan_run
@@ -43,6 +43,8 @@ def changed_task(run: RunDir, changes: Mapping[str, Any]) -> AnyTask:
     before = run.task()
     if "train.epochs" in changes:  # a recorded train.steps would win over it
         changes = {"train.steps": None, **changes}
+    if str(changes.get("train.micro_batches")).lower() == "auto":  # from the number that it has
+        changes = {**changes, "train.micro_batches": Auto(before.config.train.micro_batches or 0)}
     named = str(changes.get("task", run.identity.task))
     if registry.short_name(named) != run.identity.task:
         raise UsageError(f"task cannot change: {run.name} is a {run.identity.task} run.")

@@ -6,19 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from raytrain.driver.memory import MICRO_BATCHES, Change, Shortage, restart_note, verdict
 from raytrain.driver.plan import RunPlan
 from raytrain.driver.reporter import Reporter
-from raytrain.driver.watchdog import RunResult, Watchdog, classify_exit
+from raytrain.driver.watchdog import RunResult, Watchdog, classify_exit, owner_killed
 from raytrain.engine.job import Job
 from raytrain.launch.base import Launcher
 from raytrain.launch.request import Call, LaunchRequest, RayError
 from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
 from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Heartbeat
+from raytrain.runs.checkpoints import checkpoints
 from raytrain.runs.journal import EVENTS, METRICS, Level, note
 from raytrain.runs.logs import LOG
 from raytrain.runs.run import RunDir, RunMetadata, code_files
 from raytrain.settings import opening, registry
+from raytrain.settings.resolve import dump
 from raytrain.system import optional
 from raytrain.tracking.sync import correct_killed
 from raytrain.tracking.writer import Writer
@@ -65,6 +68,10 @@ class Supervisor:
         self._stop_reason: str | None = None
         self._moving = False
         """Whether the workers are saving in order to resume elsewhere, or as more or fewer."""
+        self._inherited: RunResult | None = None
+        """Of the attempt before this command's, if that was killed for memory."""
+        self._untold: tuple[Change, int] | None = None
+        """More micro-batches from a step on, until it is known whether they train the same."""
 
     def create(self, path: Path, metadata: RunMetadata, files: Mapping[str, bytes] = {}) -> RunDir:
         assets = {} if metadata.kind == "search" else self.plan.prepared.assets
@@ -75,6 +82,9 @@ class Supervisor:
 
     def take_over(self, run: RunDir, last: Attempt) -> None:
         self.run, self.attempt = run, run.take_over(last, self.state)
+        if self.config.train.auto and last.state().workers == self.state.workers:
+            same = run.folder.read("config.yaml") == dump(self.config).encode()
+            self._inherited = owner_killed(last, self.resources.oom_kills) if same else None
 
     def _introduction(self) -> list[str]:
         return [f"Run {self.run.name}, in {self.run.folder.path}", *self.plan.describe()]
@@ -126,35 +136,80 @@ class Supervisor:
         data = "" if self.resources.on_cluster else str(self.plan.prepared.folder)
         where = str(self.run.folder.path), self.attempt.number, data
         job = Job(*where, *size, self.options.test, self.options.pause_points)
-        return LaunchRequest(Call("raytrain.launch.training:train", (job,)), *size, self.attempt)
+        call = Call("raytrain.launch.training:train", (job,))
+        return LaunchRequest(call, *size, self.attempt, repeatable=self.config.train.auto)
 
     def _attempts(self, writer: Writer | None) -> RunResult:
         deaths, reached = 0, None
+        if self._inherited and self._shrink(self._inherited):
+            self._next_attempt(self._inherited)  # which is when MLflow reads the settings
         while self._reserve(writer):
             self.launcher.start(self._request())
             result = self._watch(writer)
             if self._moving and result.status == "stopped" and not self._stop_reason:
                 self._next_attempt(result)
                 continue
-            if not (result.retry and self.launcher.restartable):
-                return result
-            if self._stop_reason == "SIGTERM" and not self.signals.reason:
+            shrunk, restartable = self._shrink(result), self.launcher.restartable
+            if shrunk and not self._recover(result):
+                return replace(result, reason=f"{result.reason}\n{self._by_hand()}")
+            if not (shrunk or (result.retry and restartable)):
+                return self._with_remedy(result)
+            if self._stop_reason == "SIGTERM" and restartable and not self.signals.reason:
                 self._stop_reason = None  # Ray's own, with which it ends a failed rank's peers
             if self._stop_reason:
                 return self._stopped("; the workers ended before they could save")
+            if shrunk:  # it cannot go on for ever, so train.restarts does not count it
+                self._next_attempt(result)
+                continue
             run_progress = self.run.run_progress()
             step = run_progress and run_progress.step
             deaths, reached = deaths + 1 if step == reached else 1, step
             if deaths > self.config.train.restarts:
-                cause = "" if result.hardware else KILLED
+                cause = "" if result.hardware or result.short_in else KILLED
                 advice = (
                     f"That is {deaths} in a row without a new checkpoint, and train.restarts is "
                     f"{deaths - 1}. {cause}Their output is in {self.run.folder.path / LOG}."
                 )
-                return replace(result, reason=f"{result.reason} {advice}")
+                return self._with_remedy(replace(result, reason=f"{result.reason} {advice}"))
             self._note(f"{result.reason} Restarting the workers.", "warning")
             self._next_attempt(result)
         return self._stopped()
+
+    def _with_remedy(self, result: RunResult) -> RunResult:
+        if not result.short_in:
+            return result
+        remedy = Shortage(self.plan, self.state.workers, result).remedy()
+        return replace(result, reason=f"{result.reason}\n{remedy}")
+
+    def _shrink(self, result: RunResult) -> bool:
+        """Under `auto`, record smaller passes for the next attempt, if those can help."""
+        auto = result.short_in and self.config.train.auto
+        if not (change := auto and Shortage(self.plan, self.state.workers, result).change):
+            return False
+        task = registry.amend(self.plan.task, {change.setting: change.value})
+        self.plan, self.config = replace(self.plan, task=task), task.config
+        self.attempt.check_current()
+        self.run.record_config(self.config)
+        step = next((each.step for each in checkpoints(self.run.folder)), 0)
+        facts = {"step": step, "setting": change.setting, "from": change.old, "to": change.new}
+        text = f"{result.reason} {restart_note(change, step)}"
+        self._note(text, "warning", out_of_memory=facts)
+        if change.setting == MICRO_BATCHES:
+            first = self._untold[0] if self._untold else change
+            self._untold = change._replace(old=first.old), step
+        return True
+
+    def _recover(self, result: RunResult) -> bool:
+        if self.launcher.restartable:
+            return True
+        self.attempt.request_stop("a lack of memory")  # for ranks that are amid an evaluation
+        return not result.killed and self.launcher.recover()
+
+    def _by_hand(self) -> str:
+        return (
+            "The ranks could not all be restarted in their processes. The new setting is recorded: "
+            f"start them again as before, with `resume {self.run.name}`."
+        )
 
     def _next_attempt(self, result: RunResult) -> None:
         # The next attempt is claimed first, so that the run never looks ended.
@@ -199,7 +254,7 @@ class Supervisor:
             try:
                 heartbeats = self.attempt.heartbeats()
                 self._tick(writer, heartbeats.get(0))
-            except OSError:  # the workers may outlast an outage of the storage
+            except (OSError, MemoryError):  # an outage, or a worker in a thread took all memory
                 if ended or self.signals.reason:
                     raise
                 self.launcher.wait(self.run.folder.poll_interval_s)
@@ -209,7 +264,7 @@ class Supervisor:
             if ended and ended.no_room and not heartbeats:
                 self._moving = True
                 return RunResult("stopped", "Another job took the room first.")
-            result = classify_exit(heartbeats, ended, self.state.workers)
+            result = classify_exit(heartbeats, ended, self.state.workers, self.resources.oom_kills)
             # Workers that are to be replaced must be gone first.
             if result and (ended or not (result.retry and self.launcher.restartable)):
                 return self._stopped() if result.status == "stopped" else result
@@ -241,6 +296,10 @@ class Supervisor:
         told = [heartbeat.first_step_at for heartbeat in heartbeats if heartbeat.first_step_at]
         if told and self.state.first_step_s is None:
             self.state = replace(self.state, first_step_s=round(told[0] - self.started, 3))
+        if told and self._untold:
+            found = next((each.depends_on for each in heartbeats if each.depends_on), None)
+            self._note(verdict(*self._untold, found), "warning" if found else "info")
+            self._untold = None
 
     def _beat(self) -> None:
         if time.time() - self.state.heartbeat > HEARTBEAT_S:
@@ -266,9 +325,9 @@ class Supervisor:
         while writer and (warning := writer.warning()):
             self._note(warning, "warning")
 
-    def _note(self, text: str, level: Level = "info") -> None:
+    def _note(self, text: str, level: Level = "info", **facts: object) -> None:
         try:
-            note(self.run.folder, text, level)
+            note(self.run.folder, text, level, **facts)
         except OSError:
             self.reporter.say(text, level)
         self.reporter.refresh(None)

@@ -1,12 +1,12 @@
 """Why an attempt has ended or hangs, from the heartbeats of its ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from raytrain.engine.job import STARTUP_S
-from raytrain.engine.monitor.failures import MEMORY_REMEDY, NETWORK_REMEDY
-from raytrain.launch.request import LaunchResult
-from raytrain.runs.attempt import Heartbeat, Status
+from raytrain.engine.monitor.failures import NETWORK_REMEDY, STAGE_OF_PHASE
+from raytrain.launch.request import RAY_OUT_OF_MEMORY, LaunchResult
+from raytrain.runs.attempt import COMMAND_KILLED, Attempt, Heartbeat, Stage, Status
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,47 @@ class RunResult:
     """Whether new workers might do better."""
     hardware: bool = False
     """Whether a GPU failed."""
+    short_in: Stage | None = None
+    """What ran out of memory, if anything did."""
+    killed: bool = False
+    """Whether a process was killed for that. Then it was the machine's memory, and not a GPU's."""
 
 
 def _ranks(ranks: Sequence[int]) -> str:
     return f"Rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
+def _killed(by: str, victims: Sequence[Heartbeat]) -> RunResult:
+    """Ray's monitor would kill again, and the kernel may have been short for another program."""
+    first = victims[0]
+    told = (
+        f"{_ranks([each.rank for each in victims])} ran out of memory while {first.phase} near "
+        f"step {first.step:,}: killed by {by}."
+    )
+    stage = STAGE_OF_PHASE[first.phase]
+    return RunResult("failed", told, 1, retry=by != "Ray", short_in=stage, killed=True)
+
+
+def _kernels_victims(dead: Iterable[Heartbeat], now: Mapping[str, int]) -> list[Heartbeat]:
+    return [each for each in dead if any(now.get(k, 0) > n for k, n in each.oom_kills.items())]
+
+
+def owner_killed(attempt: Attempt, oom_kills: Callable[[], Mapping[str, int]]) -> RunResult | None:
+    """Return the result of an attempt whose owner was killed for memory, as far as can be told."""
+    dead = [each for _, each in sorted(attempt.heartbeats().items()) if not each.outcome]
+    if not dead or attempt.state().reason != COMMAND_KILLED:
+        return None
+    if attempt.killed_for_memory():
+        return _killed("Ray", dead)
+    victims = _kernels_victims(dead, oom_kills())
+    return _killed("the kernel", victims) if victims else None
+
+
 def classify_exit(
-    heartbeats: Mapping[int, Heartbeat], ended: LaunchResult | None, workers: int
+    heartbeats: Mapping[int, Heartbeat],
+    ended: LaunchResult | None,
+    workers: int,
+    oom_kills: Callable[[], Mapping[str, int]] = dict,
 ) -> RunResult | None:
     """Return the result, or None while it is too early for one."""
     if ended:
@@ -37,7 +70,7 @@ def classify_exit(
         if each.outcome == "finished" or each.outcome == "stopped":
             return RunResult(each.outcome)
         if each.outcome == "failed":
-            return RunResult("failed", each.reason, each.exit_status)
+            return RunResult("failed", each.reason, each.exit_status, short_in=each.short_in)
         if each.outcome == "hardware":
             told = f"On {each.node}: {each.reason}"
             return RunResult("failed", told, 1, retry=True, hardware=True)
@@ -54,10 +87,12 @@ def classify_exit(
         told = f"Rank {rank} could not reach the others: {last}\n{NETWORK_REMEDY}"
         return RunResult("failed", told, 1)
     dead = sorted(ended.deaths.keys() - lost.keys() or set(range(workers)) - lost.keys())
-    if any("OutOfMemoryError" in text for text in ended.deaths.values()):
-        return RunResult("failed", f"{_ranks(dead)} ran out of memory. {MEMORY_REMEDY}", 1)
+    if by_ray := sorted(r for r, text in ended.deaths.items() if RAY_OUT_OF_MEMORY.search(text)):
+        return _killed("Ray", [heartbeats.get(rank, Heartbeat(rank, 0)) for rank in by_ray])
     if not dead:  # no rank is at fault, and what failed on all of them would fail again
         return RunResult("failed", lost[0].reason, 1)
+    if victims := _kernels_victims((heartbeats[r] for r in dead if r in heartbeats), oom_kills()):
+        return _killed("the kernel", victims)
     return RunResult("failed", f"{_ranks(dead)} died near step {step:,}.", 1, retry=True)
 
 

@@ -227,6 +227,10 @@ class BufferSync:
         self._arrange()
         return {name: kind for name, kind in self.kinds.items() if before.get(name) != kind}
 
+    def uneven(self) -> list[str]:
+        """Name the buffers whose values follow the number of micro-batches."""
+        return [name for name, kind in self.kinds.items() if kind in (AVERAGED, QUEUE, RESIZED)]
+
     def changing(self) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind != CACHE]
 

@@ -51,7 +51,9 @@ class Evaluator:
 
     def validate(self) -> bool:
         state, train = self.state, self.config.train
-        self.group.heartbeat.phase = "validating"
+        if train.auto and not state.validations:  # or running out of memory would lose the steps
+            self.checkpointer.save(state, wait=True)
+        self.group.enter("validating")
         with self.checkpointer.ema.applied():
             scores = self._score("val")
         if scores is None:
@@ -74,7 +76,8 @@ class Evaluator:
             return True
         if steps := checkpointer.intact(state.ranking()):
             self.logger.note("The code has changed, so the kept checkpoints are validated again.")
-        self.group.heartbeat.phase, costs = "validating", {}
+        self.group.enter("validating")
+        costs = {}
         with checkpointer.ema.applied():
             for step in steps:
                 checkpointer.load_weights([step])
@@ -92,7 +95,7 @@ class Evaluator:
 
     def test(self, test: bool) -> bool:
         """Test the best checkpoint, or the mean of the best, once."""
-        self.group.heartbeat.phase = "testing"
+        self.group.enter("testing")
         steps = self.checkpointer.choose_best(self.state)
         splits: dict[str, str] = {"val": "val_averaged"} if len(steps) > 1 else {}
         if test and "test" in self.data:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raytrain.engine.loading import to_device, to_host
 from raytrain.engine.monitor.stragglers import Stopwatch
-from raytrain.runs.attempt import Heartbeat
+from raytrain.runs.attempt import Heartbeat, Phase
 
 T = TypeVar("T")
 JOINED_AT_MOST = 1 << 16
@@ -45,6 +45,8 @@ class Group:
     """Whether a single rank has a process group too, as under torchrun."""
     pulse: Any = None
     """The earlier name of `heartbeat`, which stored task code uses. One of them must be given."""
+    publish: Callable[[], None] | None = None
+    """Writes the heartbeat at once, where the phase must be known if the rank is killed."""
 
     def __post_init__(self) -> None:
         self.heartbeat = self.pulse = self.heartbeat or self.pulse
@@ -59,6 +61,11 @@ class Group:
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
+
+    def enter(self, phase: Phase) -> None:
+        before, self.heartbeat.phase = self.heartbeat.phase, phase
+        if self.publish and phase != before:
+            self.publish()
 
     def shard(self, items: Sequence[T]) -> Sequence[T]:
         """Return this rank's part, by its data-parallel rank."""

@@ -68,13 +68,17 @@ class Randomness:
         using = (n for n, each in self._norms.items() if each.training or each.running_mean is None)
         self.batch_norm = self.batch_norm or next(using, None)
 
+    def causes(self) -> list[str]:
+        """Say what the model was seen to do that depends on the micro-batches."""
+        causes = ["draws from torch's generator"] * self.drew
+        return causes + [f"has BatchNorm ({self.batch_norm})"] * (self.batch_norm is not None)
+
     def note(self, train: TrainConfig) -> str | None:
         """After a step: say what has newly turned out to depend on the micro-batches."""
         if (found := (self.drew, self.batch_norm is not None)) == self._told:
             return None
         self._told = found
-        causes = ["draws from torch's generator"] * self.drew
-        causes += [f"has BatchNorm ({self.batch_norm})"] * found[1]
+        causes = self.causes()
         remedy = "raytrain.nn's Dropout and RandnLike do not depend on them."
         if train.dropout_seed != "example":
             remedy = "With train.dropout_seed=example, raytrain's dropout does not depend on them."

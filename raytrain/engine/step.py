@@ -286,6 +286,10 @@ class GradientStep(Update[Work]):
     def micro_batch_note(self) -> str | None:
         return self.randomness.note(self.train)
 
+    def micro_batch_dependence(self) -> list[str]:
+        changed = [f"changes a buffer ({name})" for name in self.buffer_sync.uneven()[:1]]
+        return self.randomness.causes() + changed
+
     def release(self) -> None:
         """Drop DDP, before the process group goes.
 

@@ -153,14 +153,14 @@ class Trainer:
                 if self.save_wanted:
                     self.checkpointer.save(state)
                 self._step(batches)
-        self.group.heartbeat.phase = "saving"
         self.checkpointer.save(state, wait=True)
         self.metrics.lap()
         return "stopped" if self.stopping or not evaluator.test(test) else "finished"
 
     def _step(self, batches: Iterator[Any]) -> None:
         state, metrics, heartbeat = self.state, self.metrics, self.group.heartbeat
-        heartbeat.phase, step = "training", state.step + 1
+        self.group.enter("training")
+        step = state.step + 1
         scheduled = self.plan.due(self.config.train.log_every, step)
         logged = scheduled or step == self.last_step
         work = metrics.timed_next(batches)
@@ -174,7 +174,9 @@ class Trainer:
         flags = self.sync.finish(step)
         state.add(outcome)
         heartbeat.step, heartbeat.moves = step, heartbeat.moves + 1
-        heartbeat.first_step_at = heartbeat.first_step_at or time.time()
+        if not heartbeat.first_step_at:
+            heartbeat.depends_on = " and ".join(self.update.micro_batch_dependence()) or None
+            heartbeat.first_step_at = time.time()
         metrics.lap()
 
         self.logger.note(outcome.note)

@@ -69,6 +69,10 @@ class Update(ABC, Generic[W]):
         """After a step: say, once, what makes the training depend on `train.micro_batches`."""
         return None
 
+    def micro_batch_dependence(self) -> list[str]:
+        """After a step: list all such causes, each as what follows "the model"."""
+        return []
+
     def release(self) -> None:
         """Let go of the process group, which is about to end."""
 

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 import threading
+import traceback
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,13 +16,19 @@ from raytrain.config import TrainConfig
 from raytrain.engine import devices
 from raytrain.engine.group import Group, RankInfo
 from raytrain.engine.job import PREPARING, STARTUP_S, Job
-from raytrain.engine.monitor.failures import explain, hardware_fault, lost_contact
+from raytrain.engine.monitor.failures import (
+    explain,
+    hardware_fault,
+    lost_contact,
+    out_of_memory,
+    stage_of,
+)
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.prepare import on_this_node
 from raytrain.engine.trainer import Trainer
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
-from raytrain.runs.attempt import Attempt, Heartbeat
+from raytrain.runs.attempt import Attempt, Heartbeat, Stage
 from raytrain.runs.run import RunDir
 from raytrain.system import memory
 from raytrain.task import AnyTask
@@ -39,7 +47,7 @@ class _HeartbeatThread(threading.Thread):
 
     def run(self) -> None:
         while True:
-            with suppress(OSError):  # a full disk is for the checkpoint or the journal to report
+            with suppress(OSError, MemoryError):  # a full disk or memory is for the loop to report
                 if signal.SIGTERM in signal.sigpending():  # a worker in Ray has it blocked
                     self.attempt.request_stop("SIGTERM")
                 if self.attempt.stop_reason():
@@ -51,7 +59,8 @@ class _HeartbeatThread(threading.Thread):
                 return
 
     def publish(self) -> None:
-        with self._writing, suppress(OSError):
+        with self._writing, suppress(OSError, MemoryError):
+            self.heartbeat.oom_kills = memory.oom_kills()
             self.attempt.write_heartbeat(self.heartbeat)
 
     def close(self) -> None:
@@ -72,6 +81,8 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         task = run.task()
         device, forced = rank_info.device, bool(rank_info.backend)
         group = Group(rank_info.rank, job.workers, device, heartbeat, forced=forced)
+        if task.config.train.auto and device.type == "cpu":
+            group.publish = thread.publish
         if device.type == "cuda":
             torch.cuda.set_device(device)
             devices.try_out(device)
@@ -91,13 +102,15 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
             trainer.update.release()
             dist.destroy_process_group()
     except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
+        if out_of_memory(error):
+            heartbeat.short_in = _stage(error, heartbeat, rank_info.device, trainer)
         heartbeat.reason = explain(error, rank_info.rank, heartbeat.step)
         heartbeat.exit_status = error.exit_status if isinstance(error, RaytrainError) else 1
         lost = heartbeat.waiting and lost_contact(error)
         if trainer:
             with suppress(RaytrainError, OSError):
                 trainer.logger.flush()
-            with suppress(RaytrainError, RuntimeError):
+            with suppress(RaytrainError, RuntimeError, MemoryError):
                 trainer.checkpointer.wait()  # what it writes is from before the failure
                 if isinstance(error, DivergedError):
                     trainer.group.broadcast(None)
@@ -105,6 +118,35 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         thread.publish()  # freeing the error's tensors may abort a process whose GPU is broken
     thread.close()
     return heartbeat
+
+
+def _stage(
+    error: BaseException, heartbeat: Heartbeat, device: torch.device, trainer: Trainer | None
+) -> Stage:
+    traceback.clear_frames(error.__traceback__)  # they hold the memory that all else here needs
+    stage = stage_of(error, heartbeat.phase, device)
+    if stage == "step" and trainer and trainer.config.train.batch_tokens:  # its batches vary
+        micro_batches = trainer.plan.micro_batches(heartbeat.step + 1)
+        return "example" if all(len(each.indices) == 1 for each in micro_batches) else stage
+    return stage
+
+
+def release(device: torch.device) -> None:
+    """After `run_worker` has failed: free all that it held, so that this process can run another.
+
+    Leaving the process group also ends the collective in which other ranks wait over gloo.
+    """
+    if "torch._dynamo" in sys.modules:  # the next attempt compiles as a new process would
+        torch.compiler.reset()
+    memory.collect()  # DDP goes before its group: see `GradientStep.release`
+    if dist.is_initialized():
+        if dist.get_backend() == "nccl":  # which would first wait for collectives that never end
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+        memory.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def _node_data(job: Job, task: AnyTask, run: RunDir, rank_info: RankInfo, group: Group) -> Path:

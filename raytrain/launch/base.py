@@ -1,6 +1,6 @@
 """The launcher interface: start the ranks of a function, and learn how they ended.
 
-There are three launchers: `local`, `torchrun` and `ray.launcher`. `driver/launchers.py` picks one.
+They are `local`, `process`, `torchrun` and `ray.launcher`. `driver/launchers.py` picks one.
 """
 
 import time
@@ -28,6 +28,10 @@ class Launcher(ABC):
     @abstractmethod
     def poll(self) -> LaunchResult | None:
         """Return None while they run."""
+
+    def recover(self) -> bool:
+        """After a `repeatable` request has run out of memory: say whether another can start."""
+        return self.restartable
 
     def wait(self, seconds: float) -> None:
         """Pass the time until the next poll."""

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from raytrain.engine.group import RankInfo
+from raytrain.engine.worker import release
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch.base import Launcher
 from raytrain.launch.ray.env import keep_on_loopback
@@ -20,12 +21,16 @@ from raytrain.launch.request import LaunchRequest, LaunchResult, run_rank
 from raytrain.launch.resources import Resources
 from raytrain.system.subprocess import ManagedProcess, attach
 
+RECOVER_S = 30.0
+"""How long the ranks get to leave an attempt that has run out of memory."""
+
 
 class LocalLauncher(Launcher):
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
         self._thread: threading.Thread | None = None
         self._result = LaunchResult()
+        self._released = False
         self._peers: list[ManagedProcess] = []
         self._scratch: Path | None = None
 
@@ -35,7 +40,11 @@ class LocalLauncher(Launcher):
 
         def work() -> None:
             self._result = run_rank(rank_info.rank, lambda: request.call(rank_info))
+            if request.repeatable and self._result.recoverable:
+                release(rank_info.device)
+                self._released = True
 
+        self._released = False
         self._thread = threading.Thread(target=work, name="worker", daemon=True)
         self._thread.start()
 
@@ -76,6 +85,10 @@ class LocalLauncher(Launcher):
 
     def poll(self) -> LaunchResult | None:
         return None if self._thread and self._thread.is_alive() else self._result
+
+    def recover(self) -> bool:
+        self.wait(RECOVER_S)
+        return self._released
 
     def wait(self, seconds: float) -> None:
         if self._thread:

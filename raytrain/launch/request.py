@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,10 @@ from typing import Any
 
 from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import Attempt, Heartbeat
+
+# https://github.com/ray-project/ray/blob/ray-2.61.0/src/ray/raylet/node_manager.cc
+RAY_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|running low on memory")
+"""In what Ray says of a process that its memory monitor has killed."""
 
 
 class RayError(RaytrainError):
@@ -36,6 +41,8 @@ class LaunchRequest:
     device: str
     attempt: Attempt | None = None
     """If the ranks work on a run. Their output goes there, and so does a request to stop."""
+    repeatable: bool = False
+    """Whether another request may follow if a rank runs out of memory."""
     on_host: bool = False
     """On Ray: the host makes the call once, with this request, and that starts the workers."""
     spread: bool = False
@@ -77,6 +84,11 @@ class LaunchResult:
     @property
     def failed(self) -> bool:
         return any(each.outcome not in ("finished", "stopped") for each in self.heartbeats)
+
+    @property
+    def recoverable(self) -> bool:
+        """Whether a rank only lacked memory, or lost another that may have."""
+        return any(each.short_in or each.outcome == "lost" for each in self.heartbeats)
 
 
 def run_rank(rank: int, call: Callable[[], Any]) -> LaunchResult:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from raytrain.errors import UsageError
+from raytrain.system import memory
 
 if TYPE_CHECKING:
     import torch
@@ -82,10 +83,10 @@ def place(train: TrainConfig, workers: int, local: int, gpus: int) -> Placement:
             f"Each worker needs a GPU: that is {count(local, 'GPU')}, and this machine has {gpus}. "
             f"Use {fewer}train.device=cpu."
         )
-    if local * WORKER_BYTES > (memory := psutil.virtual_memory().total):
+    if local * WORKER_BYTES > (total := psutil.virtual_memory().total):
         raise UsageError(
             f"{count(local, 'worker')} need at least {local * WORKER_BYTES / 2**30:,.0f} GB of "
-            f"memory, and this machine has {memory / 2**30:.0f} GB. Use fewer --workers."
+            f"memory, and this machine has {total / 2**30:.0f} GB. Use fewer --workers."
         )
     warnings = []
     available = cores()
@@ -188,6 +189,10 @@ class Resources:
     def spare(self, request: LaunchRequest) -> int:
         """While a request runs: return how many more workers it could have."""
         return 0
+
+    def oom_kills(self) -> dict[str, int]:
+        """Return `memory.oom_kills` of the machines that the workers run on."""
+        return memory.oom_kills()
 
     def find_gpus(self) -> Gpus:
         from raytrain.engine.devices import find_gpus

@@ -21,6 +21,13 @@ from raytrain.errors import RaytrainError
 from raytrain.storage.local import Folder, to_json
 
 Status: TypeAlias = Literal["queued", "running", "finished", "stopped", "failed"]
+Phase: TypeAlias = Literal["starting", "training", "validating", "testing", "saving"]
+Stage: TypeAlias = Literal[
+    "model", "step", "example", "host", "optimizer", "evaluation", "scoring", "saving"
+]
+"""What ran out of memory. `example`: a step whose micro-batches have one each. `host`: a step on a
+GPU, but in the machine's own memory."""
+COMMAND_KILLED = "The command was killed."
 BY_COMMAND = "raytrain stop"
 PREEMPTION = "a preemption notice"
 HEARTBEAT_S = 2.0
@@ -99,7 +106,7 @@ class Heartbeat:
 
     rank: int
     pid: int
-    phase: Literal["starting", "training", "validating", "testing", "saving"] = "starting"
+    phase: Phase = "starting"
     step: int = 0
     steps: int = 0
     done: int = 0
@@ -119,6 +126,12 @@ class Heartbeat:
     held: int = 0
     """The pause point at which rank 0 waits, or 0."""
     node: str = field(default_factory=socket.gethostname)
+    short_in: Stage | None = None
+    """If the rank has failed for lack of memory."""
+    oom_kills: dict[str, int] = field(default_factory=dict)
+    """Its node's count. If the rank is gone and the count has grown, that is why."""
+    depends_on: str | None = None
+    """What the model did in this attempt's first step that depends on the micro-batches."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +151,7 @@ class Attempt:
         state = self._read()  # the owner may have ended it just before it left
         if state.ended:
             return state
-        state = replace(state, status="failed", reason="The command was killed.")
+        state = replace(state, status="failed", reason=COMMAND_KILLED)
         with suppress(OSError):  # a reader may lack the right or the room to write
             self.folder.write("status.json", to_json(asdict(state)))
         return state
@@ -194,6 +207,13 @@ class Attempt:
 
     def released(self, point: int) -> bool:
         return self.folder.exists(f"released-{point}")
+
+    def mark_killed_for_memory(self) -> None:
+        """For whoever saw the owner die, and knows why."""
+        self.folder.write("out-of-memory", b"", durable=False)
+
+    def killed_for_memory(self) -> bool:
+        return self.folder.exists("out-of-memory")
 
     def write_heartbeat(self, heartbeat: Heartbeat) -> None:
         self.folder.write(f"rank-{heartbeat.rank}.json", to_json(asdict(heartbeat)), durable=False)

@@ -177,9 +177,15 @@ class Journal:
             self.attempt.run.sync(METRICS)
 
 
-def note(folder: Folder, text: str, level: Level = "info") -> None:
-    """Tell whoever watches the run, now or later."""
-    folder.append(EVENTS, _line({"level": level, "text": text}))
+def note(folder: Folder, text: str, level: Level = "info", **facts: object) -> None:
+    """Tell whoever watches the run, now or later. The `facts` are for programs."""
+    folder.append(EVENTS, _line({"level": level, "text": text, **facts}))
+
+
+def memory_changes(folder: Folder) -> list[Record]:
+    """Return each `setting` that the run changed `from` and `to` a value, and after what `step`."""
+    events = Tail(folder, EVENTS).read()
+    return [each["out_of_memory"] for each in events if "out_of_memory" in each]
 
 
 def _metrics_line(

@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import platform
+import re
 import resource
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _USUAL = gc.get_threshold()
@@ -28,6 +30,49 @@ def tune_for_training() -> None:
         # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD and M_TOP_PAD, which is what keeps a thread's heaps.
         for option, size in ((-3, 64 << 20), (-1, 1 << 30), (-2, 64 << 20)):
             ctypes.CDLL(None).mallopt(option, size)
+
+
+def collect() -> None:
+    """Free all garbage, also what `tune_for_training` has frozen, and return it to the system."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if frozen:
+        gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def capped() -> bool:
+    """Whether `ulimit` makes an allocation fail, where the kernel would else kill the process."""
+    limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return any(soft != resource.RLIM_INFINITY for soft, _ in limits)
+
+
+@cache
+def _kill_counter() -> Path:
+    """Return the file of this process's cgroup, of either version, or else the machine's.
+
+    https://docs.kernel.org/admin-guide/cgroup-v2.html#memory-interface-files
+    """
+    root, files = Path("/sys/fs/cgroup"), []
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.oom_control" if controllers else "memory.events"
+            # A container may have its own cgroup mounted as the root.
+            files += [root / controllers / each / name for each in (group.lstrip("/"), "")]
+    return next(filter(Path.exists, files), Path("/proc/vmstat"))
+
+
+def oom_kills() -> dict[str, int]:
+    """Count the processes here that Linux has killed for memory, under a name for the counter."""
+    with suppress(OSError):
+        file, boot = _kill_counter(), Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        if found := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE):
+            # A cgroup's files get new inodes when they are looked up anew, and its folder does not.
+            return {f"{boot} {file.parent.stat().st_ino}": int(found[1])}
+    return {}
 
 
 def free_memory() -> int:

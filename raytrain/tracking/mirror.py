@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock
 
 from raytrain.runs.attempt import AttemptStatus
+from raytrain.runs.journal import memory_changes
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.search.record import Search, parent_of, search_of, trials_of
@@ -256,6 +257,9 @@ class Mirror:
             "raytrain.path": str(self.run.folder.path),
             **identity.tags,
         }
+        if changes := memory_changes(self.run.folder):
+            told = map("after step {step}: {setting} {from}→{to}".format_map, changes)
+            tags["raytrain.out_of_memory"] = "; ".join(told)[-4000:]
         # A file may be fixed and resumed from another path, and a parameter cannot change.
         if registry.is_file(file := settings.get("task", "")):
             tags["task.file"] = file

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from raytrain.launch.ray import env
-from raytrain.launch.request import LaunchRequest, LaunchResult
+from raytrain.launch.request import RAY_OUT_OF_MEMORY, LaunchRequest, LaunchResult
 from raytrain.runs.journal import curve
 from raytrain.runs.run import RunDir
 from raytrain.search.record import CUT, Ending, Search, Trial
@@ -101,6 +101,19 @@ def _asha(scheduler: TrialScheduler) -> Any:
     return asha
 
 
+def _memory_watch(search: Search) -> Any:
+    """Only Tune learns that Ray killed an actor for memory. The trial's next one needs to know."""
+    from ray.tune import Callback
+
+    class MemoryWatch(Callback):
+        def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+            job, killed = trial.config["job"], RAY_OUT_OF_MEMORY.search(str(trial.get_error()))
+            if job and killed and (run := search.open(job.trial.name)):
+                run.attempts()[-1].mark_killed_for_memory()
+
+    return MemoryWatch()
+
+
 def _resources(request: LaunchRequest, on_each_gpu: int) -> dict[str, float]:
     """Return what a trial's actor holds. With several workers, those ask for their own."""
     if request.workers > 1:
@@ -141,6 +154,7 @@ def _run(concurrency: Concurrency, request: LaunchRequest) -> None:
             stop=lambda trial_id, result: "idle" in result and dispatcher.ready(),
             failure_config=tune.FailureConfig(max_failures=concurrency.restarts),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            callbacks=[_memory_watch(scheduler.search)],
             verbose=0,
         ),
     ).fit()

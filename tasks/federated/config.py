@@ -13,6 +13,7 @@ from raytrain.config import (
     Int,
     Listed,
     Location,
+    MicroBatches,
     ModelConfig,
     Names,
     OptimConfig,
@@ -192,9 +193,10 @@ class ClassifierModel(ModelConfig):
 
 class Rounds(TrainConfig):
     batch_size: Count = setting(32, "Examples in one local step of one client.")
-    micro_batches: Annotated[Count | None, Unset] = setting(
+    micro_batches: MicroBatches = setting(
         None,
-        "Parts that a round's clients are cut into. More use less memory. Absent: one per worker.",
+        "Parts that a round's clients are cut into. More use less memory. Absent: one per worker. "
+        "auto starts there, or auto:N at N, and doubles them when memory runs out.",
         resumable=True,
     )
 

@@ -307,6 +307,7 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
         own_steps=OwnSteps(
             max(1, round(len(clients.owners) / per_round)),
             f"of {sampled:,} clients × {steps:,} batches of {config.train.batch_size:,}",
+            most_micro_batches=sampled,
         ),
     )
 

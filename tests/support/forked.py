@@ -14,6 +14,7 @@ FORKED_SUBPROCESSES = (
     "raytrain.tracking.writer",
     "raytrain.launch.ray.fork_server",
     "raytrain.launch.ray.host",
+    "raytrain.launch.process",
 )
 
 

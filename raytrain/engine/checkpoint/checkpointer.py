@@ -132,6 +132,8 @@ class Checkpointer:
 
     def save(self, state: TrainState, *, wait: bool = False) -> None:
         """Start to write a checkpoint. With `wait`, it is complete when rank 0 returns."""
+        if self.group.heartbeat.phase != "starting":
+            self.group.enter("saving")
         # A finite gradient can still overflow the weights, and those must not push out good ones.
         flags = [each.isfinite().all() for each in self.model.parameters() if each.requires_grad]
         finite = torch.stack(flags).all() if flags else True

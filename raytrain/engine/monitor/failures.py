@@ -4,16 +4,33 @@ import errno
 import re
 import traceback
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 
 from raytrain.errors import RaytrainError
+from raytrain.runs.attempt import Phase, Stage
 
 MEMORY_REMEDY = (
     "Raise train.micro_batches, which keeps the batch and needs less memory, "
     "or lower train.eval_batch_size."
 )
+NO_GPU_MEMORY = re.compile(
+    r"(CUDA|Cuda|HIP)\b.{0,24}out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED"
+)
+"""The words of torch, Triton, NCCL and CUDA's libraries."""
+NO_HOST_MEMORY = re.compile(
+    r"can't allocate memory|Cannot allocate memory|std::bad_alloc|could not create a primitive$"
+)
+"""The last is all that oneDNN says when it gets no memory for a kernel."""
+STAGE_OF_PHASE: dict[Phase, Stage] = {
+    "starting": "model",
+    "training": "step",
+    "validating": "evaluation",
+    "testing": "evaluation",
+    "saving": "saving",
+}
 NETWORK_REMEDY = (
     "Look at the firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. `raytrain doctor` tries the "
     "connection."
@@ -46,11 +63,38 @@ def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def _lacking(error: BaseException | None) -> Literal["gpu", "host"] | None:
+    """Return whose memory ran out, in this error or in one that it was raised from."""
+    if error is None or isinstance(error, RaytrainError):
+        return None
+    text = str(error) if isinstance(error, RuntimeError | OSError) else ""
+    if isinstance(error, MemoryError) or NO_HOST_MEMORY.search(text):
+        return "host"
+    if isinstance(error, torch.OutOfMemoryError) or NO_GPU_MEMORY.search(text):
+        return "gpu"
+    return _lacking(error.__cause__) if error.__cause__ is not error else None
+
+
 def out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    words = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return _lacking(error) is not None
+
+
+def stage_of(error: BaseException, phase: Phase, device: torch.device) -> Stage:
+    """Tell what ran out of memory. The traceback is finer than the phase, and costs no step."""
+    engine = Path(__file__).parents[1]
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [(Path(each.co_filename), each.co_name) for each in codes]
+    own = [(file.relative_to(engine), name) for file, name in own if file.is_relative_to(engine)]
+    parts, calls = {file.parts[0] for file, _ in own}, {name for _, name in own}
+    if parts & {"optim", "ema.py"}:
+        return "optimizer"
+    if "checkpoint" in parts:  # which also loads weights, and finds that a write has failed
+        return "saving" if calls & {"save", "wait"} else "model"
+    if (stage := STAGE_OF_PHASE[phase]) == "evaluation":
+        return stage if "predict_split" in calls else "scoring"
+    if stage == "step" or "_warm_up_compiler" in calls:
+        return "host" if device.type == "cuda" and _lacking(error) == "host" else "step"
+    return stage
 
 
 def hardware_fault(error: BaseException) -> bool:
@@ -92,8 +136,8 @@ def explain(error: BaseException, rank: int, step: int) -> str:
     if isinstance(error, RaytrainError):
         return str(error)
     where = f"Rank {rank} failed after step {step}"
-    if out_of_memory(error):
-        return f"{where}: out of memory ({first_line(error)}).\n{MEMORY_REMEDY}"
+    if out_of_memory(error):  # the driver adds the remedy, which follows from the settings
+        return f"{where}: out of memory ({first_line(error)})."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{where}: {error.strerror}. Make room (`raytrain clean` helps) and resume."
     remedy = None if lost_contact(error) else _remedy(error)

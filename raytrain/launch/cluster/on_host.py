@@ -8,6 +8,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain.launch.cluster import installing, probe
@@ -15,10 +16,13 @@ from raytrain.launch.cluster.capacity import Node
 from raytrain.launch.ray.env import free_gpus
 from raytrain.storage import s3
 from raytrain.storage.s3_folder import folder_at
+from raytrain.system import memory
 
 ANSWER_S = 90.0
 """A node's time to look at itself, which includes fetching the job's code."""
 SETTLE_S = 2.0
+COUNT_S = 10.0
+"""A node that has gone holds a restart up for this long, while Ray still lists it."""
 
 
 class Survey(NamedTuple):
@@ -120,6 +124,20 @@ def nodes(
         for each in alive
         if each["NodeID"] in still
     ]
+
+
+def oom_kills() -> dict[str, int]:
+    """Return the counters of the nodes that answer in time."""
+    import ray
+
+    counting: Any = ray.remote(num_cpus=0, max_retries=0)(memory.oom_kills)
+    alive = [each["NodeID"] for each in ray.nodes() if each["Alive"]]
+    asked = [counting.options(label_selector={"ray.io/node-id": each}).remote() for each in alive]
+    counts: dict[str, int] = {}
+    for answer in ray.wait(asked, num_returns=len(asked), timeout=COUNT_S)[0]:
+        with suppress(ray.exceptions.RayError):
+            counts |= ray.get(answer)
+    return counts
 
 
 class _Reservation:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -93,6 +94,12 @@ class ClusterResources(Resources):
 
     def threads_each(self, workers: int) -> int:
         return self.capacity.threads_each(workers)
+
+    def oom_kills(self) -> dict[str, int]:
+        with suppress(RayError):
+            counts: dict[str, int] = self._host.ask(Call(f"{on_host.__name__}:oom_kills"))
+            return counts
+        return {}
 
     def _placed(self, request: LaunchRequest) -> LaunchRequest:
         """A resumed run keeps its threads, even where they no longer have a CPU each."""

@@ -1,13 +1,14 @@
 """A CUDA device that computes on the CPU: real values, CUDA's device rules, counted waits.
 
 Tensors say `cuda:N`, so every `device.type == "cuda"` branch, CUDA's own autocast lists and
-GradScaler run. It knows no CUDA kernel, stream, memory limit or NCCL, and it uses private parts of
+GradScaler run. It knows no CUDA kernel, stream or NCCL, and it uses private parts of
 the CPU build of torch 2.13. `sitecustomize.py` installs it, and `gpu_kit.py` sets these:
 
     SIMULATED_GUARD       guard.cpp, built
     CUDA_VISIBLE_DEVICES  the GPUs that there are
     SIMULATED_CAPABILITY  theirs, like 7.5. Absent: 9.0
     SIMULATED_MEMORY      the bytes that each reports
+    SIMULATED_CAP         the bytes that new tensors may take in all, each until it is freed
     SIMULATED_FAULT       an error that every kernel raises
     SIMULATED_LOG         a file that gets a JSON line for each wait of the host, and each hazard
 """
@@ -17,6 +18,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,7 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 
 aten = torch.ops.aten
 _local = threading.local()
-_process = SimpleNamespace(guard=None, broken=None, pinned=set())
+_process = SimpleNamespace(guard=None, broken=None, pinned=set(), held=weakref.WeakSet())
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 COPIES = {aten.copy_, aten._to_copy, aten._foreach_copy_}
 WAITING = {
@@ -103,11 +105,21 @@ def _copy_later(target, source):
     return target.fill_(torch.nan if target.is_floating_point() else 0)
 
 
+def _allocate(tensor):
+    if (cap := os.environ.get("SIMULATED_CAP")) and tensor.layout == torch.strided:
+        held = {*_process.held, storage := tensor.untyped_storage()}
+        if sum(each.nbytes() for each in held) > int(cap):
+            told = f"CUDA out of memory. Tried to allocate {storage.nbytes() / 2**20:.2f} MiB."
+            raise torch.OutOfMemoryError(told)
+        _process.held.add(storage)
+
+
 class OnGpu(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, real: Tensor, device: torch.device):
+        _allocate(real)
         self = Tensor._make_wrapper_subclass(
             cls, real.shape, real.stride(), real.storage_offset(), dtype=real.dtype, device=device
         )
