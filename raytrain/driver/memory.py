@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raytrain.config import Auto, values
+from raytrain.config import Auto
 from raytrain.driver.plan import RunPlan
 from raytrain.driver.watchdog import RunResult
 from raytrain.runs.attempt import Stage
@@ -84,13 +84,11 @@ class Shortage:
         """Those that would lower this stage's memory, and that the run does not have yet."""
         task, stage, gpu = self.plan.task, self.stage, self.plan.placement.device == "cuda"
         train, optim = task.config.train, task.config.optim
-        now = values(task.config)
-        sharded = now.get("train.strategy") == "fsdp"
         passes = stage in ("step", "example")
         weights = stage not in ("host", "scoring")
         state = weights and stage != "evaluation" and not self.plan.prepared.own_steps
         shardable = type(task).update is Task.update
-        more = self.workers == 1 or sharded
+        more = self.workers == 1 or train.strategy == "fsdp"
         where = " on more workers" * more if gpu else " on workers of several machines" * more
         activations = passes or stage == "evaluation"
         narrower = {"fp64": "fp32"} if weights else {}
@@ -98,7 +96,7 @@ class Shortage:
         adam = optim.name in ("adamw", "adam") and type(task).optimizers is Task.optimizers
         options = {
             "train.activation_checkpointing=true recomputes activations, and keeps few": (
-                stage == "example" and not now.get("train.activation_checkpointing")
+                stage == "example" and not train.activation_checkpointing
             ),
             f"train.strategy=fsdp{where} shards the weights, gradients and optimizer's state": (
                 weights and shardable
