@@ -63,7 +63,7 @@ print(pipeline("text-generation", sys.argv[1])("The", max_new_tokens=12)[0]["gen
 def gpt2() -> None:
     with scratch_home() as home:
         output("new", home / "lm", "--kind", "huggingface")
-        line = f"task={home}/lm.py model.name=openai-community/gpt2 model.lora_rank=0 optim.lr=1e-4"
+        line = f"task={home}/lm.py model.name=openai-community/gpt2 model.rank=0 optim.lr=1e-4"
         own = peaks(home, "gpt2", f"{line} {SHORT} train.steps=6 train.strategy=fsdp")
         print("Peak of each rank, MB:", ", ".join(f"{each:,.0f}" for each in own))
         print("Losses:", ", ".join(f"{loss:.3f}" for _, loss in curve(home / "runs/gpt2")))
