@@ -100,6 +100,7 @@ class Draws:
         self._salts = [Salt(each * 2) for each in _random_keys(SALTS, len(self.layers), device)]
         for (name, layer), salt in zip(self.layers.items(), self._salts, strict=True):
             layer.label, layer.salt = f"{type(layer).__name__} {name}".strip(), salt
+        self._ticket = torch.empty((), dtype=torch.int64, device="cpu")
         self.calls: dict[int, Tensor] = {}
         """Of the last pass, by a ticket: 64 bits that each took from torch's CPU generator."""
 
@@ -109,15 +110,16 @@ class Draws:
         Without keys, and after `end`, the layers draw from torch's generator.
         """
         global _draws
-        _draws, self.calls = None, {}
+        self.end()
+        self.calls = {}
         if keys is not None and self.layers:
             _draws, self._keys = self, keys.to(self.device, non_blocking=True)
-            for each in self._salts:
-                each.now = each.first
 
     def end(self) -> None:
         global _draws
         _draws = None
+        for each in self._salts:
+            each.now = each.first
 
     def keys(self, salt: Tensor) -> Tensor:
         """Return each example's factor for a new call, or the earlier ones for a repeated call.
@@ -125,7 +127,7 @@ class Draws:
         Activation checkpointing rewinds torch's generator and nothing else. So each call takes a
         ticket from it, and a ticket that comes again marks a repetition.
         """
-        ticket = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        ticket = int(self._ticket.random_())
         if ticket not in self.calls:
             self.calls[ticket] = self._keys ^ salt
         return self.calls[ticket]

@@ -24,6 +24,7 @@ from raytrain.engine.loading import autocast, to_device
 from raytrain.engine.plan import Plan
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.prepare import prepare
+from raytrain.nn.seeded import Draws, keys_of
 from raytrain.runs.run import RunDir
 from raytrain.system import memory
 from raytrain.task import AnyTask
@@ -59,8 +60,11 @@ class Loop:
     def __init__(self, task: AnyTask, model: nn.Module, device: torch.device) -> None:
         self.task, self.model, self.device, self.train = task, model, device, task.config.train
         self.optimizer = _optimizer(model, task.config.optim)
+        self.draws = Draws(model, device)
 
-    def backward(self, batch: Any) -> None:
+    def backward(self, seeded: tuple[Any, torch.Tensor]) -> None:
+        batch, keys = seeded
+        self.draws.begin(keys)
         self.optimizer.zero_grad()
         with autocast(self.device, self.train.precision):
             total, items = self.task.loss(self.model, batch)
@@ -91,7 +95,8 @@ def measure(run: RunDir, steps: range, seconds: float) -> dict[str, float]:
     data = task.open(prepare(task, lambda *progress: None).folder, "train")
     plan = Plan(task.config, len(data), data.lengths())
     planned = [plan.batch(step) for step in steps[:MOST_BATCHES]]
-    batches = [(to_device(data.batch(*each), device, "fp32"), len(each[0])) for each in planned]
+    seeded = [(data.batch(*each), keys_of(data.row_seeds(*each))) for each in planned]
+    batches = [(to_device(each, device, "fp32"), len(each[1])) for each in seeded]
     loop = Loop(task, new_model(task, run.assets()).to(device), device)
     memory.tune_for_training()
     examples = 0

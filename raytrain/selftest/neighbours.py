@@ -30,6 +30,11 @@ DEVIATIONS = 5
 LOSS_GAP, GRADIENT_GAP = 2e-4, 5e-3
 """Relative, for float32 weights. Those of 16 bits get `HALF_PRECISION` times as much."""
 HALF_PRECISION = 50
+MISPLACED = (
+    "The layers of raytrain.nn draw otherwise when the batch is cut. They need rows in the order "
+    "of the examples, padding at the end, and the same calls of a layer in every micro-batch. "
+    f"{PINNED}"
+)
 
 
 def _drops(module: nn.Module) -> bool:
@@ -102,13 +107,23 @@ class Neighbours:
         model = self.passes.model
         training = [each for each in model.modules() if each.training]
         by_example = self.passes.task.config.train.dropout_seed == "example"
-        others = [each for each in training if not (by_example and isinstance(each, SeededLayer))]
+        own = [each for each in training if by_example and isinstance(each, SeededLayer)]
+        others = [each for each in training if each not in own]
         if any(map(_drops, others)) and self.passes.update.micro_batch_note():
-            self.notes.append(f"Dropout draws for each micro-batch. {PINNED}")
+            remedy = "raytrain.nn.Dropout needs no pinning." * by_example
+            self.notes.append(f"Dropout draws for each micro-batch. {PINNED} {remedy}".strip())
         if any(isinstance(each, _BatchNorm) for each in training):
             self.notes.append(f"BatchNorm normalizes over each micro-batch. {PINNED}")
         if len(self.indices) < 2:
             return None
+        found = self._without_dropout()
+        if own and not (found or self.notes):
+            whole, cut = self._measure(), self._measure(cuts=self.cuts)
+            self.notes += [MISPLACED] * (not self._same_gradient(whole.gradient, cut.gradient))
+        return found
+
+    def _without_dropout(self) -> Finding | None:
+        model = self.passes.model
         with _without_dropout_and_batch_norm(model):
             in_step = self._step_draws()
             in_batch = (self.is_torch or not in_step) and self._batch_draws()

@@ -43,8 +43,9 @@ def test_it_trains_as_a_plain_loop_on_whole_batches(method, ranks, micro_batches
 
 
 def test_repeated_passes_have_the_same_dropout_and_leave_batch_norm_as_one_pass_does():
-    layers = "nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Linear(6, 2)"
-    write(SYMMETRIC, f"def network(self):\n    return nn.Sequential({layers})")
+    layers = "nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.3), Dropout(0.3), nn.Linear(6, 2)"
+    start = "def network(self):\n    from raytrain.nn import Dropout\n"
+    write(SYMMETRIC, f"{start}    return nn.Sequential({layers})")
     line = f"submit task=own.py {LINE} train.steps=4 train.micro_batches=2"
     raytrain(f"{line} --name one")
     raytrain(f"{line} --name two", ranks=2)

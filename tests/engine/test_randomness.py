@@ -62,13 +62,9 @@ def test_a_built_in_model_trains_the_same_however_its_batches_are_cut(name):
 
 def test_passes_that_are_repeated_for_gather_and_for_checkpointing_draw_the_same():
     write(SEEDED, GATHERED)
-    line = "submit task=own.py train.precision=fp64 train.batch_size=13 train.steps=6"
-    assert "micro-batches, by" not in raytrain(f"{line} --name one").out
-    assert (
-        "micro-batches, by"
-        not in raytrain(f"{line} train.micro_batches=5 --name five", ranks=2).out
-    )
-    assert curve("five") == pytest.approx(curve("one"), abs=1e-10)
+    cuts = "train.micro_batches=1", "train.micro_batches=5"
+    (one, _), five = trained("submit task=own.py train.batch_size=13", *cuts)
+    assert five == (pytest.approx(one, rel=1e-9), None)
 
 
 @pytest.mark.parametrize(

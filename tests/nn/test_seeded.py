@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def drawn(layer, examples, *shape, **options):
 
 
 def test_masks_have_their_share_and_no_pattern():
-    layers = nn.ModuleList([Dropout(0.3), Dropout(0.3)])
+    layers = nn.ModuleList([Dropout(0.3), Dropout(0.3, flattened=True)])
     with a_pass(layers, slice(4000)):
         outputs = torch.stack([layers[n](torch.ones(4000, 12, 16)) for n in (0, 0, 1)])
     assert outputs.unique().tolist() == pytest.approx([0, 1 / 0.7])
@@ -46,6 +47,14 @@ def test_masks_have_their_share_and_no_pattern():
         scores = rows.corrcoef()[*torch.triu_indices(len(rows), len(rows), 1)] * count**0.5
         assert scores.std().item() == pytest.approx(1, abs=0.02)
         assert scores.abs().max() < 6
+
+
+def test_the_masks_are_those_that_stored_runs_resume_with():
+    layers = nn.Sequential(Dropout(), Dropout(flattened=True))
+    with a_pass(layers, slice(2)):
+        masks = [layers[n](torch.ones(2 + 2 * n, 2, 4)) for n in (0, 0, 1)]
+    bits = ["".join(str(int(x > 0)) for x in each.flatten()) for each in masks]
+    assert bits == ["0100110011010101", "1110111111000011", "11101111111111010011101111110010"]
 
 
 def test_noise_is_normal_and_finite_in_every_precision():
@@ -138,6 +147,8 @@ def test_it_takes_the_place_of_torch_s_layer():
         assert layer(given := x.clone()) is given
     assert given.equal(drawn(Dropout(), slice(3), 3, 50))
     assert not layer.state_dict()
+    with a_pass(layer, slice(2)):
+        assert layer.seeded and not deepcopy(layer).seeded
     pairs = (layer, nn.Dropout()), (Dropout(0.3, fast=True), released.Dropout(0.3))
     for pair in pairs:  # outside a pass
         ours, theirs = ((torch.manual_seed(0), each(x.clone()))[1] for each in pair)

@@ -161,10 +161,12 @@ FAULTS = {
         *("generator", "Draw only from `seeds`"),
     ),
 }
+SEEDED = NETWORK + "return nn.Sequential(Dropout(), nn.Linear(4, 4))"
 NO_FAULTS = {
     "plain": ("pass", None),
     "dropout": (NETWORK + "return nn.Sequential(nn.Dropout(), nn.Linear(4, 4))", "Dropout draws"),
-    "raytrain's dropout": (NETWORK + "return nn.Sequential(Dropout(), nn.Linear(4, 4))", None),
+    "raytrain's dropout": (SEEDED, None),
+    "reordered rows": (f"{SEEDED}\n{COLLATE}return x.flip(0), y.flip(0)", "The layers of"),
     "BatchNorm": (
         NETWORK + "return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))",
         "BatchNorm normalizes",

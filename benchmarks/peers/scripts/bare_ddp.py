@@ -19,6 +19,7 @@ from raytrain.engine.optim.optimizer import build_optimizer
 from raytrain.engine.optim.scheduler import lr_scale
 from raytrain.engine.plan import Plan
 from raytrain.launch.resources import cores
+from raytrain.nn.seeded import Draws, keys_of
 from raytrain.system import memory
 from raytrain.task import AnyTask
 
@@ -42,12 +43,13 @@ def main(run: str) -> None:
     shared = nn.parallel.DistributedDataParallel(MeanLoss(task, model))
     optimizer = build_optimizer(model, config.optim)
     memory.tune_for_training()
-    times, losses = [], []
+    times, losses, draws = [], [], Draws(model, torch.device("cpu"))
     for step in range(1, plan.steps + 1):
         own = plan.micro_batches(step)[dist.get_rank()]
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * lr_scale(plan, step)
         torch.default_generator.manual_seed(own.dropout_seed)
+        draws.begin(keys_of(data.row_seeds(own.indices, own.seeds)))
         optimizer.zero_grad()
         loss = shared(data.batch(own.indices, own.seeds))
         loss.backward()
