@@ -1,5 +1,6 @@
 """The function that every worker runs, in Ray, under torchrun or in the calling process."""
 
+import gc
 import os
 import signal
 import sys
@@ -138,13 +139,20 @@ def release(device: torch.device) -> None:
     """
     if "torch._dynamo" in sys.modules:  # the next attempt compiles as a new process would
         torch.compiler.reset()
+    frozen = gc.get_freeze_count()
     memory.collect()  # DDP goes before its group: see `GradientStep.release`
     if dist.is_initialized():
+        # DTensor's caches keep FSDP's meshes, and through them the groups and their sockets:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/device_mesh.py#L210
+        for mesh in [each for each in gc.get_objects() if type(each) is dist.DeviceMesh]:
+            getattr(mesh, "_pg_registry", {}).clear()
         if dist.get_backend() == "nccl":  # which would first wait for collectives that never end
             dist.distributed_c10d._abort_process_group()
         else:
             dist.destroy_process_group()
         memory.collect()
+    if frozen:  # now, or a search's actor would freeze the next model, and never free it
+        gc.freeze()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 

@@ -34,11 +34,8 @@ def tune_for_training() -> None:
 
 def collect() -> None:
     """Free all garbage, also what `tune_for_training` has frozen, and return it to the system."""
-    frozen = gc.get_freeze_count()
     gc.unfreeze()
     gc.collect()
-    if frozen:
-        gc.freeze()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

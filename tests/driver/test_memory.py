@@ -165,9 +165,10 @@ def test_on_a_gpu_the_failed_attempts_tensors_are_freed(machine):
     assert_trained_as_uncapped()
 
 
-@pytest.mark.parametrize("rank", ["0", "1"])
-def test_under_torchrun_all_ranks_restart_when_one_is_out_of_memory(rank):
-    command = raytrain(f"{AUTO} {EVAL}=4", ranks=2, HUNGRY="cap", HUNGRY_RANK=rank)
+@pytest.mark.parametrize(("rank", "strategy"), [("0", "ddp"), ("1", "fsdp")])
+def test_under_torchrun_all_ranks_restart_when_one_is_out_of_memory(rank, strategy):
+    line = f"{AUTO} {EVAL}=4 train.strategy={strategy}"
+    command = raytrain(line, ranks=2, HUNGRY="cap", HUNGRY_RANK=rank)
     assert changes() == [(2, MICRO, 4), (5, EVAL, 2)]
     assert "Traceback" not in command.err
     assert_trained_as_uncapped()
