@@ -1,7 +1,9 @@
-"""Holding a table in memory, and refusing one that does not fit before it is made."""
+"""Holding a table in memory, whole or a part at a time, and refusing one that does not fit."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ from raytrain.data.table import Batch, Row, TableReader
 from raytrain.data.values import Mark, decimal_mark
 from raytrain.errors import UsageError
 from raytrain.system.memory import free_memory
+
+PART_CELLS, PART_BYTES = 1 << 18, 1 << 25
+"""A part of a table that is being answered ends with the batch that reaches either."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,16 @@ class Table(Header):
         return UsageError(f"{self.path}, {row.place}: {problem}")
 
 
-def mark_in(table: Table, columns: Sequence[str], usual: Mark | None = None) -> Mark | None:
-    """Return the `decimal_mark` of these columns."""
+def mark_in(
+    table: Table,
+    columns: Sequence[str],
+    usual: Mark | None = None,
+    rows: Iterable[Row] | None = None,
+) -> Mark | None:
+    """Return the `decimal_mark` of these columns, in `rows` if the table is only a part."""
     cells = (
         (f"{table.path}, {row.place}", cell)
-        for row in table.rows
+        for row in (table.rows if rows is None else rows)
         for cell in map(row.cells.get, columns)
         if isinstance(cell, str) and ("," in cell or "." in cell)
     )
@@ -78,6 +88,10 @@ def within_memory(
         yield batch
 
 
+def _names(batch: Batch) -> list[str]:
+    return batch.names or [f"column_{n + 1}" for n in range(len(batch.columns))]
+
+
 def read_table(
     path: Path,
     expected: Collection[str],
@@ -94,8 +108,7 @@ def read_table(
     """
     reader = TableReader(path, expected, encoding, header, answering=lenient)
     batches = list(within_memory(map(lighten, reader.batches()), per_row=400, per_cell=100))
-    names, rows = batches[-1].names, list[Row]()
-    names = names or [f"column_{n + 1}" for n in range(len(batches[-1].columns))]
+    names, rows = _names(batches[-1]), list[Row]()
     while batches:
         batch = batches.pop(0)
         if not lenient:
@@ -104,3 +117,41 @@ def read_table(
     if not rows:
         raise UsageError(f"{path} has no rows.")
     return Table(path, names, rows, reader.warnings())
+
+
+def table_parts(
+    path: Path,
+    expected: Collection[str],
+    encoding: str | None = None,
+    *,
+    lighten: Callable[[Batch], Batch] = lambda batch: batch,
+    header: bool = True,
+) -> Iterator[Table]:
+    """Like a lenient `read_table`, for a file of any size. Each part has all the columns."""
+    reader = TableReader(path, expected, encoding, header, answering=True)
+    batches, names = reader.batches(), list[str]()
+    while True:
+        held, cells, size = list[Batch](), 0, 0
+        for batch in batches:
+            held.append(lighten(batch))
+            cells += len(batch.lines) * max(4, len(batch.columns))
+            size += sum(column.nbytes for column in batch.columns)
+            if more := cells >= PART_CELLS or size >= PART_BYTES:
+                break
+        if not held:
+            return
+        if not names and more and reader.unit != "row" and not reader.layout:
+            [last] = deque(reader.batches(), 1)  # of JSON, where any record may bring a key
+            names = last.names
+        names = names or _names(held[-1])
+        rows = [row for each in held for row in replace(each, names=names).rows(empty=True)]
+        yield Table(path, names, rows)
+
+
+def stream_table(
+    path: Path, expected: Collection[str], encoding: str | None = None, *, header: bool = True
+) -> tuple[Table, Iterator[Row]]:
+    """Return the first of the `table_parts`, to tell the columns by, and the rows of them all."""
+    parts = table_parts(path, expected, encoding, header=header)
+    first = next(parts)
+    return first, chain(first.rows, (row for part in parts for row in part.rows))

@@ -5,7 +5,7 @@ import io
 import re
 import zlib
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -142,6 +142,20 @@ def stream_lines(path: Path, encoding: str | None = None, newline: str = "\n") -
                 raise too_long(path, number)
             if whole.strip("\x1a\0"):
                 yield line
+
+
+def checked_lines(path: Path, encoding: str | None = None) -> Generator[str]:
+    """Yield the lines that `read_text` would give, and with its errors, of a file of any size."""
+    codec, filled = encoding or find_encoding(path), False
+    newline = "\n" if "\r\r\n" in read_start(path, 1 << 16, codec) else ""  # or else any line end
+    with closing(stream_lines(path, codec, newline)) as lines:
+        for number, line in enumerate(lines, 1):
+            if undecodable(line):
+                raise UsageError(f"{path}, line {number}: {UNDECODABLE}")
+            filled = filled or bool(line.strip())
+            yield line.strip("\0")
+    if not filled:
+        raise UsageError(f"{path} is empty.")
 
 
 def too_long(path: Path, line: int) -> UsageError:

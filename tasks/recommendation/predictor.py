@@ -14,7 +14,7 @@ from raytrain.task import BadInput, Field, Indices, Predictor
 
 from .config import RecommendationConfig
 from .data.dataset import make_query
-from .data.requests import Request, read_requests
+from .data.requests import Request, stream_requests
 from .evaluation import ranking
 from .models.base.catalogue import CONTEXT, TEST, TRAIN
 from .models.base.ragged import Lists
@@ -44,7 +44,7 @@ class RecommendationPredictor(Predictor[Request]):
         return {name: number for number, name in enumerate(self.catalogue.item_ids)}
 
     def read(self, path: Path) -> Iterable[Request | BadInput]:
-        return read_requests(path, self.config, self.users, self.items)
+        return stream_requests(path, self.config, self.users, self.items)
 
     def parse(self, request: Mapping[str, Any]) -> Request:
         if not request:

@@ -20,7 +20,7 @@ from .data.clips import Media, Segment, cut, decode_media, whole_of
 from .data.dataset import Batch, input_rows
 from .data.media import BadMediaError, Decoded, Span, sampler_of
 from .data.questions import MAX_CHOICES
-from .data.sources import read_unanswered
+from .data.sources import stream_unanswered
 from .data.tokens import QuestionTokenizer
 from .data.vocabulary import TIME_UNIT, UNKNOWN, Vocabulary, plain
 from .metrics import rounded_counts
@@ -76,7 +76,7 @@ class VqaPredictor(Predictor[Request]):
         return tuple(given)
 
     def read(self, path: Path) -> Iterator[Request | BadInput]:
-        for each in read_unanswered(path, self.data, self.model.kind == "choice"):
+        for each in stream_unanswered(path, self.data, self.model.kind == "choice"):
             try:
                 if each.flaw or each.file is None:
                     raise UsageError(each.flaw or f"{each.media[:200]} is missing")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 
 from raytrain.data.folders import is_table, walk
 from raytrain.data.header import column_name, names_in
-from raytrain.data.loaded import Table
+from raytrain.data.loaded import Table, stream_table
 from raytrain.data.structured import is_parquet, starts_with_records
-from raytrain.data.text import mended, read_start, read_text, split_lines
+from raytrain.data.table import Row
+from raytrain.data.text import checked_lines, mended, read_start
 from raytrain.errors import UsageError
 
 from ..config import LabelledData
@@ -20,7 +22,6 @@ from .readers import idx, images, leaf, npz, sentiment140, table
 from .readers.cells import Columns, inputs_of, values_of
 from .readers.columns import KNOWN, image_column, required
 from .readers.image_paths import ImageFinder
-from .readers.source import room
 from .schema import Schema
 
 
@@ -90,13 +91,15 @@ def pixels(image: Path | bytes, schema: Schema, data: LabelledData) -> NDArray[A
     return decoded if isinstance(decoded, str) or channels == 3 or deep else images.to_grey(decoded)
 
 
-def _table(path: Path, expected: list[str], schema: Schema, data: LabelledData) -> Table:
+def _table(
+    path: Path, expected: list[str], schema: Schema, data: LabelledData
+) -> tuple[Table, Iterator[Row]]:
     """Without a header, a row is as in training, or lacks the label, or has only the inputs."""
-    found = table.open_table(path, expected, data, lenient=True)
+    found, rows = stream_table(path, expected, data.encoding, header=data.header is not False)
     if data.header is not False or not (own := schema.unlabelled_row):
-        return found
+        return found, rows
     if {*map(str, found.rows[0].cells.values())} >= {*schema.columns} != set():
-        return table.open_table(path, expected, data.model_copy(update={"header": True}), True)
+        return stream_table(path, expected, data.encoding)
     inputs = [name for name in own if name in schema.columns]
     forms = {len(inputs): inputs, len(own): own, len(own) + 1: found.names}
     if not (names := forms.get(len(found.names))):
@@ -104,15 +107,17 @@ def _table(path: Path, expected: list[str], schema: Schema, data: LabelledData) 
             f"{path} has {len(found.names):,} columns. Give it the {len(own) + 1:,} of the "
             "training table, with or without the label."
         )
-    cells = (dict(zip(names, row.cells.values(), strict=False)) for row in found.rows)
-    rows = [row._replace(cells=each) for row, each in zip(found.rows, cells, strict=True)]
-    return replace(found, names=names, rows=rows)
+
+    def renamed(row: Row) -> Row:
+        return row._replace(cells=dict(zip(names, row.cells.values(), strict=False)))
+
+    return replace(found, names=names, rows=list(map(renamed, found.rows))), map(renamed, rows)
 
 
 def _listed_images(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
-    found, finder = _table(path, [*KNOWN, *data.inputs], schema, data), ImageFinder(data)
+    (found, rows), finder = _table(path, [*KNOWN, *data.inputs], schema, data), ImageFinder(data)
     column = image_column(found, data, finder)
-    for row in found.rows:
+    for row in rows:
         yield Input(row.place, row.fault or finder.find(row.cells.get(column), path))
 
 
@@ -134,7 +139,8 @@ def _images(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
 def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     text = schema.kind == "text"
     names = schema.columns or ["text"] * text
-    found = _table(path, names, schema, data)
+    expected = names
+    found, rows = _table(path, expected, schema, data)
     if not names and len(names := found.columns) != schema.shape[0]:
         raise UsageError(
             f"{path} has {len(names):,} columns, and the model takes {schema.shape[0]:,} "
@@ -145,8 +151,9 @@ def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
         names = [last.get(name, name) for name in names]
     columns = columns_of(schema)._replace(names=names)
     numbers = [] if text else required(found, columns.numbers)
-    mark = table.decimal_mark(found, numbers, data, schema.decimal) or "point"
-    for row in table.with_keys(found, names):
+    searched = _table(path, expected, schema, data)[1] if numbers else None
+    mark = table.decimal_mark(found, numbers, data, schema.decimal, searched) or "point"
+    for row in table.with_keys(found, names, rows):
         if row.fault or not text:
             yield Input(row.place, row.fault or values_of(row.cells, columns, mark))
         elif data.tokens == "characters" and all(cells := [row.cells.get(n) for n in names]):
@@ -155,10 +162,19 @@ def _rows(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
             yield Input(row.place, inputs_of(row, names, None))
 
 
+def _up_to_last(lines: Iterator[str], blanks: str | None) -> Iterator[str]:
+    """Leave out the blank lines at a file's end."""
+    waiting = 0
+    for line in lines:
+        if line.strip(blanks):
+            yield from repeat("", waiting)
+            yield line
+        waiting = 0 if line.strip(blanks) else waiting + 1
+
+
 def _lines(path: Path, schema: Schema, data: LabelledData) -> Iterator[Input]:
     pairs, blanks = schema.shape[0] == 2, "\n" if data.tokens == "characters" else None
-    text = read_text(path, room(8), data.encoding).rstrip(blanks)
-    for number, line in enumerate(split_lines(text, path), 1):
+    for number, line in enumerate(_up_to_last(checked_lines(path, data.encoding), blanks), 1):
         texts = tuple(
             filter(None, (t.strip(blanks) for t in (line.split("\t") if pairs else [line])))
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from raytrain.data.delimited import HEADER_WITHIN
 from raytrain.data.folders import is_table
 from raytrain.data.header import column_name, names_in
-from raytrain.data.loaded import read_table
+from raytrain.data.loaded import stream_table
 from raytrain.data.text import stream_lines
 from raytrain.data.unusable import parse_rows
 from raytrain.data.values import as_text
@@ -74,10 +74,10 @@ def read_sources(path: Path, language: str, encoding: str | None) -> Iterable[st
     names = [column_name(language), *COLUMNS]
     if not _is_headed(path, names, encoding):
         return _by_language(path, language, encoding) or stream_lines(path, encoding)
-    table = read_table(path, [*names, "translation"], encoding, lenient=True)
+    table, rows = stream_table(path, [*names, "translation"], encoding)
     column = table.find(*names)
     keys = (key for row in table.rows[:LOOKED_AT] for key in flattened(row.cells))
     if not column and (nested := matching(language, keys)):
-        return parse_rows(table.rows, lambda row: _text(flattened(row.cells).get(nested[0])))
+        return parse_rows(rows, lambda row: _text(flattened(row.cells).get(nested[0])))
     column = column or table.require("text")
-    return parse_rows(table.rows, lambda row: _text(row.cells.get(column)))
+    return parse_rows(rows, lambda row: _text(row.cells.get(column)))

@@ -1,7 +1,7 @@
 """Reading a data set's tables as questions, and telling what was used for what."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,7 +12,7 @@ from raytrain.data.files import Files
 from raytrain.data.folders import entries
 from raytrain.data.header import column_name
 from raytrain.data.kinds import kind_of
-from raytrain.data.loaded import Table, read_table
+from raytrain.data.loaded import Table, read_table, table_parts
 from raytrain.data.splits import SPLITS, is_held_out, likely_split, pick_split
 from raytrain.data.usage import account, looks_like_data, some
 from raytrain.data.values import as_text
@@ -71,9 +71,7 @@ class _Reader:
 
     def _table(self, file: Path, unpacker: Unpacker | None = None) -> Table:
         names, lighten = expected(self.data), unpacker or (lambda batch: batch)
-        table = read_table(
-            file, names, self.data.encoding, lenient=not self.answered, lighten=lighten
-        )
+        table = read_table(file, names, self.data.encoding, lighten=lighten)
         self.warnings += table.warnings
         return table
 
@@ -141,7 +139,20 @@ class _Reader:
     def read(self, file: Path, split: str, divided: bool = False) -> dict[str, list[Question]]:
         """Return a table's questions as this split, or as its column `split` has `divided` them."""
         held = Unpacker(names_of("video", self.data), self.root)
-        table, layout = flattened(self._table(file, held), self.data)
+        return self._questions(self._table(file, held), held, split, divided)
+
+    def stream(self, file: Path) -> Iterator[list[Question]]:
+        """Yield a table that is to be answered in parts, each of which holds only its own media."""
+        held = Unpacker(names_of("video", self.data), None)
+        for part in table_parts(file, expected(self.data), self.data.encoding, lighten=held):
+            yield self._questions(part, held, "test", divided=False).get("test", [])
+            held.media.clear()
+            self.warnings.clear()
+
+    def _questions(
+        self, table: Table, held: Unpacker, split: str, divided: bool
+    ) -> dict[str, list[Question]]:
+        table, layout = flattened(table, self.data)
         table, keys = self._joined(table)
         if split == "train":
             require_given(table, self.data)
@@ -232,16 +243,20 @@ def find_tables(path: Path, subset: str | None) -> dict[str, Path]:
     return {split: files[0] for split, files in found.items()}
 
 
-def read_unanswered(path: Path, data: VideoData, with_choices: bool) -> list[Question]:
-    """Return all questions, in order. One that cannot be made out has a flaw."""
+def stream_unanswered(path: Path, data: VideoData, with_choices: bool) -> Iterator[Question]:
+    """Yield all questions, in order. One that cannot be made out has a flaw."""
     if path.suffix.lower() in EXTENSIONS and os.path.isfile(path):
         raise UsageError(f'{path} is not a table. To ask about it, add --question "...".')
     reader = _Reader(tables := Tables(path, data, training=False), None, answered=False)
     files = tables.new("test") if path.is_dir() or patterns.is_pattern(path) else [path]
-    questions = [each for file in files for each in reader.read(file, "test")["test"]]
-    if with_choices and not reader.has_choices:
-        raise no_choices(path)
-    return questions
+    for questions in (part for file in files for part in reader.stream(file)):
+        if with_choices and not reader.has_choices:
+            raise no_choices(path)
+        yield from questions
+
+
+def read_unanswered(path: Path, data: VideoData, with_choices: bool) -> list[Question]:
+    return list(stream_unanswered(path, data, with_choices))
 
 
 def read_source(path: Path, data: VideoData, root: Path | None = None) -> Source:

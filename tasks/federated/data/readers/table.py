@@ -47,13 +47,9 @@ def _starts_with_data(table: Table) -> bool:
     return any(recurring) or all(map(values.is_number, names))
 
 
-def open_table(
-    path: Path, expected: Collection[str], data: LabelledData, lenient: bool = False
-) -> Table:
-    table = read_table(
-        path, expected, data.encoding, lenient=lenient, header=data.header is not False
-    )
-    if data.header is None and not lenient and _starts_with_data(table):
+def open_table(path: Path, expected: Collection[str], data: LabelledData) -> Table:
+    table = read_table(path, expected, data.encoding, header=data.header is not False)
+    if data.header is None and _starts_with_data(table):
         raise UsageError(
             f"{path} seems to have no header: its first row is {quote(', '.join(table.names))}. "
             f"Set data.header=false, which names the columns column_1 to column_{len(table.names)}"
@@ -75,18 +71,23 @@ def _spellings(parts: Iterable[Part]) -> dict[str, str]:
 
 
 def decimal_mark(
-    table: Table, columns: list[str], data: LabelledData, usual: values.Mark | None = None
+    table: Table,
+    columns: list[str],
+    data: LabelledData,
+    usual: values.Mark | None = None,
+    rows: Iterable[Row] | None = None,
 ) -> values.Mark | None:
     """`usual` is the training table's mark. It stands unless a cell of this one decides."""
-    return mark_in(table, columns, usual) if data.decimal == "auto" else data.decimal
+    return mark_in(table, columns, usual, rows) if data.decimal == "auto" else data.decimal
 
 
-def with_keys(table: Table, names: list[str]) -> Iterator[Row]:
+def with_keys(table: Table, names: list[str], rows: Iterable[Row] | None = None) -> Iterator[Row]:
     """Yield the rows with cells by these names, which the table may spell otherwise."""
+    rows = table.rows if rows is None else rows
     if (keys := required(table, names)) == names:
-        return iter(table.rows)
+        return iter(rows)
     pairs = list(zip(names, keys, strict=True))
-    return (r._replace(cells={n: r.cells.get(key) for n, key in pairs}) for r in table.rows)
+    return (r._replace(cells={n: r.cells.get(key) for n, key in pairs}) for r in rows)
 
 
 class _Reader:
