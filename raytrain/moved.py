@@ -63,9 +63,11 @@ tasks.vqa>.models backbones encoders features fetch=pretrained fusion model=lrce
 """
 # Of an old module: `old=new`, where `new` is a name in the module's new place, or `module:name`.
 NAMES = """
+cli.asking takes_text=inference.spelled:takes_text record_of=inference.spelled:record_of
 cli.display Display
 cli.parcel Parcel=RemoteRequest
 cli.remote forward
+cli.use ERRORS_SHOWN=driver.predict:ERRORS_SHOWN
 data.columns BLANKS=data.values:BLANKS
 data.columns plain_name=tasks.recommendation.data.schema:plain_name
 data.fetch passing=run_file

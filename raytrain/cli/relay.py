@@ -21,12 +21,17 @@ from raytrain.cli.display.output import WHERE, echo
 from raytrain.cli.remote.command import CODE, COMMAND, FILES, RemoteCommand
 from raytrain.errors import RaytrainError, UsageError, listing
 from raytrain.launch.cluster import installing, log_stream
+from raytrain.launch.cluster.uploads import UserFile
 from raytrain.launch.ray.connection import connect_early
 from raytrain.launch.ray.env import FORWARDED, USER_HOME
 from raytrain.storage import paths
 from raytrain.tracking.store import redact
 
-WITH_WORKERS = ("submit", "resume", "tune", "doctor")
+WITH_WORKERS = ("submit", "resume", "tune", "doctor", "evaluate", "predict")
+NOT_UPLOADED = (
+    "With --address, a run or an export must be on the cluster. For one on your own machine, give "
+    "--address local."
+)
 
 
 class _EventStream(io.RawIOBase):
@@ -65,6 +70,8 @@ def _unpack(remote: RemoteCommand, here: Path) -> dict[str, Any]:
         values["files"] = tuple(map(carried, values["files"]))
     if "space" in values:
         values["space"] = carried(values["space"])
+    if "users" in values:
+        values["users"] = {name: UserFile(*each) for name, each in values["users"].items()}
     if remote.task:
         from raytrain.settings import registry
 
@@ -76,11 +83,14 @@ def _unpack(remote: RemoteCommand, here: Path) -> dict[str, Any]:
 
 def _lacks_requirements(values: dict[str, Any]) -> bool:
     """If the head lacks any of the project's, ask for a job that has them. No task is run."""
-    from raytrain.runs import home
+    from raytrain.runs.exports import stored_code
     from raytrain.settings import registry
 
     codes = [code for _, code in registry.CARRIED.values()]
-    code = codes[0] if codes else home.find(values["run"]).code() if "run" in values else {}
+    try:
+        code = codes[0] if codes else stored_code(values["run"]) if "run" in values else {}
+    except UsageError as error:
+        raise UsageError(f"{error}\n{NOT_UPLOADED}") from None
     if installing.INSTALLING in os.environ or not (lacking := installing.lacking_here(code)):
         return False
     installing.ask(code, lacking, user_has_code=bool(codes))

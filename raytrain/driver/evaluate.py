@@ -81,20 +81,33 @@ def _new(saved: SavedModel, path: Path, split: str, reporter: Reporter) -> _Data
     return _Data(SplitView(new.folder, "test", new.examples), sizes, new.protocol, False)
 
 
+def _prepared(
+    run: RunDir, saved: SavedModel, choice: Choice, reporter: Reporter
+) -> tuple[str, Path | None, _Data]:
+    """Return the split's name, where its data is from, and that data on this machine."""
+    data, sizes = choice.data, run.identity.examples
+    untested = data is None and sizes["val"] and not sizes["test"]
+    split = choice.split or ("val" if untested else "test")
+    if data is None:
+        return split, saved.task.config.data.path, _own(run, saved, split, reporter)
+    # A linked file stays where it was named, because what it refers to lies beside the link.
+    path = Path(data).absolute() if os.path.isfile(data) else s3.location(data, "--data")
+    return split, path, _new(saved, path, split, reporter)
+
+
+def view_of(run: RunDir, choice: Choice, reporter: Reporter) -> SplitView:
+    """Prepare what `evaluate` scores, on another node than rank 0's."""
+    saved = SavedModel.of(run, choice.changes, choice.checkpoint, weights=False)
+    return _prepared(run, saved, choice, reporter)[2].view
+
+
 def evaluate(
     run: RunDir, choice: Choice, launcher: LocalLauncher, reporter: Reporter, started: float
 ) -> dict[str, Any]:
     """Return the run's summary, with the scores, sizes and times of this evaluation."""
-    run, data = best_run_of(run), choice.data
-    saved, sizes = SavedModel.of(run, choice.changes, choice.checkpoint), run.identity.examples
-    untested = data is None and sizes["val"] and not sizes["test"]
-    split = choice.split or ("val" if untested else "test")
-    if data is None:
-        path, chosen = saved.task.config.data.path, _own(run, saved, split, reporter)
-    else:
-        # A linked file stays where it was named, because what it refers to lies beside the link.
-        path = Path(data).absolute() if os.path.isfile(data) else s3.location(data, "--data")
-        chosen = _new(saved, path, split, reporter)
+    run = best_run_of(run)
+    saved = SavedModel.of(run, choice.changes, choice.checkpoint)
+    split, path, chosen = _prepared(run, saved, choice, reporter)
     with ranks(launcher, saved, reporter, chosen.view) as group:
         before = time.perf_counter()
         examples, table = predict_view(saved, chosen.view, group, reporter.progress)

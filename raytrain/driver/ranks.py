@@ -1,6 +1,7 @@
 """The ranks of `evaluate` and `predict`. The command is rank 0, and sends the others the model.
 
-They write nothing and hold no state, so they need none of Ray's services, nor its time to start.
+They write nothing and hold no state, so on one machine they need none of Ray's services, nor its
+time to start. On a cluster, rank 0 is a worker too: see `cluster_ranks.py`.
 """
 
 import os

@@ -29,6 +29,11 @@ def predict_view(
         raise UsageError(
             f"Rank {group.rank} lacks {split_view.folder}. All need one RAYTRAIN_HOME."
         )
+    if (first := group.broadcast(split_view.examples)) != split_view.examples:
+        raise UsageError(
+            f"The nodes have different data: rank 0 finds {first:,} examples, and rank "
+            f"{group.rank} finds {split_view.examples:,}."
+        )
     data = saved.task.open(split_view.folder, split_view.split)
 
     def tell() -> bool:

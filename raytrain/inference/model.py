@@ -22,6 +22,7 @@ from raytrain.engine.group import Group
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.runs import home
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
+from raytrain.runs.exports import ABOUT, IN_EXPORT, is_export
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.settings import project, registry
@@ -31,8 +32,6 @@ from raytrain.storage.local import Folder
 from raytrain.task import AnyTask, Assets, Weights
 
 FORMAT = 2
-ABOUT = "about.json"
-IN_EXPORT = "data/model"
 Changes = Mapping[str, Any] | None
 
 
@@ -105,28 +104,45 @@ class SavedModel:
     """The buffers that training writes, and so an evaluation might."""
 
     @classmethod
-    def of(cls, run: RunDir, changes: Changes = None, checkpoint: str | int = "best") -> Self:
-        """`checkpoint` is best, last or a step. A search stands for its winner."""
+    def of(
+        cls,
+        run: RunDir,
+        changes: Changes = None,
+        checkpoint: str | int = "best",
+        *,
+        weights: bool = True,
+    ) -> Self:
+        """`checkpoint` is best, last or a step. A search stands for its winner.
+
+        Without `weights` it has none, which is enough to check a cluster or to prepare data.
+        """
         run = best_run_of(run)
         task, found = adjusted(run.task(), changes), _chosen(run, checkpoint)
-        if damage := found.damage(WEIGHTS):
+        if weights and (damage := found.damage(WEIGHTS)):
             raise RaytrainError(damage)
         manifest = found.manifest()
         steps = sorted(manifest.get("steps") or [found.step])
         changing = manifest.get("progress", manifest).get("changing", ())
-        return cls(task, run.assets(), found.load(), steps, changing)
+        return cls(task, run.assets(), found.load() if weights else {}, steps, changing)
 
     @classmethod
-    def find(cls, reference: str, changes: Changes = None, checkpoint: str | int = "best") -> Self:
+    def find(
+        cls,
+        reference: str,
+        changes: Changes = None,
+        checkpoint: str | int = "best",
+        *,
+        weights: bool = True,
+    ) -> Self:
         """Open a run, by name or path, or the folder of an export."""
         if not is_export(reference):
-            return cls.of(home.find(reference), changes, checkpoint)
+            return cls.of(home.find(reference), changes, checkpoint, weights=weights)
         if checkpoint != "best":
             raise UsageError(f"{reference} is an export, which holds one checkpoint.")
-        return cls.read(Path(os.path.expanduser(reference), IN_EXPORT), changes)
+        return cls.read(Path(os.path.expanduser(reference), IN_EXPORT), changes, weights=weights)
 
     @classmethod
-    def read(cls, path: Path, changes: Changes = None) -> Self:
+    def read(cls, path: Path, changes: Changes = None, *, weights: bool = True) -> Self:
         in_export = path.parts[-2:] == Path(IN_EXPORT).parts
         folder = Folder(path.parents[1]) / IN_EXPORT if in_export else Folder(path)
         if (about := folder.read_json(ABOUT))["format"] > FORMAT:
@@ -136,9 +152,10 @@ class SavedModel:
         settings = parse_yaml(folder.read("config.yaml").decode(), str(path / "config.yaml"))
         task = adjusted(_configured(about["class"], settings, code), changes)
         try:
-            return cls(task, assets, read_weights(folder.local(WEIGHTS)), about["steps"])
+            tensors = read_weights(folder.local(WEIGHTS)) if weights else {}
         except ValueError as error:
             raise RaytrainError(f"{path / WEIGHTS} is damaged: {error}.") from None
+        return cls(task, assets, tensors, about["steps"])
 
     def write(self, path: Path) -> None:
         """Write what `read` takes, with settings that tell nothing of this machine."""
@@ -181,7 +198,3 @@ class SavedModel:
             model = new_model(self.task, self.assets)
         load_weights(model, self.weights)
         return model.to(device).eval()
-
-
-def is_export(reference: str) -> bool:
-    return os.path.isfile(Path(os.path.expanduser(reference), IN_EXPORT, ABOUT))

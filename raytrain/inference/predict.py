@@ -1,8 +1,10 @@
 """Batch prediction for new inputs: one answer for each, in order, on any number of ranks."""
 
+import io
 import logging
 import math
 import os
+import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -20,6 +22,7 @@ from raytrain.engine.precision import matmul_precision
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.inference.model import Changes, SavedModel
 from raytrain.runs.run import RunDir
+from raytrain.storage import paths
 from raytrain.task import BadInput
 
 Answer: TypeAlias = dict[str, Any]
@@ -40,12 +43,35 @@ def _as_json(answer: Mapping[str, Any]) -> Answer:
     return own
 
 
+def _in_cache(relative: str) -> Path:
+    return paths.cache() / relative
+
+
+class _Pickler(pickle.Pickler):
+    """An input may name media that were fetched from S3, which each node has in its own cache."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._cache = f"{paths.cache()}/"
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Path) and str(value).startswith(self._cache):
+            return _in_cache, (str(value).removeprefix(self._cache),)
+        return NotImplemented
+
+
+def _pickled(chunk: Chunk | None) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(chunk)
+    return file.getvalue()
+
+
 def _scatter(group: Group, chunks: Sequence[Chunk | None]) -> Chunk | None:
     """Give each rank one of rank 0's chunks."""
     own: list[Any] = [None]
+    sent = list(map(_pickled, chunks))
     with group.waiting():
-        dist.scatter_object_list(own, list(chunks) if group.is_rank_zero else None)
-    chunk: Chunk | None = own[0]
+        dist.scatter_object_list(own, sent if group.is_rank_zero else None)
+    chunk: Chunk | None = pickle.loads(own[0])
     return chunk
 
 

@@ -19,3 +19,9 @@ def cache() -> Path:
 def storage() -> Path:
     named = os.environ.get(STORAGE)
     return s3.location(named, "--storage") if named else home()
+
+
+def is_pipe(name: str) -> bool:
+    """Whether what a user has named can be read only once. `-` is standard input."""
+    path = Path(os.path.expanduser(name))
+    return name == "-" or (os.path.exists(path) and (path.is_fifo() or path.is_char_device()))

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PosixPath
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from raytrain.errors import UsageError, quote
 from raytrain.system import optional
@@ -185,6 +185,17 @@ def put_new(path: S3Path, data: bytes) -> bool:
             time.sleep(0.5)
     write(path, data)
     return True
+
+
+def upload(file: IO[bytes], path: S3Path) -> None:
+    """Write an object of any size, whole or not at all. pyarrow would complete a broken upload."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    bucket, _, key = path.key.partition("/")
+    try:
+        _boto(endpoint(), filesystem(path).region).upload_fileobj(file, bucket, key)
+    except (BotoCoreError, ClientError) as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
 
 
 def _stream(path: Path, mode: str) -> Any:

@@ -19,12 +19,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, UsageError
 from raytrain.storage import download, paths, s3
 from raytrain.storage.local import TEMPORARY, Folder
 from raytrain.storage.segments import Segments
+from raytrain.system import optional
 
 CLAIM = ".claim-"
 CLAIM_S = 120
@@ -38,6 +39,25 @@ OWNED = ("run.json", "status.json")
 
 def folder_at(path: Path) -> Folder:
     return S3Folder(path) if isinstance(path, s3.S3Path) else Folder(path)
+
+
+@contextmanager
+def written(name: str) -> Iterator[IO[bytes]]:
+    """Yield a file on the cache's disk, which becomes the object at this URL if all goes well."""
+    if not isinstance(url := s3.location(name, "-o"), s3.S3Path):
+        raise UsageError(f"Cannot write {name}: expected a path or an s3:// URL.")
+    optional.require("boto3", "An output in S3")
+    if name.endswith("/") or _kind(url) == "Directory":
+        raise UsageError(f"Cannot write {name}: it is a folder.")
+    try:
+        S3Folder(url.parent).ensure()
+    except OSError as error:
+        raise UsageError(f"Cannot write {name}: {error.strerror}.") from None
+    paths.cache().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=paths.cache()) as file:
+        yield file
+        file.seek(0)
+        s3.upload(file, url)
 
 
 def _marker(path: s3.S3Path) -> s3.S3Path:

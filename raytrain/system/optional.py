@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from raytrain.errors import UsageError
 
-NAMES = {"ray": "Ray", "mlflow": "MLflow"}
+NAMES = {"ray": "Ray", "mlflow": "MLflow", "boto3": "boto3"}
 
 
 def installed(package: str) -> bool:

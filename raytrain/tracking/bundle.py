@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from raytrain.errors import UsageError
-from raytrain.inference.model import IN_EXPORT
+from raytrain.runs.exports import IN_EXPORT
 from raytrain.settings import registry
 from raytrain.settings.imports import dependencies
 from raytrain.settings.project import Code, layout_of

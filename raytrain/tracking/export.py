@@ -17,9 +17,10 @@ from raytrain import __version__
 from raytrain.data.records import fields_of
 from raytrain.data.writing import NOTES
 from raytrain.errors import RaytrainError, UsageError, listing, quote
-from raytrain.inference.model import IN_EXPORT, Changes, SavedModel, is_export
+from raytrain.inference.model import Changes, SavedModel
 from raytrain.inference.predict import InferenceModel
 from raytrain.inference.replacing import replacing, scratch_in
+from raytrain.runs.exports import IN_EXPORT, is_export
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.storage.local import Folder

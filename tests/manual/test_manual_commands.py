@@ -41,6 +41,10 @@ ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that 
         "need a cluster",
         f"{CLUSTER}a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run",
     ),
+    r"raytrain (evaluate|predict) .*--address ": (
+        "need a cluster",
+        f"{CLUSTER}predict_returns_both_nodes_answers_to_an_uploaded_file_in_order",
+    ),
     r"raytrain resume .*--storage s3://": (
         "needs a bucket",
         "storage/test_s3.py::test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits",

@@ -5,21 +5,15 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from raytrain.cli.commands.predict_input import (
-    Spelled,
-    WithFields,
-    is_setting,
-    record_of,
-    regular_file,
-    takes_text,
-)
+from raytrain.cli.commands.predict_input import WithFields, is_setting, regular_file
 from raytrain.cli.completion import files
 from raytrain.cli.display.output import (
     columns,
@@ -33,15 +27,16 @@ from raytrain.cli.display.output import (
     stdout_reserved,
     written,
 )
-from raytrain.cli.options import run_argument, settings_argument, storage_option
-from raytrain.errors import UsageError
+from raytrain.cli.options import address_option, run_argument, settings_argument, storage_option
+from raytrain.errors import RaytrainError, UsageError
+from raytrain.inference.spelled import Spelled
+from raytrain.launch.cluster import log_stream
 
 if TYPE_CHECKING:
-    from raytrain.engine.group import Group
-    from raytrain.inference.predict import InferenceModel
+    from raytrain.driver.predict import Query
+    from raytrain.launch.cluster.uploads import UserFile
     from raytrain.launch.local import LocalLauncher
 
-ERRORS_SHOWN = 20
 FORMATS = ("lines", "jsonl", "json", "csv", "tsv", "parquet")
 SUFFIXES = {"ndjson": "jsonl", "pq": "parquet", **{name: name for name in FORMATS}}
 UNWRITABLE = ("xlsx", "xls", "ods", "gz", "zip")
@@ -60,6 +55,41 @@ def _launcher(workers: int | None) -> closing[LocalLauncher]:
 
     with stdout_reserved(True):  # stdout is for rank 0's answers
         return closing(inference_launcher(workers))
+
+
+def _opens_here(reference: str) -> bool:
+    from raytrain.runs import exports, home
+
+    try:
+        return exports.is_export(reference) or bool(home.find(reference))
+    except (RaytrainError, OSError):
+        return False
+
+
+def _cluster_for(reference: str, address: str | None) -> str | None:
+    """Return the cluster to run on. RAYTRAIN_ADDRESS counts only for a model that is not here."""
+    from raytrain.launch.resources import under_torchrun
+
+    source = click.get_current_context().get_parameter_source("address")
+    if not address or source is not ParameterSource.ENVIRONMENT:
+        if address and under_torchrun():
+            raise UsageError("Under torchrun its ranks are the workers. Leave out --address.")
+        return address
+    if under_torchrun():
+        return None
+    if not _opens_here(reference):
+        return address
+    echo(
+        f"{reference} opens from this machine, so this runs here although RAYTRAIN_ADDRESS is set. "
+        "For the cluster, give --address.",
+        err=True,
+    )
+    return None
+
+
+def _values() -> dict[str, Any]:
+    """Return what the command gets on the head, where `remote/inference.py` adds its last ones."""
+    return click.get_current_context().params | {"address": None}
 
 
 def _scores_text(summary: Mapping[str, Any]) -> str:
@@ -89,6 +119,7 @@ def _scores_text(summary: Mapping[str, Any]) -> str:
 )
 @checkpoint_option
 @workers_option
+@address_option
 @storage_option
 @json_option
 @click.pass_obj
@@ -101,26 +132,44 @@ def evaluate(
     checkpoint: str,
     workers: int | None,
     as_json: bool,
-) -> None:
+    address: str | None = None,
+    users: Mapping[str, UserFile] = {},
+) -> int:
     """Score a run's checkpoint on a split or on new data. The run stays as it is.
 
     \b
     raytrain evaluate vqa-7f3a --split val --checkpoint last
     raytrain evaluate translation-7f3a --data news.tsv decode.beam=1 --workers 2
+    raytrain evaluate vqa-7f3a --workers 8 --address http://head:8265
     """
     from raytrain.cli.display.progress import Display
     from raytrain.runs import home
     from raytrain.settings.resolve import parse_overrides
 
-    found, changes = home.find(run), parse_overrides(settings)
-    with stdout_reserved(as_json), _launcher(workers) as launcher, Display(stderr=True) as display:
+    changes = parse_overrides(settings)
+    if address := _cluster_for(run, address):
+        from raytrain.cli.remote import inference
+
+        return inference.evaluate(_values(), address)
+    found = home.find(run)
+    with (
+        stdout_reserved(as_json),
+        nullcontext() if log_stream.inside() else _launcher(workers) as launcher,
+        Display(stderr=True) as display,
+    ):
         from raytrain.driver import evaluate as driver
 
         choice = driver.Choice(split, data, checkpoint, changes)
-        summary = driver.evaluate(found, choice, launcher, display, started)
+        if launcher:
+            summary = driver.evaluate(found, choice, launcher, display, started)
+        else:
+            from raytrain.driver import on_cluster
+
+            summary = on_cluster.evaluate(found, choice, workers or 1, users, display, started)
     echo(_scores_text(summary), err=as_json)
     if as_json:
         echo_json(summary)
+    return 0
 
 
 def _format(output: str | None, wanted: str | None) -> str:
@@ -145,68 +194,6 @@ def _output(name: str | None) -> Iterator[IO[bytes]]:
             yield file
 
 
-def _told(answers: Iterable[dict[str, Any]], output: str | None) -> Iterator[dict[str, Any]]:
-    """Pass the answers on. Show those with a problem and, if a file takes them, how many."""
-    from raytrain.cli.display.progress import Display
-
-    problems = errors = number = 0
-    with Display(stderr=True) as display:
-        for number, answer in enumerate(answers, 1):
-            yield answer
-            if output:
-                display.progress("Answering", number, 0)
-            if problem := answer.get("error") or answer.get("warning"):
-                problems, errors = problems + 1, errors + bool(answer.get("error"))
-                if problems <= ERRORS_SHOWN:
-                    display.say(f"input {number:,}: {problem}", "warning")
-    if problems > ERRORS_SHOWN:
-        echo(f"Warning: {problems - ERRORS_SHOWN:,} more inputs had problems.", err=True)
-    if errors:
-        echo(f"Warning: {errors:,} of {number:,} inputs could not be answered.", err=True)
-
-
-def _warn_if_unfinished(reference: str, checkpoint: str) -> None:
-    from raytrain.inference.model import is_export
-    from raytrain.runs import home
-    from raytrain.search.ranking import best_run_of
-
-    if checkpoint == "best" and not is_export(reference):
-        run = best_run_of(home.find(reference))
-        if run.state().status != "finished":
-            echo(
-                f"Warning: {run.name} has not finished, so this is its best model so far.", err=True
-            )
-
-
-def _answers(
-    model: InferenceModel, group: Group, path: Path | None, spelled: Spelled
-) -> Iterable[dict[str, Any]]:
-    """A bad row of a file is answered in its place. A bad input in options is a mistake."""
-    if path and not spelled:
-        if not os.path.lexists(path):
-            raise UsageError(f"There is no file {path}. {takes_text(model.predictor.takes)}")
-        return model.answer(model.predictor.read(path), group)
-    record = record_of(spelled, model.predictor.takes, path)
-    [answer] = model.answer([model.request(record, files=True)], group)
-    if error := answer.get("error"):
-        raise UsageError(f"{error}\n{takes_text(model.predictor.takes)}")
-    return [answer]
-
-
-def _write(
-    answers: Iterable[dict[str, Any]], model: InferenceModel, form: str, file: IO[bytes]
-) -> None:
-    from raytrain.data.writing import WRITERS
-
-    if form != "lines":
-        WRITERS[form](answers, model.predictor.gives, file)
-        return
-    terminal = file.isatty()
-    for line in map(model.predictor.line, answers):
-        file.write(f"{printable(line) if terminal else line}\n".encode(errors="replace"))
-        file.flush()
-
-
 @click.command(
     cls=WithFields,
     options_metavar="[OPTIONS] [--FIELD VALUE]...",
@@ -225,6 +212,7 @@ def _write(
 @click.option("--format", "form", type=click.Choice(FORMATS), help="[default: by -o, or lines]")
 @checkpoint_option
 @workers_option
+@address_option
 @storage_option
 def predict(
     run: str,
@@ -235,7 +223,11 @@ def predict(
     checkpoint: str,
     workers: int | None,
     spelled: Spelled,
-) -> None:
+    address: str | None = None,
+    users: Mapping[str, UserFile] = {},
+    probe: str | None = None,
+    terminal: bool = False,
+) -> int:
     """Answer each input of a file (- is stdin), or one that is given as the model's fields.
 
     RUN may also be the folder of an export.
@@ -244,7 +236,9 @@ def predict(
     raytrain predict translation-7f3a sentences.txt predict.beam=1
     raytrain predict recommendation-7f3a users.txt -o lists.csv --workers 2
     raytrain predict vqa-7f3a --video clip.mp4 --question "What moves?"
+    raytrain predict en-de s3://lab/news.en -o s3://lab/news.de --address http://head:8265
     """
+    from raytrain.cli.display.progress import Display
     from raytrain.settings.resolve import parse_overrides
 
     if source and is_setting(source):
@@ -253,20 +247,38 @@ def predict(
     changes, form = parse_overrides(settings), _format(output, form)
     if output and source not in (None, "-") and _real(output) == _real(source or ""):
         raise UsageError(f"-o {output} would replace the input.")
-    with _launcher(workers) as launcher, _output(output) as file, regular_file(source) as path:
-        from raytrain.driver.ranks import ranks
-        from raytrain.driver.reporter import Printer
-        from raytrain.inference.model import SavedModel
-        from raytrain.inference.predict import InferenceModel
+    named = None if output == "-" else output
 
-        saved, named = SavedModel.find(run, changes, checkpoint), None if output == "-" else output
-        with ranks(launcher, saved, Printer(quiet=True)) as group:
-            model = InferenceModel(saved, device=group.device)
-            del saved  # its copy of the weights
-            _warn_if_unfinished(run, checkpoint)
-            _write(_told(_answers(model, group, path, spelled), named), model, form, file)
+    def query(terminal: bool) -> Query:
+        from raytrain.driver.predict import Query
+
+        escape = printable if terminal else str
+        return Query(run, checkpoint, changes, spelled, form, escape, counted=bool(named))
+
+    if address := _cluster_for(run, address):
+        from raytrain.cli.remote import inference
+
+        given = {"source": source, "settings": settings, "form": form}
+        return inference.predict(_values() | given, address)
+    if log_stream.inside():
+        from raytrain.cli.remote.answers import destination
+        from raytrain.driver import on_cluster
+
+        with destination(output, probe) as file, Display(stderr=True) as display:
+            on_cluster.predict(query(terminal), source, workers or 1, users, display, file)
+        return 0
+    with (
+        _launcher(workers) as launcher,
+        _output(output) as file,
+        regular_file(source) as path,
+        Display(stderr=True) as display,
+    ):
+        from raytrain.driver import predict as driver
+
+        driver.predict(query(file.isatty()), path, launcher, display, file)
     if named:
         echo(f"Wrote the answers to {named}.", err=True)
+    return 0
 
 
 def _real(name: str) -> str:
@@ -321,6 +333,7 @@ def export(
     folder = Path(_real(output or f"{found.name}-{'model' if form == 'mlflow' else form}"))
     with stdout_reserved(as_json):
         from raytrain.driver.export import export as write
+        from raytrain.driver.predict import unfinished
         from raytrain.search.ranking import best_run_of
         from raytrain.tracking import export as exporting
         from raytrain.tracking import sync
@@ -329,7 +342,8 @@ def export(
             exporting.check_name(name)
             sync.trusted_target(best_run_of(found))
         notes = write(found, folder, form, changes, checkpoint)
-        _warn_if_unfinished(run, checkpoint)
+        if warning := unfinished(run, checkpoint):
+            echo(f"Warning: {warning}", err=True)
         uri = exporting.register(found, folder, name) if name else None
     shown = shlex.quote(output or folder.name)
     lines = [

@@ -4,21 +4,16 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import click
 
-from raytrain.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from raytrain.task import Field
-
-Spelled = list[tuple[str, str]]
-"""Fields' names as they were typed, with their values."""
+from raytrain.errors import UsageError
+from raytrain.inference.spelled import Spelled
+from raytrain.storage.paths import is_pipe
 
 
 class WithFields(click.Command):
@@ -52,36 +47,6 @@ def is_setting(word: str) -> bool:
     return bool(re.match(r"[a-z_]+(\.\w+)*=", word)) and not os.path.exists(word)
 
 
-def takes_text(takes: Sequence["Field"]) -> str:
-    options = ", ".join(f"--{each.name.replace('_', '-')}" for each in takes[:30])
-    return f"This model takes: {options or 'only a file'}."
-
-
-def record_of(spelled: Spelled, takes: Sequence["Field"], source: Path | None) -> dict[str, Any]:
-    """A list's option may be repeated. Media are files, of which INPUT may be the first."""
-    fields = {each.name.replace("_", "-"): each for each in takes}
-    if not spelled:
-        raise UsageError(f"Name a file of inputs, or give one input. {takes_text(takes)}")
-    if len(media := [each for each in takes if each.kind == "bytes"]) == 1:
-        fields = dict.fromkeys(("video", "image"), media[0]) | fields
-    record: dict[str, Any] = {}
-    for typed, text in spelled:
-        if (field := fields.get(typed.replace("_", "-"))) is None:
-            names = (*fields, "workers", "checkpoint", "output", "format", "storage")
-            hint = suggest(f"--{typed}", [f"--{name}" for name in names])
-            raise UsageError(f"There is no option --{typed}.{hint} {takes_text(takes)}")
-        value = Path(os.path.expanduser(text)) if field.kind == "bytes" else text
-        if field.name in record and not field.many:
-            raise UsageError(f"--{typed} is given twice. Several inputs go in a file.")
-        record[field.name] = [*record.get(field.name, ()), value] if field.many else value
-    if source:
-        free = [each for each in takes if each.kind == "bytes" and each.name not in record]
-        if not free:
-            raise UsageError(f"Give either a file of inputs or --{spelled[0][0]}, and not both.")
-        record[free[0].name] = [source] if free[0].many else source
-    return record
-
-
 @contextmanager
 def regular_file(name: str | None) -> Iterator[Path | None]:
     """A pipe is copied to a file, since readers look at a file's start twice."""
@@ -98,7 +63,7 @@ def regular_file(name: str | None) -> Iterator[Path | None]:
         )
         return
     path = Path(os.path.expanduser(name))
-    if name != "-" and not (os.path.exists(path) and (path.is_fifo() or path.is_char_device())):
+    if not is_pipe(name):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:

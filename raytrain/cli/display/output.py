@@ -66,6 +66,12 @@ def written(name: str | None) -> Iterator[IO[bytes]]:
     if name is None or name == "-":
         yield sys.stdout.buffer
         return
+    if "://" in name:
+        from raytrain.storage import s3_folder
+
+        with s3_folder.written(name) as upload:
+            yield upload
+        return
     path = Path(os.path.expanduser(name)).resolve()
     special = os.path.exists(path) and not os.path.isfile(path)
     draft = path if special else path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
@@ -126,7 +132,7 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
         (f"raytrain predict {name} INPUT", "answer new inputs"),
     ]
     commands = {
-        "finished": [] if log_stream.inside() else uses,
+        "finished": uses[1:] if log_stream.inside() else uses,
         "stopped": [(f"raytrain resume {name}", "resume from the last checkpoint")],
         "failed": [(f"raytrain resume {name}", "resume from the last checkpoint")],
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])

@@ -1,5 +1,6 @@
 """A command with --address: it runs on the cluster's head as a Ray job, and is shown here."""
 
+import base64
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import secrets
 import signal
 import time
 from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from raytrain.cli.display.output import (
     printable,
 )
 from raytrain.cli.display.progress import Display
+from raytrain.cli.remote import answers
 from raytrain.cli.remote.command import FILES
 from raytrain.cli.remote.request import RemoteRequest, services
 from raytrain.errors import RaytrainError, UsageError
@@ -31,12 +34,17 @@ from raytrain.launch.cluster.jobs import Jobs, RemoteJob
 from raytrain.runs.home import check_name
 from raytrain.storage import paths
 
+USING = ("evaluate", "predict")
+Receive = Callable[[bytes], object]
+
 
 @dataclass
 class _Screen:
     """Shows a job's events, and keeps what they told."""
 
     display: Display
+    receive: Receive | None = None
+    """Takes the answers of `predict`."""
     folder: str = ""
     told: dict[str, Any] = field(default_factory=dict)
     other_lines: deque[str] = field(default_factory=lambda: deque(maxlen=15))
@@ -53,6 +61,9 @@ class _Screen:
             click.echo(printable(self.local(values[0])), err=kind == "err", nl=False)
         elif kind in ("print", "draw"):
             self.display.replay(kind, self.local(values[0]), *values[1:])
+        elif kind == answers.EVENT and self.receive:
+            self.display.clear()
+            self.receive(base64.b64decode(values[0]))
         elif kind == "other":
             self.other_lines.append(values[0])
         elif kind == "here":
@@ -66,6 +77,7 @@ class _Remote:
         context = click.get_current_context()
         self.command, self.values, self.started = command, values, context.obj
         self.as_json = bool(values.get("as_json"))
+        self.receive: Receive | None = None
         self.request = RemoteRequest(command, values)
         self.storage = str(paths.storage()) if os.environ.get(paths.STORAGE) else ""
         if "--storage" in WHERE:
@@ -74,7 +86,7 @@ class _Remote:
         if address != os.environ.get("RAYTRAIN_ADDRESS"):
             WHERE["--address"] = self.jobs.address
         self.known = self.jobs.training()
-        self.services = services(warn=command in ("submit", "tune", "resume"))
+        self.services = services(warn=command in ("submit", "tune", "resume", *USING))
 
     def job_of(self, reference: str) -> RemoteJob | None:
         """Return the newest job of a run, or of the search that it is a trial of.
@@ -127,8 +139,9 @@ class _Remote:
 
     def look(self) -> tuple[int, Any]:
         """Run a command that starts no training. It leaves no job behind."""
-        with Display(stderr=self.as_json) as display:
-            screen, job = _Screen(display), self.submit(self.command, {}, live=display.live)
+        with Display(stderr=self.as_json or self.command in USING) as display:
+            screen = _Screen(display, self.receive)
+            job = self.submit(self.command, {}, live=display.live)
             try:
                 status = self.watch(job, screen)
             finally:
@@ -253,13 +266,23 @@ def _before_it_begins(remote: _Remote, job: RemoteJob, outline: dict[str, Any]) 
     return 0
 
 
-def forward(command: str, values: dict[str, Any], address: str, detach: bool) -> int:
+def forward(
+    command: str,
+    values: dict[str, Any],
+    address: str,
+    detach: bool,
+    uploads: Mapping[str, bytes] = {},
+    receive: Receive | None = None,
+) -> int:
+    """Run a command there. `uploads` go into the job's folder, and `receive` gets any answers."""
     if command == "compare" and (values["plot"] or values["output"]):
         raise UsageError(
             "With --address, compare prints its table. For a file, redirect that, or open the "
             "runs from here with --storage and --address local."
         )
     remote = _Remote(command, values, address)
+    remote.request.files |= uploads
+    remote.receive = receive
     if command == "runs":
         return _runs(remote)
     if command in ("submit", "tune"):
@@ -271,6 +294,6 @@ def forward(command: str, values: dict[str, Any], address: str, detach: bool) ->
         outline = remote.not_begun(job) if own else None
         if outline and (status := _before_it_begins(remote, job, outline)) is not None:
             return status
-    if command == "doctor":
+    if command in ("doctor", *USING):
         remote.jobs.check_version()
     return remote.train(reference, "", detach=detach) if command == "resume" else remote.look()[0]

@@ -29,6 +29,8 @@ ANSWER_S = 10.0
 AWAY_S = 120.0
 """How long a terminal that follows a job waits for a cluster that has stopped answering."""
 QUIET_S = 20.0
+AHEAD = 256
+"""Lines of a log that wait to be shown. They may be answers, which a pipe takes slowly."""
 OVER = ("STOPPED", "SUCCEEDED", "FAILED")
 ENTRY = "raytrain.cli.relay"
 # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/modules/job/job_manager.py
@@ -236,7 +238,7 @@ class Jobs:
         lines: queue.Queue[str | Exception | None] | None = None
         while True:
             if lines is None:
-                lines, number = queue.Queue(), 0
+                lines, number = queue.Queue(AHEAD), 0
                 threading.Thread(target=self._tail, args=(job, lines), daemon=True).start()
             with suppress(queue.Empty):  # a head that loses its power closes no connection
                 while isinstance(line := lines.get(timeout=QUIET_S), str):

@@ -1,7 +1,7 @@
 """The resources of the cluster that this command runs on, as a Ray job."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -48,8 +48,16 @@ class ClusterResources(Resources):
         self._known |= {node.id for node in nodes}
         return Capacity(nodes, autoscaling_limits())
 
-    def survey(self, task: AnyTask | None) -> list[tuple[str, str]]:
-        """Have every node look at itself, and return the kind and the text of each problem."""
+    def survey(
+        self,
+        task: AnyTask | None,
+        needed: Mapping[str, str] | None = None,
+        also: Sequence[str] = (),
+    ) -> list[tuple[str, str]]:
+        """Have every node look at itself, and return the kind and the text of each problem.
+
+        `needed` takes the place of the paths that training reads. Those in `also` are for `sights`.
+        """
         home.ensure_writable()
         name = None
         if task:
@@ -57,7 +65,8 @@ class ClusterResources(Resources):
             if first := task.config.train.init_from:
                 self._paths["train.init_from"] = first
             name = None if registry.is_file(task.config.task) else task.config.task
-        train, paths = task.config.train if task else TrainConfig(), [*self._paths.values()]
+        self._paths = self._paths if needed is None else dict(needed)
+        train, paths = task.config.train if task else TrainConfig(), [*self._paths.values(), *also]
         code = registry.code_of(task) if task else {}
         required = layout_of(code).requirements
         self._survey = on_host.Survey(str(storage()), paths, name, train.device != "cpu", required)
@@ -71,10 +80,16 @@ class ClusterResources(Resources):
     def _problems(self, nodes: Sequence[Node]) -> list[tuple[str, str]]:
         return list(problems(nodes, self._paths, str(storage()), self._compiled_on))
 
-    def check(self, task: AnyTask) -> None:
+    def sights(self, path: str) -> dict[str, str]:
+        """Return what each node has found at a path of the survey."""
+        return {str(node): node.found["paths"][path] for node in self.capacity.nodes}
+
+    def check(
+        self, task: AnyTask, needed: Mapping[str, str] | None = None, also: Sequence[str] = ()
+    ) -> None:
         if self._checked:
             return
-        if found := self.survey(task):
+        if found := self.survey(task, needed, also):
             raise UsageError("\n".join(text for _, text in found))
         self.place(task.config.train)
         self._checked = True

@@ -11,6 +11,7 @@ from harness import curve, each_living, needs, raytrain
 from lab import ADDRESS, HEAD, PASSWORD, POSTGRES, SERVICES, TRACKING, Lab, possible
 from project_kit import SCALED, wheel, write
 from servers import KEYS, SEAWEED
+from use_kit import read_lines
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
 THERE = f"--address {ADDRESS}"
@@ -44,6 +45,37 @@ class Mine(Toy):
     def loss(self, model, batch):
         assert batch["x"].is_cuda and os.environ["NCCL_DEBUG"] == "WARN"
         return super().loss(model, batch)
+"""
+NOTES = """
+import socket
+
+import torch
+
+from raytrain.simple import Field, TableTask
+
+
+class Notes(TableTask):
+    inputs = (Field("x", "number"), Field("note", "bytes"))
+    targets = (Field("y", "number"),)
+
+    def network(self):
+        return torch.nn.Linear(2, 1)
+
+    def forward(self, model, batch):
+        sizes = batch["x"].new_tensor([len(each) for each in batch["note"]])
+        return model(torch.stack([batch["x"], sizes], 1))[:, 0]
+
+    def losses(self, outputs, batch):
+        return (outputs - batch["y"]).square()
+
+    def answers(self, outputs, batch):
+        return {"y": outputs, "host": [socket.gethostname()] * len(outputs)}
+"""
+COPY = """
+from raytrain.storage import s3
+for source, target in {}:
+    s3.copy(s3.parse(source), s3.parse(target))
+print(1)
 """
 RECORD = """
 import json, mlflow
@@ -239,6 +271,51 @@ def test_a_project_runs_with_its_package_its_file_and_a_requirement_that_the_nod
     write({"six.py": SCALED.format(top="def factor(): return 6", declared="")})
     expected = raytrain(f"submit task=six.py {job} --json").json
     assert result.json["metrics"] == pytest.approx(expected["metrics"], rel=1e-9)
+
+
+@pytest.fixture(scope="module")
+def notes(built):
+    """A run whose table names files. That folder is in S3, and on no node."""
+    rows = [f"{n / 7},{n}.txt,{n % 3}" for n in range(21)]
+    files = {f"notes/{n}.txt": "x" * (1 + n % 5) for n in range(21)}
+    write(files | {"notes/train.csv": "\n".join(["x,note,y", *rows]), "notes.py": NOTES})
+    folder = Path("notes").absolute()
+    pairs = [(str(file), f"s3://lab/notes/{file.name}") for file in folder.iterdir()]
+    built.client.python(COPY.format(pairs), **SERVICES)
+    job = "task=notes.py data.path=notes train.steps=3 train.eval_batch_size=2 train.threads=1"
+    raytrain(f"submit {job} --name notes --storage {built.shared}")
+    Path("notes.py").unlink()
+    return folder
+
+
+def test_evaluate_scores_on_both_nodes_what_each_has_fetched(lab, node, notes):
+    line = f"evaluate notes --storage {lab.shared} --json --data"
+    result = lab.client.raytrain(
+        f"{line} s3://lab/notes --split train --workers 2 {THERE}", **SERVICES
+    )
+    assert "Running on 2 workers with 1 CPU thread each, on 2 nodes." in result.err
+    expected = raytrain(f"{line} {notes} --split train").json
+    assert (result.json["workers"], result.json["data"]) == (2, "s3://lab/notes")
+    assert result.json["examples"]["train"] == 21
+    assert result.json["metrics"] == expected["metrics"]
+
+
+def test_predict_returns_both_nodes_answers_to_an_uploaded_file_in_order(lab, node, notes):
+    rows = [f"{n},{notes}/{n}.txt" for n in range(11)]
+    rows[4] = f"lots,{notes}/4.txt"
+    Path("ask.csv").write_text("\n".join(["x,note", *rows]))
+    lab.client.shell(f"cp {Path('ask.csv').absolute()} ~")  # where only the user's machine has it
+    line = f"predict notes ask.csv --storage {lab.shared}"
+    result = lab.client.raytrain(f"{line} -o out.jsonl --workers 2 {THERE}", folder=lab.private)
+    assert "input 5: line 6: x is 'lots'" in result.err
+    assert result.err.endswith("Wrote the answers to out.jsonl.\n")
+    answers, expected = (
+        read_lines(lab.client.shell("cat ~/out.jsonl")),
+        read_lines(raytrain(line).out),
+    )
+    assert {each.pop("host", "head") for each in answers} == {"head", "node"}
+    assert answers == [{k: v for k, v in each.items() if k != "host"} for each in expected]
+    assert not list(lab.shared.glob(".mailbox*"))
 
 
 def test_a_node_is_asked_to_use_the_gpus_that_it_advertises(lab, node, guard):
