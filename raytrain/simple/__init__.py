@@ -2,7 +2,7 @@
 
 from raytrain.simple.huggingface import HuggingFaceConfig, HuggingFaceTask, PretrainedModel
 from raytrain.simple.language_model import LanguageModelConfig, LanguageModelTask
-from raytrain.simple.lightning_task import LightningTask
+from raytrain.simple.lightning.task import LightningTask
 from raytrain.simple.shards import Shards
 from raytrain.simple.table import (
     BLANK,

@@ -21,8 +21,8 @@ from raytrain.engine.plan import Plan
 from raytrain.errors import UsageError
 from raytrain.inference.model import IN_EXPORT, SavedModel
 from raytrain.inference.predict import InferenceModel
-from raytrain.simple.lightning_logs import short_name
-from raytrain.simple.lightning_optim import parsed
+from raytrain.simple.lightning.logs import short_name
+from raytrain.simple.lightning.optim import parsed
 from raytrain.testing.commands import PRELOAD
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

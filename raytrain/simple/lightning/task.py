@@ -25,14 +25,13 @@ from raytrain.engine.monitor.failures import users_traceback
 from raytrain.engine.plan import derive_seed
 from raytrain.errors import RaytrainError, UsageError, suggest
 from raytrain.settings import registry
-from raytrain.simple import lightning_logs as logs
-from raytrain.simple import lightning_steps as steps
 from raytrain.simple.examples import Collated, Examples
-from raytrain.simple.lightning_data import LoaderParts, differences, parts_of, placed
-from raytrain.simple.lightning_hooks import is_a, overrides, refuse_unhonoured
-from raytrain.simple.lightning_optim import parsed
-from raytrain.simple.lightning_sanity import NEEDS_DATA, Findings, SanityCheck
-from raytrain.simple.lightning_trainer import PROGRESS, CountedStep, StandIn
+from raytrain.simple.lightning import logs, steps
+from raytrain.simple.lightning.data import LoaderParts, differences, parts_of, placed
+from raytrain.simple.lightning.hooks import is_a, overrides, refuse_unhonoured
+from raytrain.simple.lightning.optim import parsed
+from raytrain.simple.lightning.sanity import NEEDS_DATA, Findings, SanityCheck
+from raytrain.simple.lightning.trainer import PROGRESS, CountedStep, StandIn
 from raytrain.simple.means import sums_of
 from raytrain.simple.torch_task import INPUT, Modes, TorchTask
 from raytrain.task import Assets, Loss, NewData, OnProgress, Predictor, Prepared

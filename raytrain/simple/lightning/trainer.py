@@ -22,9 +22,9 @@ from raytrain.engine.plan import Plan
 from raytrain.engine.step import GradientStep, Work
 from raytrain.engine.update import Outcome
 from raytrain.errors import UsageError
-from raytrain.simple.lightning_hooks import is_a, overrides
-from raytrain.simple.lightning_logs import Logged, entry, isolated_metrics
-from raytrain.simple.lightning_optim import SchedulerConfig
+from raytrain.simple.lightning.hooks import is_a, overrides
+from raytrain.simple.lightning.logs import Logged, entry, isolated_metrics
+from raytrain.simple.lightning.optim import SchedulerConfig
 from raytrain.task import AnyTask
 
 PROGRESS = "raytrain_progress"

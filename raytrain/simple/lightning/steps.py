@@ -9,9 +9,9 @@ from torch import Tensor
 from raytrain.engine.loading import map_tensors
 from raytrain.engine.losses import described
 from raytrain.errors import UsageError
-from raytrain.simple import lightning_logs as logs
-from raytrain.simple.lightning_hooks import overrides
-from raytrain.simple.lightning_trainer import StandIn
+from raytrain.simple.lightning import logs
+from raytrain.simple.lightning.hooks import overrides
+from raytrain.simple.lightning.trainer import StandIn
 from raytrain.simple.means import sums_of
 
 STEPS = {"test": "test_step", "val": "validation_step", "train": "training_step"}
@@ -67,7 +67,7 @@ def _returned_loss(result: Any) -> Any:
 def evaluate(
     trainer: StandIn, stage: str, batch: Any, rows: range, fixed: Collection[str]
 ) -> bytes:
-    """Return a batch's record, for `lightning_logs.scores`. `rows` are its places in the split."""
+    """Return a batch's record, for `logs.scores`. `rows` are its places in the split."""
     settings, method = trainer.task.config.train, step_for(trainer.model, stage)
     index, examples = rows.start // (settings.eval_batch_size or settings.batch_size), len(rows)
     result = trainer.call(stage, method, batch, index)

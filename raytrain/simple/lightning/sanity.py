@@ -16,11 +16,10 @@ from raytrain.engine.generators import seeded
 from raytrain.engine.loading import to_device
 from raytrain.engine.monitor.failures import first_line
 from raytrain.errors import RaytrainError, UsageError, quote, suggest
-from raytrain.simple import lightning_logs as logs
-from raytrain.simple import lightning_steps as steps
 from raytrain.simple.examples import Examples
-from raytrain.simple.lightning_hooks import overrides
-from raytrain.simple.lightning_trainer import PROGRESS, StandIn
+from raytrain.simple.lightning import logs, steps
+from raytrain.simple.lightning.hooks import overrides
+from raytrain.simple.lightning.trainer import PROGRESS, StandIn
 from raytrain.simple.means import mode_by_name
 from raytrain.simple.predictor import InputTensor
 from raytrain.simple.probe import leaves

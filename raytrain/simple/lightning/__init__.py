@@ -1,0 +1,1 @@
+"""`LightningTask`: a LightningModule and its data module, run without Lightning's Trainer."""
