@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -197,6 +198,8 @@ def _write(parts: HuggingFaceParts, folder: Path) -> None:
     if generation := model.can_generate() and model.generation_config:
         model.generation_config = type(generation)()
     model.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # written for their owner alone, unlike the rest
+        shutil.copymode(folder / hub.CONFIG, file)
     if generation:
         generation._from_model_config = False
         generation.to_json_file(folder / hub.GENERATION)

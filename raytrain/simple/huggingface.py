@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -25,6 +26,7 @@ from raytrain.task import Assets, NewData, OnProgress, Predictor, Prepared
 
 MARK = "awaits_pretrained"
 """An attribute of what `empty_model` builds. A copy of it has it too."""
+RATE = re.compile(r"(dropout(_prob|_rate)?|pdrop)$")
 
 
 class PretrainedModel(ModelConfig):
@@ -53,12 +55,16 @@ class HuggingFaceTask(TorchTask):
             tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
 
-    def empty_model(self, **changes: Any) -> Any:
+    def empty_model(self, dropout: float | None = None, **changes: Any) -> Any:
         """In `network`: build `model.name`, with changes to its config, such as `num_labels`.
 
         Its weights are random. A new run then loads the pretrained ones, and any other its own.
+        `dropout` replaces all the config's rates, whatever their names.
         """
         config = hub.config_of(self._files)
+        for part in (config, config.get_text_config()) if dropout is not None else ():
+            rates = (k for k, v in vars(part).items() if RATE.search(k) and type(v) in (int, float))
+            part.update(dict.fromkeys(rates, dropout))
         for key, value in {"dtype": "float32", **changes}.items():
             if key != "attn_implementation" and not hasattr(config, key):
                 hint = suggest(key, config.to_dict())

@@ -74,6 +74,7 @@ def test_an_export_generates_what_predict_does_and_replaces_only_its_own_files(m
     shutil.rmtree("hub")
     out = run.export("out", {"predict.max_new_tokens": 7}, format="huggingface")
     assert {each.suffix for each in out.iterdir()} == {".json", ".safetensors"}
+    assert len({each.stat().st_mode for each in out.iterdir()}) == 1
     model, tokenizer = loaded(out)
     text = tokenizer.decode(model.generate(**tokenizer("Log of", return_tensors="pt"))[0])
     [answer] = run.load_model({"predict.max_new_tokens": 7}).predict(["Log of"])

@@ -1,6 +1,5 @@
 """`HuggingFaceTask`, `LanguageModelTask` and the template of `new --kind huggingface`."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -96,10 +95,6 @@ def test_the_template_learns_and_resumes_and_predicts_without_the_hub(home):
 
 def test_its_loss_is_that_of_transformers_over_all_tokens_however_the_batch_is_cut():
     Path("train.txt").write_text("\n".join(TEXTS))
-    config = json.loads((file := Path("hub/gpt2/config.json")).read_text())
-    file.write_text(
-        json.dumps(config | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0))
-    )
     line = "data.path=train.txt data.val=none data.test=none train.batch_size=20 train.steps=1"
     train(template(), "run", f"{GPT2} {line} train.micro_batches=7")
     library = hub.transformers()
