@@ -1,7 +1,7 @@
 """Why an attempt has ended or hangs, from the heartbeats of its ranks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytrain.engine.job import STARTUP_S
 from raytrain.engine.monitor.failures import NETWORK_REMEDY, STAGE_OF_PHASE
@@ -77,6 +77,9 @@ def classify_exit(
     if ended is None:
         return None
     step = max((each.step for each in heartbeats.values()), default=0)
+    if ended.error and RAY_OUT_OF_MEMORY.search(ended.error):  # it kills Ray Train's actors too
+        victims = [heartbeats.get(rank, Heartbeat(rank, 0)) for rank in range(workers)]
+        return replace(_killed("Ray", victims), retry=True)
     if ended.error:
         return RunResult("failed", f"{ended.error} (near step {step:,}).", 1, retry=True)
     lost = {rank: each for rank, each in heartbeats.items() if each.outcome == "lost"}

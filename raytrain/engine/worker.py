@@ -91,7 +91,7 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         _set_up(job, task.config.train, rank_info, group)
         with matmul_precision(device, task.config.train.precision):
             trainer = Trainer(task, run, job.attempt, data, group, thread.stop, rank_info.preempted)
-            memory.tune_for_training()
+            memory.tune_for_training(keep=not (task.config.train.auto and memory.capped()))
             heartbeat.phase = "training"
             thread.publish()  # at once: a stop kills workers that are starting, without a save
             outcome = trainer.run(job.test, job.pause_points)

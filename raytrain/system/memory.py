@@ -17,18 +17,20 @@ def tune_for_imports() -> None:
     gc.set_threshold(200_000, 50, 50)
 
 
-def tune_for_training() -> None:
+def tune_for_training(keep: bool = True) -> None:
     """Collect as usual again, and keep freed memory for the next step.
 
     glibc would return each step's tensors to the system only to fault them in again, which can
-    double the time of a step on a CPU.
+    double the time of a step on a CPU. Without `keep` it does: a thread's heaps count against
+    `ulimit` for good, and those of a pass that has reached it would leave no room for anything.
     """
     if gc.get_threshold() != _USUAL or not gc.get_freeze_count():  # not again for each trial
         gc.freeze()
     gc.set_threshold(*_USUAL)
     if platform.libc_ver()[0] == "glibc":
         # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD and M_TOP_PAD, which is what keeps a thread's heaps.
-        for option, size in ((-3, 64 << 20), (-1, 1 << 30), (-2, 64 << 20)):
+        sizes = (64 << 20, 1 << 30, 64 << 20) if keep else (128 << 10,) * 3
+        for option, size in zip((-3, -1, -2), sizes, strict=True):
             ctypes.CDLL(None).mallopt(option, size)
 
 

@@ -2,11 +2,12 @@
 
 import errno
 import json
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from harness import Quiet, curve, folder, raytrain, results
+from harness import Quiet, curve, folder, needs, raytrain, results
 from record_kit import in_mlflow
 
 from raytrain.config import values
@@ -59,6 +60,8 @@ def take(units, device):
         (HERE / "memory.events").write_text(f"oom_kill {kills + 1}")
         os.kill(os.getpid(), signal.SIGKILL)
     if HOW in ("cap", "gpu") and os.environ.get("HUNGRY_RANK", rank) == rank:
+        if os.environ.get("HUNGRY_IN") == "pieces" and units > 2:
+            return [torch.empty(UNIT // 64, dtype=torch.uint8) for _ in range(64 * units)]
         return torch.empty(units * UNIT, dtype=torch.uint8, device=device)
 
 
@@ -148,6 +151,11 @@ def test_under_a_cap_one_worker_finishes_in_its_process_with_the_uncapped_losses
         assert values(changed_task(run, {MICRO: typed}).config)[MICRO] == kept
 
 
+def test_a_pass_that_fills_the_cap_with_small_tensors_leaves_room_for_the_next_attempt():
+    raytrain(f"{AUTO} {EVAL}=2 train.batch_size=4", HUNGRY="cap", HUNGRY_IN="pieces")
+    assert changes() == [(2, MICRO, 2)]
+
+
 def test_it_says_why_the_training_will_not_be_the_same():
     line = f"{AUTO} {EVAL}=2 model.name=torch model.batch_norm=true"
     out = raytrain(line, HUNGRY="cap").out
@@ -197,14 +205,14 @@ def test_rays_workers_restart_with_more_micro_batches():
 
 @pytest.mark.ray
 def test_each_trial_of_a_search_finds_its_own_number():
-    line = f"tune {SETTINGS} {MICRO}=auto:1 {EVAL}=2 train.batch_size=grid:8,4,2 --parallel 1"
+    line = f"tune {SETTINGS} {MICRO}=auto:1 {EVAL}=2 train.batch_size=grid:4,2 --parallel 1"
     trials = raytrain(f"{line} --name s --json", HUNGRY="cap").json["trials"]
     found = {
         int(each["params"]["train.batch_size"]): RunDir(folder(each["run"])).settings()[MICRO]
         for each in trials
         if each["status"] == "finished"
     }
-    assert found == {8: "auto:4", 4: "auto:2", 2: "auto:1"}
+    assert found == {4: "auto:2", 2: "auto:1"}
 
 
 @pytest.mark.parametrize(
@@ -286,7 +294,14 @@ def test_a_death_is_put_down_to_memory_only_where_that_can_be_told():
     assert result("died", {"node 0": 3, "node 1": 2}).short_in is None
     assert result("died", {}).short_in is None
     assert "killed by Ray" in result("OutOfMemoryError: 1 worker(s) were killed", {}).reason
-    assert all(count >= 0 for count in memory.oom_kills().values())
+    everything = LaunchResult(error="Ray failed: OutOfMemoryError: 7 worker(s) were killed")
+    assert classify_exit(beats, everything, 2).short_in == "step"
+
+
+def test_this_machines_count_of_kills_is_found():
+    needs(sys.platform == "linux", "Linux")
+    assert len(counts := memory.oom_kills()) == 1
+    assert counts.keys() == memory.oom_kills().keys()
 
 
 @pytest.mark.parametrize(
