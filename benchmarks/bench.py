@@ -30,6 +30,7 @@ BENCHMARKS = {
     "federated": ("quality.federated", "federated accuracy on real data"),
     "federated-compare": ("quality.federated_compare", "the twelve algorithms on Fashion-MNIST"),
     "crashes": ("reliability.crashes", "one run, killed thirty times"),
+    "memory": ("reliability.memory", "train.micro_batches=auto under a memory cap"),
     "sharding": ("reliability.sharding", "FSDP's memory, GPT-2 in shards, and HSDP on two nodes"),
     "cluster": ("reliability.cluster", "an elastic run, refusals and a queue on two nodes"),
     "streaming": ("reliability.streaming", "shards of five times the cache, from S3 to two nodes"),
