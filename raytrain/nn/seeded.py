@@ -83,8 +83,8 @@ class SeededLayer(nn.Module):
                 product = keys.view(-1, *[1] * (len(shape) - 1)) * _grid(shape[1:], keys.device)
             else:
                 product = torch.mul(*_factors(keys, shape[1:]))
-        product = product.to(x.device)
-        return product.movedim(0, self.dim) if self.dim else product
+        drawn: Tensor = product.to(x.device)
+        return drawn.movedim(0, self.dim) if self.dim else drawn
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is no layer of the model whose passes are seeded."""

@@ -32,10 +32,10 @@ def _in_a_process(found: Diagnosis, commands: Commands, fresh: bool = False) -> 
         line, module = shlex.quote(str(file)), "raytrain.selftest.diagnosis"
         command = commands.start(line, module=module, fresh=fresh)
         command.wait_for(lambda: command.exit_codes() == [0])
-    found = pickle.loads(file.read_bytes())
-    if found.error:
-        raise found.error
-    return found
+    result: Diagnosis = pickle.loads(file.read_bytes())
+    if result.error:
+        raise result.error
+    return result
 
 
 def diagnose(found: Diagnosis, commands: Commands) -> Diagnosis:

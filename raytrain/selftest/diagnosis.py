@@ -8,7 +8,7 @@ import math
 import pickle
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,9 @@ def _blamed(task: AnyTask, what: str, moved: Snapshot, *, in_data: bool) -> Find
 def _loading(task: AnyTask, data: Dataset, split: str) -> Finding | None:
     """Load some examples several times, under the same seeds."""
     some, roots = _some(data, split), {"dataset": getattr(data, "source", data)}
-    loads = {f"A batch of the {split} split": lambda: data.batch(*some)}
+    loads: dict[str, Callable[[], object]] = {
+        f"A batch of the {split} split": lambda: data.batch(*some)
+    }
     if isinstance(data, Examples):
         numbers = data.numbers_of(some[0]).tolist()
         loads = {

@@ -40,8 +40,8 @@ MISPLACED = (
 def _drops(module: nn.Module) -> bool:
     """Attention and recurrent layers have their dropout as a number."""
     rates = (value for key, value in vars(module).items() if "drop" in key.lower())
-    named = "drop" in type(module).__name__.lower() and getattr(module, "p", 1)
-    return bool(named) or any(isinstance(each, float) and each > 0 for each in rates)
+    named = "drop" in type(module).__name__.lower() and bool(getattr(module, "p", 1))
+    return named or any(isinstance(each, float) and each > 0 for each in rates)
 
 
 @contextmanager

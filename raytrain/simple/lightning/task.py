@@ -143,9 +143,9 @@ class LightningTask(TorchTask):
             self._loaders = self._make_loaders(SPLITS if split == "train" else [split])
         return self._loaders[split].dataset if split in self._loaders else None
 
-    def _given(self, split: str, paths: Mapping[str, str]) -> Examples | None:
+    def _given(self, split: str, paths: Mapping[str, str], new: bool = False) -> Examples | None:
         self._paths = paths
-        return super()._given(split, paths)
+        return super()._given(split, paths, new)
 
     def _splits(self, folder: Path) -> tuple[dict[str, Examples], list[str]]:
         """Each has its loader's collate function, and its batches say which split they are of."""
