@@ -5,6 +5,7 @@ Tune's own snapshots are seconds old after a crash, so they are not used: the fo
 
 import os
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -101,13 +102,33 @@ def _asha(scheduler: TrialScheduler) -> Any:
     return asha
 
 
+def _survive_memory_kills() -> None:
+    """Tune would end the whole search when Ray's memory monitor kills one actor:
+
+    https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/air/execution/_internal/actor_manager.py#L290
+    """
+    from ray.air.execution._internal.actor_manager import RayActorManager
+    from ray.exceptions import OutOfMemoryError, RayActorError
+
+    manager: Any = RayActorManager
+    failed = manager._actor_task_failed
+
+    def as_a_death(self: Any, tracked_actor_task: Any, exception: Exception) -> None:
+        if isinstance(exception, OutOfMemoryError):
+            exception = RayActorError(error_msg=f"OutOfMemoryError: {exception}")
+        failed(self, tracked_actor_task, exception)
+
+    manager._actor_task_failed = as_a_death
+
+
 def _memory_watch(search: Search) -> Any:
     """Only Tune learns that Ray killed an actor for memory. The trial's next one needs to know."""
     from ray.tune import Callback
 
     class MemoryWatch(Callback):
         def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-            job, killed = trial.config["job"], RAY_OUT_OF_MEMORY.search(str(trial.get_error()))
+            latest = Path(trial.error_file).read_text().rpartition("Failure #")[2]
+            job, killed = trial.config["job"], RAY_OUT_OF_MEMORY.search(latest)
             if job and killed and (run := search.open(job.trial.name)):
                 run.attempts()[-1].mark_killed_for_memory()
 
@@ -131,6 +152,7 @@ def _run(concurrency: Concurrency, request: LaunchRequest) -> None:
     assert request.attempt
     scheduler = TrialScheduler(Search(RunDir(request.attempt.run.path)))
     dispatcher = Dispatcher(scheduler)
+    _survive_memory_kills()
     os.environ.update(env.TUNE_SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(concurrency.trials))
     # With these, a trial of several workers connects to the cluster as this process did.
     names = ("RAY_ADDRESS", env.JOB_CONFIG) if request.on_cluster else ()
