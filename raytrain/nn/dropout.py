@@ -1,5 +1,6 @@
 """Dropout for any task's models, with masks that follow each example's seed."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -7,6 +8,12 @@ from torch import Tensor, nn
 
 from raytrain.nn.fast_dropout import fast_dropout, in_16_bits
 from raytrain.nn.seeded import SeededLayer
+
+
+@lru_cache(maxsize=256)
+def _scalar(value: float, dtype: torch.dtype) -> Tensor:
+    """torch converts a Python number in every call, which shows in a small model."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 class Dropout(nn.Dropout, SeededLayer):
@@ -44,7 +51,8 @@ class Dropout(nn.Dropout, SeededLayer):
         draws, least = self.integers(input, lengths), min(dropped, 2**32 - 1) - 2**31
         scale = 2**32 / (2**32 - dropped) if dropped < 2**32 else 0.0
         if input.is_cpu and not torch.compiler.is_compiling():  # where torch is slow with bools
-            factors = draws.ge_(least).to(input.dtype).mul_(scale)
+            kept = draws.ge_(_scalar(least, torch.int32)).type_as(input)
+            factors = kept.mul_(_scalar(scale, input.dtype))
             return input.mul_(factors) if self.inplace else input * factors
         kept = draws >= least
         return (input.mul_(kept) if self.inplace else input * kept).mul_(scale)
