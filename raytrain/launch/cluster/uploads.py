@@ -93,5 +93,6 @@ def as_named(text: str, places: Mapping[str, str]) -> str:
     for name, place in places.items():
         if is_upload(place):
             shown = "standard input" if name == "-" else name
-            text = shown.join(re.split(rf"/[^\s'\"]*/{re.escape(place)}", text))
+            for copy, own in ((place, shown), (str(Path(place).parent), "the upload")):
+                text = own.join(re.split(rf"/[^\s'\"]*/{re.escape(copy)}(?!\w)", text))
     return text
