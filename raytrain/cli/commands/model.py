@@ -315,7 +315,7 @@ def export(
     checkpoint: str,
     as_json: bool,
 ) -> None:
-    """Write a run's model as a self-contained MLflow model, or for Hugging Face's transformers.
+    """Write a run's model for MLflow or Hugging Face.
 
     \b
     raytrain export vqa-7f3a -o model
