@@ -8,6 +8,7 @@ import hashlib
 import importlib
 import linecache
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from raytrain.storage.local import Folder, write_files
 
 STUB = f"from {__name__} import enter\n\nenter(__name__, __file__)\n".encode()
 """Stands for each top-level module on `sys.path`, which a spawned process inherits."""
+_ON_PATH = re.compile(r"/(code-)?[0-9a-f]{16}/(stubs|versions)$")
 
 
 def key(file: Path, code: Code) -> str:
@@ -160,8 +162,8 @@ class _Finder(MetaPathFinder):
                 sys.path.append(str(self.project.entry / "versions"))
 
     def leave_path(self) -> None:
-        if self.project:
-            sys.path[:] = [each for each in sys.path if Path(each).parent != self.project.entry]
+        """Also remove a parent process's stubs, which would be taken for a user's modules."""
+        sys.path[:] = [each for each in sys.path if not _ON_PATH.search(str(each))]
 
     @contextmanager
     def aside(self) -> Iterator[None]:
