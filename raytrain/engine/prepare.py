@@ -56,7 +56,8 @@ def prepare(
         if isinstance(value, str | Path):
             for key, copy in copies.items():
                 local, url = patterns.root(copy), patterns.root(urls[key])
-                value = str(value).replace(f"{local.parent}/", str(url).removesuffix(local.name))
+                above = str(url).removesuffix(local.name).removesuffix("/")
+                value = str(value).replace(str(local.parent), above)
         return value
 
     try:
