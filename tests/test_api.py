@@ -20,7 +20,15 @@ def test_the_api_is_these_names_and_importing_it_loads_nothing_heavy():
         return sorted(name for name in vars(kind) if name[0] != "_")
 
     assert all(getattr(api, name) for name in api.__all__)
-    assert public(api.Run) == ["load_model", "metrics", "name", "settings", "status", "summary"]
+    assert public(api.Run) == [
+        "export",
+        "load_model",
+        "metrics",
+        "name",
+        "settings",
+        "status",
+        "summary",
+    ]
     assert public(api.Model) == ["module", "predict"]
     for name in [*api.__all__, *public(api.Run), *public(api.Model)]:
         assert re.search(rf"`[\w.]*\b{name}\b", DOC.read_text()), name

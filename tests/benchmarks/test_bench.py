@@ -31,6 +31,7 @@ CALLS = {
     "federated": "snli --data data",
     "federated-compare": "--results runs.json --plot curves.png",
     "crashes": "--kills 3 --workers 2 --seed 1",
+    "memory": "",
     "sharding": "memory hsdp",
     "cluster": "elastic doctor",
     "streaming": "cluster --loaders 0",

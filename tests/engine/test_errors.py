@@ -13,7 +13,7 @@ BROKEN = """
 import torch.distributed as dist
 from toy_task import Toy
 
-from raytrain.engine import strategy
+from raytrain.engine.strategy import ddp
 
 
 def refuse(*arguments, **options):
@@ -23,7 +23,7 @@ def refuse(*arguments, **options):
 class Broken(Toy):
     def update(self, model, group):
         if group.rank in {ranks}:
-            strategy.DistributedDataParallel.__init__ = refuse
+            ddp.DistributedDataParallel.__init__ = refuse
 """
 NCCL = 'dist.DistBackendError("NCCL error in: NCCLUtils.cpp:77, unhandled system error")'
 

@@ -72,7 +72,8 @@ def reviews(path):
 
 def flats(path):
     prices = [("harbour", 20), ("old town", 15), ("suburb", 9)] * 20
-    rows = [f"{area},{name},{area * price}" for area, (name, price) in enumerate(prices, 30)]
+    flats = zip(np.random.default_rng(0).integers(30, 120, 60), prices, strict=True)
+    rows = [f"{area},{name},{area * price}" for area, (name, price) in flats]
     lines(path, ["area,district,rent", *rows])
 
 

@@ -74,7 +74,7 @@ def test_every_setting_has_help_and_survives_a_dump(task):
         ("train.steps=1e99", "train.steps="),
         ("optim.lr=nan", "optim.lr='nan'"),
         ("optim.lr=", "optim.lr=None"),
-        ("optim.name=lion", "'adamw', 'adam' or 'sgd'"),
+        ("optim.name=lion", "'sgd', 'muon' or 'adafactor'"),
         ("train.eval_every=often", "like 0.5ep"),
         ("train.eval_every=0", "more than 0"),
         ("data.val=1.5", "between 0 and 1"),

@@ -28,7 +28,9 @@ TOY = "_packages/toy_task.py"
 
 @pytest.fixture
 def own_imports(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    # pytest puts each folder of tests on the path, where a text may happen to name a module.
+    usual = [p for p in sys.path if Path(p).parent.name != "tests" or Path(p).name == "support"]
+    monkeypatch.setattr(sys, "path", usual)
     with importer.borrowed():
         yield
 

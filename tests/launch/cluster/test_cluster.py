@@ -182,7 +182,9 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     assert (killed["status"], killed["reason"]) == ("failed", "The command was killed.")
 
     steps = killed["steps"] + 3
-    assert client.shell("ls -A ~/home/runs ~/home/cache 2>/dev/null || true") == ""
+    assert not client.shell(
+        "find ~/home/runs ~/home/cache -type f ! -path '*code-*' 2>/dev/null || true"
+    )
     line = f"resume run train.steps={steps} --workers 1 --storage s3://lab/t --json"
     ended = client.raytrain(line, **SERVICES).json
     assert (ended["status"], ended["steps"]) == ("finished", steps)

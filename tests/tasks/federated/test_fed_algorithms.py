@@ -241,7 +241,7 @@ def test_batch_norm_restarts_for_each_client_and_is_averaged_outside_the_server(
 def test_episode_measures_its_variates_on_a_whole_round_of_examples(dense, data):
     update = round_of(f"{SMALL} federated.algorithm=episode", nn.Sequential(dense), data)
     [exchange] = update.load(None, None, 1)
-    sizes = [len(own.labels) for turn in exchange.probes for b in turn.batches for own, _ in b]
+    sizes = [len(own.labels) for turn in exchange.probes for b in turn.batches for own, *_ in b]
     assert sizes == [6 * STEPS] * 3
 
 
