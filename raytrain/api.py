@@ -120,9 +120,13 @@ def _dotted(settings: Mapping[str, Any] | None) -> dict[str, Any]:
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
 
 
-def _files(config: File | Sequence[File]) -> dict[str, Any]:
+def _names(config: File | Sequence[File]) -> list[str]:
     files = [config] if isinstance(config, str | os.PathLike) else config
-    return read_configs([os.fspath(file) for file in files])
+    return [os.fspath(file) for file in files]
+
+
+def _files(config: File | Sequence[File]) -> dict[str, Any]:
+    return read_configs(_names(config))
 
 
 def _given(task: File | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -174,7 +178,9 @@ def submit(
         from raytrain.driver import submit as driver
 
         labels = _labels(name, experiment, tags)
-        return _outcome(*driver.submit(given, workers, labels, Printer(quiet), started))
+        return _outcome(
+            *driver.submit(given, workers, labels, Printer(quiet), started, _names(config))
+        )
 
 
 def tune(

@@ -108,6 +108,15 @@ def _items(value: object) -> object:
     return value
 
 
+def _by_step(given: dict[str, Any]) -> dict[str, Any]:
+    """Each value stays text, as in a config file, until its step's config is made."""
+    for name in given:
+        step, _, key = name.partition(".")
+        if not (step.isascii() and step.isdecimal() and key):
+            raise ValueError(f"until.{name} needs a step and a key, like until.500.optim.lr")
+    return {k: str(x) if isinstance(x, int | float) else x for k, x in given.items()}
+
+
 def _known_encoding(name: str | None) -> str | None:
     try:
         with suppress(UnicodeError):
@@ -326,6 +335,10 @@ class TrainConfig(Section):
         return isinstance(self.micro_batches, Auto)
 
 
+DECAYS = ("linear", "cosine")
+"""The schedules that have a horizon."""
+
+
 class OptimConfig(Section):
     name: Literal["adamw", "adam", "sgd", "muon", "adafactor"] = setting(
         "adamw", "The optimizer. muon takes the hidden matrices, and leaves the rest to AdamW."
@@ -344,6 +357,9 @@ class OptimConfig(Section):
         "constant", "linear", "cosine", "cosine_restarts", "inverse_sqrt", "plateau", "milestones"
     ] = setting("constant", "How the rate moves after the warm-up.")
     warmup: Interval = setting(0, "Length of the linear warm-up.")
+    decay_from: Interval = setting(
+        0, "linear and cosine hold the peak until here, as in a warm-up, stable, decay schedule."
+    )
     horizon: Annotated[Period | None, Unset] = setting(
         None, "Where linear and cosine reach the floor. Absent: the run's first length."
     )
@@ -389,6 +405,9 @@ class Config(Section):
     optim: OptimConfig = OptimConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
+    until: Annotated[dict[str, Any], AfterValidator(_by_step)] = setting(
+        {}, "Values that settings have up to a step, like until.500.optim.lr=0.01."
+    )
 
 
 def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

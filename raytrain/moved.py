@@ -103,6 +103,7 @@ launch.diagnosis Verdict=RunResult judge=classify_exit
 launch.driver Blueprint=RunPlan identify=new_metadata
 launch.loopback SETTINGS=NODE_SETTINGS
 launch.nodes Kept=NodeRecord kept=own_nodes
+launch.resume check_same_data=driver.past:check_same_data
 launch.supervisor View=Reporter Terms=TrialOptions
 launch.torchrun Torchrun=TorchrunLauncher
 launch.vetting vet=validate_search

@@ -38,7 +38,7 @@ def cli(context: click.Context) -> None:
     For Tab completion, in ~/.bashrc:
     eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
-    if context.invoked_subcommand in ("submit", "resume", "evaluate", "predict"):
+    if context.invoked_subcommand in ("submit", "resume", "rerun", "fork", "evaluate", "predict"):
         from raytrain.launch import openmp
 
         openmp.shorten_if_busy()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from raytrain.config import Auto, resumable
+from raytrain.config import DECAYS, Auto, resumable, values
 from raytrain.driver.reporter import Reporter
 from raytrain.engine.checkpoint.init import load_first_weights, locate_weights, model_outline
 from raytrain.engine.optim.optimizer import parameter_groups
@@ -27,7 +27,7 @@ from raytrain.runs import home
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.run import RunDir, RunMetadata
 from raytrain.search.ranking import best_run_of
-from raytrain.settings import project, registry
+from raytrain.settings import project, registry, until
 from raytrain.settings.registry import amend
 from raytrain.task import AnyTask, Prepared, Task
 
@@ -74,6 +74,17 @@ class RunPlan:
             sizes["train"] = sizes["val"] = self.batches.examples
         return sizes
 
+    def warning(self, *texts: str) -> "RunPlan":
+        """Return the plan with further warnings."""
+        placement = replace(self.placement, warnings=(*self.placement.warnings, *texts))
+        return replace(self, placement=placement)
+
+    def outline(self) -> object:
+        """What must be equal for one plan to take over another's checkpoint."""
+        weights = model_outline(self.task, self.prepared.assets).state_dict()
+        shapes = {name: tensor.shape for name, tensor in weights.items()}
+        return shapes, self.batches.steps, self.batches.per_epoch, self.prepared.fingerprint
+
     def stored(self) -> list[str]:
         """Say what of a user's project travels with the run."""
         lines = project.describe(registry.code_of(self.task))
@@ -87,7 +98,9 @@ class RunPlan:
         size = f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size:,}"
         step = own.description if own else f"in batches of {size}"
         limits = " (elastic, from {} to {})".format(*self.elastic) if self.elastic else ""
-        dropped = self.batches.dropped
+        dropped, stages = self.batches.dropped, until.stages(self.task.config)
+        changing = ", ".join(dict.fromkeys(key for each in stages.values() for key in each))
+        after = f"step{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
         return [
             *self.stored(),
             *self.prepared.notes,
@@ -99,6 +112,7 @@ class RunPlan:
             *[f"Each epoch leaves out {count(dropped, 'example')} (train.drop_last)."]
             * bool(dropped),
             *self.notes,
+            *[f"Changing after {after}: {changing}."] * bool(stages),
         ]
 
     def warnings(self) -> list[str]:
@@ -238,15 +252,23 @@ def plan_new_run(
     plan = plan_run(task, resources, reporter)
     if not precision_given and task.config.train.precision == "fp32":
         plan = _with_default_precision(plan)
-    task, optim, in_steps = plan.task, plan.task.config.optim, plan.batches.in_steps
-    if reference or optim.group_lr:
+    if reference:
 
-        def check(model: nn.Module, layout: Layout | None) -> None:
-            parameter_groups(model, optim)
-            if reference:
-                load_first_weights(task, model, plan.prepared.assets, layout)
+        def load(model: nn.Module, layout: Layout | None) -> None:
+            load_first_weights(plan.task, model, plan.prepared.assets, layout)
 
-        model_outline(task, plan.prepared.assets, check)
+        model_outline(plan.task, plan.prepared.assets, load)
+    check_optimizer(plan)
+    check_until(plan, resources, reporter)
+    return plan
+
+
+def check_optimizer(plan: RunPlan) -> None:
+    optim, in_steps = plan.task.config.optim, plan.batches.in_steps
+    if optim.group_lr:
+        model_outline(
+            plan.task, plan.prepared.assets, lambda model, _: parameter_groups(model, optim)
+        )
     if optim.schedule == "cosine_restarts" and in_steps(optim.warmup) >= in_steps(optim.cycle):
         raise UsageError(
             f"optim.warmup={optim.warmup} must be shorter than optim.cycle={optim.cycle}."
@@ -256,7 +278,26 @@ def plan_new_run(
             "optim.schedule=milestones and optim.milestones go together, like "
             "optim.schedule=milestones optim.milestones=80ep,120ep."
         )
-    return plan
+    if optim.decay_from and optim.schedule not in DECAYS:
+        raise UsageError("optim.decay_from needs optim.schedule=linear or cosine.")
+
+
+def check_until(
+    plan: RunPlan, resources: Resources, reporter: Reporter, run: RunDir | None = None
+) -> None:
+    """Refuse earlier settings whose checkpoint the later ones could not take over."""
+    for step, given in until.stages(plan.task.config).items():
+        task = until.at_step(plan.task, step)
+        for key in given:
+            if reason := until.why_fixed(key, values(task.config).get(key)):
+                raise UsageError(f"{key} cannot change after step {step}: it {reason}.")
+        check_optimizer(replace(plan, task=task))
+        keys = [key for key in given if not key.startswith("optim.")]
+        if keys and plan_run(task, resources, reporter, run).outline() != plan.outline():
+            raise UsageError(
+                f"{', '.join(keys)} cannot change after step {step}: the model or the steps would "
+                "get other shapes."
+            )
 
 
 def new_metadata(plan: RunPlan, labels: Labels, origin: Mapping[str, str]) -> RunMetadata:

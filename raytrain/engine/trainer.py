@@ -34,6 +34,7 @@ from raytrain.engine.update import Outcome, Update
 from raytrain.errors import UsageError
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.run import RunDir
+from raytrain.settings import until
 from raytrain.task import AnyTask, Dataset, RunLength, Task
 
 
@@ -57,7 +58,10 @@ class Trainer:
         stop: threading.Event,
         preempted: Callable[[], bool],
     ) -> None:
+        resumed = resumed_step(run, group)
+        task = until.at_step(task, (resumed or 0) + 1)
         self.task, self.config, self.group = task, task.config, group
+        self._settings_end = until.next_change(self.config, (resumed or 0) + 1)
         sources = {"val": "train"} if self.config.train.overfit else {}
         data: dict[str, Dataset] = {
             split: task.open(prepared, sources.get(split, split))
@@ -70,8 +74,7 @@ class Trainer:
         self.logger = RunLogger(attempt, self.plan.per_epoch, enabled=group.is_rank_zero)
 
         # Build, wrap, restore. A GradientStep makes its optimizers after that, at their first use.
-        resumed, strategy = resumed_step(run, group, self.logger), strategy_for(task, group)
-        first = prepared if resumed is None else None
+        strategy, first = strategy_for(task, group), prepared if resumed is None else None
         model = strategy.build(partial(self._build, run, first))
         self.logger.note(begin_training(model, self.config.train.keep_eval_mode))
         blocks = self._blocks(model, strategy.layout)
@@ -138,7 +141,8 @@ class Trainer:
         with closing(self.loader.batches(1)) as batches:
             self._apply(1, next(batches), 0.0)
 
-    def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"]:
+    def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"] | None:
+        """Returns None where the settings change. A new trainer then resumes with the next."""
         state, evaluator = self.state, self.evaluator
         self.stopping = not evaluator.revalidate_if_code_changed()
         with closing(self.loader.batches(state.step + 1)) as batches:
@@ -150,6 +154,9 @@ class Trainer:
                 done = state.step >= self.last_step or state.out_of_patience(self.config)
                 if self.stopping or done or not self._pause(pause_points):
                     break
+                if state.step == self._settings_end:
+                    self.checkpointer.save(state, wait=True)
+                    return None
                 if self.save_wanted:
                     self.checkpointer.save(state)
                 self._step(batches)

@@ -90,11 +90,17 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         data = Path(job.data) if job.data else _node_data(job, task, run, rank_info, group)
         _set_up(job, task.config.train, rank_info, group)
         with matmul_precision(device, task.config.train.precision):
-            trainer = Trainer(task, run, job.attempt, data, group, thread.stop, rank_info.preempted)
-            memory.tune_for_training(keep=not (task.config.train.auto and memory.capped()))
-            heartbeat.phase = "training"
-            thread.publish()  # at once: a stop kills workers that are starting, without a save
-            outcome = trainer.run(job.test, job.pause_points)
+            while True:
+                trainer = Trainer(
+                    task, run, job.attempt, data, group, thread.stop, rank_info.preempted
+                )
+                memory.tune_for_training(keep=not (task.config.train.auto and memory.capped()))
+                heartbeat.phase = "training"
+                thread.publish()  # at once: a stop kills workers that are starting, without a save
+                if outcome := trainer.run(job.test, job.pause_points):
+                    break
+                trainer = None  # a device may have no room for two models
+                memory.collect()
         trainer.logger.flush()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.broadcast(None)

@@ -172,13 +172,19 @@ def adopted(run: Folder, step: int) -> Checkpoint | None:
     return found if found.folder.exists() else None
 
 
+def copy_into(folder: Folder, checkpoint: Checkpoint) -> Checkpoint:
+    """Copy a checkpoint and the folders that it needs, unless they are there."""
+    for each in (*checkpoint.linked(), checkpoint):
+        if not (copy := folder / each.folder.path.name).exists():
+            each.folder.copy_to(copy)
+    return Checkpoint(copy)
+
+
 def adopt(run: Folder, donor: Checkpoint) -> None:
     """Keep another run's checkpoint beside the run's own of that step, which stays as validated."""
-    if not adopted(run, donor.step):
-        for each in (*donor.linked(), donor):
-            if not (copy := run / f"adopted/{each.folder.path.name}").exists():
-                each.folder.copy_to(copy)
     folder = run / "adopted"
+    if not adopted(run, donor.step):
+        copy_into(folder, donor)
     for name in [name for name in folder.names() if name.startswith("step-")][:-1]:
         (folder / name).remove()
     prune_linked(folder)

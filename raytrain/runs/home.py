@@ -76,6 +76,12 @@ def reference_to(run: RunDir) -> str:
     return run.name if run.folder.path.parent == runs_folder().path else str(run.folder.path)
 
 
+def derived_from(run: RunDir) -> list[RunDir]:
+    """Return a run's reruns and forks in the storage, oldest first."""
+    own = run.identity.id
+    return [e for e in all_runs()[0] if e.identity.source and e.identity.source["id"] == own]
+
+
 def all_runs() -> tuple[list[RunDir], list[str]]:
     """Return the runs, oldest first, and why any other folder does not open."""
     runs, problems, folder = [], [], runs_folder()

@@ -108,6 +108,16 @@ def curve(folder: Folder, metric: str) -> dict[int, float]:
     return dict(sorted((each["step"], each[metric]) for each in records if metric in each))
 
 
+def lines_through(folder: Folder, step: int) -> bytes:
+    """Return the journal up to a step, without the scores that a run ends with."""
+    lines = []
+    for record in Tail(folder, METRICS).read():
+        kept = {k: x for k, x in all_metrics_of(record).items() if not k.startswith(FINAL)}
+        if kept and record["step"] <= step:
+            lines.append(_metrics_line(record["step"], record["epoch"], kept, record["time"]))
+    return b"".join(lines)
+
+
 def _agree(key: str, recorded: float, new: float) -> bool:
     """Scores must be equal. Other curves may differ by rounding, and speeds by any amount."""
     if key.startswith("perf/") or repr(recorded) == repr(float(new)):

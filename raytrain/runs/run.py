@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from raytrain.config import Config
 from raytrain.errors import RaytrainError, UsageError
@@ -23,6 +23,15 @@ INSTALLED = "code.installed"
 EARLIER_CODE = "earlier-code.json"
 PARAMETER_ORDER = "parameter-order.json"
 """For a format 1 checkpoint whose code was replaced: the names that go with its optimizer state."""
+
+
+class Source(TypedDict):
+    """The run that another is a rerun or a fork of."""
+
+    run: str
+    id: str
+    step: int | None
+    """After which it was forked. A rerun has none."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class RunMetadata:
     """Or "search", which trains nothing itself."""
     parent: str | None = None
     """The id of the search that this run is a trial of. Its name is the tag `search`."""
+    source: Source | None = None
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ def summarise(run: RunDir) -> dict[str, Any]:
         "created": run.identity.created,
         "experiment": run.identity.experiment,
         "tags": dict(run.identity.tags),
+        "source": run.identity.source,
         "path": str(run.folder.path),
         "mlflow_run_id": tracking.get("run_id"),
     }

@@ -5,10 +5,11 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
+from raytrain.errors import UsageError
 from raytrain.runs.checkpoints import Checkpoint, adopt
-from raytrain.runs.journal import curve
+from raytrain.runs.journal import curve, points
 from raytrain.runs.run import RunDir
-from raytrain.search.record import Search, Trial
+from raytrain.search.record import Search, Trial, parent_of
 from raytrain.search.sampler import rng_for
 from raytrain.search.space import Dimension
 
@@ -44,6 +45,30 @@ def decide(search: Search, paused: Mapping[Trial, RunDir]) -> None:
             params = {key: explore(each, inherited[key], rng) for key, each in spec.space.items()}
             changes[weak.name] = {"step": latest[weak][0], "from": strong.name, "params": params}
     search.add_generation(changes)
+
+
+def settings_through(run: RunDir, step: int) -> dict[str, Any]:
+    """Return the settings that led to a trial's weights at a step: its own, and its donors'.
+
+    The earlier ones are `until` settings. A run that PBT has not changed gets none.
+    """
+    if not (parent := parent_of(run)):
+        if any(key.startswith("setting/") for at, key in points(run.folder) if at):
+            raise UsageError(
+                f"PBT changed the settings of {run.name}, and the search that recorded them is "
+                f"gone. Its last ones are in {run.folder.path / 'config.yaml'}."
+            )
+        return {}
+    search = Search(parent)
+    first = {trial.name: search.points()[trial.point - 1] for trial in search.trials()}
+    settings: dict[str, Any] = {}
+    name, prefix = run.name, ""
+    while changes := [each for each in search.changes(name) if each["step"] < step]:
+        settings |= {prefix + key: value for key, value in changes[-1]["params"].items()}
+        name, step = changes[-1]["from"], changes[-1]["step"]
+        prefix = f"until.{step}."
+    changed = search.changes(run.name)
+    return settings | {prefix + key: value for key, value in first[name].items() if changed}
 
 
 def hand_over(search: Search) -> None:

@@ -146,9 +146,10 @@ def as_recorded(task: type[AnyTask], recorded: Mapping[str, Any]) -> AnyTask:
     return _build(task, {**earlier, **task.unrecorded, **recorded})
 
 
-def amend(task: AnyTask, changes: Mapping[str, Any]) -> AnyTask:
-    """Return the same task, with these settings changed."""
-    given = {**values(task.config), **changes, "task": task.config.task}
+def amend(task: AnyTask, changes: Mapping[str, Any], without: str | None = None) -> AnyTask:
+    """Return the same task, with these settings changed, and none that starts with `without`."""
+    kept = {k: x for k, x in values(task.config).items() if not (without and k.startswith(without))}
+    given = {**kept, **changes, "task": task.config.task}
     amended = _build(type(task), given)
     amended.unchosen = task.unchosen.difference(changes)
     return amended

@@ -232,9 +232,9 @@ class Folder:
         with target.staged() as directory:
             for name in self.names():
                 try:
-                    (directory / name).hardlink_to(self.place(name).resolve())
+                    (directory / name).hardlink_to(self.local(name).resolve())
                 except OSError:
-                    shutil.copyfile(self.place(name), directory / name)
+                    shutil.copyfile(self.local(name), directory / name)
 
     def remove(self) -> None:
         """Remove this folder or file. An interrupted removal leaves only a temporary."""

@@ -213,8 +213,10 @@ class S3Folder(Folder):
         return won
 
     def copy_to(self, target: Folder) -> None:
-        assert isinstance(target, S3Folder)
-        target._fill({name: self.path / name for name in self.names()})
+        if isinstance(target, S3Folder):
+            target._fill({name: self.path / name for name in self.names()})
+        else:
+            super().copy_to(target)
 
     def remove(self) -> None:
         """Remove this folder or file. Removing a marker removes the folder that it hides."""

@@ -20,6 +20,7 @@ from raytrain.task import AnyTask
 from raytrain.tracking import bundle
 
 PACKAGES = ("raytrain", "torch", "ray", "mlflow", "numpy", "pyarrow")
+COMMIT = ("mlflow.source.git.commit", "code.uncommitted_changes")
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

@@ -10,9 +10,10 @@ from dataclasses import replace
 import psutil
 
 from raytrain.driver.launchers import ray_launcher
+from raytrain.driver.past import check_same_data
 from raytrain.driver.plan import Labels, new_metadata, plan_run
 from raytrain.driver.reporter import Reporter
-from raytrain.driver.resume import await_end, check_same_data
+from raytrain.driver.resume import await_end
 from raytrain.driver.supervisor import Supervisor, record_killed_runs
 from raytrain.driver.watchdog import RunResult
 from raytrain.errors import UsageError, listing

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from raytrain.driver.past import check_same_data
 from raytrain.driver.plan import Labels, RunPlan, new_metadata, plan_new_run, plan_run
-from raytrain.driver.resume import check_same_data
 from raytrain.driver.supervisor import POLL_S, Supervisor, TrialOptions
 from raytrain.driver.watchdog import RunResult
 from raytrain.engine.devices import Gpus

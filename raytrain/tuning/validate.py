@@ -3,12 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from raytrain.config import Config, values
 from raytrain.driver.plan import Labels, RunPlan, plan_new_run, plan_run
 from raytrain.driver.reporter import Reporter
-from raytrain.engine.checkpoint.init import model_outline
 from raytrain.errors import UsageError
 from raytrain.launch.resources import Resources, count
 from raytrain.search.record import MAX_TRIALS, Spec
@@ -16,6 +14,7 @@ from raytrain.search.request import Request
 from raytrain.search.sampler import gridded, next_point, size
 from raytrain.search.space import Dimension, Params, shown
 from raytrain.settings import registry
+from raytrain.settings.until import why_fixed
 
 USUAL_POINTS = 12
 COMPANIONS = 24
@@ -82,25 +81,15 @@ def _frozen_in_pbt(
     request: Request, first: RunPlan, resources: Resources, reporter: Reporter
 ) -> Iterator[tuple[str, str]]:
     """Yield the searched keys that a trial cannot change as it runs, with the reason."""
-
-    def outline(plan: RunPlan) -> Any:
-        weights = model_outline(plan.task, plan.prepared.assets).state_dict()
-        shapes = {name: tensor.shape for name, tensor in weights.items()}
-        return (
-            shapes,
-            plan.batches.steps,
-            plan.batches.per_epoch,
-            plan.prepared.fingerprint,
-        )
-
-    usual = outline(first)
+    usual = first.outline()
     for key, dimension in request.space.items():
         if not all(type(each) in (int, float) for each in dimension.values):
             yield key, "is not a number"
-        elif key.startswith(("data.", "train.")) and key != "train.clip_norm":
-            yield key, "shapes the data or the steps"
+        elif reason := why_fixed(key, dimension.values[0]):
+            yield key, reason
         elif any(
-            outline(plan_run(registry.amend(first.task, {key: each}), resources, reporter)) != usual
+            plan_run(registry.amend(first.task, {key: each}), resources, reporter).outline()
+            != usual
             for each in (min(dimension.values), max(dimension.values))
         ):
             yield key, "shapes the model or the steps"

@@ -68,7 +68,10 @@ def test_a_run_of_format_1_opens_and_goes_on(name, expected):
         assert value == pytest.approx(then["metrics"][key], abs=1e-4)
     raytrain(f"sync {name}")
     assert "last" not in json.loads((folder(name) / "tracking.json").read_text())
+    raytrain(f"fork {name} train.steps=9 --name fork")
+    assert json.loads((folder(name) / "run.json").read_text())["format"] == 1
     raytrain(f"resume {name} train.steps=9")
+    assert curve("fork") == curve(name)
     settings = (folder(name) / "config.yaml").read_text()
     assert "keep_eval_mode: false" in settings
     assert "dropout_seed: micro_batch" in settings

@@ -157,6 +157,12 @@ def test_under_pbt_the_weak_trial_goes_on_from_the_strong_one_through_a_stop(sto
     logged = store.get_run(raytrain("show s-002 --json").json["mlflow_run_id"]).data
     assert (logged.tags["optim.lr"], logged.metrics["train/lr"]) == ("0.01", 0.01)
 
+    raytrain("rerun s-002 --name replay")
+    assert curve("replay") == curve("s-001")
+    torch.testing.assert_close(weights("replay"), weights("s-002"), atol=0, rtol=0)
+    raytrain("fork s-002 --step 7 train.steps=14 --name before")  # with its own rate of the time
+    torch.testing.assert_close(weights("before"), weights("s-002", 14), atol=0, rtol=0)
+
 
 def test_when_all_trials_fail_it_says_why_and_a_resume_tries_them_again():
     line = f"{TUNE} model.width=grid:4,8 train.epochs=2 --seeds 2 --test-all --parallel 1"

@@ -11,6 +11,7 @@ import click
 from raytrain.cli.completion import run_names
 from raytrain.cli.display.output import (
     columns,
+    derivation,
     echo,
     echo_json,
     json_option,
@@ -106,6 +107,7 @@ def show(run: str, as_json: bool) -> None:
     """
     from raytrain.data import corrections
     from raytrain.runs.checkpoints import checkpoints
+    from raytrain.runs.home import derived_from
     from raytrain.search.ranking import describe
     from raytrain.settings import project
     from raytrain.tracking.cursor import behind
@@ -115,7 +117,13 @@ def show(run: str, as_json: bool) -> None:
     tags = {key: text for key, text in found.identity.provenance.items() if key != corrections.KEY}
     versions = {k.removeprefix("version."): v for k, v in tags.items() if k.startswith("version.")}
     steps = [each.step for each in reversed(checkpoints(found.folder))]
+    derived = {
+        each.name: source["step"]
+        for each in derived_from(found)
+        if (source := each.identity.source)
+    }
     if as_json:
+        summary["derived"] = [{"run": name, "step": step} for name, step in derived.items()]
         stored = project.contents(code) if code else None
         echo_json(summary | {"checkpoints": steps, "project": stored, "versions": versions})
         return
@@ -129,6 +137,7 @@ def show(run: str, as_json: bool) -> None:
         if "space" in summary
         else ("Checkpoints", f"steps {', '.join(map(str, steps))}" if steps else "none"),
         ("MLflow", f"{mlflow} in experiment {summary['experiment']}{lag}"),
+        *(("Derived", f"{name}, a {derivation(step)}") for name, step in derived.items()),
         *project.describe(code),
         *([("Versions", ", ".join(map(" ".join, versions.items())))] if code else []),
     ]

@@ -1,11 +1,12 @@
-"""The commands that train: submit and resume."""
+"""The commands that train: submit, resume, rerun and fork."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -82,9 +83,9 @@ def submit(
 
         labels = Labels(name, experiment, tagged)
         if dry_run:
-            plan = driver.dry_run(given, workers, labels, display)
+            plan = driver.dry_run(given, workers, labels, display, files)
         else:
-            ended = driver.submit(given, workers, labels, display, started)
+            ended = driver.submit(given, workers, labels, display, started, files)
     return _print_plan(plan, as_json) if dry_run else report(*ended, as_json)
 
 
@@ -134,6 +135,91 @@ def resume(
 
         result = driver.resume(found, changes, workers, display, started)
     return report(found, result, as_json)
+
+
+def _from_run(command: Callable[..., int]) -> click.Command:
+    """Make a command that starts a new run from a stored one."""
+    for add in (
+        click.pass_obj,
+        json_option,
+        detach_option,
+        tag_option,
+        click.option("--experiment", help="MLflow experiment.  [default: RUN's]"),
+        click.option("--name", help="Name of the new run.  [default: made up]"),
+        click.option(
+            "--workers", type=workers_in, metavar="N", help=f"{WORKERS}  [default: RUN's]"
+        ),
+        settings_argument,
+        run_argument,
+    ):
+        command = add(command)
+    return anywhere(click.command()(command))
+
+
+@_from_run
+def rerun(started: float, **options: Any) -> int:
+    """Train a run again, with its settings and stored code.
+
+    KEY=VALUE changes a setting. Of a search it takes the winner, with all of PBT's changes.
+
+    \b
+    raytrain rerun vqa-7f3a
+    raytrain rerun vqa-7f3a optim.lr=3e-4 --name slower
+    """
+
+    def start(*arguments: Any) -> tuple[RunDir, RunResult]:
+        from raytrain.driver.rerun import rerun
+
+        return rerun(*arguments)
+
+    return _derive(started, start, **options)
+
+
+@_from_run
+@click.option("--step", type=click.IntRange(0), help="The checkpoint.  [default: the last]")
+def fork(started: float, step: int | None, **options: Any) -> int:
+    """Go on from a run's checkpoint, as a new run.
+
+    It has the optimizer's state and the position in the data, and may change the rate, the
+    schedule or the length. A linear or cosine schedule decays from there on, as a cooldown.
+
+    \b
+    raytrain fork vqa-7f3a --step 290 optim.lr=1e-4
+    raytrain fork vqa-7f3a train.steps=400 optim.schedule=linear --name cooled
+    """
+
+    def start(*arguments: Any) -> tuple[RunDir, RunResult]:
+        from raytrain.driver.fork import fork
+
+        return fork(step, *arguments)
+
+    return _derive(started, start, **options)
+
+
+def _derive(
+    started: float,
+    start: Callable[..., tuple[RunDir, RunResult]],
+    run: str,
+    settings: tuple[str, ...],
+    workers: int | tuple[int, int] | None,
+    name: str | None,
+    experiment: str | None,
+    tags: tuple[str, ...],
+    as_json: bool,
+) -> int:
+    """`start` imports torch, beside Ray's start."""
+    from raytrain.cli.display.progress import Display
+    from raytrain.launch.ray.connection import head_start
+    from raytrain.runs import home
+    from raytrain.settings.resolve import parse_overrides
+
+    found, changes, tagged = home.find(run), parse_overrides(settings), read_tags(tags)
+    likely = workers or (last := found.state()).elastic or last.workers
+    with stdout_reserved(as_json), Display(stderr=as_json) as display, head_start(likely):
+        from raytrain.driver.plan import Labels
+
+        ended = start(found, changes, workers, Labels(name, experiment, tagged), display, started)
+    return report(*ended, as_json)
 
 
 def _resume_search(
@@ -189,4 +275,4 @@ def report(run: RunDir, result: RunResult, as_json: bool) -> int:
     return result.exit_status
 
 
-COMMANDS = (submit, resume)
+COMMANDS = (submit, resume, rerun, fork)

@@ -111,6 +111,8 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
         lines[0] += f", best at step {best:,}"
     if steps := summary["averaged_steps"]:
         lines[0] += f", tested as the mean of the best {len(steps)}"
+    if source := summary.get("source"):
+        lines.append(f"A {derivation(source['step'])} of {source['run']}.")
     if summary["reason"]:
         lines.append(summary["reason"])
     if scores := scores_of(summary):
@@ -138,6 +140,10 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])
     commands.append((f"raytrain logs {name}", "all that the run has reported"))
     return "\n".join([*lines, "Next:", columns(commands, "  ")])
+
+
+def derivation(step: int | None) -> str:
+    return "rerun" if step is None else f"fork after step {step:,}"
 
 
 def scores_of(summary: Mapping[str, Any]) -> dict[str, float]:

@@ -34,6 +34,7 @@ from raytrain.launch.cluster.jobs import Jobs, RemoteJob
 from raytrain.runs.home import check_name
 from raytrain.storage import paths
 
+DERIVING = ("rerun", "fork")
 USING = ("evaluate", "predict")
 Receive = Callable[[bytes], object]
 
@@ -86,7 +87,7 @@ class _Remote:
         if address != os.environ.get("RAYTRAIN_ADDRESS"):
             WHERE["--address"] = self.jobs.address
         self.known = self.jobs.training()
-        self.services = services(warn=command in ("submit", "tune", "resume", *USING))
+        self.services = services(warn=command in ("submit", "tune", "resume", *DERIVING, *USING))
 
     def job_of(self, reference: str) -> RemoteJob | None:
         """Return the newest job of a run, or of the search that it is a trial of.
@@ -234,8 +235,8 @@ def _runs(remote: _Remote) -> int:
     return 0
 
 
-def _new_run(remote: _Remote, detach: bool) -> int:
-    values, task = remote.values, remote.request.task
+def _new_run(remote: _Remote, task: str, detach: bool) -> int:
+    values = remote.values
     if values.get("dry_run"):
         remote.jobs.check_version()
         return remote.look()[0]
@@ -286,7 +287,7 @@ def forward(
     if command == "runs":
         return _runs(remote)
     if command in ("submit", "tune"):
-        return _new_run(remote, detach)
+        return _new_run(remote, remote.request.task, detach)
     reference = values.get("run") or next(iter(values.get("names", ())), "")
     if job := remote.job_of(reference):
         remote.storage, remote.services = job.storage, {**job.services, **remote.services}
@@ -294,6 +295,8 @@ def forward(
         outline = remote.not_begun(job) if own else None
         if outline and (status := _before_it_begins(remote, job, outline)) is not None:
             return status
+    if command in DERIVING:  # only the head can read the task of a run that had no job
+        return _new_run(remote, (job and job.task) or command, detach)
     if command in ("doctor", *USING):
         remote.jobs.check_version()
     return remote.train(reference, "", detach=detach) if command == "resume" else remote.look()[0]

@@ -31,7 +31,7 @@ from raytrain.runs.checkpoints import (
     first_intact,
     stored,
 )
-from raytrain.runs.journal import METRICS, Tail
+from raytrain.runs.journal import METRICS, Tail, note
 from raytrain.runs.run import PARAMETER_ORDER, RunDir
 from raytrain.runs.shards import Stored
 from raytrain.task import AnyTask
@@ -55,11 +55,11 @@ def _has_stepped(run: RunDir) -> bool:
     return any(record["step"] for record in Tail(run.folder, METRICS).read())
 
 
-def resumed_step(run: RunDir, group: Group, logger: RunLogger) -> int | None:
+def resumed_step(run: RunDir, group: Group) -> int | None:
     """Return the step to resume from, or None for a new run. All ranks."""
     newest, problems = resume_point(run) if group.is_rank_zero else (None, [])
     for problem in problems:
-        logger.warn(f"{problem} Using the one before it.")
+        note(run.folder, f"{problem} Using the one before it.", "warning")
     return group.broadcast(newest.step if newest else None)
 
 

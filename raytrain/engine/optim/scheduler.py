@@ -21,7 +21,9 @@ def lr_scale(plan: Plan, step: int, plateaus: int = 0) -> float:
         return max(optim.floor, optim.decay**plateaus)
     if optim.schedule == "milestones":
         return optim.decay ** sum(step > plan.in_steps(each) for each in optim.milestones)
-    gone = min(1.0, (step - 1 - warmup) / max(1, plan.horizon - warmup))
+    if step <= (start := max(warmup, plan.in_steps(optim.decay_from))):
+        return 1.0
+    gone = min(1.0, (step - 1 - start) / max(1, plan.horizon - start))
     left = 1 - gone if optim.schedule == "linear" else _half_cosine(gone)
     return optim.floor + (1 - optim.floor) * left
 

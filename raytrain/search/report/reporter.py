@@ -117,6 +117,7 @@ class SearchReporter:
         if changes := self.search.changes(name):
             lines.append("PBT changed them as it ran, so these are only its last. It took over:")
             lines += [f"  after step {c['step']}, from {c['from']}" for c in changes]
+            lines.append(f"To replay its whole schedule: raytrain rerun {name}")
         if run := self.search.open(name):
             comments = "".join(f"# {line}\n" for line in lines).encode()
             self.search.folder.write(BEST, comments + run.folder.read("config.yaml"))
