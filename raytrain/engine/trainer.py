@@ -18,8 +18,9 @@ from raytrain.engine.compile import Compiled
 from raytrain.engine.evaluator import Evaluator
 from raytrain.engine.generators import following_torch
 from raytrain.engine.group import Group
-from raytrain.engine.loader import Loader, PlanLoader
+from raytrain.engine.loader import Loader, PlanLoader, loader_count
 from raytrain.engine.modes import begin_training
+from raytrain.engine.monitor.data_wait import DataWait
 from raytrain.engine.monitor.logger import RunLogger
 from raytrain.engine.monitor.metrics import TrainMetrics
 from raytrain.engine.optim.scheduler import lr_scale
@@ -99,6 +100,7 @@ class Trainer:
             self.checkpointer.save(self.state, wait=True)
 
         self.metrics = TrainMetrics(self.state, task.loss_unit)
+        self.data_wait = DataWait(self.logger, loader_count(train, self.config.train, group.device))
         self.sync = StepSync(self.config, group, self.logger, stop, preempted)
         self.evaluator = Evaluator(self.checkpointer, data, self.plan, self.metrics, stop.is_set)
         self.stopping = self.save_wanted = False
@@ -190,6 +192,7 @@ class Trainer:
         self.logger.note(self.update.micro_batch_note())
         self.logger.warn(outcome.warning)
         self.logger.warn(self.compiled.warning())
+        self.data_wait.observe(step, flags.data_s, state.train_s)
         self.stopping = bool(flags.stop)
         self.save_wanted = bool(flags.save) or self.plan.due(self.config.checkpoint.every, step)
         if logged:

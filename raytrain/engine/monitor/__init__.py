@@ -1,1 +1,1 @@
-"""What a rank measures and reports: metrics, logs, stragglers, failures and bandwidth."""
+"""What a rank measures and reports: metrics, logs, data waits, stragglers and failures."""

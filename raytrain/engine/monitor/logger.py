@@ -31,10 +31,10 @@ class RunLogger:
         if self.journal:
             self.journal.flush()
 
-    def note(self, text: str | None, level: Level = "info") -> None:
+    def note(self, text: str | None, level: Level = "info", **facts: object) -> None:
         if text and self.enabled:
             self.attempt.check_current()
-            note(self.attempt.run, text, level)
+            note(self.attempt.run, text, level, **facts)
 
     def warn(self, text: str | None) -> None:
         self.note(text, "warning")
