@@ -17,6 +17,7 @@ BENCHMARKS = {
     "growth": ("speed.growth", "time and memory at ten times the data"),
     "tables": ("speed.tables", "preparing ten million interactions, and tables of 3 GB"),
     "loaders": ("speed.loaders", "a slow data set on 0 to 8 loader processes"),
+    "planted": ("speed.planted", "`raytrain profile` on three planted causes, and its advice"),
     "dropout": ("speed.dropout", "a step with dropout seeded by example, and by micro-batch"),
     "scale": ("speed.scale", "steps, saves, `sync` and `compare` at ten times the history"),
     "overheads": ("speed.overheads", "the cost of a bad MLflow server, and of a large checkpoint"),

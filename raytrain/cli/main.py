@@ -14,7 +14,18 @@ import click
 
 from raytrain import __version__
 from raytrain.cli import hints
-from raytrain.cli.commands import check, cluster, model, new, runs, search, selftest, tasks, train
+from raytrain.cli.commands import (
+    check,
+    cluster,
+    model,
+    new,
+    profile,
+    runs,
+    search,
+    selftest,
+    tasks,
+    train,
+)
 from raytrain.cli.display.output import printable
 from raytrain.errors import RaytrainError
 from raytrain.system import memory
@@ -38,13 +49,21 @@ def cli(context: click.Context) -> None:
     For Tab completion, in ~/.bashrc:
     eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
-    if context.invoked_subcommand in ("submit", "resume", "rerun", "fork", "evaluate", "predict"):
+    if context.invoked_subcommand in (
+        "submit",
+        "resume",
+        "rerun",
+        "fork",
+        "profile",
+        "evaluate",
+        "predict",
+    ):
         from raytrain.launch import openmp
 
         openmp.shorten_if_busy()
 
 
-for _module in (train, search, model, new, check, runs, cluster, selftest, tasks):
+for _module in (train, search, model, new, check, profile, runs, cluster, selftest, tasks):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

@@ -27,7 +27,17 @@ from raytrain.launch.ray.env import FORWARDED, USER_HOME
 from raytrain.storage import paths
 from raytrain.tracking.store import redact
 
-WITH_WORKERS = ("submit", "resume", "rerun", "fork", "tune", "doctor", "evaluate", "predict")
+WITH_WORKERS = (
+    "submit",
+    "resume",
+    "rerun",
+    "fork",
+    "profile",
+    "tune",
+    "doctor",
+    "evaluate",
+    "predict",
+)
 NOT_UPLOADED = (
     "With --address, a run or an export must be on the cluster. For one on your own machine, give "
     "--address local."

@@ -34,12 +34,13 @@ KILLED = "The system may be killing workers for lack of memory. "
 
 @dataclass(frozen=True)
 class TrialOptions:
-    """What a search asks of one of its trials. The defaults are those of any other run."""
+    """What a search asks of a trial, or `profile` of its run. The defaults are any other run's."""
 
     test: bool = True
     pause_points: tuple[int, ...] = ()
     own_writer: bool = True
     """A search has one MLflow writer for all its trials."""
+    timed_steps: int = 0
 
 
 ORDINARY = TrialOptions()
@@ -135,7 +136,8 @@ class Supervisor:
         size = self.state.workers, self.state.threads, self.state.device
         data = "" if self.resources.on_cluster else str(self.plan.prepared.folder)
         where = str(self.run.folder.path), self.attempt.number, data
-        job = Job(*where, *size, self.options.test, self.options.pause_points)
+        options = self.options
+        job = Job(*where, *size, options.test, options.pause_points, options.timed_steps)
         call = Call("raytrain.launch.training:train", (job,))
         return LaunchRequest(call, *size, self.attempt, repeatable=self.config.train.auto)
 

@@ -28,6 +28,8 @@ class Job:
     test: bool = True
     pause_points: Sequence[int] = ()
     """Counts of scheduled validations, after which the workers wait to be released or stopped."""
+    timed_steps: int = 0
+    """Of a profile, whose workers end after those and a trace."""
 
     @property
     def attempt(self) -> Attempt:

@@ -8,6 +8,7 @@ import threading
 import traceback
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ from raytrain.engine.monitor.failures import (
 )
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.prepare import on_this_node
+from raytrain.engine.profiling.trainer import ProfilingTrainer
 from raytrain.engine.trainer import Trainer
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
@@ -89,9 +91,10 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
             devices.try_out(device)
         data = Path(job.data) if job.data else _node_data(job, task, run, rank_info, group)
         _set_up(job, task.config.train, rank_info, group)
+        kind = partial(ProfilingTrainer, job.timed_steps) if job.timed_steps else Trainer
         with matmul_precision(device, task.config.train.precision):
             while True:
-                trainer = Trainer(
+                trainer = kind(
                     task, run, job.attempt, data, group, thread.stop, rank_info.preempted
                 )
                 memory.tune_for_training(keep=not (task.config.train.auto and memory.capped()))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from raytrain.runs import home
+from raytrain.runs import home, profiles
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.checkpoints import Checkpoint, checkpoints
 from raytrain.runs.run import RunDir
@@ -72,6 +72,7 @@ def _remove(folder: Folder) -> bool:
 
 def stray_leftovers() -> Iterator[Removal]:
     staging = Folder(paths.cache()).old_temporaries(86400)  # checkpoints on their way to S3
+    staging += profiles.abandoned()
     for temporary in [*home.runs_folder().old_temporaries(MIN_AGE_S), *staging]:
         yield Removal("leftover", temporary, temporary.size(), partial(_remove, temporary))
 

@@ -65,7 +65,7 @@ ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that 
 SETTINGS = {"train.steps": 2, "train.threads": 1}
 SMALL = 32
 MOST = {"submit": {"--workers": 2}, "tune": {"--trials": 2, "--seeds": 2, "--workers": 1}}
-MOST["resume"] = MOST["submit"]
+MOST["resume"] = MOST["profile"] = MOST["submit"]
 EXPECTED = (  # of a shortened command
     r"Warning: (--trials 2 leaves out some|All points have the same score|2 workers share 1 core)"
 )
@@ -98,7 +98,7 @@ def shortened(words):
         words += [f"{key}={value}" for key, value in SETTINGS.items()]
     elif given.keys() & {"train.steps", "train.epochs"}:
         words.append("train.steps=4")
-    if command == "submit" and given.get("task") in registry.names():
+    if command in ("submit", "profile") and given.get("task") in registry.names():
         keys = [key for key, _ in fields(registry.load(given["task"]).settings)]
         small = [key for key in keys if key.startswith("data.sample_") or key == "model.width"]
         words += [f"{key}={SMALL}" for key in small if key not in given]

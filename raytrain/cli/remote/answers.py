@@ -1,4 +1,4 @@
-"""On the head: where the answers of `predict` go."""
+"""On the head: where the answers of `predict` and the trace of `profile` go."""
 
 import base64
 import io
@@ -29,7 +29,7 @@ class _ToUser(io.RawIOBase):
         self._sent += len(data)
         if self._sent > MAX_BYTES:
             raise UsageError(
-                f"The answers are over the {MAX_BYTES >> 30} GB that a job sends back. Give -o a "
+                f"The output is over the {MAX_BYTES >> 30} GB that a job sends back. Give -o a "
                 "file on a disk that the cluster has, or an s3:// URL."
             )
         for start in range(0, len(data), LINE_BYTES):

@@ -297,6 +297,6 @@ def forward(
             return status
     if command in DERIVING:  # only the head can read the task of a run that had no job
         return _new_run(remote, (job and job.task) or command, detach)
-    if command in ("doctor", *USING):
+    if command in ("doctor", "profile", *USING):
         remote.jobs.check_version()
     return remote.train(reference, "", detach=detach) if command == "resume" else remote.look()[0]

@@ -1,4 +1,4 @@
-"""`evaluate` and `predict` with --address, on the user's machine: what is sent and received."""
+"""`evaluate`, `predict` and `profile` with --address: what the user's side sends and receives."""
 
 import os
 import sys
@@ -71,11 +71,11 @@ def evaluate(values: dict[str, Any], address: str) -> int:
     return forward("evaluate", values | {"users": users}, address, False, files)
 
 
-def predict(values: dict[str, Any], address: str) -> int:
-    output = typed = values["output"]
-    if typed not in (None, "-") and "://" not in typed:
-        output = str(Path(os.path.expanduser(typed)).absolute())
-    users, files = _pack(values["source"], [text for _, text in values["spelled"]])
+def _receiving(
+    command: str, values: dict[str, Any], address: str, files: dict[str, bytes]
+) -> tuple[int, str | None]:
+    """Run a command that writes `output`. Returns its status, and the `probe` that it got."""
+    output = values["output"]
     with suppress(_FailedError), _probe(output) as probe, ExitStack() as stack:
 
         @cache
@@ -86,10 +86,26 @@ def predict(values: dict[str, Any], address: str) -> int:
             file().write(data)
             file().flush()
 
-        terminal = output in (None, "-") and sys.stdout.isatty()
-        more = {"output": output, "users": users, "probe": probe, "terminal": terminal}
-        if status := forward("predict", values | more, address, False, files, receive):
+        if status := forward(command, values | {"probe": probe}, address, False, files, receive):
             raise _FailedError  # which drops the unfinished file
+    return status, probe
+
+
+def profile(values: dict[str, Any], address: str) -> int:
+    status, probe = _receiving("profile", values, address, {})
+    if not status and probe is None and "://" not in values["output"]:
+        echo("That file is on the cluster's head.", err=True)
+    return status
+
+
+def predict(values: dict[str, Any], address: str) -> int:
+    output = typed = values["output"]
+    if typed not in (None, "-") and "://" not in typed:
+        output = str(Path(os.path.expanduser(typed)).absolute())
+    users, files = _pack(values["source"], [text for _, text in values["spelled"]])
+    terminal = output in (None, "-") and sys.stdout.isatty()
+    more = {"output": output, "users": users, "terminal": terminal}
+    status, probe = _receiving("predict", values | more, address, files)
     if not status and output not in (None, "-"):
         there = probe is None and "://" not in output
         echo(f"Wrote the answers to {typed}{', on the cluster' * there}.", err=True)

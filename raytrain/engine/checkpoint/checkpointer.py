@@ -140,7 +140,7 @@ class Checkpointer:
         weights = self.ema.in_place_of(self.strategy.state(self.model))
         parts, shards = self._parts() if self.writer or self.shard_writer else {}, None
         if self.shard_writer:
-            self._settle()  # rank 0 prunes only while no shard is being written
+            self.settle()  # rank 0 prunes only while no shard is being written
             if not all(self.group.broadcast(self.group.gather(bool(finite)))):
                 raise DivergedError("model", state.step)
             if state.step != self._saved_step:
@@ -152,14 +152,14 @@ class Checkpointer:
         elif not finite:
             raise DivergedError("model", state.step)
         if wait:
-            self._settle()
+            self.settle()
 
     def _parts(self) -> dict[str, Any]:
         owners: dict[str, Any] = {"step": self.update, "task": self.task, "loader": self.loader}
         owners |= {"ema": self.ema} if self.ema.decay else {}
         return {name: each.state_dict() for name, each in owners.items()}
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Rank 0's write waits for all shards, so it must first hear of a rank that has failed."""
         if self.shard_writer:
             await_write(self.shard_writer.pending, self._saved_step)
@@ -215,7 +215,7 @@ class Checkpointer:
         about: dict[str, Any] = {"changing": state.changing}
         if self.shard_writer:
             mean, _, shards = self.shard_writer.save("mean", mean, {})
-            self._settle()
+            self.settle()
             about |= shards.manifest
         if self.writer:
             average.store_mean(self.logger.attempt, members, mean, about)

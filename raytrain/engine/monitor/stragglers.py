@@ -56,6 +56,15 @@ class Spent(NamedTuple):
     compute: float
 
 
+def slowest(spent: Sequence[Spent]) -> tuple[int, str, Spent, Spent]:
+    """Return that of several ranks, what sets it apart, its time and the others' median."""
+    others = list(spent)
+    own = others.pop(rank := max(range(len(spent)), key=lambda rank: sum(spent[rank])))
+    usual = Spent(*map(statistics.median, zip(*others, strict=True)))
+    cause = "data" if own.data - usual.data > own.compute - usual.compute else "compute"
+    return rank, cause, own, usual
+
+
 class Stragglers:
     """Rank 0's judgement of what all ranks report."""
 
@@ -76,10 +85,7 @@ class Stragglers:
             Spent((new.data - old.data) / steps, (new.compute - old.compute) / steps)
             for old, new in zip(before, spent, strict=True)
         ]
-        rank = max(range(len(each)), key=lambda rank: sum(each[rank]))
-        own = each.pop(rank)
-        usual = Spent(*map(statistics.median, zip(*each, strict=True)))
-        cause = "data" if own.data - usual.data > own.compute - usual.compute else "compute"
+        rank, cause, own, usual = slowest(each)
         slow = sum(own) - sum(usual) > SHARE * sum(own)
         earlier, self._suspect = self._suspect, (rank, cause) if slow else None
         if not slow or earlier != self._suspect or earlier in self._named:

@@ -46,6 +46,10 @@ class Strategy:
         """Within it, a backward pass need only accumulate gradients."""
         return nullcontext()
 
+    def exchanges(self) -> Sequence[tuple[type, str]]:
+        """For a profile: torch's methods in which a pass waits for the other ranks."""
+        return ()
+
     def trace(self) -> int:
         """Return a number that must be equal on all ranks, of this step's forward passes."""
         return 0

@@ -270,6 +270,16 @@ class FSDP(Strategy):
         finally:
             root.set_requires_all_reduce(True)
 
+    def exchanges(self) -> Sequence[tuple[type, str]]:
+        """Over gloo the host waits in `unshard` and `post_backward`, and a GPU's stream in all:
+
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py
+        """
+        from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+        names = "unshard", "wait_for_unshard", "post_backward", "finalize_backward"
+        return [(FSDPParamGroup, name) for name in names]
+
     def trace(self) -> int:
         return self._lockstep.trace
 

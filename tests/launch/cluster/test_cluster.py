@@ -320,6 +320,14 @@ def test_predict_returns_both_nodes_answers_to_an_uploaded_file_in_order(lab, no
     assert not list(lab.shared.glob(".mailbox*"))
 
 
+def test_a_profile_has_both_nodes_and_its_trace_comes_back(lab, node):
+    line = f"profile task=toy --steps 2 --workers 2 -o trace.json --storage {lab.shared} --json"
+    found = lab.client.raytrain(f"{line} {THERE}", folder=lab.private).json
+    assert {each["node"].split()[0] for each in found["ranks"]} == {"head", "node"}
+    assert lab.client.shell("cat ~/trace.json").count('"name": "step 10"') == 2
+    assert not list(lab.shared.glob("profiling/*"))
+
+
 def test_a_node_is_asked_to_use_the_gpus_that_it_advertises(lab, node, guard):
     """Its GPU is simulated, and its torch at first finds none."""
     line = f"submit task=mine.py train.steps=2 --storage {lab.shared} {THERE}"

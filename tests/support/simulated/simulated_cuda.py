@@ -29,7 +29,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 
 aten = torch.ops.aten
 _local = threading.local()
-_process = SimpleNamespace(guard=None, broken=None, pinned=set(), held=weakref.WeakSet())
+_process = SimpleNamespace(
+    guard=None, broken=None, pinned=set(), held=weakref.WeakSet(), idle_at=0.0
+)
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 COPIES = {aten.copy_, aten._to_copy, aten._foreach_copy_}
 WAITING = {
@@ -81,9 +83,15 @@ def current():
     return torch.device("cuda", getattr(_local, "index", 0))
 
 
+def launch(seconds):
+    """Queue a kernel of this length and return at once. Events and waits come after it."""
+    _process.idle_at = max(_process.idle_at, time.perf_counter()) + seconds
+
+
 def note(kind, what, reached=None):
     """Log an event with the calls that led to it. At a wait, this thread's copies arrive."""
     if kind == "wait":
+        time.sleep(max(0, (reached or _process.idle_at) - time.perf_counter()))
         _local.reached = reached or time.perf_counter()
         for target, values in vars(_local).pop("on_the_way", ()):
             target.copy_(values)
@@ -244,7 +252,7 @@ def enter() -> None:
 class Event:
     def __init__(self, **options): ...
     def record(self):
-        self.time = time.perf_counter()
+        self.time = max(_process.idle_at, time.perf_counter())
 
     def synchronize(self):
         """An earlier wait that has passed this event leaves nothing to wait for."""
@@ -252,9 +260,11 @@ class Event:
             note("wait", "event", self.time)
 
     def query(self):
-        return True
+        return self.time <= time.perf_counter()
 
     def elapsed_time(self, other):
+        if not (self.query() and other.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return 1000 * (other.time - self.time)
 
 
