@@ -18,6 +18,7 @@ CALLS = {
     "growth": "vqa federated --sizes 10 100",
     "tables": "reviews --scale 0.01 --repeats 2",
     "loaders": "--steps 10",
+    "planted": "--steps 10",
     "dropout": "neumf --seconds 1",
     "scale": "steps compare",
     "overheads": "saving",
