@@ -49,15 +49,8 @@ def cli(context: click.Context) -> None:
     For Tab completion, in ~/.bashrc:
     eval "$(_RAYTRAIN_COMPLETE=bash_source raytrain)"
     """
-    if context.invoked_subcommand in (
-        "submit",
-        "resume",
-        "rerun",
-        "fork",
-        "profile",
-        "evaluate",
-        "predict",
-    ):
+    computing = "submit", "resume", "rerun", "fork", "profile", "evaluate", "predict"
+    if context.invoked_subcommand in computing:
         from raytrain.launch import openmp
 
         openmp.shorten_if_busy()

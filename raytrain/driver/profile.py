@@ -18,7 +18,7 @@ from raytrain.launch.signals import Signals
 from raytrain.runs import profiles
 from raytrain.runs.logs import LOG
 from raytrain.runs.run import RunDir
-from raytrain.settings import registry
+from raytrain.settings import registry, until
 
 
 class _ProfileSupervisor(Supervisor):
@@ -48,7 +48,8 @@ def profile(
     started: float,
 ) -> Profile:
     """Time so many `steps`, and write the trace of a few more to `output`."""
-    settings = {**settings, "train.patience": 0}
+    last = {key: value for key, value in settings.items() if not key.startswith(until.PREFIX)}
+    settings = last | {"train.patience": 0}
     with training_launcher(lambda: registry.configure(settings), workers) as (task, launcher):
         plan = plan_new_run(task, Labels(), launcher.resources, reporter)
         options = TrialOptions(test=False, own_writer=False, timed_steps=steps)

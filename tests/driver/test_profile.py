@@ -86,7 +86,9 @@ def files_in(home):
 
 
 def test_slow_data_is_named_and_nothing_but_the_trace_is_left(home):
-    result = raytrain(f"{PROFILE} -o trace.json", tracked=True, SLOW="data:0.05")
+    result = raytrain(
+        f"{PROFILE} until.7.optim.lr=0.1 -o trace.json", tracked=True, SLOW="data:0.05"
+    )
     found = result.json
     assert (found["cause"], found["setting"]) == ("data", "train.loaders")
     assert found["steps"] == {"timed": [6, 13], "traced": [16, 18]}

@@ -86,7 +86,7 @@ class ProfilingTrainer(Trainer):
         self._saves = steps[: 1 + (twice and steps[2] < self.schedule.timed[0])]
         self._examples = 0
 
-    def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"]:
+    def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"] | None:
         with closing(self.recorder), hooks.attached(self, self.timeline), suppress(_Over):
             self._between_steps()
             return super().run(test, pause_points)
