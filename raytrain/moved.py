@@ -104,6 +104,8 @@ launch.driver Blueprint=RunPlan identify=new_metadata
 launch.loopback SETTINGS=NODE_SETTINGS
 launch.nodes Kept=NodeRecord kept=own_nodes
 launch.resume check_same_data=driver.past:check_same_data
+launch.ray_host OBJECT_STORE_BYTES=launch.ray.private:OBJECT_STORE_BYTES fit=launch.ray.trainer:fit
+launch.ray_host ACTORS_IMPORT=launch.ray.fork_server:ACTORS_IMPORT
 launch.supervisor View=Reporter Terms=TrialOptions
 launch.torchrun Torchrun=TorchrunLauncher
 launch.vetting vet=validate_search

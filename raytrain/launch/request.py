@@ -4,7 +4,7 @@ import os
 import pkgutil
 import re
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,10 @@ class LaunchRequest:
     """What a worker asks Ray for. On one machine the threads already fit, so next to none."""
     nodes: Mapping[str, str] = field(default_factory=dict)
     """Ray's label selector of the nodes that may be used."""
+    imports: Sequence[str] = ()
+    """On Ray: modules that every worker will import, so that the fork server can do it for them."""
+    fork_server: str = ""
+    """On a cluster: the name of the command's fork server on each node. Empty if it has none."""
     scratch: Path = field(default_factory=Path)
     """The Ray host's own folder, which it fills in."""
     home: str = field(default_factory=lambda: os.path.expanduser("~"))

@@ -11,7 +11,7 @@ import pytest
 
 import raytrain
 from raytrain.launch.cluster import installing, jobs, nodes
-from raytrain.launch.ray import env
+from raytrain.launch.ray import env, fork_client, setup_worker
 
 RAY = Path(metadata.distribution("ray").locate_file("ray"))
 LINK = re.compile(r"https://github.com/ray-project/ray/blob/ray-([\d.]+)/(\S+)")
@@ -63,6 +63,23 @@ def test_ray_reads_each_variable_in_the_file_that_is_linked_above_it(module):
         ("context.py_executable", "_private/runtime_env/py_executable.py"),
         ("RAY_API_SERVER_ADDRESS_ENVIRONMENT_VARIABLE", "dashboard/utils.py"),
         ('url = "env://"', "train/torch/config.py"),
+        ("self.start_monitor()", "_private/node.py"),
+        ("self.start_api_server(", "_private/node.py"),
+        ("ray_constants.SETUP_WORKER_FILENAME", "_private/node.py"),
+        ("ray._private.utils.get_dashboard_dependency_error()", "_private/services.py"),
+        ("def _build_python_executable_command_memory_profileable(", "_private/services.py"),
+        ("DASHBOARD_AGENT_LISTEN_PORT_NAME", "dashboard/agent.py"),
+        (setup_worker.CONTEXT, "raylet"),
+        (fork_client.NODE, "raylet"),
+        ("= self._initialize_and_run_controller(", "train/v2/api/data_parallel_trainer.py"),
+        *(
+            (f"def {name}(self)", "train/v2/_internal/execution/scaling_policy/scaling_policy.py")
+            for name in (
+                "_maybe_send_resource_request",
+                "_send_resource_request",
+                "_cancel_resource_request",
+            )
+        ),
     ],
 )
 def test_ray_still_has_the_words_that_raytrain_relies_on(words, path):

@@ -148,6 +148,7 @@ def private_environment(scratch: Path, port: int, threads: int, training: bool) 
     """Return that of a command's own Ray, for `training` or else for a search."""
     environment = ray_environment(scratch, port) | NODE_SETTINGS | UNWATCHED
     environment |= {"OMP_NUM_THREADS": str(threads), "RAYTRAIN_HOME": str(home())}
+    environment[USER_HOME] = str(Path.home())
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/constants.py
     if training:  # the command sees a run end by itself; this only finds the dead
         environment["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "1"

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytrain.launch.base import Launcher
+from raytrain.launch.ray import libraries
 from raytrain.launch.ray.connection import Connection
 from raytrain.launch.ray.trainer import fit
 from raytrain.launch.request import LaunchRequest, LaunchResult
@@ -38,6 +39,7 @@ class RayLauncher(Launcher):
         return super().reserve(request)
 
     def start(self, request: LaunchRequest) -> None:
+        request = replace(request, imports=libraries.in_use())
         self._request, self._leaving_since = request, 0.0
         if isinstance(host := self._host, Path):
             self._future = ThreadPoolExecutor(1).submit(fit, replace(request, scratch=host))
