@@ -38,19 +38,23 @@ def peaks(home: Path, name: str, line: str) -> list[float]:
 
 
 def memory() -> None:
+    """Fails if FSDP needs over 40% of DDP's memory."""
     print("| Strategy | Peak of each rank, MB | Imports, MB | Highest, net |\n|---|---|---|---|")
     with scratch_home() as home:
-        losses = []
+        losses, net = [], []
         for strategy in ("fsdp", "ddp"):
             line = f"{TRANSLATION} {SHORT} train.strategy={strategy}"
             least = max(peaks(home, f"tiny-{strategy}", f"{line} model.width=16 model.layers=1"))
             own = peaks(home, strategy, f"{line} {LARGE}")
             shown = ", ".join(f"{each:,.0f}" for each in own)
             print(f"| {strategy} | {shown} | {least:,.0f} | {max(own) - least:,.0f} |", flush=True)
+            net.append(max(own) - least)
             losses.append(dict(curve(home / "runs" / strategy)))
         print(
             f"The losses differ by {max(abs(losses[0][k] - losses[1][k]) for k in losses[0]):.1e}"
         )
+    if net[0] > 0.4 * net[1]:
+        sys.exit(f"FSDP needs {net[0] / net[1]:.0%} of DDP's memory.")
 
 
 GENERATE = """

@@ -97,7 +97,7 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
                 trainer = kind(
                     task, run, job.attempt, data, group, thread.stop, rank_info.preempted
                 )
-                memory.tune_for_training(keep=not (task.config.train.auto and memory.capped()))
+                memory.tune_for_training(keep=not _short_of_memory(task.config.train))
                 heartbeat.phase = "training"
                 thread.publish()  # at once: a stop kills workers that are starting, without a save
                 if outcome := trainer.run(job.test, job.pause_points):
@@ -128,6 +128,11 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         thread.publish()  # freeing the error's tensors may abort a process whose GPU is broken
     thread.close()
     return heartbeat
+
+
+def _short_of_memory(train: TrainConfig) -> bool:
+    """FSDP's gathered blocks would fragment a kept heap, until it outgrows the whole model."""
+    return train.strategy != "ddp" or (train.auto and memory.capped())
 
 
 def _stage(
