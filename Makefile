@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SERVERS := $(VENV)/servers
 
-.PHONY: install demo docs bench test test-fast test-oldest test-newest lint wheel-check
+.PHONY: install demo docs bench test test-fast test-long test-oldest test-newest lint wheel-check
 
 install: $(READY)
 
@@ -28,7 +28,10 @@ bench: $(READY)
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 test: $(READY) $(SERVERS)
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal -m 'not long'
+
+test-long: $(READY) $(SERVERS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m long
 
 test-fast: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal --fast

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import pytest
 from harness import BIN, curve, folder, raytrain, start_installed
 
 ABSENT = "import sys\nsys.modules.update(dict.fromkeys(['ray', 'mlflow', 'optuna', {more}]))\n"
@@ -51,6 +52,7 @@ def test_what_needs_one_of_them_says_so():
     assert [each.name for each in folder("").iterdir()] == ["run"]
 
 
+@pytest.mark.long
 def test_selftest_passes_alone_and_leaves_nothing(home, tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     lacking = without("'pytest', 'tensorboardX', 'transformers'") | {"TMPDIR": scratch}

@@ -77,6 +77,7 @@ def test_a_model_is_traced_once_for_all_lengths_and_computes_the_same(name):
     assert compiled == pytest.approx(list(losses_of(line, False)), rel=1e-7)
 
 
+@pytest.mark.long
 def test_a_compiled_run_keeps_its_keys_its_promises_and_may_resume_uncompiled(tmp_path):
     raytrain("new mine")
     line = "submit task=mine.py train.log_every=1 train.micro_batches=2 train.threads=1"

@@ -13,7 +13,7 @@ from project_kit import SCALED, wheel, write
 from servers import KEYS, SEAWEED
 from use_kit import read_lines
 
-pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
+pytestmark = [pytest.mark.ray, pytest.mark.long, pytest.mark.xdist_group("cluster")]
 THERE = f"--address {ADDRESS}"
 TASK = """
 import time
