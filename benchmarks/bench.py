@@ -34,6 +34,7 @@ BENCHMARKS = {
     "memory": ("reliability.memory", "train.micro_batches=auto under a memory cap"),
     "sharding": ("reliability.sharding", "FSDP's memory, GPT-2 in shards, and HSDP on two nodes"),
     "cluster": ("reliability.cluster", "an elastic run, refusals and a queue on two nodes"),
+    "queue": ("reliability.queueing", "five detached runs beside one in the foreground"),
     "streaming": ("reliability.streaming", "shards of five times the cache, from S3 to two nodes"),
     "slurm": ("reliability.slurm", "a time limit and a requeue under a real Slurm"),
     "use": ("reliability.use", "each task from training to a served model"),

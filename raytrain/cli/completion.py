@@ -23,6 +23,7 @@ def run_names(context: click.Context, parameter: click.Parameter, typed: str) ->
     try:
         storage = paths.storage()
         names = [] if isinstance(storage, S3Path) else Folder(storage / "runs").names()
+        names = sorted({*names, *Folder(paths.home() / "queue/runs").names()})
     except (UsageError, OSError):
         names = []
     return [name for name in names if name.startswith(typed)] or files(context, parameter, typed)

@@ -20,6 +20,7 @@ from raytrain.cli.commands import (
     model,
     new,
     profile,
+    queue,
     runs,
     search,
     selftest,
@@ -56,7 +57,7 @@ def cli(context: click.Context) -> None:
         openmp.shorten_if_busy()
 
 
-for _module in (train, search, model, new, check, profile, runs, cluster, selftest, tasks):
+for _module in (train, search, model, new, check, profile, runs, queue, cluster, selftest, tasks):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

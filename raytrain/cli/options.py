@@ -56,7 +56,7 @@ address_option = click.option(
     help="A Ray cluster's dashboard, or `local`.  [default: RAYTRAIN_ADDRESS, or local]",
 )
 detach_option = click.option(
-    "--detach", is_flag=True, help="On a cluster: do not wait for the run."
+    "--detach", is_flag=True, help="Queue the run, here or on the cluster, and do not wait for it."
 )
 
 
@@ -70,8 +70,10 @@ def anywhere(command: click.Command) -> click.Command:
             from raytrain.cli.remote.client import forward
 
             return forward(str(command.name), values, address, detach)
-        if detach:
-            raise UsageError("--detach needs a cluster: give --address, or set RAYTRAIN_ADDRESS.")
+        if detach and not values.get("dry_run"):
+            from raytrain.cli.queue import submit
+
+            return submit.detach(str(command.name), values, here)
         return here(**values)
 
     command.callback = callback

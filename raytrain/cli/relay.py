@@ -18,10 +18,11 @@ import click
 from raytrain.cli import main
 from raytrain.cli.commands import runs
 from raytrain.cli.display.output import WHERE, echo
-from raytrain.cli.remote.command import CODE, COMMAND, FILES, RemoteCommand
+from raytrain.cli.remote.command import CODE as CODE
+from raytrain.cli.remote.command import COMMAND, RemoteCommand
+from raytrain.cli.remote.command import FILES as FILES
 from raytrain.errors import RaytrainError, UsageError, listing
 from raytrain.launch.cluster import installing, log_stream
-from raytrain.launch.cluster.uploads import UserFile
 from raytrain.launch.ray.connection import connect_early
 from raytrain.launch.ray.env import FORWARDED, USER_HOME
 from raytrain.storage import paths
@@ -69,28 +70,6 @@ def _take_environment(theirs: dict[str, str]) -> None:
     os.environ[FORWARDED] = " ".join({*taken, paths.STORAGE})
 
 
-def _unpack(remote: RemoteCommand, here: Path) -> dict[str, Any]:
-    """Return the command's values, with the files that came along in place of the user's own."""
-    values = dict(remote.values)
-
-    def carried(name: str | None) -> str | None:
-        return f"{here / FILES}{remote.files[name]}" if name in remote.files else name
-
-    if "files" in values:
-        values["files"] = tuple(map(carried, values["files"]))
-    if "space" in values:
-        values["space"] = carried(values["space"])
-    if "users" in values:
-        values["users"] = {name: UserFile(*each) for name, each in values["users"].items()}
-    if remote.task:
-        from raytrain.settings import registry
-
-        typed, path, names = remote.task
-        code = {name: (here / CODE / name).read_bytes() for name in names}
-        registry.CARRIED[typed] = path, code
-    return values
-
-
 def _lacks_requirements(values: dict[str, Any]) -> bool:
     """If the head lacks any of the project's, ask for a job that has them. No task is run."""
     from raytrain.runs.exports import stored_code
@@ -108,12 +87,12 @@ def _lacks_requirements(values: dict[str, Any]) -> bool:
     return True
 
 
-def _runs(storages: list[str]) -> None:
+def _runs(storages: list[str], with_settings: bool) -> None:
     found = []
     for storage in dict.fromkeys([os.environ[paths.STORAGE], *storages]):
         os.environ[paths.STORAGE] = storage
         try:
-            found += runs.summaries()
+            found += runs.summaries(with_settings)
         except (RaytrainError, OSError) as error:
             echo(f"Warning: {error}", err=True)
     log_stream.send("value", found)
@@ -124,13 +103,13 @@ def _run(remote: RemoteCommand, here: Path) -> int | None:
 
     started = time.time() - remote.elapsed
     _take_environment(remote.environment)
-    values = _unpack(remote, here)
+    values = remote.unpack(here)
     if remote.name in WITH_WORKERS:
         if _lacks_requirements(values):
             return UsageError.exit_status
         connect_early(private=False)
     if remote.name == "runs":
-        _runs(remote.storages)
+        _runs(remote.storages, values["with_settings"])
         return 0
     Display.live_elsewhere = remote.live
     WHERE.update(remote.where)

@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrain.data import corrections
 from raytrain.data.splits import SPLITS
-from raytrain.driver.ranks import ranks
+from raytrain.driver.ranks import holding, ranks
 from raytrain.driver.reporter import Reporter
 from raytrain.engine.prepare import local_copies, prepare
 from raytrain.errors import UsageError
@@ -107,11 +107,12 @@ def evaluate(
     """Return the run's summary, with the scores, sizes and times of this evaluation."""
     run = best_run_of(run)
     saved = SavedModel.of(run, choice.changes, choice.checkpoint)
-    split, path, chosen = _prepared(run, saved, choice, reporter)
-    with ranks(launcher, saved, reporter, chosen.view) as group:
-        before = time.perf_counter()
-        examples, table = predict_view(saved, chosen.view, group, reporter.progress)
-        seconds = time.perf_counter() - before
+    with holding(launcher.resources, saved.task, reporter):
+        split, path, chosen = _prepared(run, saved, choice, reporter)
+        with ranks(launcher, saved, reporter, chosen.view) as group:
+            before = time.perf_counter()
+            examples, table = predict_view(saved, chosen.view, group, reporter.progress)
+            seconds = time.perf_counter() - before
     before = time.perf_counter()
     scored = saved.task.score(examples, table)
     scores, broken = by_finiteness({f"{split}/{name}": float(x) for name, x in scored.items()})

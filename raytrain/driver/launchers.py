@@ -11,10 +11,11 @@ from raytrain.launch.base import Launcher
 from raytrain.launch.cluster import log_stream
 from raytrain.launch.cluster.resources import ClusterResources
 from raytrain.launch.local import LocalLauncher
+from raytrain.launch.machine import MachineResources
 from raytrain.launch.process import ProcessLauncher
 from raytrain.launch.ray.connection import Connection
 from raytrain.launch.ray.launcher import RayLauncher
-from raytrain.launch.resources import Resources, under_torchrun
+from raytrain.launch.resources import under_torchrun
 from raytrain.launch.torchrun import TorchrunLauncher
 from raytrain.system import memory, optional
 from raytrain.task import AnyTask
@@ -39,11 +40,12 @@ def ray_launcher(workers: Workers, device: str, preload: Sequence[str] = ()) -> 
     if log_stream.inside():
         host = Connection.open(private=False)
         return RayLauncher(ClusterResources(host, least, most), host)
-    resources = Resources()
+    host = Connection.open(private=True, preload=preload)
+    resources = MachineResources(on_gpus=host.keep_to)
     gpus = resources.gpus() if device != "cpu" and least < most else 0
     resources.resize(max(least, min(most, gpus or resources.cores())), device)
     resources.elastic = (least, most) if least < most else ()
-    return RayLauncher(resources, Connection.open(private=True, preload=preload))
+    return RayLauncher(resources, host)
 
 
 def choose_launcher(workers: Workers, device: str, auto: bool = False) -> Launcher:
@@ -71,6 +73,7 @@ def training_launcher(
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        held = stack.enter_context(ExitStack())  # released when the workers have gone
         if under_torchrun():  # the ranks meet first, so that a mistake in the settings is told once
             launcher: Launcher = stack.enter_context(closing(torchrun_launcher(workers)))
             task = configure()
@@ -79,4 +82,5 @@ def training_launcher(
             train = task.config.train
             launcher = choose_launcher(workers or default, train.device, train.auto)
             stack.callback(launcher.close)
+        held.callback(launcher.resources.release)
         yield task, launcher

@@ -160,8 +160,10 @@ def plan_run(
     train = task.config.train
     _check_strategy(task)
     resources.check(task)
-    placement = resources.place(train)
+    resources.place(train)  # refuses what could never run
     home.ensure_writable()
+    resources.hold(task, reporter.say)
+    placement = resources.place(train)
     prepared = prepare(
         task, reporter.progress, [*dict.fromkeys(resources.devices(placement.device))], run
     )

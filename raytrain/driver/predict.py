@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from raytrain.data.writing import WRITERS
-from raytrain.driver.ranks import ranks
+from raytrain.driver.ranks import holding, ranks
 from raytrain.driver.reporter import Reporter
 from raytrain.engine.group import Group
 from raytrain.errors import UsageError
@@ -96,7 +96,10 @@ def predict(
 ) -> None:
     """Be rank 0: read the inputs at `path`, and write each answer as it comes."""
     saved = SavedModel.find(query.model, query.changes, query.checkpoint)
-    with ranks(launcher, saved, reporter) as group:
+    with (
+        holding(launcher.resources, saved.task, reporter),
+        ranks(launcher, saved, reporter) as group,
+    ):
         model = InferenceModel(saved, device=group.device)
         del saved  # its copy of the weights
         if warning := unfinished(query.model, query.checkpoint):

@@ -53,7 +53,7 @@ def profile(
     with training_launcher(lambda: registry.configure(settings), workers) as (task, launcher):
         plan = plan_new_run(task, Labels(), launcher.resources, reporter)
         options = TrialOptions(test=False, own_writer=False, timed_steps=steps)
-        gpus = launcher.resources.gpus() if plan.placement.device == "cuda" else 0
+        gpus = launcher.resources.all_gpus() if plan.placement.device == "cuda" else 0
         cores = None if launcher.resources.on_cluster else launcher.resources.cores()
         with profiles.temporary() as folder:
             with Signals() as signals:

@@ -22,16 +22,30 @@ from raytrain.inference.evaluate import SplitView, predict_view
 from raytrain.inference.model import SavedModel
 from raytrain.inference.predict import InferenceModel
 from raytrain.launch.local import LocalLauncher
+from raytrain.launch.machine import MachineResources
 from raytrain.launch.request import Call, LaunchRequest
 from raytrain.launch.resources import Resources, on_fewer_gpus, under_torchrun
 from raytrain.runs.attempt import Heartbeat
 from raytrain.system import memory
+from raytrain.task import AnyTask
 
 
 def inference_launcher(workers: int | None) -> LocalLauncher:
-    return (
-        torchrun_launcher(workers) if under_torchrun() else LocalLauncher(Resources(workers or 1))
-    )
+    if under_torchrun():
+        return torchrun_launcher(workers)
+    return LocalLauncher(MachineResources(workers or 1))
+
+
+@contextmanager
+def holding(resources: Resources, task: AnyTask, reporter: Reporter) -> Iterator[None]:
+    """Fit the ranks to this machine's GPUs, and keep other commands off those."""
+    if not under_torchrun():
+        resources.resize(resources.asked, task.config.train.device)
+    try:
+        resources.hold(task, reporter.say)
+        yield
+    finally:
+        resources.release()
 
 
 def _join(info: RankInfo, size: int, threads: int, timeout: timedelta) -> Group:
@@ -71,10 +85,11 @@ def assist(size: int, threads: int, view: SplitView | None, info: RankInfo) -> N
 def ranks(
     launcher: LocalLauncher, saved: SavedModel, reporter: Reporter, view: SplitView | None = None
 ) -> Iterator[Group]:
-    """Give the other ranks the model, and a `view` to evaluate. Without one, they await inputs."""
+    """Give the other ranks the model, and a `view` to evaluate. Without one, they await inputs.
+
+    Call it within `holding`.
+    """
     resources, train = launcher.resources, saved.task.config.train
-    if not under_torchrun():
-        resources.resize(resources.asked, train.device)
     placement = resources.place(train)
     size, threads = placement.workers, placement.threads
     for warning in placement.warnings:

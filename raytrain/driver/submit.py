@@ -1,7 +1,7 @@
 """Starting a new run."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,12 @@ from raytrain.runs.run import RunDir, RunMetadata
 from raytrain.search.record import BEST
 from raytrain.settings import registry
 from raytrain.storage import s3
+from raytrain.task import AnyTask
 from raytrain.tracking.provenance import provenance
 from raytrain.tracking.store import named_uri
 
 
-def _with_stale_configs(plan: RunPlan, configs: Sequence[str]) -> RunPlan:
+def stale_configs(task: AnyTask, configs: Sequence[str]) -> Iterator[str]:
     """Warn of each config file that is a run's or a search's, whose code was another."""
     for file in configs:
         path = (
@@ -34,8 +35,7 @@ def _with_stale_configs(plan: RunPlan, configs: Sequence[str]) -> RunPlan:
         )
         with suppress(RaytrainError, OSError):  # most configs lie in no run
             run = RunDir(path.parent.parent if path.match(BEST) else path.parent)
-            plan = plan.warning(*filter(None, [code_changed_since(run, plan.task)]))
-    return plan
+            yield from filter(None, [code_changed_since(run, task)])
 
 
 def dry_run(
@@ -48,9 +48,9 @@ def dry_run(
     """Make all the checks of `submit`, and start nothing."""
     with training_launcher(lambda: registry.configure(settings), workers) as (task, launcher):
         record_killed_runs(reporter)
-        return _with_stale_configs(
-            plan_new_run(task, labels, launcher.resources, reporter), configs
-        )
+        launcher.resources.sharing = True  # a check does not wait for a run to end
+        plan = plan_new_run(task, labels, launcher.resources, reporter)
+        return plan.warning(*stale_configs(plan.task, configs))
 
 
 def submit(
@@ -64,9 +64,8 @@ def submit(
     """`configs` names the files that some of the settings came from."""
     with training_launcher(lambda: registry.configure(settings), workers) as (task, launcher):
         record_killed_runs(reporter)
-        plan = _with_stale_configs(
-            plan_new_run(task, labels, launcher.resources, reporter), configs
-        )
+        plan = plan_new_run(task, labels, launcher.resources, reporter)
+        plan = plan.warning(*stale_configs(plan.task, configs))
         metadata = new_metadata(plan, labels, provenance(plan.task))
         return start(plan, metadata, labels, launcher, reporter, started)
 

@@ -65,6 +65,7 @@ class Supervisor:
 
     def __post_init__(self) -> None:
         self.config, self.resources = self.plan.task.config, self.launcher.resources
+        self.started += self.resources.waited_s  # a wait for GPUs is not the run's time
         self.state = self.plan.state(self.started)
         self._stop_reason: str | None = None
         self._moving = False
@@ -92,6 +93,7 @@ class Supervisor:
 
     def supervise(self, store: str | None) -> RunResult:
         """Run to the end. The result is in the run folder, and in MLflow's `store` if it can be."""
+        self.resources.begin(self.run)
         self.reporter.follow(self.run)
         for line in self._introduction():
             note(self.run.folder, line)

@@ -27,6 +27,8 @@ class Gpus(NamedTuple):
     """Whether all of them have bf16 and TF32. None where that is not known."""
     problem: str | None = None
     """Why the next GPU cannot be used, if there is one."""
+    ids: tuple[str, ...] = ()
+    """The UUIDs of the usable ones, which are the same in every process and container."""
 
 
 def _configure() -> None:
@@ -87,7 +89,10 @@ def find_gpus() -> Gpus:
     if not cards:
         return Gpus(problem=problem)
     bf16 = all((card.major, card.minor) >= AMPERE for card in cards)
-    return Gpus(len(cards), cards[0].name, bf16, problem)
+    # The slices of one card may all report the card's UUID.
+    slices = re.findall(r"MIG-[^,\s]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    ids = slices[: len(cards)] if slices[len(cards) - 1 :] else [str(card.uuid) for card in cards]
+    return Gpus(len(cards), cards[0].name, bf16, problem, tuple(ids))
 
 
 def choose(wanted: str) -> torch.device:

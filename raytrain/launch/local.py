@@ -18,7 +18,7 @@ from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch.base import Launcher
 from raytrain.launch.ray.env import keep_on_loopback
 from raytrain.launch.request import LaunchRequest, LaunchResult, run_rank
-from raytrain.launch.resources import Resources
+from raytrain.launch.resources import Resources, showing
 from raytrain.system.subprocess import ManagedProcess, attach
 
 RECOVER_S = 30.0
@@ -54,9 +54,10 @@ class LocalLauncher(Launcher):
             return RankInfo(0, self.resources.devices(request.device)[0])
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix="raytrain-"))
         keep_on_loopback(os.environ)
+        environment = os.environ | showing(self.resources.visible_gpus())
         for rank in range(1, request.workers):
             arguments, log = [str(scratch), str(rank)], scratch / f"{rank}.log"
-            self._peers.append(ManagedProcess(__name__, arguments, os.environ, log, Path.cwd()))
+            self._peers.append(ManagedProcess(__name__, arguments, environment, log, Path.cwd()))
         for rank, peer in enumerate(self._peers, 1):
             peer.send(request)
             if not peer.await_reply():  # the rendezvous would wait for it without end

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from raytrain.config import TrainConfig
     from raytrain.engine.devices import Gpus
     from raytrain.launch.request import LaunchRequest
+    from raytrain.runs.run import RunDir
     from raytrain.task import AnyTask
 
 WORKER_BYTES = 300 << 20
@@ -52,6 +54,19 @@ def cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, max(1, int(quota) // int(period)))
     return count
+
+
+def gpu_names(number: int) -> list[str]:
+    """Return what CUDA_VISIBLE_DEVICES calls the first GPUs that this process sees."""
+    if (named := os.environ.get("HIP_VISIBLE_DEVICES", os.getenv("CUDA_VISIBLE_DEVICES"))) is None:
+        return list(map(str, range(number)))
+    return [name.strip() for name in named.split(",")][:number]
+
+
+def showing(gpus: list[str] | None) -> dict[str, str]:
+    """Return the variables with which a subprocess sees only these GPUs. None stands for all."""
+    variables = {"CUDA_VISIBLE_DEVICES", *{"HIP_VISIBLE_DEVICES"} & os.environ.keys()}
+    return {} if gpus is None else dict.fromkeys(variables, ",".join(gpus))
 
 
 def count(number: int, noun: str) -> str:
@@ -130,6 +145,11 @@ class Resources:
         """The least and the most workers, if their number may change."""
         self.warnings: list[str] = []
         """What has come up, for the supervisor to take and report."""
+        self.trials: tuple[int, int] | None = None
+        """Of a search: the fewest and the most that are to run side by side."""
+        self.sharing = False
+        """Whether to use GPUs that another command holds, and not to wait for them."""
+        self.waited_s = 0.0
         self._gpus = gpus
 
     def resize(self, workers: int, device: str) -> None:
@@ -169,6 +189,20 @@ class Resources:
             )
         return replace(placement, warnings=(*warnings, *placement.warnings), bf16=gpus.bf16)
 
+    def hold(self, task: AnyTask, say: Callable[[str], object]) -> None:
+        """Wait until the workers' GPUs and cores are this command's, which they stay until
+        `release`. Only `MachineResources` must: anywhere else, Ray or a caller has seen to it."""
+
+    def begin(self, run: RunDir) -> None:
+        """Learn which run they are held for."""
+
+    def release(self) -> None:
+        """It may be called twice."""
+
+    def visible_gpus(self) -> list[str] | None:
+        """Return the names of the GPUs that a subprocess may see, or None for all."""
+        return None
+
     def devices(self, kind: str) -> list[torch.device]:
         """Return the device of each worker on this machine, by local rank."""
         import torch
@@ -201,6 +235,10 @@ class Resources:
 
     def gpus(self) -> int:
         return self.find_gpus().usable
+
+    def all_gpus(self) -> int:
+        """Count those that this command has not claimed too."""
+        return self.gpus()
 
     def cores(self) -> int:
         return cores()

@@ -11,16 +11,16 @@ import torch.distributed as dist
 from raytrain.engine.group import RankInfo
 from raytrain.engine.job import PREPARING
 from raytrain.launch.local import RECOVER_S, LocalLauncher
+from raytrain.launch.machine import MachineResources
 from raytrain.launch.ray.env import keep_on_loopback
 from raytrain.launch.request import LaunchRequest
-from raytrain.launch.resources import Resources
 from raytrain.launch.signals import Signals
 
 
 class TorchrunLauncher(LocalLauncher):
     def __init__(self) -> None:
         store, self.rank, workers = next(dist.rendezvous("env://", timeout=PREPARING))
-        super().__init__(Resources(workers, int(os.environ["LOCAL_WORLD_SIZE"])))
+        super().__init__(MachineResources(workers, int(os.environ["LOCAL_WORLD_SIZE"])))
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"raytrain/{restart}", store)
         self._sent = self.rank > 0

@@ -61,7 +61,7 @@ def start_time_of(pid: int) -> str | None:
         return None
 
 
-def _suspended(pid: int) -> bool:
+def suspended(pid: int) -> bool:
     with suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False
@@ -197,7 +197,7 @@ class Attempt:
             silent = f"is silent on {state.machine.split()[0]}: it may be suspended, or dead."
             return f"{silent} After {SILENCE_S:.0f} s of that it counts as ended."
         ranks = (e.pid for e in self.heartbeats().values() if e.node == socket.gethostname())
-        if pids := " ".join(map(str, filter(_suspended, dict.fromkeys([state.pid, *ranks])))):
+        if pids := " ".join(map(str, filter(suspended, dict.fromkeys([state.pid, *ranks])))):
             return f"is suspended, and can save only once it runs: `fg`, or `kill -CONT {pids}`."
         return None
 

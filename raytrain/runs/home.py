@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from raytrain.errors import RaytrainError, UsageError, listing, quote, suggest
+from raytrain.runs import queued
 from raytrain.runs.run import RunDir, name_in_use
 from raytrain.storage import s3
 from raytrain.storage.local import Folder
@@ -15,6 +16,16 @@ from raytrain.storage.paths import home, storage
 from raytrain.storage.s3_folder import folder_at
 
 NAME = r"\w[\w.+=-]*"
+
+
+class NotBegunError(UsageError):
+    """The run is in the queue, or has left it without a folder."""
+
+    def __init__(self, entry: queued.Entry) -> None:
+        ending = entry.ending()
+        state = f"it has {ending.status}. {ending.reason}" if ending else "it is queued."
+        super().__init__(f"{entry.run} has not begun: {state}")
+        self.entry = entry
 
 
 def runs_folder() -> Folder:
@@ -44,10 +55,12 @@ def new_path(name: str | None, task: str) -> Path:
     runs = runs_folder()
     if name is None:
         made_up = (f"{task}-{secrets.token_hex(2 + tries // 8)}" for tries in itertools.count())
-        return runs.path / next(each for each in made_up if not runs.exists(each))
+        free = (each for each in made_up if not runs.exists(each) and each not in queued.names())
+        return runs.path / next(free)
     check_name(name)
     if runs.exists(name):
         raise name_in_use(name)
+    queued.check_free(name)
     return runs.path / name
 
 
@@ -60,7 +73,12 @@ def find(reference: str) -> RunDir:
     with suppress(OSError, ValueError, RuntimeError):  # it is any text that a user may type
         if reference and folder_at(path := s3.location(reference, "RUN")).exists("run.json"):
             return RunDir(path)
+    waiting = {e.run: e for e in queued.entries()[0] if e.storage == str(storage())}
+    waiting = {name: entry for name, entry in waiting.items() if name not in names}
+    names = [*names, *waiting]
     matches = [name for name in names if reference and name.startswith(reference)]
+    if reference in waiting or (len(matches) == 1 and matches[0] in waiting):
+        raise NotBegunError(waiting.get(reference) or waiting[matches[0]])
     if len(matches) == 1:
         return RunDir(runs.path / matches[0])
     if matches:

@@ -35,6 +35,18 @@ def _final_metrics(journal: bytes, steps: int, progress: RunProgress) -> dict[st
     return latest | scores | (_at(journal, progress.step, FINAL) if progress.concluded else {})
 
 
+def outline(run: str, task: str, status: str, reason: str | None, created: float) -> dict[str, Any]:
+    """Return the summary of a run that has no folder yet, with the contract's keys."""
+    return {
+        **{"run": run, "task": task, "status": status, "reason": reason},
+        **{"workers": None, "steps": 0, "best_step": None, "averaged_steps": []},
+        **{"metrics": {}, "not_finite": {}, "protocol": {}, "synthetic": None, "examples": {}},
+        "seconds": {"first_step": None, "train": 0, "evaluate": 0, "total": 0},
+        **{"throughput": {}, "created": created, "experiment": None, "tags": {}},
+        **{"source": None, "path": None, "mlflow_run_id": None},
+    }
+
+
 def summarise(run: RunDir) -> dict[str, Any]:
     states = [attempt.state() for attempt in run.attempts()]
     state = states[-1]

@@ -20,7 +20,7 @@ from raytrain.task import AnyTask, Task
 
 GROUP = "raytrain.tasks"
 CARRIED: dict[str, tuple[str, Code]] = {}
-"""On a cluster: the path and the code that a job brought along, by what its user typed."""
+"""On a cluster, or in the queue: the path and the code that a job brought, by what was typed."""
 
 
 @cache

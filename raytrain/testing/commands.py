@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from raytrain.launch.claims import SHARE
 from raytrain.runs.journal import Journal
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -200,6 +201,7 @@ class Commands:
         self._started.append(command := Command([], output, self.out_of_time))
         environment = {key: value for key, value in os.environ.items() if key not in ELSEWHERE}
         environment["RAYTRAIN_HOME"] = str(self.home)
+        environment[SHARE] = "1"  # these small runs go side by side, and some wait to be killed
         command.fork(line, environment, self.cwd, self._port(), ranks, **options)
         return command
 

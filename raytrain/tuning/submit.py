@@ -4,7 +4,8 @@ import math
 import re
 import time
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -25,7 +26,7 @@ from raytrain.runs import home
 from raytrain.runs.logs import LOG
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import Ranking
-from raytrain.search.record import SPEC, Search, Spec
+from raytrain.search.record import MAX_TRIALS, SPEC, Search, Spec
 from raytrain.search.report.reporter import SearchReporter
 from raytrain.search.request import Request
 from raytrain.system import optional
@@ -45,11 +46,19 @@ SCHEDULERS = {
 MOST_ON_A_GPU = 32
 
 
-def _launcher(workers: int, device: str) -> Launcher:
+@contextmanager
+def _launcher(workers: int, device: str, parallel: int | None, trials: int) -> Iterator[Launcher]:
+    """Without --parallel, a search takes the GPUs that are free, as far as it has `trials`."""
     if under_torchrun():
         raise UsageError("A search starts its own workers. Run it without torchrun.")
     optional.require("ray", "A search")
-    return ray_launcher(workers, device, ["raytrain.tuning.trainable", "raytrain.tuning.trial"])
+    launcher = ray_launcher(workers, device, ["raytrain.tuning.trainable", "raytrain.tuning.trial"])
+    launcher.resources.trials = min(parallel or 1, trials), min(parallel or trials, trials)
+    try:
+        with closing(launcher):
+            yield launcher
+    finally:
+        launcher.resources.release()
 
 
 def at_once(spec: Spec, device: str, gpus: int, cluster_cpus: int | None = None) -> int:
@@ -182,7 +191,8 @@ def tune(
     request: Request, options: Options, labels: Labels, reporter: Reporter, started: float
 ) -> tuple[RunDir, RunResult]:
     device = str(request.fixed.get("train.device", "auto"))
-    with closing(_launcher(options.workers, device)) as launcher:
+    trials = (options.trials or MAX_TRIALS) * options.seeds
+    with _launcher(options.workers, device, options.parallel, trials) as launcher:
         record_killed_runs(reporter)
         spec, plan = validate_search(request, options, labels, launcher.resources, reporter)
         metadata = replace(new_metadata(plan, labels, provenance(plan.task)), kind="search")
@@ -221,7 +231,8 @@ def resume_search(
     if spec != old and (left := search.seconds_left()) is not None and left <= 0:
         used = (spec.seconds or 0) - left
         raise UsageError(f"{run.name} has run for {used:,.0f} s. Give a --time above that.")
-    with closing(_launcher(spec.workers, (task := run.task()).config.train.device)) as launcher:
+    device, most = (task := run.task()).config.train.device, spec.points * len(spec.seeds)
+    with _launcher(spec.workers, device, spec.parallel, most) as launcher:
         plan = plan_run(task, launcher.resources, reporter)
         check_same_data(run, plan, "Restore it, or start a new search.")
         with Signals() as signals:

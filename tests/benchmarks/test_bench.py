@@ -35,6 +35,7 @@ CALLS = {
     "memory": "",
     "sharding": "memory hsdp",
     "cluster": "elastic doctor",
+    "queue": "--steps 10",
     "streaming": "cluster --loaders 0",
     "slurm": "work",
     "use": "vqa mine",

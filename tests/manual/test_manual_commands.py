@@ -45,6 +45,10 @@ ELSEWHERE = {  # a pattern: why its commands do not run here, and the test that 
         "need a cluster",
         f"{CLUSTER}predict_returns_both_nodes_answers_to_an_uploaded_file_in_order",
     ),
+    r"^raytrain submit .*--detach": (
+        "leave a queue running",
+        "launch/test_queue.py::test_queued_runs_wait_run_as_submitted_and_outlive_the_queue",
+    ),
     r"raytrain resume .*--storage s3://": (
         "needs a bucket",
         "storage/test_s3.py::test_a_killed_run_resumes_from_an_empty_home_with_the_same_bits",

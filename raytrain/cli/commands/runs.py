@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
+from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,10 +24,14 @@ from raytrain.cli.display.output import (
 )
 from raytrain.cli.options import anywhere, run_argument
 from raytrain.errors import RaytrainError
+from raytrain.runs.selection import Selection
 
 if TYPE_CHECKING:
     from raytrain.runs.clean import Removal
+    from raytrain.runs.queued import Entry
     from raytrain.runs.run import RunDir
+
+STATUSES = click.Choice(["queued", "running", "finished", "stopped", "failed"])
 
 
 def correct_record(among: list[RunDir] | None = None) -> None:
@@ -52,14 +58,6 @@ def text_of(run: RunDir, summary: dict[str, Any]) -> str:
     return summary_text(summary, reference_to(run))
 
 
-def _find(reference: str) -> RunDir:
-    from raytrain.runs import home
-
-    found = home.find(reference)
-    correct_record(among=[found])
-    return found
-
-
 def _all() -> list[RunDir]:
     from raytrain.runs import home
 
@@ -70,29 +68,59 @@ def _all() -> list[RunDir]:
     return found
 
 
-def summaries() -> list[dict[str, Any]]:
-    from raytrain.search.ranking import describe
+def _find_or_queued(reference: str) -> tuple[Entry | None, RunDir | None]:
+    from raytrain.cli.queue import waiting
 
+    entry, found = waiting.find(reference)
+    if found:
+        correct_record(among=[found])
+    return entry, found
+
+
+def summaries(with_settings: bool = False) -> list[dict[str, Any]]:
+    from raytrain.cli.queue import waiting
+
+    entries = waiting.entries(_warn)  # first, so that a run that begins now is not missed
+    pairs = [(entries.pop(run.name, None), run) for run in _all()]
     found = []
-    for run in _all():
+    for entry, run in [*pairs, *((entry, None) for entry in entries.values())]:
         try:
-            found.append(describe(run))
+            summary = waiting.describe(entry, run, _warn)
+            if with_settings:
+                summary["settings"] = run.settings() if run else entry and entry.settings
+            found.append(summary)
         except RaytrainError as error:
             _warn(str(error))
+    waiting.warn_if_stalled(_warn)
     return found
 
 
 @anywhere
-@click.command()
+@click.command(short_help="List, filter and sort the runs.")
+@click.option("--task", "tasks", multiple=True, metavar="TASK", help="Only those of this task.")
+@click.option("--status", "statuses", multiple=True, type=STATUSES, help="Only with this status.")
+@click.option("--tag", "tags", multiple=True, metavar="K[=V]", help="Only those with this tag.")
+@click.option(
+    "--where", multiple=True, metavar="TEST", help="KEY, one of = != < <= > >=, and a value."
+)
+@click.option("--sort", multiple=True, metavar="[-]KEY,...", help="With -, the highest first.")
+@click.option("--columns", multiple=True, metavar="KEY,...", help="What to show beside the name.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N.")
 @json_option
-def runs(as_json: bool) -> None:
+def runs(as_json: bool, **chosen: Any) -> None:
     """List the runs, oldest first.
+
+    A KEY is a score like val/accuracy, a setting like optim.lr, a tag like tag.NAME, or one of run,
+    task, status, workers, steps, best_step, experiment, reason, started, time and score.
 
     \b
     raytrain runs
+    raytrain runs --task vqa --where 'optim.lr<0.01' --sort -val/accuracy --limit 5
+    raytrain runs --status queued --status running --columns status,steps,reason
     raytrain runs --address http://head:8265
     """
-    list_runs(summaries(), as_json)
+    selection = Selection(**chosen)
+    list_runs(summaries(selection.needs_settings), as_json, selection)
 
 
 @anywhere
@@ -105,15 +133,22 @@ def show(run: str, as_json: bool) -> None:
     \b
     raytrain show vqa-7f3a --json
     """
+    from raytrain.cli.queue import waiting
     from raytrain.data import corrections
     from raytrain.runs.checkpoints import checkpoints
     from raytrain.runs.home import derived_from
-    from raytrain.search.ranking import describe
     from raytrain.settings import project
     from raytrain.tracking.cursor import behind
 
-    found = _find(run)
-    summary, code = describe(found), found.code()
+    entry, found = _find_or_queued(run)
+    summary = waiting.describe(entry, found, _warn)
+    if not found:
+        if as_json:
+            echo_json(summary | {"checkpoints": [], "project": None, "versions": {}})
+        else:
+            echo(waiting.text(summary))
+        return
+    code = found.code()
     tags = {key: text for key, text in found.identity.provenance.items() if key != corrections.KEY}
     versions = {k.removeprefix("version."): v for k, v in tags.items() if k.startswith("version.")}
     steps = [each.step for each in reversed(checkpoints(found.folder))]
@@ -156,12 +191,23 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
     \b
     raytrain logs vqa-7f3a -f
     """
+    from raytrain.cli.queue import waiting
     from raytrain.runs.journal import Feed, record_text
     from raytrain.runs.logs import LOG
 
     if raw and as_json:
         raise click.UsageError("--raw output is text, so it does not go with --json.")
-    found = _find(run)
+    entry, found = _find_or_queued(run)
+    if entry and (entry.waiting or not found):
+        waiting.follow(entry, partial(echo, err=as_json), wait=follow)
+        entry, found = _find_or_queued(run if found else entry.run)
+    if not found:
+        summary = waiting.describe(entry, None)
+        told = "" if entry and waiting.has_said(entry, summary["reason"]) else summary["reason"]
+        echo(f"{summary['run']} {summary['status']}. {told}".rstrip(), err=as_json)
+        if as_json:
+            echo_json([])
+        return
     feed, offset, records = Feed(found.folder), 0, []
     monitor = found.settings()["train.monitor"]
     while True:
@@ -188,24 +234,37 @@ def logs(run: str, follow: bool, raw: bool, as_json: bool) -> None:
     if as_json:
         echo_json(records)
     elif state.ended and not raw:
-        echo(f"{found.name} {state.status}. {state.reason or ''}".rstrip())
+        summary = waiting.describe(entry, found, _warn) if entry else asdict(state)
+        echo(f"{found.name} {summary['status']}. {summary['reason'] or ''}".rstrip())
 
 
 @anywhere
-@click.command()
+@click.command(short_help="Make a run save and end, or leave the queue.")
 @run_argument
 @json_option
 def stop(run: str, as_json: bool) -> None:
-    """Make a run save its last finished step and end. Waits until it has.
+    """Make a run save its last finished step and end, or leave the queue. Waits until it has.
 
     \b
     raytrain stop vqa-7f3a
     """
+    from raytrain.cli.queue import waiting
     from raytrain.runs.attempt import BY_COMMAND
     from raytrain.search.ranking import describe
     from raytrain.tracking.cursor import unattempted
 
-    found = _find(run)
+    entry, found = _find_or_queued(run)
+    if cancelled := entry and waiting.cancel(entry):
+        echo(f"{entry.run} is out of the queue.", err=as_json)
+    if entry and not found:  # it may have begun meanwhile
+        entry, found = _find_or_queued(entry.run)
+    if not found or (cancelled and found.state().ended):
+        summary = waiting.describe(entry, None) if not found else describe(found)
+        if not cancelled:
+            echo(f"{summary['run']} is not running: it has {summary['status']}.", err=as_json)
+        if as_json:
+            echo_json(summary)
+        return
     if (state := found.state()).ended:
         echo(f"{found.name} is not running: it has {state.status}.", err=as_json)
     else:
@@ -304,7 +363,11 @@ def clean(
     raytrain clean
     raytrain clean --failed --yes
     """
-    removals = _removals(names, failed, checkpoints)
+    from raytrain.cli.queue import waiting
+
+    removals, begun = waiting.removals(names, failed)
+    if begun or failed or not names:
+        removals += _removals(begun, failed, checkpoints)
     total = size(sum(each.size for each in removals))
     if removals and not as_json:
         echo(columns([(each.kind, size(each.size), str(each.folder.path)) for each in removals]))

@@ -1,6 +1,7 @@
 """Plain text and JSON for the terminal."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -15,9 +16,12 @@ import click
 
 from raytrain.errors import UsageError
 from raytrain.launch.cluster import log_stream
+from raytrain.runs.selection import FIELDS, Selection, headline, text_of, value_of
+from raytrain.runs.selection import scores_of as scores_of
 from raytrain.storage.disk import size as size
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+COLUMNS = ("task", "status", "workers", "steps", "started", "time", "score")
 WHERE: dict[str, str] = {}
 """The options that said where the runs are. The commands that are suggested repeat them."""
 
@@ -146,12 +150,6 @@ def derivation(step: int | None) -> str:
     return "rerun" if step is None else f"fork after step {step:,}"
 
 
-def scores_of(summary: Mapping[str, Any]) -> dict[str, float]:
-    """Return all of a summary's metrics. JSON has those that are not finite apart, as text."""
-    scores = {**summary["metrics"], **summary.get("not_finite", {})}
-    return {name: float(value) for name, value in scores.items()}
-
-
 def metrics_table(metrics: Mapping[str, float]) -> str:
     splits = list(dict.fromkeys(key.partition("/")[0] for key in metrics))
     scored = [key for key in metrics if not key.startswith("train/")]
@@ -161,29 +159,38 @@ def metrics_table(metrics: Mapping[str, float]) -> str:
     return columns([["", *splits], *rows], "  ")
 
 
-def _headline(summary: dict[str, Any]) -> str:
-    for split in ("test/", "val/", "train/"):
-        for key, value in scores_of(summary).items():
-            if key.startswith(split):
-                return f"{key} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
-    return ""
+def _cell(summary: Mapping[str, Any], key: str) -> str:
+    if (value := value_of(summary, key)) is None:
+        return ""
+    if key == "started":
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(value))
+    if key == "time":
+        return duration(value)
+    if key == "score" and (first := headline(summary)):
+        return f"{first[0]} {value:.4f}{' (synthetic)' if summary['synthetic'] else ''}"
+    if key in scores_of(summary):
+        return f"{value:.4f}"
+    return printable(" ".join(text_of(value).split()))
 
 
-def list_runs(summaries: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        echo_json(summaries)
+def list_runs(
+    summaries: list[dict[str, Any]], as_json: bool, selection: Selection | None = None
+) -> None:
+    selection = selection or Selection()
+    chosen = selection.apply(summaries)
+    keys = list(dict.fromkeys(["run", *(selection.columns or [*COLUMNS, *selection.named()])]))
+    if as_json and selection.columns:
+        echo_json([{key: _finite(value_of(each, key)) for key in keys} for each in chosen])
+    elif as_json:
+        echo_json([{k: v for k, v in each.items() if k != "settings"} for each in chosen])
     elif not summaries:
         echo("There are no runs yet. Try: raytrain submit task=vqa")
+    elif not chosen:
+        echo(f"No run matches, of {len(summaries):,}.")
     else:
-        rows = [
-            [
-                *(each[key] for key in ("run", "task", "status")),
-                *(str(each["workers"] or ""), str(each["steps"])),
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
-                duration(each["seconds"]["total"]),
-                _headline(each),
-            ]
-            for each in summaries
-        ]
-        header = ["RUN", "TASK", "STATUS", "WORKERS", "STEPS", "STARTED", "TIME", "SCORE"]
-        echo(columns([header, *rows]))
+        header = [key.upper() if key in FIELDS else key for key in keys]
+        echo(columns([header, *([_cell(each, key) for key in keys] for each in chosen)]))
+
+
+def _finite(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -31,7 +31,9 @@ from raytrain.cli.remote.request import RemoteRequest, services
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.launch.cluster import installing
 from raytrain.launch.cluster.jobs import Jobs, RemoteJob
+from raytrain.runs import summary
 from raytrain.runs.home import check_name
+from raytrain.runs.selection import Selection
 from raytrain.storage import paths
 
 DERIVING = ("rerun", "fork")
@@ -158,6 +160,8 @@ class _Remote:
         with Display(stderr=self.as_json) as display:
             s3 = {key: value for key, value in self.services.items() if key.startswith("AWS_")}
             about = {"run": name, "task": task, "storage": self.storage, "services": json.dumps(s3)}
+            tags = (tag.partition("=") for tag in self.values.get("tags", ()))
+            about["tags"] = json.dumps({key: text for key, _, text in tags})
             job = self.submit(name, about, live=display.live and not detach)
             screen, status = _Screen(display), 0
             display.progress(f"Checking the cluster at {self.jobs.address}", 0, 0)
@@ -190,14 +194,9 @@ class _Remote:
         return status
 
     def outline(self, job: RemoteJob, status: str, reason: str | None = None) -> dict[str, Any]:
-        """Return the summary of a run that has no folder yet, with the contract's keys."""
-        return {
-            **{"run": job.run, "task": job.task, "status": status, "reason": reason},
-            **{"workers": None, "steps": 0, "best_step": None, "metrics": {}, "examples": {}},
-            "seconds": {"first_step": None, "train": 0, "evaluate": 0, "total": 0},
-            **{"throughput": {}, "path": None, "mlflow_run_id": None, "created": job.started},
-            **{"address": self.jobs.address, "job": job.id},
-        }
+        """Return the summary of a run that has no folder yet."""
+        own = {"tags": dict(job.tags), "address": self.jobs.address, "job": job.id}
+        return summary.outline(job.run, job.task, status, reason, job.started) | own
 
     def not_begun(self, job: RemoteJob) -> dict[str, Any] | None:
         """Outline a job that is still preparing its run, or that ended before there was one."""
@@ -217,6 +216,9 @@ class _Remote:
 
 
 def _runs(remote: _Remote) -> int:
+    """The head lists all, and they are filtered here, together with the jobs that have no run."""
+    selection = Selection(**{k: v for k, v in remote.values.items() if k != "as_json"})
+    remote.values["with_settings"] = selection.needs_settings
     for job in remote.known:
         remote.services = {**job.services, **remote.services}
     status, found = remote.look()
@@ -231,7 +233,7 @@ def _runs(remote: _Remote) -> int:
                 stored["status"] = outline["status"]
             else:
                 found.append(outline)
-    list_runs(sorted(found, key=lambda each: each["created"]), remote.as_json)
+    list_runs(found, remote.as_json, selection)
     return 0
 
 

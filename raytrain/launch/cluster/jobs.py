@@ -88,6 +88,7 @@ class RemoteJob:
     message: str
     services: Mapping[str, str] = field(default_factory=dict)
     """Where its S3 server is, for a machine that has not been told."""
+    tags: Mapping[str, str] = field(default_factory=dict)
 
 
 class Jobs:
@@ -165,6 +166,7 @@ class Jobs:
                 each["status"] in OVER,
                 each.get("message") or "",
                 json.loads(each["metadata"].get("raytrain.services", "{}")),
+                json.loads(each["metadata"].get("raytrain.tags", "{}")),
             )
             for each in self.get("/api/jobs/")
             if each.get("submission_id") and "raytrain.run" in (each.get("metadata") or {})
@@ -211,6 +213,16 @@ class Jobs:
                 metadata={f"raytrain.{key}": value for key, value in about.items()},
             )
         return job
+
+    def start(self, job: str, entrypoint: str, resources: Mapping[str, float]) -> None:
+        """Submit a job that uploads nothing, and is pending until these resources are free."""
+        with self._asking() as client:
+            client.submit_job(
+                entrypoint=entrypoint, submission_id=job, entrypoint_resources=dict(resources)
+            )
+
+    def statuses(self) -> dict[str, str]:
+        return {job["submission_id"]: job["status"] for job in self.get("/api/jobs/")}
 
     def events(self, job: str) -> list[list[Any]]:
         """Return a job's events so far."""

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -47,6 +48,8 @@ class NodeRecord:
     birth: str | None
     machine: str
     scratch: str
+    queue: str = ""
+    """Whose queue it is the head of, if it is no node that a user has started."""
 
     @property
     def name(self) -> str:
@@ -88,11 +91,12 @@ def _records() -> Folder:
     return Folder(home() / "cluster")
 
 
-def own_nodes() -> list[NodeRecord]:
+def own_nodes(queue: str = "") -> list[NodeRecord]:
     """Return this machine's nodes, the heads last. The home may be shared with other machines."""
     names = (name for name in _records().names() if name.endswith(".json"))
     found = (NodeRecord(**stored) for name in names if (stored := _records().read_json(name)))
-    return sorted((k for k in found if k.machine == this_machine()), key=lambda k: bool(k.address))
+    own = (node for node in found if (node.machine, node.queue) == (this_machine(), queue))
+    return sorted(own, key=lambda node: bool(node.address))
 
 
 def _resolve(host: str, what: str) -> str:
@@ -135,7 +139,13 @@ def _has_token() -> bool:
 
 
 def start_head(
-    host: str, port: int, dashboard: int, sizes: list[str], attached: bool
+    host: str,
+    port: int,
+    dashboard: int,
+    sizes: list[str],
+    attached: bool,
+    queue: str = "",
+    settings: Mapping[str, str] = {},
 ) -> NodeRecord:
     host = _own(host, {"--port": port, "--dashboard-port": dashboard})
     if port == dashboard:
@@ -149,7 +159,14 @@ def start_head(
     options = ["--head", f"--port={port}", f"--dashboard-host={host}"]
     options += [f"--dashboard-port={dashboard}", f"--ray-client-server-port={_free_port(host)}"]
     options += ["--include-dashboard=true", *sizes]
-    return _start(f"{host}:{port}", f"http://{host}:{dashboard}", host, options, attached)
+    address = f"http://{host}:{dashboard}"
+    return _start(f"{host}:{port}", address, host, options, attached, queue, settings)
+
+
+def start_for_queue(queue: str, sizes: list[str], settings: Mapping[str, str]) -> NodeRecord:
+    """Start a head on loopback that ends with this process, and takes none of Ray's usual ports."""
+    host, options = "127.0.0.1", [*sizes, "--min-worker-port=0", "--max-worker-port=0"]
+    return start_head(host, _free_port(host), _free_port(host), options, True, queue, settings)
 
 
 def join(head: str, host: str | None, sizes: list[str], attached: bool) -> NodeRecord:
@@ -201,7 +218,13 @@ def _environment(scratch: str, host: str, address: str | None) -> dict[str, str]
 
 
 def _start(
-    head: str, address: str | None, host: str, options: list[str], attached: bool
+    head: str,
+    address: str | None,
+    host: str,
+    options: list[str],
+    attached: bool,
+    queue: str = "",
+    settings: Mapping[str, str] = {},
 ) -> NodeRecord:
     """An `attached` node ends with this process, however that ends."""
     optional.require("ray", "A cluster's node")
@@ -218,19 +241,19 @@ def _start(
                 "-m",
                 "raytrain.launch.cluster.nodes",
                 scratch,
-                json.dumps(attached),
+                json.dumps([attached, bool(queue)]),
                 *options,
             ],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=_environment(scratch, host, address),
+            env={**_environment(scratch, host, address), **settings},
             cwd=scratch,
             start_new_session=True,
         )
     _DAEMONS.append(daemon)
     node = NodeRecord(
-        head, address, host, daemon.pid, start_time_of(daemon.pid), this_machine(), scratch
+        head, address, host, daemon.pid, start_time_of(daemon.pid), this_machine(), scratch, queue
     )
     try:
         _records().write(f"{node.name}.json", to_json(asdict(node)))
@@ -267,12 +290,13 @@ def _end_with_caller(ending: threading.Event) -> None:
     ending.set()
 
 
-def _run_daemon(scratch: str, attached: bool, options: list[str]) -> None:
+def _run_daemon(scratch: str, attached: bool, queue: bool, options: list[str]) -> None:
     ending = threading.Event()
     signal.signal(signal.SIGTERM, lambda *signalled: ending.set())
     if attached:
         threading.Thread(target=_end_with_caller, args=(ending,), daemon=True).start()
-    adopt_orphans(True)  # a job leads a session of its own, and is then found as a descendant
+    # A job leads a session of its own, and is then found as a descendant. A queue's runs go on.
+    adopt_orphans(not queue)
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *options]
     ray = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     while ray.poll() is None and not ending.wait(0.2):
@@ -293,4 +317,5 @@ def _reap(but: int) -> None:
 
 
 if __name__ == "__main__":
-    _run_daemon(sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:])
+    _attached, _queue = json.loads(sys.argv[2])
+    _run_daemon(sys.argv[1], _attached, _queue, sys.argv[3:])

@@ -9,9 +9,10 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from raytrain.launch.machine import MachineResources
 from raytrain.launch.ray import env
 from raytrain.launch.request import Call, LaunchRequest, RayError
-from raytrain.launch.resources import cores, under_torchrun
+from raytrain.launch.resources import cores, gpu_names, under_torchrun
 from raytrain.runs.logs import LOG, Log
 from raytrain.system import optional
 from raytrain.system.subprocess import ManagedProcess
@@ -29,6 +30,9 @@ class Connection:
         self._process: ManagedProcess | None = None
         self._replies: dict[str, Any] = {}
         self._held = ExitStack()
+        self._threads = 1
+        self.gpus: list[str] | None = None
+        """The names of the only GPUs that a private Ray sees."""
 
     @classmethod
     def open(cls, *, private: bool, preload: Sequence[str] = ()) -> "Connection":
@@ -44,12 +48,14 @@ class Connection:
         if self.alive:
             return
         self.close()
+        self._threads = threads
         self.log = self._held.enter_context(closing(Log(LOG)))
         if self.private:
             scratch, closed = env.scratch_folder(), self._held.enter_context(socket.socket())
             closed.bind(("127.0.0.1", 0))  # held, and never listened on
             port = closed.getsockname()[1]
             environment = env.private_environment(Path(scratch), port, threads, not self._preload)
+            env.limit_gpus(environment, self.gpus)
         else:
             scratch, environment = tempfile.mkdtemp(prefix="raytrain-"), dict(os.environ)
         arguments = [
@@ -61,6 +67,13 @@ class Connection:
             HOST, arguments, environment, self.log.path, Path(scratch), scratch
         )
         self._process, self._replies = self._held.enter_context(closing(process)), {}
+
+    def keep_to(self, gpus: list[str], usable: list[str]) -> None:
+        """Use only these GPUs. A Ray that was started early with others starts again."""
+        seen, self.gpus = [name for name in self.gpus or usable if name in usable], gpus
+        if self.alive and seen != gpus:
+            self.close()
+            self.connect(self._threads)
 
     def send(self, request: Call | LaunchRequest) -> None:
         assert self._process
@@ -93,9 +106,10 @@ class Connection:
         self._process = None
 
 
-def connect_early(*, private: bool, threads: int = 1) -> None:
+def connect_early(*, private: bool, threads: int = 1, gpus: list[str] | None = None) -> None:
     """Start the host now, while the command is still importing torch and preparing the data."""
     _early.append(Connection(private=private))
+    _early[-1].gpus = gpus
     _early[-1].connect(threads)
 
 
@@ -103,8 +117,9 @@ def connect_early(*, private: bool, threads: int = 1) -> None:
 def head_start(workers: object) -> Iterator[None]:
     """Start a private Ray early, if so many workers are likely to need one."""
     several = workers if type(workers) is int and workers > 1 else 0
-    if several and not _early and not under_torchrun() and optional.installed("ray"):
-        connect_early(private=True, threads=max(1, cores() // several))
+    starts = several and not (_early or under_torchrun() or MachineResources.only_asking)
+    if starts and optional.installed("ray"):  # on the GPUs that it gets if no other run has any
+        connect_early(private=True, threads=max(1, cores() // several), gpus=gpu_names(several))
     try:
         yield
     finally:

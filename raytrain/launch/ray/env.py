@@ -4,6 +4,7 @@ What rests on Ray's undocumented behaviour is here and in `cluster/nodes.py`. Ea
 source that reads the names below it, which tests/launch/test_ray_assumptions.py checks.
 """
 
+import json
 import os
 import site
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from raytrain.launch.request import LaunchRequest
+from raytrain.launch.resources import showing
 from raytrain.storage.paths import home
 
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -51,6 +53,13 @@ JOB_SETTINGS = TRAIN_SETTINGS | {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "180",  # the room was there a moment before
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/modules/job/job_supervisor.py
     "RAY_JOB_STOP_WAIT_TIME_S": "600",  # so that `ray job stop` also leaves time to save
+}
+QUEUE_SETTINGS = {
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/dashboard/consts.py
+    "RAY_JOB_START_TIMEOUT_SECONDS": "inf",  # or a job fails once it has been pending for 900 s
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/src/ray/common/ray_config_def.h
+    "RAY_memory_monitor_refresh_ms": "0",  # it could only kill the small jobs that hold a place
+    "RAY_worker_oom_score_adjustment": "0",  # which a run would inherit
 }
 TUNE_SETTINGS = {
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/tune/constants.py
@@ -90,6 +99,22 @@ def keep_on_loopback(environment: MutableMapping[str, str]) -> None:
     environment["GLOO_SOCKET_IFNAME"] = environment["NCCL_SOCKET_IFNAME"] = INTERFACE
 
 
+def direct_to_loopback(environment: MutableMapping[str, str]) -> None:
+    others = environment.get("no_proxy") or environment.get("NO_PROXY")
+    direct = ",".join(filter(None, [others, "127.0.0.1"]))
+    environment["no_proxy"] = environment["NO_PROXY"] = direct
+
+
+def limit_gpus(environment: MutableMapping[str, str], gpus: list[str] | None) -> None:
+    """Give a private Ray only these GPUs. It refuses to start with more than it can see."""
+    environment.update(showing(gpus))
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/ray_constants.py
+    if gpus is not None and "GPU" in (stated := environment.get("RAY_OVERRIDE_RESOURCES", "")):
+        sizes = json.loads(stated)
+        sizes["GPU"] = min(sizes.get("GPU", 0), len(gpus))
+        environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(sizes)
+
+
 def use_interface_of(address: str, environment: MutableMapping[str, str]) -> None:
     """Send gloo and NCCL by Ray's own way. They would follow the host's name, often to loopback."""
     for name, addresses in psutil.net_if_addrs().items():
@@ -118,9 +143,6 @@ def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
         for key, value in os.environ.items()
         if not (key.startswith("RAY_") and any(word in key for word in foreign))
     }
-    direct = ",".join(
-        filter(None, [os.environ.get("no_proxy") or os.getenv("NO_PROXY"), "127.0.0.1"])
-    )
     environment |= {
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -135,9 +157,8 @@ def ray_environment(scratch: Path, closed_port: int) -> dict[str, str]:
         "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{closed_port}",
         # Under `uv run`, Ray would start each worker through uv, which may go to the network.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "no_proxy": direct,
-        "NO_PROXY": direct,
     }
+    direct_to_loopback(environment)
     environment.setdefault("AWS_SHARED_CREDENTIALS_FILE", str(Path.home() / ".aws/credentials"))
     environment.setdefault("AWS_CONFIG_FILE", str(Path.home() / ".aws/config"))
     keep_on_loopback(environment)

@@ -122,7 +122,6 @@ def test_an_address_may_be_short(typed, url):
 
 
 def test_mistakes_in_the_call_need_no_cluster():
-    refused("submit task=toy --detach", "--detach needs a cluster")
     refused("submit task=toy --address ray://head:10001", "URL of Ray's dashboard")
     refused("submit task=toy --workers 3:2", "like 2:8")
     assert "hush" not in refused("runs --address http://me:hush@127.0.0.1:1", "cannot hold")

@@ -175,7 +175,7 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     resumed.wait_for(lambda: "  loss " in resumed.text("out"))
     client.processes("raytrain resume")[0].send_signal(signal.SIGINT)
     assert "run keeps running, as the Ray job" in resumed.wait().expect(130).out
-    [listed] = client.raytrain(f"runs {THERE} --json").json
+    [listed] = client.raytrain(f"runs {THERE} --where train.precision=fp64 --json").json
     assert (listed["run"], listed["status"]) == ("run", "running")
     each_living(head.processes("-m raytrain.cli.relay"), lambda each: each.kill())
     killed = client.raytrain(f"show run {THERE} --json").json

@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import weakref
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -76,7 +77,17 @@ def _count():
 def _properties(device=None):
     major, minor = map(int, os.environ.get("SIMULATED_CAPABILITY", "9.0").split("."))
     memory = int(os.environ.get("SIMULATED_MEMORY", 80 << 30))
-    return SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=memory)
+    index = device if isinstance(device, int) else getattr(device, "index", None)
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    name = names[min(current().index if index is None else index, len(names) - 1)]
+    machine = zlib.crc32(os.environ.get("SIMULATED_LOG", "").encode())  # each test has its own
+    return SimpleNamespace(
+        name="Simulated GPU",
+        major=major,
+        minor=minor,
+        total_memory=memory,
+        uuid=f"simulated-{machine}-{name}",
+    )
 
 
 def current():

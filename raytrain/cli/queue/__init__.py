@@ -1,0 +1,1 @@
+"""`--detach` on this machine: queueing a command, and showing it meanwhile."""
