@@ -58,7 +58,7 @@ class Profile:
     gpus: int = 0
     """That workers could have."""
     cores: int | None = None
-    """Of the one machine. None on a cluster."""
+    """Of the machine, if there is only this one."""
 
     @cached_property
     def _measured(self) -> list[Seconds]:

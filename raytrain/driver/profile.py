@@ -53,8 +53,9 @@ def profile(
     with training_launcher(lambda: registry.configure(settings), workers) as (task, launcher):
         plan = plan_new_run(task, Labels(), launcher.resources, reporter)
         options = TrialOptions(test=False, own_writer=False, timed_steps=steps)
-        gpus = launcher.resources.all_gpus() if plan.placement.device == "cuda" else 0
-        cores = None if launcher.resources.on_cluster else launcher.resources.cores()
+        resources = launcher.resources
+        gpus = max(1, resources.all_gpus()) if plan.placement.device == "cuda" else 0
+        cores = resources.cores() if resources.local_workers == resources.workers else None
         with profiles.temporary() as folder:
             with Signals() as signals:
                 supervisor = _ProfileSupervisor(plan, launcher, reporter, signals, started, options)

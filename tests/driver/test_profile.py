@@ -45,6 +45,8 @@ def dawdle(place):
 
 
 class Slowly(Points):
+    uses_global_generators = "IN_THE_STEP" in os.environ
+
     def batch(self, indices, seeds):
         dawdle("data")
         return super().batch(indices, seeds)
@@ -99,7 +101,7 @@ def test_slow_data_is_named_and_nothing_but_the_trace_is_left(home):
     assert sum(rank["seconds"].values()) == pytest.approx(found["step_s"], abs=1e-5)
     assert list(rank["peak_memory_mb"]) == ["host"]
     assert f"Try train.loaders={found['advice'][0]['value']}." in result.err
-    assert "ERROR" not in result.err and "USDT" not in result.err
+    assert not [word for word in ("ERROR", "USDT", "Warning") if word in result.err]
     assert json.loads(Path(found["trace"]).read_text())["traceEvents"]
     assert sorted(each.name for each in Path.cwd().iterdir()) == ["planted.py", "trace.json"]
     assert files_in(home) == [], "no run, and no MLflow store"
@@ -146,8 +148,8 @@ def test_on_gpus_kernels_count_where_they_were_queued_and_no_step_waits_more(mac
 
 
 def test_data_that_loads_while_the_gpu_works_costs_nothing(machine):
-    line = f"profile {JOB} train.steps=12 --json"
-    found = machine(1).raytrain(line, SLOW="data:0.1,optimizer:0.15").json
+    line = f"profile {JOB} train.steps=8 train.loaders=0 --json"
+    found = machine(1).raytrain(line, SLOW="data:0.2,optimizer:0.3", IN_THE_STEP=1).json
     assert found["cause"] == "compute"
     assert largest(found["ranks"][0]) == ["optimizer"]
 
@@ -156,6 +158,30 @@ def test_a_task_s_own_update_is_divided_too():
     line = line_of("episode_mem").replace("submit", "profile")
     for rank in raytrain(f"{line} train.steps=8 --json", ranks=2).json["ranks"]:
         assert all(rank["seconds"][each] for each in PHASES[:5]), rank
+
+
+COMPILED = """
+import torch
+from toy_task import Toy
+
+
+@torch.compile(backend="eager")
+def slope(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(x.sin().sum(), x)[0]
+
+
+class Compiled(Toy):
+    def loss(self, model, batch):
+        with torch._dynamo.config.patch(error_on_recompile=self.updates > 0):
+            return super().loss(model, batch | {"x": slope(batch["x"])})
+"""
+
+
+def test_compiled_code_that_calls_autograd_is_not_compiled_again_for_the_profile():
+    Path("compiled.py").write_text(COMPILED)
+    found = raytrain("profile task=compiled.py train.steps=4 --json").json
+    assert found["ranks"][0]["seconds"]["backward"]
 
 
 def test_a_run_of_one_step_has_a_profile():

@@ -23,17 +23,17 @@ class DataWait:
     def __init__(self, logger: RunLogger, loaders: int) -> None:
         self.logger, self.loaders = logger, loaders
         self._first: tuple[int, float, float] | None = None
-        self._over = not logger.enabled
+        self.silent = not logger.enabled
 
     def observe(self, step: int, waited_s: float, train_s: float) -> None:
         """Take the totals after each step. The first, which starts the loaders, is left out."""
-        if self._over:
+        if self.silent:
             return
         first = self._first = self._first or (step, waited_s, train_s)
         waited, spent = waited_s - first[1], train_s - first[2]
         if waited < LEAST_S or waited <= SHARE * spent or step - first[0] < LEAST_STEPS:
             return
-        self._over, share = True, min(1.0, waited / spent)
+        self.silent, share = True, min(1.0, waited / spent)
         events = Tail(self.logger.attempt.run, EVENTS).read()
         if all(each.get(TOLD) != self.loaders for each in events):
             self.logger.note(

@@ -1,10 +1,11 @@
 """Attaching a timeline to a trainer from outside, so that the loop has no marks of its own."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -13,23 +14,31 @@ from raytrain.engine.step import GradientStep
 from raytrain.engine.trainer import Trainer
 
 
-@contextmanager
-def _wrapped(
-    owner: Any, name: str, around: Callable[[], AbstractContextManager[object]]
-) -> Iterator[None]:
-    """Put each call of an object's, a class's or a module's function within `around()`."""
-    function, own = getattr(owner, name), name in vars(owner)
+Around: TypeAlias = Callable[[], AbstractContextManager[object]]
 
+
+def _within(around: Around, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         with around():
             return function(*arguments, **options)
 
-    setattr(owner, name, call)
+    return call
+
+
+@contextmanager
+def _replaced(owner: object, name: str, other: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of an object, a class or a module."""
+    own = vars(owner).get(name)
+    setattr(owner, name, other)
     try:
         yield
     finally:
-        setattr(owner, name, function) if own else delattr(owner, name)
+        setattr(owner, name, own) if own else delattr(owner, name)
+
+
+def _wrapped(owner: object, name: str, around: Around) -> AbstractContextManager[None]:
+    return _replaced(owner, name, _within(around, getattr(owner, name)))
 
 
 @contextmanager
@@ -56,13 +65,17 @@ def attached(trainer: Trainer, timeline: Timeline) -> Iterator[None]:
             yield
         timeline.switch()
 
+    autograd = [_within(backward, each) for each in (torch.autograd.backward, torch.autograd.grad)]
+    if "torch._dynamo" in sys.modules:  # a compiled model that calls them would compile the marks
+        autograd = [torch.compiler.disable(each) for each in autograd]
+
     @contextmanager
     def update() -> Iterator[None]:
         """Only for so long, since a forked loader would inherit a wrapped autograd."""
         with (
             timeline.block("optimizer"),
-            _wrapped(torch.autograd, "backward", backward),
-            _wrapped(torch.autograd, "grad", backward),
+            _replaced(torch.autograd, "backward", autograd[0]),
+            _replaced(torch.autograd, "grad", autograd[1]),
         ):
             yield
 
@@ -93,6 +106,5 @@ def attached(trainer: Trainer, timeline: Timeline) -> Iterator[None]:
         if group.distributed:
             # DDP begins a wait at its last bucket. The earlier ones overlap the backward pass.
             stack.enter_context(_wrapped(group, "begin_wait", partial(starting, "communication")))
-            vars(group)["waiting"] = communicating
-            stack.callback(vars(group).pop, "waiting")
+            stack.enter_context(_replaced(group, "waiting", communicating))
         yield

@@ -85,6 +85,7 @@ class ProfilingTrainer(Trainer):
         twice = self.group.device.type == "cuda" and len(steps) > 2
         self._saves = steps[: 1 + (twice and steps[2] < self.schedule.timed[0])]
         self._examples = 0
+        self.data_wait.silent = True  # the profile says more
 
     def run(self, test: bool, pause_points: Sequence[int]) -> Literal["finished", "stopped"] | None:
         with closing(self.recorder), hooks.attached(self, self.timeline), suppress(_Over):
@@ -122,6 +123,8 @@ class ProfilingTrainer(Trainer):
 
     def _time_a_checkpoint(self) -> None:
         """The timed steps may have none."""
+        if self.group.device.type == "cuda":  # or it would wait for the step's optimizer too
+            torch.cuda.synchronize()
         self._barrier()
         start = time.perf_counter()
         self.checkpointer.save(self.state)
