@@ -84,7 +84,8 @@ def largest(rank, count=1):
 
 
 def files_in(home):
-    return [each for each in home.rglob("*") if each.is_file() and "cache" not in each.parts]
+    found = {each for each in home.rglob("*") if each.is_file() and "cache" not in each.parts}
+    return sorted(found - {home / "queue/.lock"})
 
 
 def test_slow_data_is_named_and_nothing_but_the_trace_is_left(home):

@@ -324,3 +324,9 @@ def test_shards_fetch_only_the_chosen_columns_and_notice_a_change(url, monkeypat
     folder_at(s3.parse(f"{url}/train.parquet")).remove()
     with pytest.raises(UsageError, match="was removed"):
         shards[25]
+
+
+def test_a_profile_saves_to_the_bucket_and_leaves_only_its_trace_there(url):
+    line = f"profile task=toy --steps 2 --storage '{url}' -o '{url}/trace.json.gz' --json"
+    assert raytrain(line).json["checkpoint"]["write_s"]
+    assert folder_at(s3.parse(url)).files() == ["trace.json.gz"]

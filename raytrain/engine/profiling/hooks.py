@@ -13,7 +13,6 @@ from raytrain.engine.profiling.timeline import Phase, Timeline
 from raytrain.engine.step import GradientStep
 from raytrain.engine.trainer import Trainer
 
-
 Around: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 
