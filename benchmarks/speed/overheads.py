@@ -1,12 +1,15 @@
-"""What a bad MLflow server and a large checkpoint cost a run."""
+"""What a bad MLflow server, MLflow's record and a large checkpoint cost a run."""
 
 import argparse
 import socket
 import statistics
+import time
 from itertools import pairwise
 from pathlib import Path
 
-from common import add_parts, curve, raytrain, scratch_home, timed
+from common import add_parts, cpu_seconds, curve, raytrain, scratch_home, timed
+
+from raytrain.tracking.store import connect
 
 JOB = ["submit", "task=vqa", "data.sample_videos=200", "train.steps=100", "train.threads=1"]
 LARGE = [
@@ -26,6 +29,34 @@ def servers() -> None:
             print(f"{label}: training {summary['seconds']['train']:.1f} s, command {seconds:.1f} s")
 
 
+def records() -> None:
+    """In CPU time, since both are far below the noise of a whole run."""
+    import torch
+
+    from raytrain.engine.monitor.system import SystemSampler
+    from raytrain.runs.attempt import Heartbeat
+
+    (sampler := SystemSampler(Heartbeat(0, 0), torch.device("cpu"), Path.cwd())).start()
+    since = time.process_time()
+    time.sleep(20)
+    print(f"A worker's system metrics: {(time.process_time() - since) / 20:.3%} of a core.")
+    sampler.close()
+
+    run = Path(raytrain(*JOB, "train.steps=1")["path"])
+    for label in ("a logged model", "plain files"):
+        before = cpu_seconds()
+        raytrain("sync", run.name, MLFLOW_TRACKING_URI=new_store(run, label))
+        print(f"sync with {label}: {cpu_seconds() - before:.1f} s of CPU")
+        (run / "attempts/0001/model.json").unlink(missing_ok=True)
+
+
+def new_store(run: Path, name: str) -> str:
+    """A store that has its tables, and none of the run."""
+    (file := run.parents[1] / name.replace(" ", "-") / "mlflow.db").parent.mkdir()
+    connect(uri := f"sqlite:///{file}")
+    return uri
+
+
 def saving() -> None:
     run = Path(raytrain(*LARGE)["path"])
     size = sum(file.stat().st_size for file in run.glob("checkpoints/step-00000020/*"))
@@ -39,7 +70,7 @@ def saving() -> None:
     )
 
 
-PARTS = {each.__name__: each for each in (servers, saving)}
+PARTS = {each.__name__: each for each in (servers, records, saving)}
 
 
 def options(parser: argparse.ArgumentParser) -> None:

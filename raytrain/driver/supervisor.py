@@ -17,9 +17,10 @@ from raytrain.launch.resources import count
 from raytrain.launch.signals import Signals
 from raytrain.runs.attempt import HEARTBEAT_S, PREEMPTION, Attempt, Heartbeat
 from raytrain.runs.checkpoints import checkpoints
-from raytrain.runs.journal import EVENTS, METRICS, Level, note
+from raytrain.runs.journal import EVENTS, METRICS, SYSTEM, Level, note
 from raytrain.runs.logs import LOG
 from raytrain.runs.run import RunDir, RunMetadata, code_files
+from raytrain.runs.system_metrics import SystemRecorder
 from raytrain.settings import opening, registry
 from raytrain.settings.resolve import dump
 from raytrain.system import optional
@@ -149,7 +150,10 @@ class Supervisor:
             self._next_attempt(self._inherited)  # which is when MLflow reads the settings
         while self._reserve(writer):
             self.launcher.start(self._request())
-            result = self._watch(writer)
+            system = SystemRecorder(self.attempt, self.run.identity.created, self.state.workers)
+            result = self._watch(writer, system)
+            with suppress(OSError):
+                system.record(self.attempt.heartbeats(), last=True)
             if self._moving and result.status == "stopped" and not self._stop_reason:
                 self._next_attempt(result)
                 continue
@@ -250,7 +254,7 @@ class Supervisor:
             self._note(self.resources.warnings.pop(0), "warning")
         self.reporter.refresh(rank_zero)
 
-    def _watch(self, writer: Writer | None) -> RunResult:
+    def _watch(self, writer: Writer | None, system: SystemRecorder) -> RunResult:
         watchdog = Watchdog(self.state.workers, self.config.train.timeout)
         last = time.monotonic()
         while True:
@@ -263,6 +267,8 @@ class Supervisor:
                     raise
                 self.launcher.wait(self.run.folder.poll_interval_s)
                 continue
+            with suppress(OSError):  # a full disk is for the workers to report
+                system.record(heartbeats)
             self._note_first_step([*heartbeats.values(), *(ended.heartbeats if ended else [])])
             before, last = last, time.monotonic()
             if ended and ended.no_room and not heartbeats:
@@ -339,7 +345,7 @@ class Supervisor:
     def _record_end(self, result: RunResult) -> None:
         self.reporter.refresh(None)
         with suppress(OSError):
-            for name in (METRICS, EVENTS, LOG):
+            for name in (METRICS, EVENTS, SYSTEM, LOG):
                 self.run.folder.merge_segments(name)
         with suppress(OSError):  # on a full disk, the next command finds the owner dead
             self.attempt.update(self.state, status=result.status, reason=result.reason)

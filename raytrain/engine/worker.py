@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -25,6 +26,7 @@ from raytrain.engine.monitor.failures import (
     out_of_memory,
     stage_of,
 )
+from raytrain.engine.monitor.system import SystemSampler, lacking
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.prepare import on_this_node
 from raytrain.engine.profiling.trainer import ProfilingTrainer
@@ -32,7 +34,9 @@ from raytrain.engine.trainer import Trainer
 from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import Attempt, Heartbeat, Stage
+from raytrain.runs.journal import note
 from raytrain.runs.run import RunDir
+from raytrain.storage import paths
 from raytrain.system import memory
 from raytrain.task import AnyTask
 
@@ -72,13 +76,21 @@ class _HeartbeatThread(threading.Thread):
         self.publish()
 
 
-def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
-    """Train this rank's part of a job. Never raises: the returned heartbeat holds the outcome."""
+def run_worker(
+    job: Job,
+    rank_info: RankInfo,
+    on_finish: Callable[[Attempt, AnyTask, torch.nn.Module | None], object] | None = None,
+) -> Heartbeat:
+    """Train this rank's part of a job. Never raises: the returned heartbeat holds the outcome.
+
+    Rank 0 of a finished run calls `on_finish`, with the model unless that is sharded.
+    """
     heartbeat = Heartbeat(rank_info.rank, os.getpid())
     heartbeat.node = rank_info.node or heartbeat.node
     thread = _HeartbeatThread(job.attempt, heartbeat)
     thread.start()
-    trainer = None
+    disk = job.attempt.run.path if job.attempt.run.on_disk else paths.cache()
+    sampler, trainer = SystemSampler(heartbeat, rank_info.device, disk), None
     try:
         run = RunDir(job.attempt.run.path)
         task = run.task()
@@ -89,6 +101,9 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             devices.try_out(device)
+        sampler.start()
+        if group.is_rank_zero and job.number == 1 and (text := lacking(device)):
+            note(run.folder, text)
         data = Path(job.data) if job.data else _node_data(job, task, run, rank_info, group)
         _set_up(job, task.config.train, rank_info, group)
         kind = partial(ProfilingTrainer, job.timed_steps) if job.timed_steps else Trainer
@@ -105,6 +120,10 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
                 trainer = None  # a device may have no room for two models
                 memory.collect()
         trainer.logger.flush()
+        if on_finish and outcome == "finished" and group.is_rank_zero and not job.timed_steps:
+            sharded = trainer.checkpointer.strategy.layout is not None
+            on_finish(job.attempt, task, None if sharded else trainer.checkpointer.model)
+        sampler.close()
         group.gather(None)  # no rank leaves while rank 0 still writes
         group.broadcast(None)
         heartbeat.outcome = outcome
@@ -126,6 +145,7 @@ def run_worker(job: Job, rank_info: RankInfo) -> Heartbeat:
                     trainer.group.broadcast(None)
         heartbeat.outcome = "hardware" if hardware_fault(error) else "lost" if lost else "failed"
         thread.publish()  # freeing the error's tensors may abort a process whose GPU is broken
+    sampler.close()
     thread.close()
     return heartbeat
 

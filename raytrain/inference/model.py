@@ -1,6 +1,5 @@
 """Loading a trained model from a run or an export, saving it, and sending it to other ranks."""
 
-import json
 import os
 import pkgutil
 import re
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import yaml
 from torch import nn
 
 from raytrain.config import SPLIT_FILES, FileData, flatten, locations, resumable, values
@@ -22,16 +20,15 @@ from raytrain.engine.group import Group
 from raytrain.errors import RaytrainError, UsageError, quote
 from raytrain.runs import home
 from raytrain.runs.checkpoints import WEIGHTS, Checkpoint, checkpoints
-from raytrain.runs.exports import ABOUT, IN_EXPORT, is_export
+from raytrain.runs.exports import ABOUT, AT_ROOT, FORMAT, IN_EXPORT, is_export, model_files
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.settings import project, registry
 from raytrain.settings.project import Code
 from raytrain.settings.resolve import parse_yaml
-from raytrain.storage.local import Folder
+from raytrain.storage.local import Folder, write_files
 from raytrain.task import AnyTask, Assets, Weights
 
-FORMAT = 2
 Changes = Mapping[str, Any] | None
 
 
@@ -80,7 +77,11 @@ def _cut(value: Any) -> Any:
     return f"./{Path(value).name}" if is_path else value
 
 
-def _portable(task: AnyTask) -> dict[str, Any]:
+def class_name(task: AnyTask) -> str:
+    return f"{type(task).__module__}:{type(task).__qualname__}"
+
+
+def portable_settings(task: AnyTask) -> dict[str, Any]:
     """Return the settings with each path cleared, or else cut to its last part."""
     settings = {key: _cut(value) for key, value in values(task.config).items()}
     if isinstance(task.config.data, FileData):
@@ -148,38 +149,31 @@ class SavedModel:
         if (about := folder.read_json(ABOUT))["format"] > FORMAT:
             raise UsageError(f"{path} is from a later raytrain. Upgrade, or load it with MLflow.")
         assets = {name: (folder / "assets").read(name) for name in (folder / "assets").files()}
+        root = Folder(path.parents[1]) if AT_ROOT in about else folder
+        assets |= {name: root.read(name) for name in about.get(AT_ROOT, ())}
         code = project.stored(folder / "task")
         settings = parse_yaml(folder.read("config.yaml").decode(), str(path / "config.yaml"))
         task = adjusted(_configured(about["class"], settings, code), changes)
         try:
-            tensors = read_weights(folder.local(WEIGHTS)) if weights else {}
+            tensors = read_weights(root.local(WEIGHTS)) if weights else {}
         except ValueError as error:
-            raise RaytrainError(f"{path / WEIGHTS} is damaged: {error}.") from None
+            raise RaytrainError(f"{root.path / WEIGHTS} is damaged: {error}.") from None
         return cls(task, assets, tensors, about["steps"])
 
     def write(self, path: Path) -> None:
         """Write what `read` takes, with settings that tell nothing of this machine."""
-        code = project.portable(registry.code_of(self.task))
-        about = {"format": FORMAT, "class": "" if code else self._kind(), "steps": self.steps}
-        files = {
-            ABOUT: json.dumps(about).encode(),
-            "config.yaml": yaml.safe_dump(_portable(self.task), sort_keys=False).encode(),
-            **{f"assets/{name}": data for name, data in self.assets.items()},
-            **{f"task/{name}": source for name, source in code.items()},
-        }
+        task, code = self.task, project.portable(registry.code_of(self.task))
+        files = model_files(
+            class_name(task), portable_settings(task), self.steps, self.assets, code
+        )
         with Folder(path).staged() as folder:
-            for name, data in files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(data)
+            write_files(folder, files)
             write_weights(self.weights, folder, "The model")
-
-    def _kind(self) -> str:
-        return f"{type(self.task).__module__}:{type(self.task).__qualname__}"
 
     def send(self, group: Group) -> None:
         """Rank 0 sends, while the others `receive`. So they need no access to the run."""
         task = self.task
-        described = self._kind(), values(task.config), dict(registry.code_of(task))
+        described = class_name(task), values(task.config), dict(registry.code_of(task))
         group.broadcast(
             (described, dict(self.assets), list(self.weights), self.steps, self.changing)
         )

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.data.records import plain
 from raytrain.engine.devices import choose
 from raytrain.errors import RaytrainError
 from raytrain.inference.model import SavedModel
@@ -34,13 +35,21 @@ def _decoded(value: Any) -> Any:
     return value
 
 
+def _rows(request: Any) -> list[dict[str, Any]]:
+    """MLflow makes a DataFrame of a request only where the model has a signature."""
+    if isinstance(request, dict):
+        columns = all(isinstance(each, list) or np.ndim(each) for each in request.values())
+        rows = zip(*request.values(), strict=True) if columns else [request.values()]
+        return [dict(zip(request, map(plain, row), strict=True)) for row in rows]
+    return list(request.to_dict("records") if hasattr(request, "columns") else map(dict, request))
+
+
 class Served:
     def __init__(self, model: InferenceModel) -> None:
         self.model = model
 
     def predict(self, model_input: Any, params: Any = None) -> list[Answer]:
-        """MLflow has checked the signature, and made a DataFrame of the request."""
-        return self.answer(model_input.to_dict("records"))
+        return self.answer(_rows(model_input))
 
     def answer(self, rows: list[dict[str, Any]]) -> list[Answer]:
         for field in self.model.predictor.takes:
@@ -71,7 +80,7 @@ class OnGpu:
         self._start()
 
     def predict(self, model_input: Any, params: Any = None) -> list[Answer]:
-        return self.answer(model_input.to_dict("records"))
+        return self.answer(_rows(model_input))
 
     def answer(self, rows: list[dict[str, Any]]) -> list[Answer]:
         with self._lock:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from raytrain.engine.group import RankInfo
 from raytrain.engine.job import Job
 from raytrain.engine.worker import run_worker
+from raytrain.inference import model_info
 from raytrain.runs.attempt import Heartbeat
 from raytrain.runs.journal import EVENTS, Tail, note
 from raytrain.settings import opening
@@ -22,4 +23,4 @@ def train(job: Job, rank_info: RankInfo) -> Heartbeat:
                     note(job.attempt.run, text, "warning")
 
     with opening.reported_to(warn):
-        return run_worker(job, rank_info)
+        return run_worker(job, rank_info, model_info.record)

@@ -132,6 +132,8 @@ class Heartbeat:
     """Its node's count. If the rank is gone and the count has grown, that is why."""
     depends_on: str | None = None
     """What the model did in this attempt's first step that depends on the micro-batches."""
+    system: dict[str, float] = field(default_factory=dict)
+    """The latest sample of its node and GPU, with its `time`."""
 
 
 @dataclass(frozen=True)

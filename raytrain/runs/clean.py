@@ -23,6 +23,12 @@ class Removal:
     size: int
     remove: Callable[[], bool]
     """Returns False if the thing has come into use since it was listed."""
+    elsewhere: str | None = None
+    """The address of what belongs to this folder and lies outside it, in MLflow's store."""
+
+    @property
+    def place(self) -> str:
+        return self.elsewhere or str(self.folder.path)
 
 
 def _within(run: RunDir, kind: str, folder: Folder) -> Removal:

@@ -11,6 +11,7 @@ from raytrain.storage.local import Folder
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
+SYSTEM = "system.jsonl"
 Record: TypeAlias = dict[str, Any]
 Level: TypeAlias = Literal["info", "warning", "error"]
 PREFIX = {"info": "", "warning": "Warning: ", "error": "Error: "}

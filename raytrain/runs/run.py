@@ -9,7 +9,7 @@ from raytrain.config import Config
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs.attempt import Attempt, AttemptStatus
 from raytrain.runs.checkpoints import Checkpoint, checkpoints, stored
-from raytrain.runs.journal import EVENTS, METRICS
+from raytrain.runs.journal import EVENTS, METRICS, SYSTEM
 from raytrain.settings import project, registry
 from raytrain.settings.project import Code, digest
 from raytrain.settings.resolve import dump, parse_yaml
@@ -21,6 +21,7 @@ FORMAT = 2
 INSTALLED = "code.installed"
 """In a run's provenance: a digest of the task's code that the run has no copy of."""
 EARLIER_CODE = "earlier-code.json"
+FIRST_CONFIG = "attempts/0001/config.yaml"
 PARAMETER_ORDER = "parameter-order.json"
 """For a format 1 checkpoint whose code was replaced: the names that go with its optimizer state."""
 
@@ -106,7 +107,7 @@ class RunDir:
         """Create the folder, already owned by the caller as attempt 1."""
         files = {
             "run.json": to_json({"format": FORMAT, **asdict(identity)}),
-            "config.yaml": dump(config).encode(),
+            **dict.fromkeys(("config.yaml", FIRST_CONFIG), dump(config).encode()),
             METRICS: b"",
             "attempts/0001/status.json": to_json(asdict(state)),
             **{f"assets/{name}": data for name, data in assets.items()},
@@ -116,10 +117,16 @@ class RunDir:
             raise name_in_use(path.name)
         return cls(path)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, file: str = "config.yaml") -> dict[str, Any]:
         """Return the recorded config as dotted keys and text."""
-        text = self.folder.read("config.yaml").decode(errors="replace")
-        return parse_yaml(text, str(self.folder.path / "config.yaml"), quick=True)
+        text = self.folder.read(file).decode(errors="replace")
+        return parse_yaml(text, str(self.folder.path / file), quick=True)
+
+    def first_settings(self) -> dict[str, Any]:
+        """Return those of the first attempt, or none if an earlier release has replaced them."""
+        if self.folder.exists(FIRST_CONFIG):
+            return self.settings(FIRST_CONFIG)
+        return self.settings() if len(self.attempts()) == 1 else {}
 
     def code(self) -> Code:
         """Return the run's own copy of a task's project. An installed task has none."""
@@ -202,7 +209,7 @@ class RunDir:
         if self.format < FORMAT:  # or an earlier release would misread what is added now
             self.folder.write("run.json", to_json({"format": FORMAT, **asdict(self.identity)}))
             self.format = FORMAT
-        for name in (METRICS, EVENTS):
+        for name in (METRICS, EVENTS, SYSTEM):
             self.folder.drop_torn_line(name)
         return attempt
 

@@ -1,11 +1,11 @@
 """Installed packages: their versions, and copies of their source for a cluster job or an export."""
 
-import importlib
 import shutil
 import sys
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 PARTS = ("raytrain", "raytrain.tasks", "raytrain.tune_spaces", "raytrain.cluster")
@@ -40,21 +40,28 @@ def distributions(modules: Iterable[str]) -> set[str]:
     }
 
 
-def copy(name: str, target: Path, suffixes: Container[str] | None = None) -> None:
-    """Copy a package or module to where it imports from `target`, without caches and dot files."""
-    module = importlib.import_module(name)
-    if not hasattr(module, "__path__"):
-        file = Path(module.__file__ or "")
-        shutil.copyfile(file, target / file.name)
-        return
-    for folder in filter(Path.is_dir, map(Path, module.__path__)):
+def files(name: str, suffixes: Container[str] | None = None) -> Iterator[tuple[Path, Path]]:
+    """Yield each file of a package or module with its path from the import root. None is run.
+
+    Caches and dot files are left out.
+    """
+    if (spec := find_spec(name)) is None:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    if spec.submodule_search_locations is None:
+        yield (file := Path(spec.origin or "")), Path(file.name)
+    for folder in filter(Path.is_dir, map(Path, spec.submodule_search_locations or ())):
         for file in filter(Path.is_file, folder.rglob("*")):
             inner = file.relative_to(folder)
             hidden = any(part.startswith((".", "__pycache__")) for part in inner.parts)
             if not hidden and (suffixes is None or file.suffix in suffixes):
-                copied = target.joinpath(*name.split("."), inner)
-                copied.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copied)
+                yield file, Path(*name.split("."), inner)
+
+
+def copy(name: str, target: Path, suffixes: Container[str] | None = None) -> None:
+    """Copy a package or module to where it imports from `target`."""
+    for file, inner in files(name, suffixes):
+        (target / inner).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target / inner)
 
 
 def copy_raytrain(target: Path) -> None:

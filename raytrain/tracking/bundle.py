@@ -1,9 +1,10 @@
-"""The code that an exported model carries, and the packages that this code needs."""
+"""The code that an exported or logged model carries, and the packages that this code needs."""
 
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from raytrain.data import corrections
 from raytrain.errors import UsageError
 from raytrain.runs.exports import IN_EXPORT
 from raytrain.settings import registry
@@ -22,6 +24,12 @@ from raytrain.task import AnyTask
 
 SERVING = r"raytrain\.(inference|simple|engine|nn|runs|settings|data|task|config|storage)"
 """The parts of raytrain whose imports a served model needs, beside its task's."""
+SERVING_PACKAGES = (
+    *("av", "charset-normalizer", "filelock", "mlflow", "numpy", "packaging", "pandas", "pillow"),
+    *("psutil", "pyarrow", "pydantic", "pyyaml", "sacrebleu", "safetensors", "scipy"),
+    *("sentencepiece", "torch"),
+)
+"""All that those parts and the built-in tasks may import, apart from extras."""
 
 
 def _built_in(package: str) -> bool:
@@ -34,6 +42,22 @@ def stage(task: AnyTask, target: Path) -> list[Path]:
     if not (_built_in(package := registry.package_of(task)) or registry.code_of(task)):
         packages.copy(package, target)
     return sorted(target.iterdir())
+
+
+def archive(task_class: str, target: Path) -> None:
+    """Like `stage`, into a zip file, for a task that is known only by the name of its class."""
+    found = [each for part in packages.PARTS for each in packages.files(part, packages.SHIPPED)]
+    package = re.split("[.:]", task_class)[0]
+    installed = {
+        point.module.split(".")[0] for point in metadata.entry_points(group=registry.GROUP)
+    }
+    if package in installed - {"raytrain"}:  # a stranger's folder may name any other
+        found += packages.files(package)
+    with zipfile.ZipFile(
+        target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as zipped:
+        for file, inner in found:
+            zipped.write(file, inner)
 
 
 def _loaded(pattern: str) -> Code:
@@ -74,22 +98,45 @@ def _declared(lines: Sequence[str]) -> Iterator[str]:
             yield line
 
 
+def _with_declared(pins: dict[str, str], code: Code, versions: Mapping[str, str]) -> list[str]:
+    """Add the project's own requirements, at these versions or else those installed."""
+    lines = layout_of(code).requirements
+    sources = list(dict.fromkeys(_declared(lines)))
+    for need in filter(None, map(pip.requirement, lines)):
+        need.name = canonicalize_name(need.name)
+        with suppress(metadata.PackageNotFoundError):
+            version = versions.get(need.name) or packages.version(need.name)
+            need.url, need.specifier = None, SpecifierSet(f"=={version}")
+        pins[need.name] = need.name if need.url else str(need)
+    by_url = set(map(pip.name_of, sources))
+    return [*sources, *sorted(pin for name, pin in pins.items() if name not in by_url)]
+
+
 def requirements(task: AnyTask, more: Sequence[str]) -> list[str]:
     """Pin what the task declares, and what it has imported by now. Answer an input first."""
-    lines = layout_of(registry.code_of(task)).requirements
-    sources = list(dict.fromkeys(_declared(lines)))
-    required = {"mlflow", "pandas", *more, *packages.distributions(_needed(task))}
     pins: dict[str, str] = {}
-    for package in required:
+    for package in {"mlflow", "pandas", *more, *packages.distributions(_needed(task))}:
         try:
             name = canonicalize_name(package)
             pins[name] = f"{name}=={packages.version(package)}"
         except metadata.PackageNotFoundError:
             raise UsageError(f"The model requires {package}, which is not installed.") from None
-    for need in filter(None, map(pip.requirement, lines)):
-        need.name = canonicalize_name(need.name)
-        with suppress(metadata.PackageNotFoundError):
-            need.url, need.specifier = None, SpecifierSet(f"=={packages.version(need.name)}")
-        pins[need.name] = need.name if need.url else str(need)
-    by_url = set(map(pip.name_of, sources))
-    return [*sources, *sorted(pin for name, pin in pins.items() if name not in by_url)]
+    return _with_declared(pins, registry.code_of(task), {})
+
+
+def recorded_requirements(
+    provenance: Mapping[str, str], code: Code, more: Sequence[str]
+) -> list[str]:
+    """Like `requirements`, without the task: a few more packages, at the run's own versions."""
+    versions = {
+        key.removeprefix("version."): version.partition("+")[0]
+        for key, version in provenance.items()
+        if key.startswith("version.") and key != corrections.KEY
+    }
+    pins: dict[str, str] = {}
+    for name in map(canonicalize_name, (*SERVING_PACKAGES, *more, *versions)):
+        if name not in ("python", "raytrain", "ray"):
+            pins[name] = name
+            with suppress(metadata.PackageNotFoundError):
+                pins[name] = f"{name}=={versions.get(name) or packages.version(name)}"
+    return _with_declared(pins, code, versions)

@@ -5,9 +5,10 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
@@ -30,7 +31,8 @@ class RetryingClient:
         self._client = client
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._client, name)
+        if not callable(method := getattr(self._client, name)):
+            return method
 
         def call(*arguments: Any, **options: Any) -> Any:
             for seconds in WAITS_S:
@@ -43,6 +45,32 @@ class RetryingClient:
             return method(*arguments, **options)
 
         return call
+
+
+def pages(search: Callable[..., Any], *arguments: object) -> Iterator[Any]:
+    """Yield all the results of one of the client's searches."""
+    yield from (page := search(*arguments))
+    while page.token:
+        yield from (page := search(*arguments, page_token=page.token))
+
+
+def unsupported(error: Exception) -> bool:
+    """Whether the server lacks the call, as one before MLflow 3 lacks those for logged models."""
+    return getattr(error, "error_code", None) in ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED")
+
+
+def repository(client: Any, uri: str) -> Any:
+    """Return the files at an address in the client's store. The client itself deletes none."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    return RetryingClient(get_artifact_repository(uri, tracking_uri=client.tracking_uri))
+
+
+def local_folder(uri: str) -> Path | None:
+    """Return the folder of artifacts that this process reads and writes as plain files."""
+    from mlflow.utils.file_utils import local_file_uri_to_path
+
+    return Path(local_file_uri_to_path(uri)) if uri.startswith(("/", "file:///")) else None
 
 
 def legal_name(name: str, renamed: dict[str, str], others: Collection[str]) -> str:

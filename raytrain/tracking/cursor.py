@@ -25,6 +25,9 @@ class Cursor:
     """Whether the store may have points beyond the offset, so that each is looked up first."""
     renamed: dict[str, str] = field(default_factory=dict)
     """MLflow's names for those that it would refuse."""
+    system_offset: int = 0
+    system_last: str = ""
+    """Like `offset` and `last`, for the system metrics."""
 
     @classmethod
     def read(cls, run: RunDir) -> "Cursor":
@@ -38,8 +41,8 @@ class Cursor:
 
     def write(self, run: RunDir) -> None:
         """A run that is still of format 1 gets its fields only. The others follow from them."""
-        later = ("last", "compare", "renamed") if run.format == 1 else ()
-        fields = {name: value for name, value in asdict(self).items() if name not in later}
+        first = ("store", "run_id", "offset", "settled", "abandoned", "error")
+        fields = {k: value for k, value in asdict(self).items() if run.format > 1 or k in first}
         run.folder.write("tracking.json", to_json(fields), durable=False)
 
 

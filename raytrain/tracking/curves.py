@@ -8,10 +8,10 @@ https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/store/tracking/sqlalchemy_s
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from raytrain.runs.journal import FINAL, METRICS, Record, Tail, all_metrics_of, points
+from raytrain.runs.journal import FINAL, METRICS, SYSTEM, Record, Tail, all_metrics_of, points
 from raytrain.runs.run import RunDir
 from raytrain.tracking.client import RunLogger, legal_name
 from raytrain.tracking.cursor import Cursor
@@ -65,15 +65,27 @@ class MetricSender:
             cursor.offset, cursor.compare = 0, True
         if not cursor.offset:
             self._stored.clear()
-        tail = Tail(self.run.folder, METRICS, cursor.offset, cursor.last.encode("latin-1"))
-        while (records := tail.read(BATCH_BYTES)) or tail.offset != cursor.offset:
+        for reached in self._batches(METRICS, cursor.offset, cursor.last, cursor, ended):
+            cursor.offset, cursor.last = reached
+            sent()
+        for reached in self._batches(
+            SYSTEM, cursor.system_offset, cursor.system_last, cursor, ended
+        ):
+            cursor.system_offset, cursor.system_last = reached
+            sent()
+
+    def _batches(
+        self, name: str, offset: int, last: str, cursor: Cursor, ended: bool
+    ) -> Iterator[tuple[int, str]]:
+        """Send a file from an offset. After each batch, yield the new offset and its last bytes."""
+        tail = Tail(self.run.folder, name, offset, last.encode("latin-1"))
+        while (records := tail.read(BATCH_BYTES)) or tail.offset != offset:
             if tail.rewritten:
-                tail.rewritten, cursor.compare, cursor.offset = False, True, 0
+                tail.rewritten, cursor.compare, offset = False, True, 0
                 self._stored.clear()
             self.logger.log("metrics", [p for each in records for p in self._points(each, cursor)])
-            size, cursor.offset = tail.offset - cursor.offset, tail.offset
-            cursor.last = tail.last.decode("latin-1")
-            sent()
+            size, offset = tail.offset - offset, tail.offset
+            yield offset, tail.last.decode("latin-1")
             if not ended and size < BATCH_BYTES // 2:
                 return  # a store that is slower than a step would always find one more line
 

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import logging
 import math
 import os
 import re
@@ -13,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrain import __version__
 from raytrain.data.records import fields_of
 from raytrain.data.writing import NOTES
 from raytrain.errors import RaytrainError, UsageError, listing, quote
@@ -26,40 +24,13 @@ from raytrain.search.ranking import best_run_of
 from raytrain.storage.local import Folder
 from raytrain.system import optional
 from raytrain.task import Field
-from raytrain.tracking import bundle, clean_room, sync
+from raytrain.tracking import bundle, clean_room, pyfunc, sync
 from raytrain.tracking.client import RetryingClient
-from raytrain.tracking.store import QUIET, brief, connect, full_uri, redact
+from raytrain.tracking.logged_model import BEST
+from raytrain.tracking.store import brief, connect, full_uri, redact
 
 ENTRIES = "entries.json"
 """Lists what the export wrote, since its folder may hold a user's own files too."""
-TYPES = {
-    "text": "string",
-    "number": "double",
-    "integer": "long",
-    "boolean": "boolean",
-    "bytes": "binary",
-}
-
-
-def _enforceable(field: Field) -> bool:
-    """MLflow would refuse sound requests for the others: one that leaves an optional value out of
-    some records, or has whole numbers in a list of numbers. The model checks those itself. See
-    https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/models/utils.py"""
-    if field.many:
-        return field.required and field.kind not in ("number", "bytes")
-    return field.required or field.kind in ("text", "number")
-
-
-def _schema(fields: Sequence[Field], *, enforced: bool) -> Any:
-    from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
-
-    def kind(field: Field) -> Any:
-        if enforced and not _enforceable(field):
-            return AnyType()
-        one = DataType[TYPES[field.kind]]
-        return Array(one) if field.many else one
-
-    return Schema([ColSpec(kind(each), each.name, each.required) for each in fields])
 
 
 class _Probe(NamedTuple):
@@ -144,28 +115,11 @@ def export(
     with replacing(target, is_export, _move_in) as scratch:
         saved.write(folder := scratch / Path(IN_EXPORT).name)
         probe = _probe(saved)
-        # Or MLflow would copy the pyproject.toml and uv.lock of the current folder:
-        # https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/pyfunc/__init__.py
-        os.environ.update(QUIET, MLFLOW_UV_AUTO_DETECT="false")
-        import mlflow.pyfunc
-        import pandas as pd
-        from mlflow.models import ModelSignature
-
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        mlflow.pyfunc.save_model(
-            scratch / "export",
-            loader_module="raytrain.engine.served",  # the same in every release: see moved.py
-            data_path=str(folder),
-            code_paths=[str(each) for each in bundle.stage(saved.task, scratch / "code")],
-            signature=ModelSignature(
-                _schema(probe.takes, enforced=True), _schema(probe.gives, enforced=False)
-            ),
-            input_example=pd.DataFrame([probe.example]),
-            pip_requirements=probe.pins,
-            metadata={
-                **{"raytrain": __version__, "run": run.name, "task": run.identity.task},
-                **{"steps": saved.steps, "synthetic_data": run.identity.synthetic},
-            },
+        loader = "raytrain.engine.served"  # the same in every release: see moved.py
+        code = bundle.stage(saved.task, scratch / "code")
+        interface = pyfunc.Interface(probe.takes, probe.gives, probe.example)
+        pyfunc.save(
+            scratch / "export", run, saved.steps, folder, loader, code, interface, probe.pins
         )
         _verify(scratch / "export", probe, scratch / "room")
 
@@ -205,7 +159,9 @@ def _new_version(client: Any, run_id: str | None, folder: Path, name: str) -> st
     from mlflow.exceptions import MlflowException
 
     experiment = client.get_run(run_id).info.experiment_id
-    logged = client.create_logged_model(experiment, re.sub(r"\W", "_", name), run_id)
+    own_name = re.sub(r"\W", "_", name)
+    own_name += "_export" * (own_name == BEST)  # or it would answer for the run's artifact path
+    logged = client.create_logged_model(experiment, own_name, run_id)
     model = logged.model_id
     try:
         with scratch_in(folder) as scratch:

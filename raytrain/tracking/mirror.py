@@ -14,17 +14,27 @@ from typing import Any
 from filelock import FileLock
 
 from raytrain.runs.attempt import AttemptStatus
-from raytrain.runs.journal import memory_changes
+from raytrain.runs.exports import ModelInfo
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
-from raytrain.search.record import Search, parent_of, search_of, trials_of
-from raytrain.settings import registry
-from raytrain.storage.local import OutsideError
+from raytrain.search.record import parent_of, trials_of
 from raytrain.storage.paths import home
+from raytrain.tracking import description
 from raytrain.tracking.artifacts import ArtifactUploader
-from raytrain.tracking.client import RetryingClient, RunLogger, legal_name, legal_text
+from raytrain.tracking.client import (
+    REFUSED,
+    TRANSIENT,
+    RetryingClient,
+    RunLogger,
+    legal_name,
+    legal_text,
+    unsupported,
+)
 from raytrain.tracking.cursor import Cursor
 from raytrain.tracking.curves import MetricSender, milliseconds
+from raytrain.tracking.dataset import log_dataset
+from raytrain.tracking.labels import params_and_tags
+from raytrain.tracking.logged_model import DIGEST_TAG, link_output, models_of
 from raytrain.tracking.relocation import BESIDE, KIND
 from raytrain.tracking.store import brief, connect, full_uri, sqlite_file
 
@@ -34,27 +44,26 @@ TRIAL_BYTES = 2_000_000
 """The requests for one trial are given as long as an upload of this size."""
 
 
-def _text(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_text, value))
-    return "none" if value is None else str(value)
-
-
-def _search_tags(search: Search) -> dict[str, str]:
-    spec, winner = search.spec, best_run_of(search.run)
-    facts = {
-        **{"method": spec.method, "scheduler": spec.scheduler, "objective": spec.objective},
-        **{"points": spec.points, "seconds": spec.seconds, "seeds": list(spec.seeds)},
-        "winner": None if winner is search.run else winner.name,
-    }
-    return {f"search.{name}": _text(value) for name, value in facts.items()}
-
-
 def experiment_name(name: str, uri: str | None) -> str:
     """Databricks takes only a path in its workspace, as `set_experiment` documents:
     https://github.com/mlflow/mlflow/blob/v3.18.2/mlflow/tracking/fluent.py"""
     databricks = (uri or "").partition(":")[0] == "databricks"
     return f"/Shared/{name.replace('/', '-')}" if databricks and name[0] != "/" else name
+
+
+def known_run(client: Any, run: RunDir, uri: str | None) -> Any:
+    """Return the MLflow run that the folder names, if the store has it as this run's."""
+    from mlflow.exceptions import MlflowException
+
+    if not (run_id := Cursor.for_store(run, uri).run_id):
+        return None
+    try:
+        found = client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return found if found.data.tags.get(ID_TAG) == run.identity.id else None
 
 
 class Mirror:
@@ -188,20 +197,6 @@ class Mirror:
         query = f"tags.`{ID_TAG}` = '{self.run.identity.id}'"
         return [each.info.run_id for each in self.client.search_runs([experiment], query)]
 
-    def _known(self) -> Any:
-        """Return the MLflow run that the folder names, if the store has it as this run's."""
-        from mlflow.exceptions import MlflowException
-
-        if not (run_id := Cursor.for_store(self.run, self.uri).run_id):
-            return None
-        try:
-            found = self.client.get_run(run_id)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        return found if found.data.tags.get(ID_TAG) == self.run.identity.id else None
-
     def _end_deleted(self, deleted: Any) -> None:
         """A deleted run takes no status, and would come back from the bin as running."""
         from mlflow.exceptions import MlflowException
@@ -217,7 +212,7 @@ class Mirror:
 
     def _find_or_create(self) -> str:
         identity = self.run.identity
-        if known := self._known():
+        if known := known_run(self.client, self.run, self.uri):
             if known.info.lifecycle_stage == "active":
                 self._experiment_id = known.info.experiment_id
                 return str(known.info.run_id)
@@ -236,52 +231,32 @@ class Mirror:
 
     def _describe(self, logger: RunLogger, state: AttemptStatus) -> None:
         from mlflow.entities import Param, RunTag
+        from mlflow.exceptions import MlflowException
 
-        identity = self.run.identity
-        settings = {key: _text(value) for key, value in self.run.settings().items()}
-        progress = self.run.run_progress()
-        changing = [*identity.resumable, "train.compile"]  # which older runs do not list
-        tags = {
-            **identity.provenance,
-            **{key: settings.pop(key) for key in changing if key in settings},
-            **{f"examples.{split}": str(size) for split, size in identity.examples.items()},
-            **{f"protocol.{name}": text for name, text in identity.protocol.items()},
-            "data.fingerprint": identity.fingerprint,
-            "data.synthetic": str(identity.synthetic).lower(),
-            "workers": str(state.workers),
-            "device": state.device,
-            "threads": str(state.threads),
-            "best_step": _text(progress and progress.best_step),
-            "raytrain.status": state.status,
-            "raytrain.reason": _text(state.reason)[:4000],
-            "raytrain.path": str(self.run.folder.path),
-            **identity.tags,
-        }
-        if changes := memory_changes(self.run.folder):
-            told = map("after step {step}: {setting} {from}→{to}".format_map, changes)
-            tags["raytrain.out_of_memory"] = "; ".join(told)[-4000:]
-        # A file may be fixed and resumed from another path, and a parameter cannot change.
-        if registry.is_file(file := settings.get("task", "")):
-            tags["task.file"] = file
-            with suppress(OutsideError):  # the upload says so
-                tags["code.file"] = "→".join(self.run.code_digests())
-            settings["task"] = self.client.get_run(logger.run_id).data.params.get("task", file)
-        if search := search_of(self.run):
-            tags |= _search_tags(search)
-            searched = {key: str(each) for key, each in search.spec.space.items()}
-            settings = {key: _text(value) for key, value in search.spec.fixed.items()} | searched
-            tags = {key: value for key, value in tags.items() if key not in settings}
-        if identity.synthetic:
-            tags["mlflow.note.content"] = "The scores are on synthetic data: the built-in sample."
-        for kind, entry, values in (("params", Param, settings), ("tags", RunTag, tags)):
+        found = self.client.get_run(logger.run_id)
+        params, tags = params_and_tags(self.run, state, found.data)
+        stored = found.data.tags.get(description.TAG) or tags.pop(description.TAG, "")
+        text = description.description(self.run, state, stored)
+        if text == legal_text(text):  # a user's long text must not be cut
+            tags[description.TAG] = text
+        for kind, entry, values in (("params", Param, params), ("tags", RunTag, tags)):
             renamed: dict[str, str] = {}
             legal = {legal_name(k, renamed, values): legal_text(v) for k, v in values.items()}
             logger.log(kind, [entry(*pair) for pair in legal.items()])
+        try:
+            log_dataset(self.client, found, self.run)
+        except MlflowException as error:
+            refused = error.error_code in REFUSED and not TRANSIENT.search(str(error))
+            if not (refused or unsupported(error)) or logger.deleted():
+                raise
+            self._refused("the data set", error)
         if not state.ended:
             self.client.update_run(logger.run_id, status="RUNNING")
 
     def _end(self, run_id: str, state: AttemptStatus) -> None:
-        self.client.set_terminated(run_id, STATUS[state.status], milliseconds(state.heartbeat))
+        """MLflow has no status for a pruned trial, and shows KILLED with a failure's red sign."""
+        status = "finished" if description.pruned(self.run, state) else state.status
+        self.client.set_terminated(run_id, STATUS[status], milliseconds(state.heartbeat))
 
     def _conclude(self, sender: MetricSender, state: AttemptStatus, cursor: Cursor) -> None:
         run_id, progress = sender.logger.run_id, self.run.run_progress()
@@ -291,5 +266,31 @@ class Mirror:
         for other in self._own_runs(self._experiment_id):
             if other != run_id:  # from a request that timed out here and went through there
                 self.client.delete_run(other)
-        uploader = ArtifactUploader(self.run, sender.logger, self.on_upload, self.on_warning)
+        uploader = ArtifactUploader(
+            self.run, sender.logger, cursor.renamed, self.on_upload, self.on_warning
+        )
         uploader.upload(state.status == "finished")
+        if (winner := best_run_of(self.run)) is not self.run:
+            self._link_model(run_id, winner)
+
+    def _link_model(self, run_id: str, winner: RunDir) -> None:
+        """A search's model is its winner's."""
+        from mlflow.exceptions import MlflowException
+
+        def models() -> list[Any]:
+            found = known_run(self.client, winner, self.uri)
+            logged = models_of(self.client, found) if found else []
+            return [each for each in logged if DIGEST_TAG in each.tags and each.status == "READY"]
+
+        progress = winner.run_progress()
+        if not progress or not ModelInfo.read(winner.attempts()[-1]):
+            return
+        try:
+            if not (logged := models()):  # without a test split, it ended before it had won
+                Mirror(winner, self.uri, self.on_upload, self.on_warning).push(again=True)
+                logged = models()
+            for model in logged[:1]:
+                link_output(self.client, run_id, model.model_id, progress.best_step or 0)
+        except MlflowException as error:
+            if not unsupported(error):
+                raise

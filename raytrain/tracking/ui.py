@@ -8,12 +8,14 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from importlib import metadata
 
 from raytrain.errors import RaytrainError, UsageError
 from raytrain.runs.home import all_runs, ensure_writable
 from raytrain.storage.paths import home
 from raytrain.system import optional
 from raytrain.system.subprocess import ManagedProcess, attach
+from raytrain.tracking import ui_app
 from raytrain.tracking.store import QUIET, connect, full_uri, named_uri, redact
 
 HOST = "127.0.0.1"
@@ -67,4 +69,6 @@ if __name__ == "__main__":
     active = latest and latest.lifecycle_stage == "active"
     reply(f"experiments/{latest.experiment_id}/runs" if latest and active else "experiments")
     options = ["--host", HOST, "--port", sys.argv[1], "--workers", "1"]
+    if metadata.entry_points(group="mlflow.app", name=ui_app.NAME):  # an older install has none
+        options += ["--app-name", ui_app.NAME]
     subprocess.run([sys.executable, "-P", "-m", "mlflow", "server", *options], check=False)

@@ -61,6 +61,15 @@ def latest_points(client, run, key):
     return {point.step: point.value for point in history}
 
 
+def system_curves(name="run"):
+    """Return each system metric's points, as sorted pairs of step and value."""
+    found, file = {}, folder(name) / "system.jsonl"
+    for record in map(json.loads, file.read_text().splitlines() if file.exists() else ()):
+        for key in filter(lambda key: "/" in key, record):
+            found.setdefault(key, []).append((record["step"], record[key]))
+    return found
+
+
 def evaluated(name, split):
     return raytrain(f"evaluate {name} --split {split} --json").json["metrics"]
 

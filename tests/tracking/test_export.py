@@ -17,6 +17,7 @@ from use_kit import asked, run, verdicts
 from raytrain.errors import UsageError
 from raytrain.inference.predict import InferenceModel
 from raytrain.runs import home
+from raytrain.tracking.bundle import SERVING_PACKAGES
 from raytrain.tracking.export import export
 
 LOADER = """
@@ -81,6 +82,11 @@ def test_each_tasks_export_answers_alone_and_tells_nothing_of_this_machine(monke
     packages = {pin.partition("=")[0] for pin in pins}
     assert packages >= {"mlflow", "torch", "safetensors", "sentencepiece", "pydantic", "pyyaml"}
     assert not packages & {"raytrain", "ray", "av", "optuna", "transformers"}
+    for name in names:  # a logged model's requirements are a fixed list, which must not lack one
+        needed = {
+            pin.partition("=")[0] for pin in Path(name, "requirements.txt").read_text().split()
+        }
+        assert needed <= set(SERVING_PACKAGES), name
     signature = yaml.safe_load(Path("images/MLmodel").read_text())["signature"]
     assert json.loads(signature["inputs"]) == [
         {"type": "binary", "name": "image", "required": True}

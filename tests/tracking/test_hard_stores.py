@@ -47,7 +47,9 @@ def test_any_names_become_legal_and_stay_apart(names):
         _validate_metric(name, 0.0, 0, 0)
 
 
-def test_a_server_that_limits_and_refuses_still_gets_all_the_rest(tmp_path, empty_store):
+def test_a_server_that_limits_and_refuses_still_gets_all_the_rest(
+    tmp_path, empty_store, monkeypatch
+):
     (tmp_path / "server.db").write_bytes(empty_store.read_bytes())
     server, count = Server(tmp_path / "server.db"), itertools.count()
     server.start()
@@ -67,6 +69,7 @@ def test_a_server_that_limits_and_refuses_still_gets_all_the_rest(tmp_path, empt
         for key in ("train/loss", "val/loss", "test/fit"):
             history = client.get_metric_history(run.info.run_id, key)
             assert [(each.step, each.value) for each in history] == [*curve("run", key).items()]
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)  # where MLflow looks for the model
         assert client.list_artifacts(run.info.run_id, "best_checkpoint")
     finally:
         server.kill()

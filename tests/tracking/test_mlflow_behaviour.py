@@ -21,7 +21,7 @@ from mlflow.utils import request_utils
 from record_kit import listener
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from raytrain.tracking import client
+from raytrain.tracking import client, ui_app
 from raytrain.tracking.artifacts import TABLES_TAG
 from raytrain.tracking.relocation import COLUMNS, KIND
 from raytrain.tracking.store import connect
@@ -130,6 +130,18 @@ def test_a_model_uri_is_looked_up_in_the_global_store(store, run_id, empty_store
         store.create_model_version("model", f"models:/{logged.model_id}", run_id)
 
 
+def test_a_run_s_path_leads_into_its_model_but_only_in_the_global_store(
+    store, run_id, empty_store, monkeypatch
+):
+    Path("weights").touch()
+    store.log_model_artifact(store.create_logged_model("0", "best", run_id).model_id, "weights")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.tracking_uri)
+    assert [each.path for each in store.list_artifacts(run_id, "best")] == ["best/weights"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{empty_store}")
+    with pytest.raises(MlflowException, match="not found"):
+        store.list_artifacts(run_id, "best")
+
+
 @pytest.mark.parametrize(
     ("column", "records"),
     [
@@ -152,7 +164,7 @@ def test_saving_a_model_copies_the_current_folder_s_project(monkeypatch):
 
 def test_the_ui_knows_the_query_and_the_tag_that_choose_its_pages_for_training():
     scripts = Path(str(resources.files("mlflow")), "server/js/build/static/js").glob("*.js")
-    missing = {"workflowType", "machine_learning", *KIND, *KIND.values()}
+    missing = {"workflowType", "machine_learning", *KIND, *KIND.values(), *ui_app.DEFAULTS}
     for text in map(Path.read_bytes, scripts):
         missing = {word for word in missing if word.encode() not in text}
     assert not missing

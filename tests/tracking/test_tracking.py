@@ -25,6 +25,7 @@ from harness import (
     start_installed,
     start_mlflow,
 )
+from record_kit import system_curves
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from raytrain.runs.run import RunDir
@@ -43,12 +44,14 @@ def assert_mirrored(client, name, status):
     run = only_run(client)
     assert run.info.status == status
     keys = {key for record in records(name) for key in record if "/" in key}
-    assert set(run.data.metrics) == keys
-    for key in keys:
+    curves = {key: sorted(curve(name, key).items()) for key in keys} | system_curves(name)
+    assert set(run.data.metrics) == set(curves)
+    for key, points in curves.items():
         history = client.get_metric_history(run.info.run_id, key)
-        assert sorted((point.step, point.value) for point in history) == sorted(
-            curve(name, key).items()
-        )
+        assert sorted((point.step, point.value) for point in history) == points
+        assert len(dict(points)) == len(points)
+    assert len(run.inputs.dataset_inputs) == 1
+    assert len(run.outputs.model_outputs) == (status == "FINISHED")
     state = json.loads(sorted(folder(name).glob("attempts/*/status.json"))[-1].read_text())
     assert run.info.end_time == round(state["heartbeat"] * 1000)
     return run
@@ -173,7 +176,7 @@ def test_a_server_that_stops_and_returns_gets_every_point(server):
     assert_mirrored(connect(server.uri), "run", "KILLED")
 
 
-def test_with_no_server_a_run_warns_once_and_sync_sends_it_later(server):
+def test_with_no_server_a_run_warns_once_and_sync_sends_it_later(server, monkeypatch):
     secret = server.uri.replace("//", "//ann:hunter2@")
     result = raytrain(f"{JOB} --name run --json", tracked=True, MLFLOW_TRACKING_URI=secret)
     assert result.json["status"] == "finished"
@@ -187,6 +190,7 @@ def test_with_no_server_a_run_warns_once_and_sync_sends_it_later(server):
     server.start()
     raytrain("sync")
     run = assert_mirrored(connect(server.uri), "run", "FINISHED")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)  # where MLflow looks for the model
     assert connect(server.uri).list_artifacts(run.info.run_id, "best_checkpoint")
 
 

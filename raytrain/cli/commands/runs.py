@@ -27,6 +27,8 @@ from raytrain.errors import RaytrainError
 from raytrain.runs.selection import Selection
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from raytrain.runs.clean import Removal
     from raytrain.runs.queued import Entry
     from raytrain.runs.run import RunDir
@@ -321,7 +323,18 @@ def sync(run: str | None, as_json: bool) -> int:
     return status
 
 
-def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[Removal]:
+def _artifacts(runs: Iterable[RunDir]) -> list[Removal]:
+    from raytrain.system import optional
+    from raytrain.tracking.removal import ArtifactCleaner
+
+    optional.require("mlflow", "--artifacts")
+    cleaner = ArtifactCleaner(lambda text: echo(f"Keeping {text}", err=True))
+    return [each for run in runs for each in cleaner.of_run(run)]
+
+
+def _removals(
+    names: tuple[str, ...], failed: bool, checkpoints: bool, artifacts: bool
+) -> list[Removal]:
     from raytrain.runs import clean, home
     from raytrain.search import removal
     from raytrain.search.record import parent_of
@@ -335,6 +348,8 @@ def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[R
         chosen += [run for run in ended if run.state().status == "failed" and not parent_of(run)]
     named = removal.with_trials(chosen)
     removals = [removal.of_run(run, named) for run in named.values()]
+    if artifacts:
+        removals = [*_artifacts(named.values()), *removals]
     rest = [run for run in ended if run.folder not in named]
     if checkpoints:
         removals += [each for run in rest for each in clean.spare_checkpoints(run)]
@@ -349,15 +364,21 @@ def _removals(names: tuple[str, ...], failed: bool, checkpoints: bool) -> list[R
 @click.argument("names", nargs=-1, metavar="[RUN]...", shell_complete=run_names)
 @click.option("--failed", is_flag=True, help="The runs that have failed.")
 @click.option("--checkpoints", is_flag=True, help="Of finished runs, all but the best and last.")
+@click.option("--artifacts", is_flag=True, help="Also those runs' artifacts and models in MLflow.")
 @click.option("-y", "--yes", is_flag=True, help="Remove without asking.")
 @json_option
 def clean(
-    names: tuple[str, ...], failed: bool, checkpoints: bool, yes: bool, as_json: bool
+    names: tuple[str, ...],
+    failed: bool,
+    checkpoints: bool,
+    artifacts: bool,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Show what can be removed, and with --yes remove it.
 
     Alone: cached data that is not in use, and what crashes left. With RUN: that run's folder.
-    Running runs and MLflow's records are never touched.
+    Running runs, MLflow's metrics and its registered models are never touched.
 
     \b
     raytrain clean
@@ -365,12 +386,14 @@ def clean(
     """
     from raytrain.cli.queue import waiting
 
+    if artifacts and not ((names and not checkpoints) or (failed and not names)):
+        raise click.UsageError("--artifacts goes with runs that are removed: RUN or --failed.")
     removals, begun = waiting.removals(names, failed)
     if begun or failed or not names:
-        removals += _removals(begun, failed, checkpoints)
+        removals += _removals(begun, failed, checkpoints, artifacts)
     total = size(sum(each.size for each in removals))
     if removals and not as_json:
-        echo(columns([(each.kind, size(each.size), str(each.folder.path)) for each in removals]))
+        echo(columns([(each.kind, size(each.size), each.place) for each in removals]))
         yes = yes or (sys.stdin.isatty() and click.confirm(f"Remove these ({total})?"))
     removed = [yes and each.remove() for each in removals]
     if as_json:
@@ -378,7 +401,7 @@ def clean(
             [
                 {
                     "kind": each.kind,
-                    "path": str(each.folder.path),
+                    "path": each.place,
                     "bytes": each.size,
                     "removed": gone,
                 }

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from harness import curve, folder, raytrain
 from model_zoo import VQA
+from record_kit import system_curves
 
 from raytrain.engine.devices import has_kernels
 
@@ -23,6 +24,13 @@ def test_eight_workers_on_fewer_gpus_train_as_eight(gpus, machine):
     assert f"--workers asks for 8, and this machine has {gpus} GPU" in result.err
     assert "keeps its 8 micro-batches" in result.err
     assert (result.json["workers"], settings("run")["train"]["micro_batches"]) == (gpus, 8)
+    last = {key: points[-1][1] for key, points in system_curves().items() if "gpu" in key}
+    for index in range(gpus):  # the simulation has no temperature, which costs nothing else
+        assert last.pop(f"system/gpu_{index}_utilization_percentage") == 90 + index
+        assert last.pop(f"system/gpu_{index}_memory_usage_megabytes") == 1000 * (1 + index)
+        assert last.pop(f"system/gpu_{index}_power_usage_watts") == 250
+        assert 0 < last.pop(f"system/gpu_{index}_memory_usage_percentage") < 3
+    assert not last
     raytrain(f"{TOY} train.micro_batches=8 --name eight")
     assert curve("run") == pytest.approx(curve("eight"), abs=1e-9)
 

@@ -348,6 +348,8 @@ def install(guard) -> None:
     cuda.manual_seed = cuda.manual_seed_all = lambda seed: None  # draws come from the CPU's
     cuda.get_rng_state, cuda.set_rng_state = lambda *a: None, lambda *a: None
     cuda.max_memory_allocated, cuda.Event = lambda *a: 0, Event
+    cuda.device_memory_used = lambda device: (1 + device.index) * 10**9
+    cuda.utilization, cuda.power_draw = lambda device: 90 + device.index, lambda device: 250_000
     cuda.device.__enter__ = _enter_device
     cuda.device.__exit__ = lambda self, *error: _set_device(self.before)
     # As pinning does, this keeps the strides, and so refuses an expanded tensor.
