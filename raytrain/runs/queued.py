@@ -137,7 +137,7 @@ class Entry:
         return owner if stored and (owner := Process(**stored)).alive else None
 
     def record_owner(self, owner: Process) -> None:
-        self.folder.write("owner.json", to_json(asdict(owner)), durable=False)
+        self.folder.write("owner.json", to_json(asdict(owner)))
 
 
 def _entries() -> Folder:

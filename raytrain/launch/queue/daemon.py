@@ -79,7 +79,7 @@ def start() -> None:
             cwd=folder.path,
             start_new_session=True,
         )
-    folder.write(RECORD, to_json(asdict(Process.of(daemon.pid))), durable=False)
+    folder.write(RECORD, to_json(asdict(Process.of(daemon.pid))))
     daemon.returncode = 0  # it is meant to outlive this process, of which Python would warn
 
 
