@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from common import RAYTRAIN, scratch_home, timed
 
-from raytrain.launch.queue.daemon import IDLE_S
+from raytrain.launch.queue.control import IDLE_S
 
 JOB = ("submit", "task=recommendation", "train.threads=1")
 WORKERS = (1, 1, 2, 1, 1)

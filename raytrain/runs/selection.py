@@ -186,7 +186,10 @@ class Selection:
         """Return the runs that match, in order. Those that lack a key of the order come last."""
         if summaries:
             self._check(summaries)
-        chosen = sorted(filter(self._takes, summaries), key=lambda each: each["created"])
+        chosen = sorted(
+            filter(self._takes, summaries),
+            key=lambda each: (each["status"] == "queued" and not each["path"], each["created"]),
+        )
         for signed in reversed(self.sort):
             ranks = [(_rank(value_of(each, signed.removeprefix("-"))), each) for each in chosen]
             having = [(rank, each) for rank, each in ranks if rank]

@@ -17,7 +17,7 @@ from harness import each_living, folder, raytrain, refused, start, strays, until
 from queue_kit import JOB, gpus_of, hold, seen, statuses, write_task
 
 from raytrain.launch.cluster import nodes
-from raytrain.launch.queue import daemon
+from raytrain.launch.queue import control
 from raytrain.runs import home as runs
 from raytrain.runs import queued
 
@@ -28,8 +28,8 @@ TOY = "submit task=toy train.steps=2"
 def busy():
     """This process passes for the queue's daemon, so that entries wait and no Ray starts."""
     (host := queued.host_folder()).ensure()
-    host.write(daemon.RECORD, json.dumps(asdict(queued.Process.of(os.getpid()))).encode())
-    return host.path / daemon.RECORD
+    host.write(control.RECORD, json.dumps(asdict(queued.Process.of(os.getpid()))).encode())
+    return host.path / control.RECORD
 
 
 def give_turn(name):
@@ -130,12 +130,12 @@ def test_queued_runs_wait_run_as_submitted_and_outlive_the_queue(machine, store)
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             f"{head.address}/api/jobs/"
         )
-    below = psutil.Process(daemon.running().pid).children(recursive=True)
+    below = psutil.Process(control.running().pid).children(recursive=True)
     raylets = each_living(below, lambda each: each.name() == "raylet" and each.environ())
     assert next(filter(None, raylets))["RAY_JOB_START_TIMEOUT_SECONDS"] == "inf"
 
-    each_living([psutil.Process(daemon.running().pid), *below], psutil.Process.kill)
-    until(lambda: not daemon.running())
+    each_living([psutil.Process(control.running().pid), *below], psutil.Process.kill)
+    until(lambda: not control.running())
     two.raytrain(f"submit {JOB} --name late --detach", WITNESS="late", **user)
     until(lambda: b"in use" in queued.named("late").folder.read(queued.OUTPUT))
     reason = raytrain("show late --json").json["reason"]

@@ -23,16 +23,16 @@ def start() -> None:
     \b
     raytrain queue start
     """
-    from raytrain.launch.queue import daemon
+    from raytrain.launch.queue import control
     from raytrain.launch.resources import count
     from raytrain.runs import queued
     from raytrain.system import optional
 
     optional.require("ray", "The queue")
-    daemon.idle_seconds()
+    control.idle_seconds()
     with queued.lock():
-        if waiting := daemon.waiting():
-            daemon.start()
+        if waiting := control.waiting():
+            control.start()
     echo(
         f"The queue goes on with {count(len(waiting), 'run')}." if waiting else "No run is queued."
     )
@@ -45,11 +45,11 @@ def stop() -> None:
     \b
     raytrain queue stop
     """
-    from raytrain.launch.queue import daemon
+    from raytrain.launch.queue import control
     from raytrain.launch.resources import count
 
-    told = "The queue has stopped" if daemon.stop() else "The queue is not running"
-    if left := daemon.waiting():
+    told = "The queue has stopped" if control.stop() else "The queue is not running"
+    if left := control.waiting():
         told += f", with {count(len(left), 'run')}. `raytrain queue start` goes on"
     echo(f"{told}.")
 

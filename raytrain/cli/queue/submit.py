@@ -1,7 +1,6 @@
 """Queueing a command. It runs here as far as its claim, which checks it and tells what it needs."""
 
 import json
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,34 +12,27 @@ from raytrain.cli.remote.request import RemoteRequest
 from raytrain.config import locations, values
 from raytrain.errors import UsageError
 from raytrain.launch.machine import DetachedError, MachineResources
-from raytrain.launch.queue import daemon
+from raytrain.launch.queue import control
 from raytrain.launch.queue.entrypoint import SUBMITTER, Submitter
 from raytrain.launch.resources import count, under_torchrun
 from raytrain.runs import home, queued
 from raytrain.runs.queued import Entry
 from raytrain.settings import registry
 from raytrain.storage import paths, patterns, s3
-from raytrain.storage.local import write_files
 from raytrain.system import optional
 
 JOB = "raytrain.cli.queue_job"
 
 
-def _ask(here: Callable[..., Any], request: RemoteRequest) -> DetachedError | int | None:
+def _ask(here: Callable[..., Any], given: dict[str, Any]) -> DetachedError | int | None:
     """Return what the command needs, or its exit status if it has nothing to do."""
-    given = dict(request.command.values)
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-        write_files(Path(folder), request.packed())
-        copies = request.command.unpack(Path(folder))
-        if any(map(paths.is_pipe, request.command.files)):  # which have been read
-            given = copies
-        MachineResources.only_asking = True
-        try:
-            status: int | None = here(**given)
-        except DetachedError as detached:
-            return detached
-        finally:
-            MachineResources.only_asking = False
+    MachineResources.only_asking = True
+    try:
+        status: int | None = here(**given)
+    except DetachedError as detached:
+        return detached
+    finally:
+        MachineResources.only_asking = False
     return status
 
 
@@ -93,10 +85,10 @@ def detach(command: str, given: dict[str, Any], here: Callable[..., Any]) -> int
     if under_torchrun():
         raise UsageError("--detach starts the workers itself, later. Run it without torchrun.")
     optional.require("ray", "--detach")
-    daemon.idle_seconds()
+    control.idle_seconds()
     submitter = Submitter(JOB)  # before a task's file can change the environment
-    request = RemoteRequest(command, given)
-    if not isinstance(asked := _ask(here, request), DetachedError):
+    request = RemoteRequest(command, given)  # which reads the configs and the task's code now
+    if not isinstance(asked := _ask(here, given), DetachedError):
         return asked
     _warn(asked, given.get("files", ()))
     home.ensure_writable()
@@ -104,11 +96,11 @@ def detach(command: str, given: dict[str, Any], here: Callable[..., Any]) -> int
         given["run"] = home.reference_to(home.find(given["run"]))
     as_json, given["as_json"] = given["as_json"], False
     with queued.lock():
-        entry, before = _entry(command, given, asked), daemon.waiting()
+        entry, before = _entry(command, given, asked), control.waiting()
         files = request.packed(where=WHERE) | {SUBMITTER: json.dumps(asdict(submitter)).encode()}
         entry.add(files)
-        stalled = not daemon.running() and before
-        daemon.start()
+        stalled = not control.running() and before
+        control.start()
     if stalled:
         echo(f"The queue had stopped with {count(len(before), 'run')}, and goes on.", err=True)
     name = naming(given["run"] if entry.resumes else entry.run)

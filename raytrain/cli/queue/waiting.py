@@ -9,7 +9,7 @@ from typing import Any
 from raytrain.cli.display.output import columns, naming
 from raytrain.errors import UsageError
 from raytrain.launch import claims
-from raytrain.launch.queue import daemon
+from raytrain.launch.queue import control
 from raytrain.launch.resources import count
 from raytrain.runs import home, queued
 from raytrain.runs.clean import Removal
@@ -33,11 +33,11 @@ def entries(warn: Warn) -> dict[str, Entry]:
 
 def warn_if_stalled(warn: Warn) -> None:
     """After a reboot, say. No command that only looks starts a run."""
-    if daemon.waiting() and not daemon.running():
+    if control.waiting() and not control.running():
         with queued.lock():  # under which a submitter adds its entry and starts the daemon
-            left = [] if daemon.running() else [e for e in daemon.waiting() if not e.owner()]
+            left = [] if control.running() else [e for e in control.waiting() if not e.owner()]
         if left:
-            log = daemon.log_file()
+            log = control.log_file()
             why = f" Its log is {log}." if log.exists() and log.stat().st_size else ""
             warn(f"{count(len(left), 'queued run')} cannot start. {STALLED}{why}")
 
@@ -56,7 +56,10 @@ def _reason(entry: Entry) -> str:
     if entry.host != queued.this_host():
         return f"Waiting for {entry.wants} on {entry.host.rpartition('-')[0]}."
     if not (owner := entry.owner()):
-        return f"Waiting for {entry.wants}." if daemon.running() else STALLED
+        if not control.running():
+            return STALLED
+        starting = queued.host_folder().exists(control.STARTING)
+        return "The queue is starting." if starting else f"Waiting for {entry.wants}."
     own = next((each for each in claims.records().values() if each.process == owner), None)
     return "It is starting." if not own else own.awaits or "It is preparing its data."
 

@@ -4,94 +4,32 @@ Ray holds a job back until its share of a pool is free. A pool is the cores, or 
 submitter could see. Each is a custom resource, since submitters differ in what they see.
 """
 
-import math
 import os
 import secrets
 import shlex
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections import Counter
-from dataclasses import asdict
 from json import dumps
-from pathlib import Path
 
-from raytrain.errors import RaytrainError, UsageError
+from raytrain.errors import RaytrainError
 from raytrain.launch.cluster import nodes
 from raytrain.launch.cluster.jobs import OVER, Jobs
+from raytrain.launch.queue import entrypoint
+from raytrain.launch.queue.control import RECORD, STARTING, idle_seconds, waiting
 from raytrain.launch.ray.env import QUEUE_SETTINGS, UNWATCHED, direct_to_loopback
 from raytrain.runs import queued
-from raytrain.runs.queued import Ending, Entry, Process
-from raytrain.storage.local import to_json
-from raytrain.storage.paths import STORAGE, home
-from raytrain.system.subprocess import python_path
+from raytrain.runs.queued import Ending, Entry
+from raytrain.storage.paths import STORAGE
 
-IDLE = "RAYTRAIN_QUEUE_IDLE_S"
-IDLE_S = 30.0
 POLL_S = 0.5
 POOLS = 64
 TRIES = 3
 """To start Ray, and to have it start an entry's command."""
-RECORD, LOG = "daemon.json", "daemon.log"
-
-
-def idle_seconds() -> float:
-    try:
-        seconds = float(os.environ.get(IDLE) or IDLE_S)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise UsageError(f"{IDLE}={os.environ[IDLE]}: expected a number of seconds.")
-    return seconds
-
-
-def log_file() -> Path:
-    return queued.host_folder().path / LOG
-
-
-def running() -> Process | None:
-    stored = queued.host_folder().read_json(RECORD)
-    return daemon if stored and (daemon := Process(**stored)).alive else None
-
-
-def waiting() -> list[Entry]:
-    """Return the entries that this machine's queue has yet to begin."""
-    own = (entry for entry in queued.entries()[0] if entry.host == queued.this_host())
-    return [entry for entry in own if not entry.ending()]
-
-
-def start() -> None:
-    """Start the daemon, unless it runs. Call with the lock. It does not wait for Ray."""
-    if running():
-        return
-    (folder := queued.host_folder()).ensure()
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-    environment |= {"RAYTRAIN_HOME": str(home()), "PYTHONPATH": python_path(environment)}
-    with log_file().open("wb") as log:
-        daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            cwd=folder.path,
-            start_new_session=True,
-        )
-    folder.write(RECORD, to_json(asdict(Process.of(daemon.pid))))
-    daemon.returncode = 0  # it is meant to outlive this process, of which Python would warn
-
-
-def stop() -> bool:
-    """End the daemon and its Ray. Runs that have begun go on, and the others wait again."""
-    if daemon := running():
-        daemon.signal(signal.SIGTERM)
-        daemon.wait()
-    for owner in filter(None, map(Entry.owner, waiting())):
-        owner.signal(signal.SIGTERM)
-        owner.wait()
-    return daemon is not None
+SILENT_S = 60.0
+"""After this, a Ray that does not answer is replaced. `ray start` outlasts an orderly end."""
 
 
 class _Head:
@@ -101,11 +39,12 @@ class _Head:
         self._pools: dict[str, str] = {}
         self._submitted: dict[str, str] = {}
         """The Ray job of each entry, by its id."""
-        self._tries = Counter[str]()
+        self._failures = Counter[str]()
+        queued.host_folder().write(STARTING, b"", durable=False)
         for left in nodes.own_nodes(queued.this_host()):  # by a daemon that was killed
             left.stop()
         pools = dumps({f"pool-{number}": 1 for number in range(POOLS)})
-        options = ["--num-cpus=0", "--num-gpus=0", f"--resources={pools}"]
+        options = ["--num-cpus=0", "--num-gpus=0", "--no-monitor", f"--resources={pools}"]
         self.node = nodes.start_for_queue(queued.this_host(), options, UNWATCHED | QUEUE_SETTINGS)
         self._jobs: Jobs | None = None
 
@@ -114,16 +53,8 @@ class _Head:
         pool = self._pools.setdefault(entry.pool, f"pool-{len(self._pools) % POOLS}")
         # Ray counts in ten-thousandths, and rounding up would leave the last run out.
         share = max(1, int(1e4 * entry.share)) / 1e4
-        words = [
-            sys.executable,
-            "-P",
-            "-m",
-            "raytrain.launch.queue.entrypoint",
-            entry.run,
-            entry.id,
-        ]
+        words = [sys.executable, "-P", "-m", entrypoint.__name__, entry.run, entry.id]
         job = self._submitted[entry.id] = f"{entry.id}-{secrets.token_hex(2)}"
-        self._tries[entry.id] += 1
         jobs.start(job, f"exec {shlex.join(words)}", {pool: share})
 
     def feed(self) -> bool:
@@ -135,10 +66,11 @@ class _Head:
             job = self._submitted.get(entry.id, "")
             if statuses.get(job, OVER[0]) not in OVER or entry.owner() or not entry.waiting:
                 continue
-            if self._tries[entry.id] < TRIES:
+            self._failures[entry.id] += job in statuses
+            if self._failures[entry.id] < TRIES:
                 self._submit(jobs, entry)
                 continue
-            why = jobs.message(job) if job in statuses else f"See {log_file()}."
+            why = jobs.message(job)
             with queued.lock():
                 entry.end(Ending("failed", f"Ray could not start it. {why}"))
         needed = {self._submitted.get(entry.id) for entry in entries}
@@ -148,10 +80,12 @@ class _Head:
         return bool(entries) or "RUNNING" in statuses.values()
 
     def serve(self, ending: threading.Event) -> None:
-        busy_at, told = time.monotonic(), ""
-        while self.node.alive and not ending.is_set():
+        busy_at = heard = time.monotonic()
+        told = ""
+        while self.node.alive and time.monotonic() - heard < SILENT_S and not ending.is_set():
             try:
-                busy = self.feed()
+                busy, heard = self.feed(), time.monotonic()
+                (queued.host_folder() / STARTING).remove()
             except (RaytrainError, OSError) as error:  # on a busy machine, Ray may answer late
                 busy = bool(waiting())
                 if told != (told := str(error)):
