@@ -35,6 +35,10 @@ class Source(TypedDict):
     """After which it was forked. A rerun has none."""
 
 
+def derivation(step: int | None) -> str:
+    return "rerun" if step is None else f"fork after step {step:,}"
+
+
 @dataclass(frozen=True)
 class RunMetadata:
     """The contents of run.json, which never change."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raytrain.runs.attempt import COMMAND_KILLED, AttemptStatus
-from raytrain.runs.run import RunDir
+from raytrain.runs.run import RunDir, derivation
 from raytrain.search.ranking import best_run_of, describe
 from raytrain.search.record import CUT, parent_of, search_of
 from raytrain.storage.paths import home
@@ -107,6 +107,8 @@ def _own_part(run: RunDir, state: AttemptStatus) -> str:
         result = list(_search_result(describe(run), state))
     else:
         result = list(_run_result(run, describe(run), state))
+    if source := run.identity.source:
+        result.append(f"A {derivation(source['step'])} of {text(source['run'])}.")
     result += [SYNTHETIC] * run.identity.synthetic
     if searching and best_run_of(run) is run:
         return "\n\n".join([BEGIN, " ".join(result), END])

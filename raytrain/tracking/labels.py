@@ -6,7 +6,7 @@ from typing import Any
 from raytrain.data import corrections
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.journal import memory_changes
-from raytrain.runs.run import RunDir
+from raytrain.runs.run import RunDir, derivation
 from raytrain.search.ranking import best_run_of
 from raytrain.search.record import Search, search_of
 from raytrain.settings import registry
@@ -77,6 +77,8 @@ def params_and_tags(
         facts[corrections.KEY] = tags.pop(corrections.KEY)
     facts |= {key: first[key] for key in FIRST if key in first} | _first_workers(run)
     tags |= identity.tags
+    if source := identity.source:
+        tags["raytrain.source"] = f"{derivation(source['step'])} of {source['run']}"
     if changes := memory_changes(run.folder):
         told = map("after step {step}: {setting} {from}→{to}".format_map, changes)
         tags["raytrain.out_of_memory"] = "; ".join(told)[-4000:]

@@ -13,9 +13,10 @@ from typing import Any
 
 from filelock import FileLock
 
+from raytrain.errors import RaytrainError
 from raytrain.runs.attempt import AttemptStatus
 from raytrain.runs.exports import ModelInfo
-from raytrain.runs.run import RunDir
+from raytrain.runs.run import RunDir, derivation
 from raytrain.search.ranking import best_run_of
 from raytrain.search.record import parent_of, trials_of
 from raytrain.storage.paths import home
@@ -252,6 +253,20 @@ class Mirror:
             self._refused("the data set", error)
         if not state.ended:
             self.client.update_run(logger.run_id, status="RUNNING")
+        self._tag_source()
+
+    def _tag_source(self) -> None:
+        """The run that this is a rerun or a fork of names it too, if this store has that run."""
+        from mlflow.exceptions import MlflowException
+
+        if not (source := self.run.identity.source):
+            return
+        with suppress(MlflowException, RaytrainError, OSError, ValueError):  # it may be gone
+            parent = RunDir(self.run.folder.path.with_name(source["run"]))
+            found = parent.identity.id == source["id"] and known_run(self.client, parent, self.uri)
+            if found:
+                key = legal_name(f"raytrain.derived.{self.run.name}", {}, ())
+                self.client.set_tag(found.info.run_id, key, derivation(source["step"]))
 
     def _end(self, run_id: str, state: AttemptStatus) -> None:
         """MLflow has no status for a pruned trial, and shows KILLED with a failure's red sign."""

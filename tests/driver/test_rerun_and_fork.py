@@ -15,6 +15,7 @@ from harness import (
     saved_steps,
     weights,
 )
+from record_kit import in_mlflow
 from safetensors.torch import load_file
 
 from raytrain.runs.checkpoints import STATE, WEIGHTS
@@ -100,6 +101,17 @@ def test_a_sharded_run_changes_settings_and_is_forked_on_one_worker():
     raytrain("fork parent --step 4 train.strategy=ddp --workers 1 --name child")
     assert curve("child") == pytest.approx(curve("parent"), abs=1e-5)
     torch.testing.assert_close(weights("child"), weights("parent"), atol=1e-5, rtol=0)
+
+
+def test_mlflow_has_a_fork_s_whole_curve_and_the_link_on_both_runs(store):
+    raytrain(f"{JOB} --name parent", tracked=True)
+    raytrain("fork parent --step 8 optim.lr=0.1 --name child", tracked=True)
+    parent, child = in_mlflow(store, "parent"), in_mlflow(store, "child")
+    assert parent.data.tags["raytrain.derived.child"] == "fork after step 8"
+    assert child.data.tags["raytrain.source"] == "fork after step 8 of parent"
+    assert (child.data.params["optim.lr"], child.data.params["until.8.optim.lr"]) == ("0.1", "0.02")
+    history = store.get_metric_history(child.info.run_id, "train/loss")
+    assert sorted((point.step, point.value) for point in history) == list(curve("child").items())
 
 
 def test_only_a_checkpoint_that_the_fork_has_is_its_best():

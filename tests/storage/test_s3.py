@@ -208,6 +208,16 @@ def test_stop_saves_a_run_in_s3(url):
     assert checkpoints(run)[0].step == max(curve(run, "train/loss"))
 
 
+def test_a_sharded_run_in_s3_is_forked_there_and_to_a_disk(url):
+    line = "submit task=toy train.steps=6 checkpoint.every=3 train.strategy=fsdp --name run"
+    raytrain(line, ranks=2, RAYTRAIN_STORAGE=url)
+    runs, change = folder_at(s3.parse(url)) / "runs", "--step 3 train.strategy=ddp --workers 1"
+    raytrain(f"fork run {change} --name there", RAYTRAIN_STORAGE=url)
+    here = raytrain(f"fork '{url}/runs/run' {change} --json").json["path"]
+    for fork in (runs / "there", folder_at(Path(here))):
+        assert curve(fork, "train/loss") == pytest.approx(curve(runs / "run", "train/loss"))
+
+
 def test_data_in_s3_is_fetched_once_and_again_when_it_changes(url, home):
     def write(users):
         rows = [f"u{u},i{(u * 7 + k * k) % 23},{k}" for u in range(users) for k in range(12)]

@@ -13,7 +13,6 @@ import click
 from raytrain.cli.completion import run_names
 from raytrain.cli.display.output import (
     columns,
-    derivation,
     echo,
     echo_json,
     json_option,
@@ -139,6 +138,7 @@ def show(run: str, as_json: bool) -> None:
     from raytrain.data import corrections
     from raytrain.runs.checkpoints import checkpoints
     from raytrain.runs.home import derived_from
+    from raytrain.runs.run import derivation
     from raytrain.settings import project
     from raytrain.tracking.cursor import behind
 

@@ -116,6 +116,8 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     if steps := summary["averaged_steps"]:
         lines[0] += f", tested as the mean of the best {len(steps)}"
     if source := summary.get("source"):
+        from raytrain.runs.run import derivation
+
         lines.append(f"A {derivation(source['step'])} of {source['run']}.")
     if summary["reason"]:
         lines.append(summary["reason"])
@@ -144,10 +146,6 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     }.get(summary["status"], [(f"raytrain stop {name}", "save and stop")])
     commands.append((f"raytrain logs {name}", "all that the run has reported"))
     return "\n".join([*lines, "Next:", columns(commands, "  ")])
-
-
-def derivation(step: int | None) -> str:
-    return "rerun" if step is None else f"fork after step {step:,}"
 
 
 def metrics_table(metrics: Mapping[str, float]) -> str:

@@ -322,6 +322,14 @@ def test_predict_returns_both_nodes_answers_to_an_uploaded_file_in_order(lab, no
     assert not list(lab.shared.glob(".mailbox*"))
 
 
+def test_a_run_is_forked_on_the_cluster(lab, node):
+    there = f"--storage {lab.shared}"
+    raytrain(f"submit task=toy train.steps=6 checkpoint.every=3 {there} --name stem")
+    fork = lab.client.raytrain(f"fork stem --step 3 {there} {THERE} --json").json
+    assert fork["source"]["run"] == "stem"
+    assert fork["metrics"] == pytest.approx(raytrain(f"show stem {there} --json").json["metrics"])
+
+
 def test_a_profile_has_both_nodes_and_its_trace_comes_back(lab, node):
     line = f"profile task=toy --steps 2 --workers 2 -o trace.json --storage {lab.shared} --json"
     found = lab.client.raytrain(f"{line} {THERE}", folder=lab.private).json
