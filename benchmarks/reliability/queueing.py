@@ -1,10 +1,12 @@
 """Five detached runs on two cores, one with two workers, beside a run in the foreground.
 
-Each worker has one thread. It fails if a run does not finish, if more workers train at once than
-there are cores, if `runs` takes over three seconds, or if a process outlives the idle time.
+Each worker has one thread. The foreground run is stopped once the run of two workers waits for it
+alone. It fails if a detached run does not finish, if more workers train at once than there are
+cores, if `runs` takes over three seconds, or if a process outlives the idle time.
 """
 
 import argparse
+import atexit
 import json
 import os
 import statistics
@@ -21,6 +23,7 @@ from raytrain.launch.queue.control import IDLE_S
 JOB = ("submit", "task=recommendation", "train.threads=1")
 WORKERS = (1, 1, 2, 1, 1)
 CORES = 2
+IN_THE_WAY = "Waiting for 2 cores: 1 of 2 in use by foreground."
 ANSWER_S = 3.0
 SHUTDOWN_S = 5.0
 """For the daemon to notice that the last run has gone, and to end Ray."""
@@ -28,7 +31,6 @@ SHUTDOWN_S = 5.0
 
 def options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=300, help="of a detached run")
-    parser.add_argument("--foreground-steps", type=int, default=6000, metavar="STEPS")
 
 
 def processes_of(home: Path) -> list[psutil.Process]:
@@ -57,8 +59,9 @@ def run(args: argparse.Namespace) -> bool:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     with scratch_home() as home:
         since = time.monotonic()
-        line = [RAYTRAIN, *JOB, f"train.steps={args.foreground_steps}", "train.patience=0"]
+        line = [RAYTRAIN, *JOB, "train.steps=10000000", "train.patience=0"]
         foreground = subprocess.Popen([*line, "--name", "foreground"], stdout=subprocess.DEVNULL)
+        atexit.register(foreground.terminate)
         while not (home / "runs/foreground").exists() and foreground.poll() is None:
             time.sleep(0.1)
         detached = (*JOB, f"train.steps={args.steps}", "--detach")
@@ -74,6 +77,8 @@ def run(args: argparse.Namespace) -> bool:
                 known |= set(processes_of(home))
             if not {each["status"] for each in listed} & {"queued", "running"}:
                 break
+            if any(each["reason"] == IN_THE_WAY for each in listed):
+                foreground.terminate()
             time.sleep(1.0)
         foreground.wait()
         total = time.monotonic() - since
@@ -94,7 +99,7 @@ def run(args: argparse.Namespace) -> bool:
     most = max(sum(n for a, b, n in ran.values() if a <= start < b) for start, _, _ in ran.values())
     order = sorted(ran, key=lambda name: ran[name][0])
     beside = [name for name in order[1:] if ran[name][0] < ran["foreground"][1]]
-    print(f"finished: {len(finished)} of {len(WORKERS) + 1} in {total:.0f} s")
+    print(f"finished: {len(finished)} of {len(WORKERS)} in {total:.0f} s")
     print(f"order: {', '.join(order)}; beside the foreground run: {', '.join(beside) or 'none'}")
     print(f"most workers at once: {most}, on {CORES} cores")
     print(f"--detach returns after {statistics.median(returns):.1f} s, at most {max(returns):.1f}")
@@ -105,7 +110,7 @@ def run(args: argparse.Namespace) -> bool:
     print(f"the idle queue: {len(left)} processes, {megabytes:.0f} MB")
     print(f"{gone_s:.1f} s after the last run, {len(outlived)} processes are left")
     return (
-        len(finished) == len(WORKERS) + 1
+        len(finished) == len(WORKERS)
         and bool(beside)
         and most <= CORES
         and max(answers) <= ANSWER_S

@@ -73,6 +73,8 @@ def value_of(summary: Summary, key: str) -> Any:
         return summary.get("tags", {}).get(key.removeprefix(TAG))
     if "/" in key:
         return scores_of(summary).get(key)
+    if key in summary.get("space", ()):  # a search's scores are its best point's
+        return (summary["best"] or {}).get("params", {}).get(key)
     return _typed(summary.get("settings", {}).get(key))
 
 

@@ -4,7 +4,7 @@ import pytest
 from harness import raytrain, refused
 
 from raytrain.errors import UsageError
-from raytrain.runs.selection import Selection
+from raytrain.runs.selection import Selection, value_of
 from raytrain.runs.summary import outline
 
 
@@ -67,6 +67,13 @@ def test_runs_are_chosen_and_ordered(options, names):
 def test_a_mistake_is_named(options, words):
     with pytest.raises(UsageError, match=words):
         Selection(**options).apply(RUNS)
+
+
+def test_a_search_has_the_settings_of_its_best_point():
+    search = RUNS[0] | {"space": {"optim.lr": "choice:0.001,0.5"}, "best": None}
+    assert value_of(search, "optim.lr") is None
+    assert value_of(search | {"best": {"params": {"optim.lr": 0.5}}}, "optim.lr") == 0.5
+    assert value_of(search, "model.name") == "lrce"
 
 
 def test_the_command_reads_settings_scores_and_tags_from_the_folders():
