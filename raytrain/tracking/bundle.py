@@ -27,7 +27,7 @@ SERVING = r"raytrain\.(inference|simple|engine|nn|runs|settings|data|task|config
 SERVING_PACKAGES = (
     *("av", "charset-normalizer", "filelock", "mlflow", "numpy", "packaging", "pandas", "pillow"),
     *("psutil", "pyarrow", "pydantic", "pyyaml", "sacrebleu", "safetensors", "scipy"),
-    *("sentencepiece", "torch"),
+    *("pydantic-core", "sentencepiece", "torch"),
 )
 """All that those parts and the built-in tasks may import, apart from extras."""
 

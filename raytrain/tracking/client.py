@@ -24,6 +24,13 @@ MAX_REFUSALS = 5
 """Refusals in a row after which a name's finite values, or its others, are not tried again."""
 
 
+def _rate_limited(error: BaseException | None) -> bool:
+    """Some calls for logged models raise any failure anew, as a model that was not found."""
+    if error is None:
+        return False
+    return bool(RATE_LIMITED.search(str(error))) or _rate_limited(error.__cause__)
+
+
 class RetryingClient:
     """An `MlflowClient` whose calls wait for a server that limits their rate."""
 
@@ -39,7 +46,7 @@ class RetryingClient:
                 try:
                     return method(*arguments, **options)
                 except Exception as error:  # MLflow's own, or those of requests for an artifact
-                    if not RATE_LIMITED.search(str(error)):
+                    if not _rate_limited(error):
                         raise
                 time.sleep(seconds)
             return method(*arguments, **options)

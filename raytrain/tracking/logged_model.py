@@ -160,9 +160,10 @@ class ModelLogger:
                 write_files(data := Path(scratch, Path(IN_EXPORT).name), files)
                 self._save_pyfunc(model, root, data)
             write_files(root, {name: self.assets[name] for name in self.at_root})
-            for file in filter(Path.is_file, root.rglob("*")):
+            for file in filter(Path.is_file, root.rglob("*")):  # singly, for a rate limit's sake
                 self.on_upload(file.stat().st_size)
-            self.client.log_model_artifacts(model.model_id, str(root))
+                inner = "/".join(file.parent.relative_to(root).parts) or None
+                self.client.log_model_artifact(model.model_id, str(file), inner)
 
     def _save_pyfunc(self, model: Any, root: Path, data: Path) -> None:
         from mlflow.models import Model
