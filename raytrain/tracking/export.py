@@ -27,6 +27,7 @@ from raytrain.task import Field
 from raytrain.tracking import bundle, clean_room, pyfunc, sync
 from raytrain.tracking.client import RetryingClient
 from raytrain.tracking.logged_model import BEST
+from raytrain.tracking.pyfunc import TYPES as TYPES  # a released name
 from raytrain.tracking.store import brief, connect, full_uri, redact
 
 ENTRIES = "entries.json"

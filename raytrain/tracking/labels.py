@@ -18,7 +18,7 @@ FIRST = ("train.epochs", "train.steps", "data.path")
 UNUSED = {
     **dict.fromkeys(("data.train_files", "data.val_files", "data.test_files"), ""),
     **dict.fromkeys(("train.loaders", "train.shard_cache_gb", "raytrain.reason"), "none"),
-    **dict.fromkeys(("train.compile", "train.activation_checkpointing"), "false"),
+    "train.activation_checkpointing": "false",
     "train.strategy": "ddp",
 }
 """A run's page shows every tag. So these come only once they have had another value."""
