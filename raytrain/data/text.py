@@ -39,22 +39,28 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _sample(path: Path, size: int, search: bool) -> bytes:
+def _sample(file: IO[bytes], size: int, search: bool) -> bytes:
     """Return about `size` bytes of whole words. A `search` skips ASCII, which tells nothing."""
-    with open_bytes(path) as file:
-        limit = SEARCHED_MB if isinstance(file, gzip.GzipFile) else None
-        blocks = islice(iter(partial(file.read, 1 << 20), b""), limit)
-        block = next((each for each in blocks if not search or not each.isascii()), b"")
-        first = search and re.search(rb"[\0\x80-\xff]", block)
-        start = first.start() // 4 * 4 if first else 0
-        file.seek(file.tell() - len(block) + start if block else 0)
-        data = file.read(size + 4096)
+    limit = SEARCHED_MB if isinstance(file, gzip.GzipFile) else None
+    blocks = islice(iter(partial(file.read, 1 << 20), b""), limit)
+    block = next((each for each in blocks if not search or not each.isascii()), b"")
+    first = search and re.search(rb"[\0\x80-\xff]", block)
+    start = first.start() // 4 * 4 if first else 0
+    file.seek(file.tell() - len(block) + start if block else 0)
+    data = file.read(size + 4096)
     return data[: next((n for n in range(size, len(data), 4) if data[n - 1] in b"\0\n ,;"), None)]
 
 
 def find_encoding(path: Path, legacy: Sequence[str] = WESTERN, size: int = 2048) -> str:
+    with open_bytes(path) as file:
+        return _encoding_of(file, path, legacy, size)
+
+
+def _encoding_of(
+    file: IO[bytes], path: Path, legacy: Sequence[str] = WESTERN, size: int = 2048
+) -> str:
     """Ask charset_normalizer which of Unicode's encodings, or of the `legacy` ones, a file has."""
-    sample = _sample(path, size, search=bool(legacy))
+    sample = _sample(file, size, search=bool(legacy))
     if sample.isascii() and b"\0" not in sample:  # nothing to choose by
         return "utf_8"
     from charset_normalizer import from_bytes
@@ -115,8 +121,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
     """Read a file of at most `limit` bytes, with `\\n` for every kind of line end."""
+    data = read_bytes(path, limit)  # once, since it may be a pipe
     try:
-        text = read_bytes(path, limit).decode(encoding or find_encoding(path))
+        text = data.decode(encoding or _encoding_of(io.BytesIO(data), path))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: {UNDECODABLE}") from None

@@ -120,6 +120,13 @@ def test_a_dry_run_prints_a_config_and_the_plan_and_starts_nothing():
     assert not list(folder("").iterdir())
 
 
+def test_a_config_may_be_a_pipe():
+    os.mkfifo("pipe")
+    command = start("submit --config pipe --dry-run --json")
+    Path("pipe").write_text("task: toy\ntrain.steps: 3\n")
+    assert command.wait().expect(0).json["steps"] == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
