@@ -11,6 +11,7 @@ import re
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from common import ROOT, add_parts, curve
@@ -70,6 +71,9 @@ def elastic(lab: Lab, there: str) -> None:
 
     lab.client.raytrain(f"submit {JOB} --name local --storage {lab.shared}")
     ours, local = (dict(curve(lab.shared / "runs" / name)) for name in ("run", "local"))
+    ends = [when for _, when in curve(lab.shared / "runs/run", of="time")]
+    pauses = sorted(sorted(pairwise(ends), key=lambda each: each[0] - each[1])[:3])
+    print("The three longest pauses, in order:", *(f"{to - since:.1f} s" for since, to in pauses))
     assert ours.keys() == local.keys()
     gap = max(abs(ours[step] - local[step]) for step in local)
     print(f"{len(ours)} steps; the largest difference from a local run's losses is {gap:.1e}")

@@ -38,7 +38,7 @@ def trial_launcher(search: LaunchRequest, gpus: int) -> Launcher:
         return LocalLauncher(Resources())
     if search.on_cluster:
         host = Connection(private=False)
-        return RayLauncher(ClusterResources(host, workers, workers, checked=True), host)
+        return RayLauncher(ClusterResources(host, workers, workers, search), host)
     return RayLauncher(Resources(workers, gpus=Gpus(gpus)), search.scratch)
 
 

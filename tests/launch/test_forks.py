@@ -19,12 +19,12 @@ from harness import needs, strays, until
 from raytrain.launch.ray import fork_client, fork_server, libraries, setup_worker
 
 SCRIPT = """
-import json, os, sys
+import atexit, json, os, sys
 loaded = sorted({"numpy.random", "plain", "on_gpu", "threaded", "broken"} & set(sys.modules))
 import numpy.random
 told = [__name__, sys.argv[1:3], os.getcwd(), os.getenv("MINE"), os.getenv("SERVERS"), input()]
 found = {"loaded": loaded, "draw": numpy.random.random(), "parent": os.getppid()}
-print(json.dumps([told, os.getpgrp(), found | {"set": os.getenv("SET_BY_PLAIN")}]))
+atexit.register(print, json.dumps([told, os.getpgrp(), found | {"set": os.getenv("SET_BY_PLAIN")}]))
 """
 MODULES = {
     "plain": "import os; os.environ['SET_BY_PLAIN'] = os.environ['HOME']",
@@ -110,6 +110,7 @@ def test_on_a_cluster_each_node_starts_one_server_which_ends_when_it_is_idle():
         ({"env_vars": {"MINE": "a 'b'"}}, "a 'b'"),
         ({"env_vars": {"MINE": "${BASE}/b"}}, "a/b"),
         ({"command_prefix": ["export", "MINE=c", "&&"]}, "c"),
+        ({"env_vars": {"MINE": "d"}, "py_executable": None}, "d"),
     ],
 )
 def test_a_worker_is_set_up_as_rays_own_script_would(context, expected):

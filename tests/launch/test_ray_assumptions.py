@@ -69,6 +69,8 @@ def test_ray_reads_each_variable_in_the_file_that_is_linked_above_it(module):
         ("ray._private.utils.get_dashboard_dependency_error()", "_private/services.py"),
         ("def _build_python_executable_command_memory_profileable(", "_private/services.py"),
         ("DASHBOARD_AGENT_LISTEN_PORT_NAME", "dashboard/agent.py"),
+        ("self._stop_cleaner()", "train/v2/_internal/callbacks/placement_group_callback.py"),
+        ("def before_worker_group_shutdown(", "train/v2/_internal/execution/callback.py"),
         (setup_worker.CONTEXT, "raylet"),
         (fork_client.NODE, "raylet"),
         ("= self._initialize_and_run_controller(", "train/v2/api/data_parallel_trainer.py"),

@@ -297,7 +297,7 @@ def _run_daemon(scratch: str, attached: bool, queue: bool, options: list[str]) -
         threading.Thread(target=_end_with_caller, args=(ending,), daemon=True).start()
     # A job leads a session of its own, and is then found as a descendant. A queue's runs go on.
     adopt_orphans(not queue)
-    command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *options]
+    command = [sys.executable, "-P", "-m", "raytrain.launch.ray.cli", "start", *options]
     ray = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     while ray.poll() is None and not ending.wait(0.2):
         _reap(ray.pid)

@@ -7,13 +7,16 @@ other jobs, and makes an autoscaler add nodes.
 import os
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain.launch.cluster import installing, probe
 from raytrain.launch.cluster.capacity import Node
+from raytrain.launch.cluster.liveness import Liveness
+from raytrain.launch.ray import trainer
 from raytrain.launch.ray.env import free_gpus
+from raytrain.launch.request import LaunchRequest
 from raytrain.storage import s3
 from raytrain.storage.s3_folder import folder_at
 from raytrain.system import memory
@@ -22,7 +25,7 @@ ANSWER_S = 90.0
 """A node's time to look at itself, which includes fetching the job's code."""
 SETTLE_S = 2.0
 COUNT_S = 10.0
-"""A node that has gone holds a restart up for this long, while Ray still lists it."""
+"""A node that is too busy to count its kills holds a restart up for this long."""
 
 
 class Survey(NamedTuple):
@@ -41,7 +44,16 @@ class Wanted(NamedTuple):
     least: int
     more: int
     bundle: dict[str, float]
-    selector: Mapping[str, str]
+    barred: Sequence[str]
+
+
+class Room(NamedTuple):
+    wanted: Wanted
+    workers: int
+    new: list[Node]
+    """Those of their nodes that the command did not know."""
+    gone: Sequence[str]
+    """The nodes that Ray still lists, and that do not answer."""
 
 
 def _answers(asked: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -131,7 +143,8 @@ def oom_kills() -> dict[str, int]:
     import ray
 
     counting: Any = ray.remote(num_cpus=0, max_retries=0)(memory.oom_kills)
-    alive = [each["NodeID"] for each in ray.nodes() if each["Alive"]]
+    alive = {each["NodeID"] for each in ray.nodes() if each["Alive"]}
+    alive.difference_update(_liveness.gone(everywhere=True))
     asked = [counting.options(label_selector={"ray.io/node-id": each}).remote() for each in alive]
     counts: dict[str, int] = {}
     for answer in ray.wait(asked, num_returns=len(asked), timeout=COUNT_S)[0]:
@@ -140,19 +153,34 @@ def oom_kills() -> dict[str, int]:
     return counts
 
 
+def avoiding(nodes: Sequence[str]) -> dict[str, str]:
+    """Return Ray's label selector of all other nodes."""
+    return {"ray.io/node-id": f"!in({','.join(nodes)})"} if nodes else {}
+
+
+def _fitting(wanted: Wanted) -> int:
+    """Return how many workers the cluster would hold if it were empty."""
+    import ray
+
+    usable = [each for each in ray.nodes() if each["Alive"] and each["NodeID"] not in wanted.barred]
+    needs = wanted.bundle.items()
+    return sum(int(min(each["Resources"].get(k, 0) / n for k, n in needs)) for each in usable)
+
+
 class _Reservation:
     def __init__(self) -> None:
         self.groups: list[Any] = []
         self.wanted: Wanted | None = None
+        self.warming: dict[str, Any] = {}
 
     def release(self) -> None:
         import ray
 
         while self.groups:
             ray.util.remove_placement_group(self.groups.pop())
-        self.wanted = None
+        self.wanted, self.warming = None, {}
 
-    def _held(self) -> list[str]:
+    def held(self) -> list[str]:
         """Return the node of each worker that has room."""
         import ray
 
@@ -163,7 +191,8 @@ class _Reservation:
     def nodes(self, wanted: Wanted) -> list[str]:
         import ray
 
-        least, more, bundle, selector = wanted
+        least, more, bundle, barred = wanted
+        selector = avoiding(barred)
 
         def group(size: int) -> Any:
             selectors: Any = [selector] * size if selector else None
@@ -177,17 +206,30 @@ class _Reservation:
             return []
         if len(self.groups) < bool(least) + more:
             self.groups += [group(1) for _ in range(more)]
-            deadline = time.monotonic() + SETTLE_S
-            while len(self._held()) < least + more and time.monotonic() < deadline:
+            deadline, most = time.monotonic() + SETTLE_S, min(least + more, _fitting(wanted))
+            while len(self.held()) < most and time.monotonic() < deadline:
                 time.sleep(0.1)
-        return self._held()
+        return self.held()
 
 
-_reservation = _Reservation()
+_reservation, _liveness = _Reservation(), Liveness()
 release = _reservation.release
 
 
-def room(wanted: Wanted, survey: Survey | None, known: set[str]) -> tuple[Wanted, int, list[Node]]:
-    """Return the question, how many workers have room, and the new nodes among theirs."""
-    held = _reservation.nodes(wanted)
-    return wanted, len(held), nodes(survey, set(held) - known, held)
+def warm_up(request: LaunchRequest) -> bool:
+    """Have the other reserved nodes start their fork servers, and say whether all have."""
+    import ray
+
+    warming = _reservation.warming
+    needed = set(_reservation.held()) - {ray.get_runtime_context().get_node_id()}
+    if not (request.fork_server and needed):
+        return True
+    for node in needed - warming.keys():
+        warming[node] = trainer.warm_up(request, node)
+    return not ray.wait([warming[node] for node in needed], num_returns=len(needed), timeout=0)[1]
+
+
+def room(wanted: Wanted, survey: Survey | None, known: set[str]) -> Room:
+    gone = _liveness.gone()
+    held = _reservation.nodes(wanted._replace(barred=[*wanted.barred, *gone]))
+    return Room(wanted, len(held), nodes(survey, set(held) - known, held), gone)

@@ -3,7 +3,9 @@
 import glob
 import os
 import platform
+import shutil
 import socket
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -99,6 +101,13 @@ def gpus(advertised: int, idle: bool) -> dict[str, Any]:
     return {"gpu_problem": problem, "gpu_name": found.name, "bf16": found.bf16}
 
 
+def _can_fork() -> bool:
+    """Whether `python` is this interpreter, as a fork server's client must be."""
+    named, own = Path(shutil.which("python") or ""), Path(sys.executable)
+    same = named.parent.resolve() == own.parent.resolve() and named.resolve() == own.resolve()
+    return same and sys.platform == "linux"
+
+
 def look(
     node: str, folder: str, paths: list[str], task: str | None, required: Sequence[str] = ()
 ) -> dict[str, Any]:
@@ -113,6 +122,7 @@ def look(
 
     found["lacks"] = requirements.unmet(required)
     found["compilers"] = [device for device in ("cpu", "cuda") if compiler(device)]
+    found["can_fork"] = _can_fork()
     sights = {path: _sight(path) for path in paths}
     for path in paths:  # a task may take the common start of several files' names
         if sights[path] == "nothing" and "://" not in path:

@@ -1,5 +1,6 @@
 """The resources of the cluster that this command runs on, as a Ray job."""
 
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -27,15 +28,19 @@ LOOK_EVERY_S = 2.0
 class ClusterResources(Resources):
     on_cluster = True
 
-    def __init__(self, host: Connection, least: int, most: int, *, checked: bool = False) -> None:
-        """A search's trial is `checked`: the search has looked at the nodes."""
+    def __init__(
+        self, host: Connection, least: int, most: int, search: LaunchRequest | None = None
+    ) -> None:
+        """A trial gives its `search`, which has checked the nodes and named the fork servers."""
         super().__init__(most, 0)
         self.least, self.elastic = least, (least, most) if least < most else ()
-        self._checked, self._host = checked, host
+        self._checked, self._host = search is not None, host
+        self._fork_server = search.fork_server if search else f"raytrain-{secrets.token_hex(8)}"
         self._paths: dict[str, str] = {}
         self._compiled_on: str | None = None
         self._survey: on_host.Survey | None = None
         self._known: set[str] = set()
+        self._gone: Sequence[str] = ()
         self._asking: on_host.Wanted | None = None
         self._asked_at, self._spare, self._barred = 0.0, 0, list[str]()
 
@@ -45,8 +50,13 @@ class ClusterResources(Resources):
     @cached_property
     def capacity(self) -> Capacity:
         nodes = self._host.ask(Call(f"{on_host.__name__}:nodes", (self._survey,)))
-        self._known |= {node.id for node in nodes}
+        self._meet(nodes)
         return Capacity(nodes, autoscaling_limits())
+
+    def _meet(self, nodes: Sequence[Node]) -> None:
+        self._known |= {node.id for node in nodes}
+        if not all(node.found.get("can_fork", True) for node in nodes):
+            self._fork_server = ""
 
     def survey(
         self,
@@ -123,8 +133,8 @@ class ClusterResources(Resources):
         else:
             counts = range(request.threads, 1, -1)
             cpus = next((n for n in counts if self.capacity.room("cpu", n)[1] >= self.least), 1)
-        usable = {"ray.io/node-id": f"!in({','.join(self._barred)})"} if self._barred else {}
-        return replace(request, on_cluster=True, cpus=cpus, nodes=usable)
+        usable, server = on_host.avoiding([*self._barred, *self._gone]), self._fork_server
+        return replace(request, on_cluster=True, cpus=cpus, nodes=usable, fork_server=server)
 
     def _admit(self, node: Node) -> bool:
         """Check a node that has come since the run's checks."""
@@ -137,17 +147,23 @@ class ClusterResources(Resources):
     def _room(self, request: LaunchRequest, least: int, more: int) -> int | None:
         """Ask for room without waiting, and return the answer once it has come."""
         placed = self._placed(request)
-        wanted = on_host.Wanted(least, more, placed.bundle(), placed.nodes)
+        wanted = on_host.Wanted(least, more, placed.bundle(), tuple(self._barred))
         call = Call(f"{on_host.__name__}:room", (wanted, self._survey, self._known))
         if wanted != self._asking:
             self._asking = wanted
             self._host.send(call)
-        answered, workers, new = self._host.take(call) or (None, 0, [])
-        if answered != wanted:  # none has come, or one to an earlier question
+        room: on_host.Room | None = self._host.take(call)
+        if not room or room.wanted != wanted:  # none has come, or one to an earlier question
             return None
         self._asking, self._asked_at = None, time.monotonic()
-        self._known |= {node.id for node in new}
-        return None if [node for node in new if not self._admit(node)] else workers
+        self._gone = room.gone
+        self._meet(room.new)
+        return None if [node for node in room.new if not self._admit(node)] else room.workers
+
+    def _warm_up(self, request: LaunchRequest) -> Call:
+        """Have the reserved nodes import torch side by side, and not each when its turn comes."""
+        self._host.send(call := Call(f"{on_host.__name__}:warm_up", (self._placed(request),)))
+        return call
 
     def reserve(self, request: LaunchRequest) -> int | None:
         if not self._host.alive and self._asking and self._asking.least:
@@ -159,20 +175,25 @@ class ClusterResources(Resources):
 
     def claim(self, request: LaunchRequest) -> LaunchRequest:
         placed, self._asking, self._spare = self._placed(request), None, 0
+        self._warm_up(request)
         self._host.send(Call(f"{on_host.__name__}:release"))
         return placed
 
     def spare(self, request: LaunchRequest) -> int:
-        """Nodes often come several at a time, so this waits until two answers agree."""
+        """Nodes often come several at a time, so this waits until two answers agree.
+
+        The run also trains on while the new nodes import torch.
+        """
         if request.workers == self.workers:
             return 0
         if not self._asking and time.monotonic() - self._asked_at < LOOK_EVERY_S:
             return 0
         try:
             room = self._room(request, 0, self.workers - request.workers)
+            ready = room and self._host.take(self._warm_up(request))
         except RayError:  # it is in the log, and the run trains on until the next look
             room, self._asking, self._asked_at = None, None, time.monotonic()
         if room is None:
             return 0
         before, self._spare = self._spare, room
-        return room if room == before else 0
+        return room if room == before and ready else 0

@@ -27,6 +27,7 @@ TRAIN_SETTINGS = {
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/constants.py
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",  # Ray's 5 come off the time to save
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
     "RAY_TRAIN_V2_ENABLED": "1",
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/constants.py
@@ -39,6 +40,7 @@ NODE_SETTINGS = TRAIN_SETTINGS | {
     # Ray would start an idle worker for each core, which a job with a runtime_env never uses.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_maximum_startup_concurrency": "64",  # and not one for each CPU: forks are cheap
     # From a network disk, a process may take minutes to import what it needs.
     "RAY_worker_register_timeout_seconds": "600",
 }

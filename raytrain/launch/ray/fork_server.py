@@ -7,6 +7,7 @@ https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/runtime_e
 A private Ray starts its server. On a cluster, a command's first actor on each node does.
 """
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -184,7 +185,16 @@ def _stand_in(caller: Caller) -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def _leave() -> None:
+    """A fork's last act. Taking the interpreter apart would copy every page that it shares."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)  # nobody collects the status
+
+
 def main() -> None:
+    atexit.register(_leave)
     with socket.socket(fileno=os.dup(0)) as listener:
         _import(sys.argv[1:])
         if _cuda_started():

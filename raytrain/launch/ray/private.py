@@ -32,7 +32,6 @@ def _trim() -> None:
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/node.py
     ray.node.Node.start_monitor = lambda node: None  # the autoscaler
     ray.node.Node.start_api_server = _without_dashboard
-    ray.ray_constants.SETUP_WORKER_FILENAME = setup_worker.__file__
 
     # The raylet insists on a process as that agent.
     # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/services.py
@@ -50,6 +49,7 @@ def start(scratch: Path, modules: list[str]) -> None:
     import ray
 
     _trim()
+    setup_worker.install()
     ray.init(
         address="local",
         runtime_env={"py_executable": python},

@@ -1,7 +1,7 @@
 """Running a request's ranks as one TorchTrainer. The driver decides about retries."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from raytrain.launch.ray import env, fork_server
@@ -63,12 +63,9 @@ def fit_in_task(request: LaunchRequest) -> LaunchResult:
     return result
 
 
-def warm_up(request: LaunchRequest, nodes: Iterable[str]) -> None:
-    """Have a cluster's nodes start their fork servers side by side, and not each in its turn."""
-    if request.fork_server:
-        _task(_nothing, request).remote()
-        for node in nodes:
-            _task(_nothing, request, node).remote()
+def warm_up(request: LaunchRequest, node: str) -> Any:
+    """Have a cluster's node start its fork server. Returns the task for that."""
+    return _task(_nothing, request, node).remote()
 
 
 def _nothing() -> None:

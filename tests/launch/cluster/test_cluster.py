@@ -149,12 +149,16 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
         logs.wait_for(lambda: logs.text("out").partition(words)[2].count("  loss ") > 3)
 
     steps_after("on 1 worker (elastic, from 1 to 2)")
-    [carried] = head.shell("ls -d /tmp/rt-*/session_latest/runtime_resources/*/*/code").split()[-1:]
+    scratch = head.shell("basename ~/home/cluster/*.json .json").strip()
+    [carried] = Path("/tmp", scratch).glob("session_latest/runtime_resources/*/*/code")
     names = sorted(each.name for each in Path(carried).rglob("*.py"))
     assert names == ["mine.py", "pace.py", "toy_task.py"]  # the last is on PYTHONPATH
     node = join(lab)
     steps_after("Going from 1 to 2 workers")
     assert node.shell("cat ~/prepared") == "x"
+    for machine in (head, node):
+        [worker] = machine.processes("ray::RayTrainWorker")
+        assert worker.parent().cmdline()[3].endswith("fork_server")
     secrets = [*KEYS.values(), PASSWORD, (lab.folder / "token").read_text()]
     running = [*head.processes("ray"), *node.processes("ray")]
     lines = each_living(running, lambda each: " ".join(each.cmdline()))
