@@ -21,6 +21,7 @@ BENCHMARKS = {
     "dropout": ("speed.dropout", "a step with dropout seeded by example, and by micro-batch"),
     "scale": ("speed.scale", "steps, saves, `sync` and `compare` at ten times the history"),
     "overheads": ("speed.overheads", "the cost of a bad MLflow server, and of a large checkpoint"),
+    "starts": ("speed.starts", "two workers' start beside Lightning, in a search, after a kill"),
     "search": ("speed.search", "the cost and the gain of `raytrain tune`"),
     "federated-rounds": ("speed.federated_rounds", "a round among 100 and 10,000 clients"),
     "cluster-scaling": ("speed.cluster_scaling", "an estimate of the speed-up on 8 to 64 GPUs"),

@@ -22,6 +22,7 @@ CALLS = {
     "dropout": "neumf --seconds 1",
     "scale": "steps compare",
     "overheads": "saving",
+    "starts": "trial recovery --repeats 1 --task vqa",
     "search": "bare bpr --movielens ml-100k",
     "federated-rounds": "--fashion-mnist idx",
     "cluster-scaling": "",
