@@ -13,6 +13,8 @@ from raytrain.config import (
     FileData,
     Int,
     Listed,
+    Location,
+    Names,
     Section,
     TrainConfig,
     Unset,
@@ -65,6 +67,13 @@ class InteractionData(FileData):
     negatives: Column = setting(
         None, "File of the test's negatives, from data.path. Absent: NCF's, if any. none: no file."
     )
+    attributes: Location | None = setting(
+        None,
+        "Table or JSON object of each item's attributes, for sequential models. Its other items "
+        "join the catalogue.",
+        resumable=True,
+    )
+    attribute_columns: Names = setting((), "That table's columns to use. Absent: all.")
     header: Flag = setting(None, "Whether the table has a header. Absent: as it looks.")
     decimal: Literal["auto", "point", "comma"] = setting("auto", "The tables' decimal mark.")
     day_first: Flag = setting(None, "Whether 01/02/2024 is in February. Absent: as the dates show.")

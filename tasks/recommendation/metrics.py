@@ -11,7 +11,10 @@ from .models.base.ragged import Lists, contains
 
 Floats = NDArray[np.float64]
 TAIL = 0.1
-"""Share of the training items that count as rare."""
+"""Share of the training items that the metric `tail` counts."""
+HEAD = 0.2
+"""Share of the training items that count as popular, where scores are reported apart."""
+APART = ("ndcg", "recall")
 LOWER_IS_BETTER = ("loss", "log_loss", "mae", "rmse", "gini", "popularity")
 
 
@@ -59,6 +62,24 @@ def of_lists(
     for k in cutoffs:
         terms = _accuracy(found[:, :k], relevant.sizes, k) | _diversity(lists[:, :k], counts)
         scores |= {f"{name}_at_{k}": float(terms[name].mean()) for name in names}
+    return scores
+
+
+def by_popularity(
+    lists: Indices, relevant: Lists, counts: Indices, names: Sequence[str], cutoffs: Sequence[int]
+) -> dict[str, float]:
+    """Score the same lists on the popular held-out items alone, and on the rare ones.
+
+    Each is a mean over the lists that have such an item. Equally frequent items stay together.
+    """
+    trained = np.sort(counts[counts > 0])[::-1]
+    popular = counts[relevant.item] >= trained[max(1, int(HEAD * len(trained))) - 1]
+    scores: dict[str, float] = {}
+    for group, own in (("popular", relevant.where(popular)), ("rare", relevant.where(~popular))):
+        found, sizes = hits(lists, own)[own.sizes > 0], own.sizes[own.sizes > 0]
+        for k in cutoffs if len(sizes) else ():
+            terms = _accuracy(found[:, :k], sizes, k)
+            scores |= {f"{group}/{n}_at_{k}": float(terms[n].mean()) for n in APART if n in names}
     return scores
 
 

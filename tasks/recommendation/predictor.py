@@ -1,12 +1,13 @@
-"""Recommending for the users, or the histories, of a file."""
+"""Recommending for the users, the histories or the items of a file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from raytrain.engine.loading import to_device
 from raytrain.errors import UsageError, quote
@@ -14,20 +15,26 @@ from raytrain.task import BadInput, Field, Indices, Predictor
 
 from .config import RecommendationConfig
 from .data.dataset import make_query
-from .data.requests import Request, stream_requests
+from .data.requests import NOTHING_ASKED, SIMILAR, Request, stream_requests
 from .evaluation import ranking
 from .models.base.catalogue import CONTEXT, TEST, TRAIN
 from .models.base.ragged import Lists
 from .models.base.recommender import Recommender
 
+Way = Literal["query", "fold_in", "item", "nothing"]
+
 
 class RecommendationPredictor(Predictor[Request]):
     """A user's history is all that the run's data has of them, held-out rows included."""
 
-    takes = (Field("user", required=False), Field("history", many=True, required=False))
+    takes = (
+        Field("user", required=False),
+        Field("history", many=True, required=False),
+        Field(SIMILAR, required=False),
+    )
     gives = (
         *(Field("user"), Field("items", many=True), Field("scores", "number", many=True)),
-        Field("fallback", "boolean"),
+        *(Field("fallback", "boolean"), Field(SIMILAR)),
     )
 
     def __init__(self, model: Recommender, config: RecommendationConfig) -> None:
@@ -48,8 +55,8 @@ class RecommendationPredictor(Predictor[Request]):
 
     def parse(self, request: Mapping[str, Any]) -> Request:
         if not request:
-            raise UsageError("there is neither a user nor a history.")
-        return Request(request.get("user"), request.get("history"))
+            raise UsageError(NOTHING_ASKED)
+        return Request(request.get("user"), request.get("history"), request.get(SIMILAR))
 
     def example(self) -> dict[str, Any]:
         catalogue = self.catalogue
@@ -57,41 +64,69 @@ class RecommendationPredictor(Predictor[Request]):
             return {"user": catalogue.user_ids[0]}
         return {"history": [catalogue.item_ids[item] for item in catalogue.by_popularity[:2]]}
 
+    def _numbers(self, names: Iterable[str]) -> Indices:
+        return np.array([self.items[name] for name in names if name in self.items], np.int64)
+
     def _history(self, request: Request) -> Indices:
         catalogue = self.catalogue
         if request.history is not None:
-            return np.array([self.items[i] for i in request.history if i in self.items], np.int64)
+            return self._numbers(request.history)
         if (user := self.users.get(request.user or "")) is None:
             return np.zeros(0, np.int64)
         rows = slice(catalogue.start(CONTEXT)[user], catalogue.end(TEST)[user])
         return catalogue.item[rows].astype(np.int64)
 
-    def _knows(self, request: Request, history: Indices) -> bool:
+    @cached_property
+    def _fold_in(self) -> Callable[[Lists], Tensor] | None:
+        return self.model.fold_in()
+
+    def _way(self, request: Request, history: Indices) -> Way:
+        """Say what the model has to go by."""
+        catalogue, user = self.catalogue, self.users.get(request.user or "")
+        if request.similar_to is not None:
+            return "item" if request.similar_to in self.items else "nothing"
         if self.model.reads != "user":
-            return len(history) > 0
-        user = self.users.get(request.user or "")
-        return (
-            user is not None and self.catalogue.end(TRAIN)[user] > self.catalogue.start(TRAIN)[user]
-        )
+            return "query" if len(history) else "nothing"
+        if user is not None and catalogue.end(TRAIN)[user] > catalogue.start(TRAIN)[user]:
+            return "query"
+        return "fold_in" if len(history) and self._fold_in else "nothing"
 
-    def _excluded(self, histories: Sequence[Indices]) -> Lists:
+    def _excluded(self, requests: Sequence[Request], histories: Sequence[Indices]) -> Lists:
         hide = self.config.predict.exclude_seen
-        return Lists.of(histories) if hide else Lists.empty(len(histories))
+        own = (self._numbers([each.similar_to or ""]) for each in requests)
+        pairs = zip(histories, own, strict=True)
+        return Lists.of([np.append(seen, item) if hide else item for seen, item in pairs])
 
-    def _recommend(self, users: Indices, histories: Sequence[Indices]) -> tuple[Any, Any]:
-        model, read = self.model, Lists.empty(len(users))
+    def _scores(
+        self, way: Way, requests: Sequence[Request], histories: Sequence[Indices]
+    ) -> Tensor | None:
+        model, read = self.model, Lists.empty(len(requests))
+        if way == "item":
+            items = self._numbers([each.similar_to or "" for each in requests])
+            return model.similarities(torch.from_numpy(items).to(model.device))
+        if way == "fold_in" and self._fold_in:
+            return model.score_all(self._fold_in(Lists.of(histories).as_sets()))
         if model.reads == "sequence":
             read = Lists.of([each[-self.config.model.history :] for each in histories])
         elif model.reads == "set":
             read = Lists.of(histories).as_sets()
+        users = np.array([self.users.get(each.user or "", 0) for each in requests])
         query = to_device(make_query(users, read), model.device, self.config.train.precision)
-        with torch.autocast(model.device.type, enabled=False):
-            scores, items = ranking.rank_all(
-                model, model.encode(query), self._excluded(histories), self.k
-            )
-        return items.tolist(), (
-            model.estimates(scores) if self.catalogue.label is not None else scores
-        ).tolist()
+        return model.score_all(model.encode(query))
+
+    def _recommend(
+        self, way: Way, requests: Sequence[Request], histories: Sequence[Indices]
+    ) -> list[dict[str, Any]]:
+        catalogue, excluded = self.catalogue, self._excluded(requests, histories)
+        with torch.autocast(self.model.device.type, enabled=False):
+            scores = None if way == "nothing" else self._scores(way, requests, histories)
+        if scores is None:
+            lists = ranking.popular_unseen(catalogue.by_popularity, excluded, self.k)
+            return [self._listing(x, catalogue.counts[x]) | {"fallback": True} for x in lists]
+        scores, items = ranking.top_without(scores, excluded, self.k)
+        if catalogue.label is not None and way != "item":
+            scores = self.model.estimates(scores)
+        return list(map(self._listing, items.tolist(), scores.tolist()))
 
     def _listing(self, items: Sequence[int], scores: Sequence[float]) -> dict[str, Any]:
         pairs = [pair for pair in zip(items, scores, strict=True) if pair[0] >= 0]
@@ -100,13 +135,20 @@ class RecommendationPredictor(Predictor[Request]):
             "scores": [float(f"{score:.7g}") for _, score in pairs],
         }
 
-    def _warning(self, request: Request, known: bool) -> str | None:
-        if unknown := [name for name in request.history or () if name not in self.items]:
+    def _warning(self, request: Request, way: Way, fallback: bool) -> str | None:
+        name = self.config.model.name
+        if unknown := [each for each in request.history or () if each not in self.items]:
             more = f" and {len(unknown) - 1:,} more" * (len(unknown) > 1)
             return f"the history's unknown items are passed over: {quote(unknown[0])}{more}."
-        if request.history and self.model.reads == "user":
-            return f"{self.config.model.name} reads no history, and only leaves its items out."
-        if not known:
+        if request.similar_to is not None:
+            what = f"which items are like {quote(request.similar_to)}"
+            return (
+                f"{name} cannot tell {what}, so these are the popular ones." if fallback else None
+            )
+        if request.history and self.model.reads == "user" and way != "fold_in":
+            whose = " of a user that it knows" * (not fallback)
+            return f"{name} reads no history{whose}, and only leaves its items out."
+        if fallback:
             who = (
                 "an empty history" if request.history is not None else f"user {quote(request.user)}"
             )
@@ -114,23 +156,23 @@ class RecommendationPredictor(Predictor[Request]):
         return None
 
     def answer(self, inputs: Sequence[Request]) -> list[dict[str, Any]]:
-        catalogue, histories = self.catalogue, [self._history(each) for each in inputs]
-        known = np.array([self._knows(*pair) for pair in zip(inputs, histories, strict=True)])
-        answers: list[dict[str, Any]] = [{"user": each.user} for each in inputs]
-        numbers = np.flatnonzero(known)
-        longest = min(max(map(len, histories)), self.config.model.history)
-        cost = max(catalogue.items, self.model.encoding_floats(longest))
-        for chunk in ranking.chunks(np.full(len(numbers), cost), self.model.device):
-            own = numbers[chunk]
-            users = np.array([self.users.get(inputs[n].user or "", 0) for n in own])
-            found = self._recommend(users, [histories[n] for n in own])
-            for number, items, scores in zip(own, *found, strict=True):
-                answers[number] |= self._listing(items, scores)
-        for number in np.flatnonzero(~known):
-            excluded = self._excluded([histories[number]])
-            [items] = ranking.popular_unseen(catalogue.by_popularity, excluded, self.k)
-            answers[number] |= self._listing(items, catalogue.counts[items]) | {"fallback": True}
-        for answer, request, personal in zip(answers, inputs, known, strict=True):
-            if warning := self._warning(request, personal):
+        histories = [self._history(each) for each in inputs]
+        ways = [self._way(*pair) for pair in zip(inputs, histories, strict=True)]
+        answers: list[dict[str, Any]] = [
+            {"user": each.user} | ({SIMILAR: each.similar_to} if each.similar_to else {})
+            for each in inputs
+        ]
+        longest = max(map(len, histories))
+        longest = min(longest, self.config.model.history) if self.config.sequences else longest
+        cost = max(self.catalogue.items, self.model.encoding_floats(longest))
+        for way in dict.fromkeys(ways):
+            numbers = [number for number, own in enumerate(ways) if own == way]
+            for chunk in ranking.chunks(np.full(len(numbers), cost), self.model.device):
+                own = numbers[chunk]
+                found = self._recommend(way, [inputs[n] for n in own], [histories[n] for n in own])
+                for number, listing in zip(own, found, strict=True):
+                    answers[number] |= listing
+        for answer, request, way in zip(answers, inputs, ways, strict=True):
+            if warning := self._warning(request, way, "fallback" in answer):
                 answer["warning"] = warning
         return answers

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from raytrain.data.files import Files
 from raytrain.data.splits import SPLITS, pick_split
 from raytrain.engine.devices import CPU
 from raytrain.errors import UsageError
@@ -20,9 +21,9 @@ from .data.build import build, merge_new, read_new
 from .data.dataset import Examples, example_of
 from .data.interactions import DataSummary, Interactions, Needs, read
 from .data.sources import Source, locate, negatives_beside, usage
-from .models.base.catalogue import FILES, TEST, TRAIN, VAL, Catalogue
+from .models.base.catalogue import TEST, TRAIN, VAL, Catalogue
 from .models.base.config import RecommenderModel
-from .models.base.recommender import ClosedForm
+from .models.base.recommender import ClosedForm, Recommender
 from .sample import sample
 
 FORMAT = 4
@@ -39,6 +40,13 @@ def _check(config: RecommendationConfig) -> None:
     if config.labelled and not kind.takes_labels:
         able = ", ".join(each for each in models.names() if models.load(each).takes_labels)
         raise UsageError(f"{name} only ranks. The models for eval.mode=labelled are: {able}.")
+    if (attributes := config.data.attributes) and not config.sequences:
+        able = ", ".join(each for each in models.names() if models.load(each).reads == "sequence")
+        raise UsageError(f"{name} reads no data.attributes. The models that do are: {able}.")
+    if attributes and not attributes.is_file():
+        raise UsageError(f"data.attributes: there is no file {attributes}.")
+    if config.data.attribute_columns and not attributes:
+        raise UsageError("data.attribute_columns are those of data.attributes, which is not set.")
     if config.data.threshold is not None and not config.labelled:
         raise UsageError(
             "data.threshold makes labels for eval.mode=labelled. To rank only items with high "
@@ -49,7 +57,9 @@ def _check(config: RecommendationConfig) -> None:
 def _unused(config: RecommendationConfig) -> Iterator[str]:
     """Warn of settings that the model, or the way of splitting, does not read."""
     model, data = config.model, config.data
-    names = [n for n in RecommenderModel.model_fields if n not in ("name", *config.kind.uses)]
+    names = [
+        n for n in RecommenderModel.model_fields if n not in ("name", "sparse", *config.kind.uses)
+    ]
     if unused := [f"model.{name}" for name in changed(model, names)]:
         yield f"{model.name} does not use {', '.join(unused)}."
     names = [] if data.split == "window" else list(WINDOW_SETTINGS)
@@ -62,6 +72,11 @@ def _unused(config: RecommendationConfig) -> Iterator[str]:
 def _source(config: RecommendationConfig) -> Source | None:
     data = config.data.model_copy(update={"negatives": "none"} if config.labelled else {})
     return locate(data.path, data.listed_only, data) if data.path else None
+
+
+def _used(config: RecommendationConfig, source: Source | None) -> Files:
+    described = {"attributes": [path]} if (path := config.data.attributes) else {}
+    return (source.used if source else {}) | described
 
 
 def _cached(config: RecommendationConfig, source: Source | None, home: Path) -> Path:
@@ -77,7 +92,7 @@ def _cached(config: RecommendationConfig, source: Source | None, home: Path) -> 
         summary = DataSummary()  # no name holds the rows, so `build` frees what it has replaced
         summary.store(build(rows(summary), source, data, needs, summary), folder)
 
-    stamps = {use: cache.stamps(files) for use, files in source.used.items()} if source else {}
+    stamps = {use: cache.stamps(files) for use, files in _used(config, source).items()}
     key = FORMAT, data.model_dump(mode="json"), asdict(needs), stamps
     return cache.entry(home, "recommendation", key, fill)
 
@@ -159,13 +174,37 @@ def _data_warnings(config: RecommendationConfig, catalogue: Catalogue) -> list[s
     return warnings
 
 
+def _dense_cause(config: RecommendationConfig) -> str | None:
+    model = config.model
+    if "sparse" not in config.kind.uses:
+        return model.name
+    if config.sequences and model.loss == "softmax":
+        return "model.loss=softmax"
+    if config.optim.name not in ("adamw", "adam", "sgd"):
+        return f"optim.name={config.optim.name}"
+    return None
+
+
+def _sparse(config: RecommendationConfig, catalogue: Catalogue, batch_size: int) -> bool:
+    """Picking rows costs more than it saves where a batch names about all of them."""
+    model, cause = config.model, _dense_cause(config)
+    if model.sparse and cause:
+        raise UsageError(f"model.sparse=true is not possible: {cause} updates every row.")
+    if model.sparse is not None or cause:
+        return bool(model.sparse)
+    if not config.sequences:
+        return catalogue.users + catalogue.items > batch_size * (2 + model.negatives)
+    targets = config.train.batch_tokens or batch_size * model.history
+    return catalogue.items > targets + model.negatives * (targets if model.loss == "bpr" else 1)
+
+
 def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, Any]:
     train, kind = config.train, config.kind
     settings: dict[str, Any] = {}
     if issubclass(kind, ClosedForm):
-        settings["train.steps"] = 1
+        settings |= {} if kind.iterative else {"train.steps": 1}
     elif train.fit_batch and kind.reads == "user":
-        # Each step updates every row of the tables, so a fixed batch would cost rows × examples.
+        # A dense step updates every row, so a fixed batch would cost rows × examples.
         least, most = (-(-sizes["train"] // steps) for steps in (MOST_STEPS, FEWEST_STEPS))
         size = min(max(train.batch_size, least), most)
         settings |= {"train.batch_size": size, "train.fit_batch": False}
@@ -174,9 +213,19 @@ def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, 
     return settings
 
 
+def _own_steps(kind: type[Recommender]) -> OwnSteps | None:
+    if not issubclass(kind, ClosedForm):
+        return None
+    return OwnSteps(1, "over all interactions" if kind.iterative else "of a closed-form fit")
+
+
 def prepare(
-    config: RecommendationConfig, home: Path, devices: Sequence[torch.device] | None = None
+    config: RecommendationConfig,
+    home: Path,
+    devices: Sequence[torch.device] | None = None,
+    sparse: bool = True,
 ) -> Prepared:
+    """`sparse` is whether an absent `model.sparse` may become true."""
     _check(config)
     folder = _cached(config, source := _source(config), home)
     catalogue, kind = Catalogue.from_folder(folder), config.kind
@@ -185,16 +234,18 @@ def prepare(
         kind.check_memory(catalogue, device)
     summary, mode = DataSummary.read(folder), _mode(config, catalogue)
     if source and config.data.path:
-        usage(config.data.path, source.used, config.data).add_to(summary)
+        usage(config.data.path, _used(config, source), config.data).add_to(summary)
     sizes = {split: len(Examples(catalogue, part, config)) for part, split in enumerate(SPLITS)}
     rows = (f"{(catalogue.end(p) - catalogue.start(p)).sum():,} {s}" for p, s in enumerate(SPLITS))
     modes: dict[str, Literal["min", "max"]] = {
         name: "min" if name.partition("_at_")[0] in metrics.LOWER_IS_BETTER else "max"
         for name in _metrics(config, catalogue)
     }
+    settings: dict[str, Any] = _settings(config, sizes) | {"eval.mode": mode}
+    wanted = _sparse(config, catalogue, settings.get("train.batch_size", config.train.batch_size))
     return Prepared(
         folder=folder,
-        fingerprint=cache.digest([cache.file_digest(folder / name) for name in FILES]),
+        fingerprint=cache.digest([cache.file_digest(folder / name) for name in catalogue.assets]),
         examples=sizes,
         metrics=modes,
         assets=catalogue.assets,
@@ -208,9 +259,9 @@ def prepare(
             f"{example_of(TEST, config)} in validation and the test.",
         ],
         warnings=[*summary.warnings, *_data_warnings(config, catalogue), *_unused(config)],
-        settings=_settings(config, sizes) | {"eval.mode": mode},
+        settings=settings | {"model.sparse": wanted and (sparse or bool(config.model.sparse))},
         protocol=summary.protocol | protocol(config, catalogue),
-        own_steps=OwnSteps(1, "of a closed-form fit") if issubclass(kind, ClosedForm) else None,
+        own_steps=_own_steps(kind),
     )
 
 

@@ -16,8 +16,9 @@ from . import models, report
 from .config import RecommendationConfig
 from .data.dataset import Examples, Selection
 from .evaluation import evaluate
-from .models.base.catalogue import FILES, Catalogue
+from .models.base.catalogue import Catalogue, read_files
 from .models.base.recommender import Batch, ClosedForm, Recommender
+from .models.base.touched import Compact, touched_rows
 from .models.bpr import Bpr
 from .predictor import RecommendationPredictor
 from .prepare import prepare, prepare_new
@@ -35,7 +36,7 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         *("data.order", "data.layout", "data.on_bad"),
         *("eval.mode", "eval.k", "eval.metrics", "eval.exclude_seen"),
     )
-    unrecorded: ClassVar[Mapping[str, Any]] = {"data.negatives": "none"}
+    unrecorded: ClassVar[Mapping[str, Any]] = {"data.negatives": "none", "model.sparse": False}
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 2048,
         "train.eval_batch_size": 1024,
@@ -57,12 +58,15 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         name = str(given.get("model.name", "bpr")).lower()
         kind = models.load(name if name in models.names() else "bpr")
         defaults = {**cls.defaults, **kind.defaults}
+        if given.get("model.loss") == "sampled_softmax":
+            defaults |= {"model.negatives": 1024}
         if "train.batch_size" in given:
             defaults |= {"train.batch_tokens": None, "train.fit_batch": False}
         return defaults
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
-        return prepare(self.config, cache, self.worker_devices)
+        # A subclass may read a batch's numbers, which a sparse update changes.
+        return prepare(self.config, cache, self.worker_devices, type(self) is Recommendation)
 
     def prepare_new(
         self, path: Path, split: str, assets: Assets, cache: Path, progress: OnProgress
@@ -76,21 +80,22 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         return self._catalogue
 
     def open(self, folder: Path, split: str) -> Examples:
-        catalogue = self._shared({name: (folder / name).read_bytes() for name in FILES})
+        catalogue = self._shared(read_files(folder))
         return Examples(catalogue, SPLITS.index(split), self.config)
 
     def build_model(self, assets: Assets) -> Recommender:
         return self.config.kind(self.config.model, self._shared(assets))
 
-    def loss(self, model: Recommender, batch: Batch) -> Loss:
-        return Loss(model.loss(batch), len(batch.targets.items))
+    def loss(self, model: Recommender, batch: Batch | Compact) -> Loss:
+        with touched_rows(model, batch) as own:
+            return Loss(model.loss(own), len(own.targets.items))
 
     def update(self, model: Recommender, group: Group) -> Update[Any]:
         if isinstance(model, ClosedForm):
-            return Fit(model)
+            return Fit(model, group)
         # A subclass of either may have another loss than the one that PairwiseStep derives.
         plain = type(self) is Recommendation and type(model) is Bpr and not self.config.labelled
-        alone = group.size == 1 and group.device.type == "cpu"
+        alone = group.size == 1 and group.device.type == "cpu" and not self.config.model.sparse
         train = self.config.train
         eager = train.precision in ("fp32", "tf32", "fp64") and not train.compile
         return (PairwiseStep if plain and alone and eager else NumberedStep)(self, model, group)
@@ -113,5 +118,6 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         """Move the rows of users and items to where this catalogue has them."""
         old, new = Catalogue.from_assets(theirs), model.catalogue
         ids = {"user": (old.user_ids, new.user_ids), "item": (old.item_ids, new.item_ids)}
+        ids["attributes"] = old.attribute_names, new.attribute_names
         names = {key: ids[role] for key in weights for role in ids if key.startswith(role)}
         return move_rows(weights, model, names)

@@ -7,17 +7,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain.engine.plan import Plan
+from raytrain.engine.group import Group
+from raytrain.engine.plan import Plan, derive_seed
 from raytrain.engine.step import GradientStep, Work
 from raytrain.engine.update import DivergedError, Outcome, Update
 
+from .data.dataset import Examples
 from .models.base.dots import gradients, products
 from .models.base.factors import Factors, uses
-from .models.base.recommender import Batch, ClosedForm, Recommender
+from .models.base.recommender import Batch, ClosedForm, PooledTargets, Recommender
+from .models.base.touched import compact
 
 
 class NumberedStep(GradientStep):
     model: Recommender
+
+    def load(self, data: Any, plan: Plan, step: int) -> Work:
+        work, settings = super().load(data, plan, step), self.model.settings
+        batches = [each.batch for each in work.passes]
+        if isinstance(data, Examples) and data.pooled:
+            pool = data.pool(derive_seed(plan.config.seed, "pool", step))
+            batches = [
+                Batch(query, PooledTargets(targets.code, targets.items, *pool))
+                for query, targets in batches
+            ]
+        pairs = zip(work.passes, map(compact, batches) if settings.sparse else batches, strict=True)
+        return work._replace(passes=[each._replace(batch=batch) for each, batch in pairs])
 
     def apply(self, step: int, work: Work, rate: float, message: Sequence[float] = ()) -> Outcome:
         self.model.step = step
@@ -25,7 +40,7 @@ class NumberedStep(GradientStep):
 
 
 class PairwiseStep(NumberedStep):
-    """BPR's step with a hand-derived gradient, for one worker on a CPU.
+    """BPR's step with a hand-derived gradient, for dense updates on one CPU worker.
 
     The step is so small that autograd and the sums over micro-batches would be half of it.
     """
@@ -66,16 +81,16 @@ class PairwiseStep(NumberedStep):
 
 
 class Fit(Update[int]):
-    """Every rank makes the whole fit, so the number of ranks cannot change it."""
-
-    def __init__(self, model: ClosedForm) -> None:
-        self.model = model
+    def __init__(self, model: ClosedForm, group: Group | None = None) -> None:
+        self.model, self.group = model, group
 
     def load(self, data: Any, plan: Plan, step: int) -> int:
         return len(data)
 
     def apply(self, step: int, work: int, rate: float, message: Sequence[float] = ()) -> Outcome:
-        total, items = map(float, self.model.fit())
+        with torch.no_grad():
+            fitted = self.model.fit_step(self.group) if self.group else self.model.fit()
+        total, items = map(float, fitted)
         if not math.isfinite(total):
             raise DivergedError("loss", step, "Try a higher model.l2.")
         return Outcome(work, total, items)

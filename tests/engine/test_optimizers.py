@@ -97,7 +97,6 @@ def test_two_optimizers_follow_a_plain_loop_on_any_ranks_and_resume_exactly(opti
         ("optim.SparseAdam(tables)", "head.weight is in none of them"),
         ("[optim.SGD(model.parameters()), optim.SGD(head)]", "head.bias is in 2 of them"),
         ("optim.SGD([*tables, *head, torch.ones(1)])", "a tensor that is not the model's"),
-        ("None", "optim.name=adamw takes no sparse gradients"),
     ],
 )
 def test_optimizers_that_do_not_fit_the_model_are_named(optimizers, words):
@@ -105,6 +104,15 @@ def test_optimizers_that_do_not_fit_the_model_are_named(optimizers, words):
     err = raytrain(f"submit {LINE}", status=2).err
     assert words in err
     assert "Traceback" not in err
+
+
+def test_the_default_adam_updates_sparse_rows_as_sparse_adam_does():
+    write("[optim.SparseAdam(tables, 0.05, eps=1e-30), optim.Adam(head, 0.05, eps=1e-30)]")
+    raytrain(f"submit {LINE} --name theirs")
+    write("None")
+    settings = "optim.name=adam optim.lr=0.05 optim.eps=1e-30 optim.weight_decay=0"
+    raytrain(f"submit {LINE} {settings} --name ours", ranks=2)
+    torch.testing.assert_close(weights("ours"), weights("theirs"), atol=1e-7, rtol=0)
 
 
 def test_optimizers_are_made_after_the_weights_are_loaded():

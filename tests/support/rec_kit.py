@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,8 +20,8 @@ from raytrain.runs.attempt import Heartbeat
 from raytrain.settings import registry
 from raytrain.settings.resolve import parse_overrides
 
-MODELS = "pop bpr neumf lightgcn multivae ease gru4rec sasrec narm stamp".split()  # noqa: SIM905
-SEQUENTIAL = MODELS[6:]
+MODELS = "pop bpr neumf lightgcn multivae ease als itemknn gru4rec sasrec narm stamp".split()  # noqa: SIM905
+SEQUENTIAL = MODELS[8:]
 SMALL = "model.width=16 model.hidden=16 model.mlp=16,8"
 
 
@@ -85,6 +86,12 @@ class Job:
     def answers(self, content):
         saved = SavedModel(self.task, self.prepared.assets, self.model.state_dict(), [0])
         return list(InferenceModel(saved).answers(Path(write("asked", content))))
+
+
+def matrix(job):
+    seen = np.zeros((job.catalogue.users, job.catalogue.items))
+    seen[job.catalogue.graph()] = 1
+    return seen
 
 
 def refuses(line, *fragments):

@@ -70,6 +70,10 @@ def _layout(tensor: Tensor) -> object:
     return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
+def _zero_count(parameter: Tensor) -> Tensor:
+    return parameter.new_zeros((), dtype=torch.float32)
+
+
 class _Fused(torch.optim.Optimizer):
     """torch's fused steps, with the state that its own classes keep.
 
@@ -103,15 +107,30 @@ class _Fused(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 own = [each for each in group["params"] if each.grad is not None]
-                if any(each.grad.is_sparse for each in own):
-                    raise UsageError(
-                        f"optim.name={self.optim.name} takes no sparse gradients. Let the task's "
-                        "`optimizers` return one that does, such as torch.optim.SparseAdam."
-                    )
-                shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-                shared["found_inf"] = self.found_inf
-                descend = self._sgd if self.optim.name == "sgd" else self._adam
-                descend(own, [each.grad for each in own], fused=True, maximize=False, **shared)
+                dense = [each for each in own if not each.grad.is_sparse]
+                self._descend(dense, [each.grad for each in dense], group)
+                for each in own:
+                    if each.grad.is_sparse:
+                        self._descend_rows(each, each.grad.coalesce(), group)
+
+    def _descend(self, own: list[Tensor], gradients: list[Any], group: dict[str, Any]) -> None:
+        shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+        descend = self._sgd if self.optim.name == "sgd" else self._adam
+        descend(own, gradients, fused=True, maximize=False, found_inf=self.found_inf, **shared)
+
+    def _descend_rows(self, table: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        """The other rows keep their values and moments, as under torch's SparseAdam."""
+        rows, state = gradient.indices()[0], self.state[table]
+        names = [BUFFER] * bool(self.optim.momentum) if self.optim.name == "sgd" else MOMENTS
+        if not state:
+            state |= {name: torch.zeros_like(table) for name in names}
+            state |= {} if self.optim.name == "sgd" else {"step": _zero_count(table)}
+        part = table.index_select(0, rows)
+        self.state[part] = state | {name: state[name].index_select(0, rows) for name in names}
+        self._descend([part], [gradient.values().contiguous()], group)
+        moved = self.state.pop(part)
+        for whole, own in ((table, part), *((state[name], moved[name]) for name in names)):
+            whole.index_copy_(0, rows, own)
 
     def _sgd(self, own: list[Tensor], gradients: list[Tensor], **shared: Any) -> None:
         buffers, momentum = [self.state[each].get(BUFFER) for each in own], self.optim.momentum
@@ -127,7 +146,7 @@ class _Fused(torch.optim.Optimizer):
         states = [self.state[each] for each in own]
         for each, state in zip(own, states, strict=True):
             if not state:
-                state["step"] = each.new_zeros((), dtype=torch.float32)
+                state["step"] = _zero_count(each)
                 state |= {name: torch.zeros_like(each) for name in MOMENTS}
         first, second, steps = ([state[name] for state in states] for name in (*MOMENTS, "step"))
         shared |= dict(zip(("beta1", "beta2"), self.optim.betas, strict=True))

@@ -67,6 +67,7 @@ def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[T
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:
-    """Return the weights of the embeddings with `sparse=True`."""
+    """Return the weights of embeddings with `sparse=True`, and modules' `sparse_parameters()`."""
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-    return {each.weight for each in tables if each.sparse}
+    named: list[Any] = [getattr(each, "sparse_parameters", tuple)() for each in model.modules()]
+    return {each.weight for each in tables if each.sparse}.union(*named)

@@ -1,7 +1,9 @@
 """Building a catalogue from interactions, and merging new ones into a run's own."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +14,10 @@ from raytrain.errors import UsageError
 from raytrain.task import Indices
 
 from ..config import InteractionData, RecommendationConfig
-from ..models.base.catalogue import CONTEXT, TEST, TRAIN, VAL, Catalogue
+from ..models.base.catalogue import ATTRIBUTES, CONTEXT, TEST, TRAIN, VAL, Catalogue
 from ..models.base.ragged import contains, distinct, spans
 from . import filters, splits
+from .attributes import read_attributes
 from .candidates import read_negatives
 from .interactions import DataSummary, Interactions, Needs, read, read_listed
 from .sources import Source
@@ -47,11 +50,17 @@ def _pack(
 ) -> dict[str, bytes]:
     user, user_ids = _renumber(rows.user, rows.user_ids)
     item, item_ids = _renumber(rows.item, rows.item_ids)
-    more = {"label": labels_of(rows, data.threshold)} if labelled else {}
+    more: dict[str, Any] = {"label": labels_of(rows, data.threshold)} if labelled else {}
     if negatives:
         ids, numbered = (user_ids, item_ids), (user, item, rows.part)
         more |= read_negatives(negatives, data.encoding, ids, numbered, summary, extend=True)
-    return Catalogue.pack(user_ids, item_ids, user, rows.part, item=item, **more)
+    names = {}
+    if data.attributes:
+        met = set(rows.item_ids.to_pylist())
+        found = read_attributes(data.attributes, data, item_ids, met, summary)
+        item_ids, more = item_ids + found.new_items, more | {"attributes": found.numbers}
+        names = {ATTRIBUTES: json.dumps(found.names, ensure_ascii=False).encode()}
+    return Catalogue.pack(user_ids, item_ids, user, rows.part, item=item, **more) | names
 
 
 def _filter(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from raytrain.engine.plan import derive_seed, spread
+from raytrain.engine.plan import derive_seed, spread, stream
 from raytrain.task import Dataset, Indices, Seeds
 
 from ..config import RecommendationConfig
@@ -64,6 +64,7 @@ class Examples(Dataset):
         pairwise = self.kind.objective(config.model) in ("bpr", "pointwise")
         self.negatives = config.model.negatives if pairwise and not config.labelled else 0
         """For each target of the loss."""
+        self.pooled = config.sequences and config.model.loss == "sampled_softmax"
         self._fixed: dict[tuple[bytes, int, bool], Indices] = {}
 
     @cached_property
@@ -131,7 +132,25 @@ class Examples(Dataset):
     def _unseen(self) -> NegativeSampler:
         """Held-out items can be drawn: to leave them out would tell training what they are."""
         seen = Lists(self.catalogue.users, *self.catalogue.graph())
-        return self._sampler(seen, self.config.model.sampling == "popular").tabulate()
+        catalogue, popular = self.catalogue, self.config.model.sampling == "popular"
+        if not popular and not catalogue.drawable.all():
+            return NegativeSampler(seen, catalogue.items, catalogue.drawable * 1).tabulate()
+        return self._sampler(seen, popular).tabulate()
+
+    @cached_property
+    def _pool_weights(self) -> tuple[Indices, Indices]:
+        counts = self.catalogue.counts
+        weights = counts + 1 if self.config.model.sampling == "popular" else np.ones_like(counts)
+        weights *= self.catalogue.drawable
+        return weights, weights.cumsum()
+
+    def pool(self, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Draw a step's items for a sampled softmax with replacement, and their correction."""
+        (weights, ends), count = self._pool_weights, self.config.model.negatives
+        points = (stream(seed, 0, count) % np.uint64(ends[-1])).view(np.int64)
+        items = np.searchsorted(ends, points, "right")
+        expected = np.log(count * weights[items] / ends[-1]).astype(np.float32)
+        return torch.from_numpy(items), torch.from_numpy(expected)
 
     def relevant(self, ranges: Ranges) -> Lists:
         return self.catalogue.lists(ranges.first, ranges.end).as_sets()

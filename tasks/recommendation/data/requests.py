@@ -29,6 +29,8 @@ MAX_BYTES = 1 << 30
 """Of a JSON array of users, which is read whole."""
 LINES = 100_000
 """So many of the first tell whether lines are users or lists."""
+SIMILAR = "similar_to"
+NOTHING_ASKED = f"there is neither a user nor a history, nor {SIMILAR}."
 HISTORIES = ("history", HISTORY, f"{HISTORY}_token_seq", "items")
 
 
@@ -36,23 +38,28 @@ class Request(NamedTuple):
     user: str | None
     history: list[str] | None = None
     """Oldest first. It stands in for the history that the run has."""
+    similar_to: str | None = None
+    """An item whose like are wanted, in place of a user's items."""
 
 
 def _request(row: Row, user: str, history: str, items: Container[str]) -> Request:
     if isinstance(name := row.cells.get(user), list | dict):
         raise UsageError(f"a user is text or a number, and this is {quote(name)}.")
-    request = Request(as_text(name) or None, parse_history(row.cells.get(history), items))
-    if request == (None, None):
-        raise UsageError("there is neither a user nor a history.")
+    if isinstance(item := row.cells.get(SIMILAR), list | dict):
+        raise UsageError(f"{SIMILAR} is one item, and this is {quote(item)}.")
+    listed = parse_history(row.cells.get(history), items)
+    request = Request(as_text(name) or None, listed, as_text(item) or None)
+    if request == Request(None):
+        raise UsageError(NOTHING_ASKED)
     return request
 
 
 def _from_table(
     path: Path, names: list[str], encoding: str | None, items: Container[str]
 ) -> Iterator[Request | BadInput]:
-    table, rows = stream_table(path, [*names, *HISTORIES], encoding)
+    table, rows = stream_table(path, [*names, *HISTORIES, SIMILAR], encoding)
     user, history = table.find(*names), table.find(*HISTORIES)
-    if user is None and history is None:
+    if user is None and history is None and not table.find(SIMILAR):
         table.require("user")
     return parse_rows(rows, lambda row: _request(row, user or "", history or "", items))
 
@@ -117,7 +124,7 @@ def stream_requests(
     for line in top:
         if _lone_id(line, users) in users:
             break
-        if names_in(line) & {*names, *HISTORIES}:
+        if names_in(line) & {*names, *HISTORIES, SIMILAR}:
             return _from_table(path, names, encoding, items)
     if not (first := list(islice(ids := _ids(path, encoding, users), LINES))):
         raise UsageError(f"{path} names no user.")

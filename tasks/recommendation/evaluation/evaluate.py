@@ -55,7 +55,8 @@ def _predict_chunk(model: Recommender, data: Examples, ranges: Ranges) -> dict[s
 
 def predict(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Any]:
     history = ranges.first - data.catalogue.start(CONTEXT)[ranges.user]
-    own = model.encoding_floats(min(int(history.max()), data.config.model.history))
+    longest = min(int(history.max()), data.config.model.history)
+    own = model.encoding_floats(int(history.max()) if model.reads == "set" else longest)
     with torch.autocast(model.device.type, enabled=False):  # 16 bits would tie many scores
         parts = [
             _predict_chunk(model, data, ranges.take(chunk))
@@ -79,8 +80,8 @@ def _scores(data: Examples, ranges: Ranges, answers: Any) -> dict[str, float]:
         return metrics.of_labels(
             catalogue.label[ranges.first].astype(float), answers, catalogue.binary
         )
-    relevant = data.relevant(ranges)
-    return metrics.of_lists(answers, relevant, catalogue.counts, evaluation.metrics, evaluation.k)
+    given = answers, data.relevant(ranges), catalogue.counts, evaluation.metrics, evaluation.k
+    return metrics.of_lists(*given) | (metrics.by_popularity(*given) if data.part == TEST else {})
 
 
 def _popular(data: Examples, ranges: Ranges) -> Indices:

@@ -32,11 +32,16 @@ def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, columns.gather(1, order).masked_fill(values == -torch.inf, -1)
 
 
-def rank_all(model: Recommender, codes: Tensor, excluded: Lists, k: int) -> tuple[Tensor, Tensor]:
-    scores = model.score_all(codes).contiguous()
+def top_without(scores: Tensor, excluded: Lists, k: int) -> tuple[Tensor, Tensor]:
+    """It changes the scores."""
+    scores = scores.contiguous()
     places = torch.from_numpy(excluded.owner * scores.shape[1] + excluded.item).to(scores.device)
     scores.view(-1).index_fill_(0, places, -torch.inf)
     return top(scores, k)
+
+
+def rank_all(model: Recommender, codes: Tensor, excluded: Lists, k: int) -> tuple[Tensor, Tensor]:
+    return top_without(model.score_all(codes), excluded, k)
 
 
 def rank_among(model: Recommender, codes: Tensor, candidates: Lists, k: int) -> Tensor:

@@ -7,3 +7,4 @@ from .base.factors import Factors
 
 class Bpr(Factors):
     defaults: ClassVar = {**Factors.defaults, "optim.lr": 0.01, "model.l2": 0.01}
+    uses = (*Factors.uses, "sparse")

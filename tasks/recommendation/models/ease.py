@@ -86,3 +86,6 @@ class Ease(ClosedForm):
 
     def score(self, codes: Tensor, rows: Tensor, items: Tensor) -> Tensor:
         return codes[rows[:, None], items]
+
+    def similarities(self, items: Tensor) -> Tensor:
+        return self.weights[items]

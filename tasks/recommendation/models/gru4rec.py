@@ -14,6 +14,7 @@ from .base.sequential import Recurrent
 
 class Gru4Rec(Recurrent):
     defaults: ClassVar = {**Recurrent.defaults, "model.dropout": 0.3}
+    uses = (*Recurrent.uses, "sparse")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

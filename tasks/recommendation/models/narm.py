@@ -17,6 +17,7 @@ class Narm(Recurrent):
     """`model.dropout` falls on the joined states, and half of it on the embeddings."""
 
     defaults: ClassVar = {**Recurrent.defaults, "model.dropout": 0.5}
+    uses = (*Recurrent.uses, "sparse")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

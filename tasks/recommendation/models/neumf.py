@@ -12,7 +12,8 @@ from raytrain.nn import Dropout
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
 from .base.dots import dots
-from .base.recommender import Batch, Objective, Query, Recommender, lookup, table
+from .base.fold_in import MeanToUser
+from .base.recommender import Batch, Objective, Query, Recommender, cosines, lookup, table
 
 PAIRS = 2048
 """That go through the MLP at once in `score_all` on a CPU, whose cache holds them."""
@@ -26,7 +27,7 @@ class NeuMF(Recommender):
         "model.dropout": 0.1,
         "train.patience": 5,
     }
-    uses = ("width", "mlp", "dropout", "negatives", "sampling")
+    uses = ("width", "mlp", "dropout", "negatives", "sampling", "sparse")
     takes_labels = True
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
@@ -65,6 +66,12 @@ class NeuMF(Recommender):
             hidden = layer(self.dropout(hidden)).relu_()
         scores: Tensor = factored + (hidden @ by_unit).view_as(items) + self.output.bias
         return scores
+
+    def similarities(self, items: Tensor) -> Tensor:
+        return cosines(self.items, items)
+
+    def fold_in(self) -> MeanToUser:
+        return MeanToUser(self.catalogue, self.users, self.items)
 
     def score_all(self, codes: Tensor) -> Tensor:
         """relu(h + u) is max(h, −u) + u, so a user's part can pass through the layers on its own.

@@ -38,5 +38,8 @@ class Pop(ClosedForm):
     def vectors(self) -> Tensor:
         return self.items
 
+    def similarities(self, items: Tensor) -> None:
+        return None
+
     def estimates(self, scores: Tensor) -> Tensor:
         return scores

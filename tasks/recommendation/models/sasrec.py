@@ -43,7 +43,7 @@ class SasRec(Sequential):
         "model.hidden": 256,
         "model.dropout": 0.2,
     }
-    uses = (*Sequential.uses, "hidden", "layers", "heads")
+    uses = (*Sequential.uses, "hidden", "layers", "heads", "sparse")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

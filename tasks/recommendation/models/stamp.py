@@ -16,6 +16,7 @@ from .base.sequential import Sequential, additive_attention
 
 class Stamp(Sequential):
     defaults: ClassVar = {**Sequential.defaults, "optim.lr": 3e-3}
+    uses = (*Sequential.uses, "sparse")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

@@ -104,7 +104,7 @@ def test_users_are_read_as_people_save_them(form):
     ]
 
 
-@pytest.mark.parametrize("name", ["sasrec", "gru4rec", "multivae", "ease"])
+@pytest.mark.parametrize("name", ["sasrec", "gru4rec", "multivae", "ease", "itemknn"])
 def test_a_history_gets_what_its_user_gets(name):
     job = trained(name, "model.history=2")
     [expected] = job.answers("007")
@@ -121,8 +121,8 @@ def test_a_history_gets_what_its_user_gets(name):
         assert answer["fallback"] and answer["items"][:2] == ["a", "b"]
 
 
-def test_a_model_of_ids_falls_back_for_a_strangers_history():
-    [answer] = trained("bpr").answers('{"user": "new", "history": ["a"]}')
+def test_popularity_falls_back_for_a_strangers_history():
+    [answer] = trained("pop").answers('{"user": "new", "history": ["a"]}')
     assert answer["fallback"] and answer["items"] == list("bcdefg")
     assert "reads no history" in answer["warning"]
 

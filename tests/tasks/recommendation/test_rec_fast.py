@@ -14,7 +14,7 @@ from raytrain.tasks.recommendation.models.base import dots
 from raytrain.tasks.recommendation.models.base.ragged import Lists, stable_order
 from raytrain.tasks.recommendation.updates import NumberedStep, PairwiseStep
 
-EXACT = f"{SMALL} data.sample_users=12 train.precision=fp64"
+EXACT = f"{SMALL} data.sample_users=12 train.precision=fp64 model.sparse=false"
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_the_hand_derived_step_is_the_general_one(line, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_the_hand_derived_step_reports_a_divergence():
-    job = Job(f"{SMALL} data.sample_users=12")
+    job = Job(EXACT)
     job.model.users.data[:] = torch.inf
     with pytest.raises(DivergedError, match="loss is not finite at step 1"):
         job.train()

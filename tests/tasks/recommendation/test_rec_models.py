@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from rec_kit import MODELS, SEQUENTIAL, SMALL, Job, refuses, write, write_histories
+from rec_kit import MODELS, SEQUENTIAL, SMALL, Job, matrix, refuses, write, write_histories
 
 from raytrain.engine.plan import stream
 from raytrain.tasks.recommendation import models
@@ -14,12 +14,8 @@ from raytrain.tasks.recommendation.models.base.ragged import Lists
 from raytrain.tasks.recommendation.models.base.sequential import additive_attention
 
 EXACT = f"{SMALL} data.sample_users=12 train.precision=fp64 model.dropout=0 model.noise=0"
-
-
-def matrix(job):
-    seen = np.zeros((job.catalogue.users, job.catalogue.items))
-    seen[job.catalogue.graph()] = 1
-    return seen
+SAMPLED = "sasrec model.loss=sampled_softmax model.negatives=50"
+SPARSE = "bpr model.sparse=true"
 
 
 def batch_of(data, indices):
@@ -30,9 +26,10 @@ def test_the_tests_cover_every_model():
     assert models.names() == sorted(MODELS)
 
 
-@pytest.mark.parametrize("name", [*MODELS[1:], "gru4rec model.loss=bpr"])
+@pytest.mark.parametrize("name", [*MODELS[1:], "gru4rec model.loss=bpr", SAMPLED, SPARSE])
 def test_each_model_finds_the_planted_tastes(name):
-    line = f"{SMALL} data.sample_users=200 train.batch_size={512 if name in MODELS[:4] else 50}"
+    size = 512 if name in (*MODELS[:4], SPARSE) else 50
+    line = f"{SMALL} data.sample_users=200 train.batch_size={size}"
     scores = Job(f"model.name={name} {line} train.steps=80 optim.lr=0.02").train().scores()
     assert scores["recall_at_10"] > max(0.2, 4 * scores["baseline/recall_at_10"])
 
@@ -48,7 +45,7 @@ def test_labels_and_ratings_are_learned(name, labels):
     assert scores.get("auc", 0) > 0.95 if labels else "auc" not in scores
 
 
-@pytest.mark.parametrize("name", [m for m in MODELS if m not in ("pop", "ease")])
+@pytest.mark.parametrize("name", [m for m in MODELS if m not in ("pop", "ease", "als", "itemknn")])
 def test_the_loss_adds_up_over_examples(name):
     job = Job(f"model.name={name} {EXACT} model.history=7 model.l2=0.1 model.anneal=1")
     data, job.model.step = job.open("train"), 1
@@ -188,6 +185,6 @@ def test_first_weights_follow_their_ids():
 
 
 def test_an_empty_history_has_finite_scores():
-    for name in ("multivae", "ease"):
+    for name in ("multivae", "ease", "itemknn"):
         model = Job(f"model.name={name} {EXACT}").model
         assert model.encode(make_query(np.zeros(1, np.int64), Lists.empty(1))).isfinite().all()

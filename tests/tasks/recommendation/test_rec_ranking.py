@@ -29,6 +29,19 @@ def test_variety_counts_the_real_catalogue_and_only_listed_items():
     assert scores == pytest.approx([2 / 4, (1 * 1 + 3 * 2) / (4 * 3), (4 + 6) / 2, 0.5 / 2])
 
 
+def test_popular_and_rare_items_are_scored_apart():
+    counts, lists = np.array([9, 1, 2, 3, 1, 0]), np.array([[1, 0], [0, 2], [0, 3]])
+    relevant = Lists.of([np.array(each) for each in ([0, 1, 5], [4], [0])])
+    assert metrics.by_popularity(lists, relevant, counts, ["recall", "ndcg"], [2]) == pytest.approx(
+        {
+            "popular/recall_at_2": 1,
+            "popular/ndcg_at_2": (1 / np.log2(3) + 1) / 2,
+            "rare/recall_at_2": (1 / 2 + 0) / 2,
+            "rare/ndcg_at_2": 1 / (1 + 1 / np.log2(3)) / 2,
+        }
+    )
+
+
 @pytest.mark.parametrize("k", [1, 7, 30])
 def test_ranking_metrics_agree_with_scikit_learn(k):
     generator = np.random.default_rng(0)

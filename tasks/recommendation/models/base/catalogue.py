@@ -17,6 +17,13 @@ from .ragged import Lists, spans, stable_order
 CONTEXT, TRAIN, VAL, TEST = -1, 0, 1, 2
 """The parts. A context row of a sequence is read by the model, and is never a target."""
 ARRAYS, USERS, ITEMS = FILES = "interactions.safetensors", "users.json", "items.json"
+ATTRIBUTES = "attributes.json"
+"""Their names, where the items have any."""
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    names = [*FILES, *[ATTRIBUTES] * (folder / ATTRIBUTES).exists()]
+    return {name: (folder / name).read_bytes() for name in names}
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Catalogue:
     """The items among which the data set has its held-out rows ranked."""
     given: Indices | None = None
     """(rows, 2): where a row's `negatives` start and end."""
+    attributes: NDArray[np.int32] | None = None
+    """(items, most): numbers from 1, and then zeros."""
 
     @staticmethod
     def pack(
@@ -42,6 +51,7 @@ class Catalogue:
         user: NDArray[Any],
         part: NDArray[Any],
         negatives: NDArray[Any] | None = None,
+        attributes: NDArray[Any] | None = None,
         **columns: NDArray[Any],
     ) -> dict[str, bytes]:
         """Return the files for some rows. `columns` are `item`, and perhaps `label` or `given`."""
@@ -50,6 +60,7 @@ class Catalogue:
         starts = np.append(0, np.bincount(group, minlength=4 * len(user_ids)).cumsum())
         arrays = {name: column[order] for name, column in columns.items()}
         arrays |= {} if negatives is None else {"negatives": negatives}
+        arrays |= {} if attributes is None else {"attributes": attributes}
         arrays["edges"] = np.column_stack([starts[:-1].reshape(-1, 4), starts[4::4]])
         return {
             ARRAYS: safetensors.numpy.save({**arrays, "items": np.array([len(item_ids)])}),
@@ -61,12 +72,17 @@ class Catalogue:
     def from_assets(cls, assets: Assets) -> Self:
         arrays = safetensors.numpy.load(assets[ARRAYS])
         edges, items = arrays["edges"], int(arrays["items"][0])
-        optional = (arrays.get(name) for name in ("label", "negatives", "given"))
+        optional = (arrays.get(name) for name in ("label", "negatives", "given", "attributes"))
         return cls(assets, len(edges), items, edges, arrays["item"], *optional)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        return cls.from_assets({name: (folder / name).read_bytes() for name in FILES})
+        return cls.from_assets(read_files(folder))
+
+    @cached_property
+    def attribute_names(self) -> list[str]:
+        """By their numbers, so the first is empty."""
+        return ["", *json.loads(self.assets.get(ATTRIBUTES, b"[]"))]
 
     @cached_property
     def user_ids(self) -> list[str]:
@@ -118,6 +134,11 @@ class Catalogue:
     def counts(self) -> Indices:
         """How often training has each item."""
         return np.bincount(self.item[self.trained()[1]], minlength=self.items)
+
+    @cached_property
+    def drawable(self) -> NDArray[np.bool_]:
+        """The items that can be negatives in training. New ones would spoil their attributes."""
+        return (self.counts > 0) | (self.attributes is None)
 
     @cached_property
     def by_popularity(self) -> Indices:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .catalogue import Catalogue
 from .config import RecommenderModel
+from .fold_in import MeanToUser
 from .recommender import Batch, Query, Recommender, lookup, table
 
 
@@ -39,6 +40,9 @@ class Factors(Recommender):
 
     def vectors(self) -> Tensor:
         return self.tables()[1]
+
+    def fold_in(self) -> MeanToUser:
+        return MeanToUser(self.catalogue, *self.tables())
 
     def loss(self, batch: Batch) -> Tensor:
         """An example has one target, so the table of users can stand for the codes."""

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.nn.linear import linear
 from raytrain.task import Loss
 
 from .catalogue import Catalogue
 from .dots import dots
+from .ragged import Lists
 
 if TYPE_CHECKING:
+    from raytrain.engine.group import Group
+
     from .config import RecommenderModel
 
 Objective = Literal["bpr", "pointwise", "softmax"]
@@ -42,9 +46,20 @@ class Targets(NamedTuple):
     labels: Tensor | None = None
 
 
+class PooledTargets(NamedTuple):
+    """The `Targets` of a sampled softmax."""
+
+    code: Tensor
+    items: Tensor
+    pool: Tensor
+    """The items that all targets of a step are scored against."""
+    correction: Tensor
+    """For each of those, the logarithm of how often such a pool has it on average."""
+
+
 class Batch(NamedTuple):
     query: Query
-    targets: Targets
+    targets: Targets | PooledTargets
 
 
 def table(rows: int, width: int, init: Callable[[Tensor], Tensor]) -> nn.Parameter:
@@ -56,11 +71,16 @@ def lookup(rows: Tensor, numbers: Tensor) -> Tensor:
     return rows.index_select(0, numbers.flatten()).view(*numbers.shape, *rows.shape[1:])
 
 
+def cosines(rows: Tensor, numbers: Tensor) -> Tensor:
+    """Return the cosines of the numbered rows with all rows."""
+    return linear(functional.normalize(rows[numbers]), rows).div_(rows.norm(dim=1).clamp(min=1e-12))
+
+
 class Recommender(nn.Module):
     """By default, an item's score is the dot product of its vector with the query's code.
 
-    A parameter whose name starts with `user` or `item` has one row for each, which lets
-    `train.init_from` match the rows by id.
+    A parameter or buffer whose name starts with `user` or `item` has one row for each. That lets
+    `train.init_from` match the rows by id, and a model that `uses` "sparse" train on a few of them.
     """
 
     reads: ClassVar[Literal["user", "set", "sequence"]] = "user"
@@ -92,6 +112,10 @@ class Recommender(nn.Module):
     def check_memory(cls, catalogue: Catalogue, device: torch.device) -> None:
         """Raise UsageError if a worker on this device has no room for the model."""
 
+    def sparse_parameters(self) -> list[Tensor]:
+        own = self.named_parameters(recurse=False) if self.settings.sparse else ()
+        return [each for name, each in own if name.startswith(("user", "item"))]
+
     @property
     def device(self) -> torch.device:
         return next(chain(self.parameters(), self.buffers())).device
@@ -110,7 +134,15 @@ class Recommender(nn.Module):
 
     def score_all(self, codes: Tensor) -> Tensor:
         """Return (codes, items), in a tensor that the caller may change."""
-        return codes @ self.vectors().T
+        return linear(codes, self.vectors())
+
+    def fold_in(self) -> Callable[[Lists], Tensor] | None:
+        """For a model that reads users: return what gives a new user's set of items its code."""
+        return None
+
+    def similarities(self, items: Tensor) -> Tensor | None:
+        """Return how like each of these every item is, or None if the model cannot tell."""
+        return cosines(self.vectors(), items)
 
     def score(self, codes: Tensor, rows: Tensor, items: Tensor) -> Tensor:
         """Return the score of `items[n, m]` for `codes[rows[n]]`."""
@@ -120,9 +152,11 @@ class Recommender(nn.Module):
         """Turn scores into probabilities of label 1, or into ratings."""
         return scores.sigmoid() if self.catalogue.binary else scores + self.catalogue.mean_label
 
-    def losses(self, codes: Tensor, targets: Targets) -> Tensor:
+    def losses(self, codes: Tensor, targets: Targets | PooledTargets) -> Tensor:
         """Return the loss of each target."""
         objective = self.objective(self.settings)
+        if isinstance(targets, PooledTargets):
+            return self._sampled_softmax(codes, targets)
         if objective == "softmax":
             return -self.score_all(codes).log_softmax(1)[targets.code, targets.items[:, 0]]
         scores = self.score(codes, targets.code, targets.items.clamp(min=0))
@@ -137,14 +171,27 @@ class Recommender(nn.Module):
         total = functional.softplus(-own[:, 0]) + (functional.softplus(others) * drawn).sum(1)
         return total / scores.shape[1]
 
+    def _sampled_softmax(self, codes: Tensor, targets: PooledTargets) -> Tensor:
+        """The corrected pool estimates the sum over all other items without bias.
+
+        This is the importance sampling of Bengio and Senécal (2008), with the target kept exact.
+        """
+        vectors, codes, item = self.vectors(), lookup(codes, targets.code), targets.items[:, :1]
+        own = (codes * lookup(vectors, item[:, 0])).sum(1, keepdim=True)
+        others = codes @ lookup(vectors, targets.pool).T - targets.correction
+        scores = torch.cat([own, others.masked_fill(item == targets.pool, -torch.inf)], 1)
+        return -scores.log_softmax(1)[:, 0]
+
     def loss(self, batch: Batch) -> Tensor:
         """Return the training loss, summed over the targets."""
         return self.losses(self.encode(batch.query), batch.targets).sum()
 
 
 class ClosedForm(Recommender):
-    """A model that one computation fits. It keeps its weights in buffers."""
+    """A model that is fitted without gradients. It keeps its weights in buffers."""
 
+    iterative: ClassVar[bool] = False
+    """Whether further steps improve it."""
     defaults: ClassVar[Mapping[str, Any]] = {"train.epochs": 1, "train.patience": 0}
 
     @classmethod
@@ -154,3 +201,7 @@ class ClosedForm(Recommender):
     def fit(self) -> Loss:
         """Set the weights from the catalogue's training rows, and return the loss that remains."""
         raise NotImplementedError
+
+    def fit_step(self, group: Group) -> Loss:
+        """For a model whose ranks share the work. By default each makes the whole `fit`."""
+        return self.fit()

@@ -1,9 +1,10 @@
 """Models that read a history in order, and predict the next item at every position in one pass."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .catalogue import Catalogue
 from .config import RecommenderModel
@@ -27,9 +28,18 @@ class Sequential(Recommender):
     )
     items: Tensor
 
+    def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self._described: Tensor | None = None
+        if catalogue.attributes is not None:
+            self.attributes = table(len(catalogue.attribute_names), settings.width, nn.init.zeros_)
+            self.item_attributes = nn.Buffer(torch.tensor(catalogue.attributes), persistent=False)
+            self.item_trained = nn.Buffer(torch.tensor(catalogue.drawable), persistent=False)
+
     @classmethod
     def objective(cls, settings: RecommenderModel) -> Objective:
-        return settings.loss
+        """A sampled softmax is evaluated as the full one."""
+        return "bpr" if settings.loss == "bpr" else "softmax"
 
     def states(self, embedded: Tensor) -> Tensor:
         """From (queries, positions, width) to the same. A position must not read later ones.
@@ -46,7 +56,7 @@ class Sequential(Recommender):
         before = (padding.cumsum(0) - padding).repeat_interleave(lengths, output_size=len(history))
         real = before + torch.arange(len(history), device=history.device)
         padded = history.new_zeros(len(lengths) * longest).scatter_(0, real, history)
-        states = self.states(lookup(self.items, padded.view(len(lengths), longest)))
+        states = self.states(lookup(self.vectors(), padded.view(len(lengths), longest)))
         return states.flatten(0, 1), real
 
     def encode(self, query: Query) -> Tensor:
@@ -58,7 +68,26 @@ class Sequential(Recommender):
         return length * (block * max(settings.width, settings.hidden) + settings.heads * length)
 
     def vectors(self) -> Tensor:
-        return self.items
+        """An item's own vector, if it was trained, plus the mean of its attributes' vectors."""
+        if self.catalogue.attributes is None:
+            return self.items
+        if self._described is None:
+            shared = functional.embedding_bag(self.item_attributes, self.attributes, padding_idx=0)
+            vectors = shared + self.items * self.item_trained[:, None]
+            if self.training or torch.is_grad_enabled():
+                return vectors
+            self._described = vectors  # once for a whole evaluation
+        return self._described
+
+    def train(self, mode: bool = True) -> Self:
+        self._described = None
+        return super().train(mode)
+
+    def score_all(self, codes: Tensor) -> Tensor:
+        scores = super().score_all(codes)
+        if self.training and self.catalogue.attributes is not None:
+            return scores.masked_fill(~self.item_trained, -torch.inf)
+        return scores
 
     def loss(self, batch: Batch) -> Tensor:
         """In training, a target's code is that of a place in `query.history`."""
