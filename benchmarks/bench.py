@@ -11,7 +11,7 @@ from importlib import import_module
 from types import ModuleType
 
 BENCHMARKS = {
-    "peers": ("peers.compare", "speed beside RecBole, Flower, Joey NMT and bare DDP"),
+    "peers": ("peers.compare", "speed beside each field's fastest and best-known tools"),
     "recbole": ("peers.recbole", "RecBole's split of MovieLens-100k, and its scores"),
     "joey": ("peers.joey", "Joey NMT's BLEU on Multi30k"),
     "growth": ("speed.growth", "time and memory at ten times the data"),

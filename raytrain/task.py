@@ -78,6 +78,18 @@ class HuggingFaceParts(NamedTuple):
     """What a user of the folder must know, such as a prefix that inputs need."""
 
 
+class CTranslate2Parts(NamedTuple):
+    """What `export --format ctranslate2` writes for a sequence-to-sequence model."""
+
+    spec: Any
+    """A `ctranslate2.specs.ModelSpec`, with its weights and vocabularies."""
+    files: Mapping[str, bytes]
+    """To put beside it, such as the tokenizer's."""
+    options: Mapping[str, Any]
+    """The arguments with which `translate_batch` searches as `predict` does."""
+    notes: Sequence[str] = ()
+
+
 class RunLength(NamedTuple):
     steps: int
     steps_per_epoch: int
@@ -376,6 +388,10 @@ class Task(ABC, Generic[C, D, M]):
 
     def huggingface_parts(self, model: M) -> HuggingFaceParts | None:
         """Return what `export --format huggingface` writes. None: it is looked for in the model."""
+        return None
+
+    def ctranslate2_parts(self, model: M, assets: Assets) -> CTranslate2Parts | None:
+        """Return what `export --format ctranslate2` writes. None: convert `huggingface_parts`."""
         return None
 
     def adapt(self, weights: Weights, theirs: Assets, model: M, ours: Assets) -> Weights:

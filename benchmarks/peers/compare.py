@@ -43,7 +43,7 @@ def attempt(name: str, bench: Bench) -> dict[str, Any]:
 
 def options(parser: argparse.ArgumentParser) -> None:
     add_parts(parser, ROWS, "row")
-    add_data(parser, "multi30k and msvd-qa")
+    add_data(parser, "multi30k, gowalla and msvd-qa")
     add_fashion_mnist(parser)
     parser.add_argument("--smoke", action="store_true", help="only check that the rows run")
     parser.add_argument("--update", action="store_true", help="replace these rows in the table")

@@ -13,7 +13,7 @@ from common import Measured, curve
 class Bench:
     work: Path
     data: Path
-    """Holds multi30k and msvd-qa."""
+    """Holds multi30k, gowalla and msvd-qa."""
     fashion_mnist: Path
     cores: int
     smoke: bool
@@ -40,6 +40,10 @@ class Comparison:
 def median_lap(times: Sequence[float]) -> float:
     """The first time is the end of a lap, so that lap is the warm-up."""
     return statistics.median(after - before for before, after in pairwise(times))
+
+
+def median_side(sides: Sequence[Side]) -> Side:
+    return sorted(sides, key=lambda side: side.figure)[len(sides) // 2]
 
 
 def points(run: Measured, key: str) -> dict[int, float]:

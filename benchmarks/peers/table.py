@@ -39,14 +39,31 @@ def _start(workers: int, repeats: int, peer: str, at_most: float) -> Row:
     return Row(work, peer, compare, at_most=at_most)
 
 
+def _gowalla(work: str, part: str, faster: float) -> Row:
+    return Row(work, "implicit", partial(recommendation.gowalla, part=part), faster)
+
+
+def _beam(name: str, peer: str, faster: float = 0) -> Row:
+    return Row("Beam 5, 1,000 sentences", name, partial(translation.beam, peer=peer), faster)
+
+
 ROWS = {
+    "als": _gowalla("Gowalla, four steps of ALS", "fit", 1),
+    "ranking": _gowalla("Ranking all items for Gowalla's users", "ranking", 1.5),
+    "sasrec": Row("SASRec, to validation NDCG@10 0.098", "RecTools", recommendation.sasrec, 5),
     "bpr": _epoch("BPR", 40, 4),
     "lightgcn": _epoch("LightGCN", 10, 3, "model.l2=1e-5"),
     "neumf": _epoch("NeuMF", 8, 3, "train.batch_size=1024"),
-    "sasrec": Row("SASRec, to equal NDCG", "RecBole", recommendation.sasrec, 10),
-    "fedavg": Row("A FedAvg round", "Flower", federated.fedavg, 12),
+    "fedavg-pfl": Row("A FedAvg round", "pfl", partial(federated.fedavg, peer="pfl"), 5),
+    "fedavg": Row("A FedAvg round", "Flower", partial(federated.fedavg, peer="flower"), 12),
+    "transformer-eole": Row("Transformer", "Eole", translation.from_scratch, 2, unit="tokens/s"),
     "transformer": Row("Transformer", "Joey NMT", translation.training, 4, unit="tokens/s"),
-    "beam": Row("Beam 5, 1,000 sentences", "Joey NMT", translation.beam, 5),
+    "beam-ctranslate2": _beam("CTranslate2", "float32", 1),
+    "beam-int8": _beam("CTranslate2 in int8", "int8"),
+    "beam": _beam("Joey NMT", "joey", 5),
+    "tiny-step": Row(
+        "A step of `raytrain new`'s model", "Lightning", overheads.tiny_step, at_most=1
+    ),
     "clips": Row("Loading an epoch of MSVD", "decoding each", video.loading, 10),
     "vqa-step": _step("VQA", 200, repeats=3),
     "vqa-step-torchrun": _step("VQA", 200, ray=False, repeats=3),
@@ -69,6 +86,8 @@ def _result(row: Row, peer: Mapping[str, Any] | None, ours: Mapping[str, Any]) -
         ratio, target, met = "", f"at most {row.at_most} s", ours["figure"] <= row.at_most
     else:
         share = (ours["figure"] / peer["figure"]) ** (1 if row.unit == "s" else -1)
+        if not (row.faster or row.at_most):
+            return [f"{1 / share:.1f}×", ""]
         if row.faster:
             ratio, target, met = f"{1 / share:.1f}×", f"{row.faster}×", 1 / share >= row.faster
         else:

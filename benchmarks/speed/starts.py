@@ -1,19 +1,18 @@
 """How long two workers take to start: for a run, beside Lightning; for a trial; and after a kill.
 
-The task is that of `raytrain new`, whose step takes about a millisecond. Lightning is the extra of
-that name, in this environment.
+The task is that of `raytrain new`, whose step takes about a millisecond. Lightning has its own
+environment, since it would import transformers and more wherever they are installed.
 """
 
 import argparse
 import json
 import statistics
-import sys
 import time
 from itertools import pairwise
 from pathlib import Path
 
 from common import RAYTRAIN, add_parts, curve, measure, output, scratch_home, submit
-from peers.environments import script
+from peers.environments import python_of, script
 from reliability.crashes import Victim
 
 TWO = ["--workers", "2", "train.log_every=1"]
@@ -36,9 +35,9 @@ def first_step(home: Path, task: str, repeats: int) -> bool:
     """The sides take turns, since the machine's own speed drifts."""
     theirs, own = [], []
     for _ in range(repeats):
-        lightning = sys.executable, script("lightning_first_step")
+        lightning = python_of("lightning"), script("lightning_run"), 1
         peer = measure(home, "lightning", *lightning, OMP_NUM_THREADS="1")
-        theirs.append(peer.result["time"] - peer.started)
+        theirs.append(peer.result["times"][0] - peer.started)
         ours = submit(home, "train.steps=1", task, *TWO)
         own.append(first_step_of(Path(ours.result["path"])) - ours.started)
     ratio = statistics.median(own) / statistics.median(theirs)

@@ -1,7 +1,5 @@
 """Writing a run's model as a folder that transformers' `from_pretrained` loads."""
 
-import json
-import os
 import shutil
 import sys
 from collections import Counter
@@ -13,27 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain import __version__
 from raytrain.data import hub
 from raytrain.data.usage import some
 from raytrain.engine.devices import CPU
 from raytrain.errors import UsageError
 from raytrain.inference.model import Changes, SavedModel
-from raytrain.inference.replacing import replacing
+from raytrain.inference.model_folder import describe, new_export
 from raytrain.runs.run import RunDir
 from raytrain.search.ranking import best_run_of
 from raytrain.storage import disk
 from raytrain.task import AnyTask, HuggingFaceParts
 
-ABOUT = "raytrain.json"
-"""Names the run, and lists what the export wrote, since its folder may hold a user's files too."""
 CHOOSE = "give the task a method `huggingface_parts(self, model)` that returns (model, tokenizer)."
 OTHERWISE = "`--format mlflow` exports any model."
 ADD_TOKENIZER = "Give the task an attribute or a property `tokenizer`."
-
-
-def is_export(folder: str) -> bool:
-    return os.path.isfile(Path(folder, ABOUT))
 
 
 def _outside(network: nn.Module, model: nn.Module) -> list[str]:
@@ -178,19 +169,6 @@ def _verify(folder: Path, model: Any, expected: Tensor | None, tokenizer: Any) -
                 raise ValueError(f"its output differs from the trained model's. {OTHERWISE}")
 
 
-def _move_in(new: Path, target: Path, scratch: Path) -> None:
-    """The config goes first and comes last, so that nothing loads a mixture of two exports."""
-    names, earlier = sorted(each.name for each in new.iterdir()), []
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        earlier = list(json.loads((target / ABOUT).read_bytes())["files"])
-    old = [each for each in target.iterdir() if each.name in (*names, *earlier)]
-    for number, entry in enumerate(sorted(old, key=lambda each: each.name != hub.CONFIG)):
-        if entry.name != ABOUT:
-            entry.rename(scratch / f"old-{number}")
-    for name in sorted(names, key=lambda name: (name != ABOUT, name == hub.CONFIG)):
-        (new / name).replace(target / name)
-
-
 def _write(parts: HuggingFaceParts, folder: Path) -> None:
     model, tokenizer, _ = parts
     disk.require_room(folder.parent, model.get_memory_footprint(), "The model")
@@ -209,30 +187,29 @@ def _write(parts: HuggingFaceParts, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
+def write(task: AnyTask, network: nn.Module, run: RunDir, folder: Path) -> HuggingFaceParts:
+    """Make the folder, and check that it loads."""
+    parts = _parts(task, network, f"The network of {run.name}")
+    if not (kind := type(parts.model)).__module__.startswith("transformers."):
+        raise UsageError(
+            f"{kind.__name__} is not a class of transformers, so from_pretrained could not "
+            f"load it without its code. {OTHERWISE}"
+        )
+    expected, notes = _output(parts.model), [*parts.notes, *_merge(network, parts.model)]
+    _write(parts, folder)
+    _verify(folder, parts.model, expected, parts.tokenizer)
+    return parts._replace(notes=notes)
+
+
 def export(
     run: RunDir, target: Path, changes: Changes = None, checkpoint: str | int = "best"
 ) -> list[str]:
     """Write the model into a new or empty folder, or over an earlier export. Returns notes."""
     run = best_run_of(run)
     saved = SavedModel.of(run, changes, checkpoint)
-    with replacing(target, is_export, _move_in) as scratch, torch.random.fork_rng(devices=[]):
+    with new_export(target, "huggingface") as folder, torch.random.fork_rng(devices=[]):
         network, task, steps = saved.model(CPU), saved.task, saved.steps
         del saved  # its copy of the weights
-        parts = _parts(task, network, f"The network of {run.name}")
-        if not (kind := type(parts.model)).__module__.startswith("transformers."):
-            raise UsageError(
-                f"{kind.__name__} is not a class of transformers, so from_pretrained could not "
-                f"load it without its code. {OTHERWISE}"
-            )
-        expected, notes = _output(parts.model), [*parts.notes, *_merge(network, parts.model)]
-        _write(parts, folder := scratch / "export")
-        about: dict[str, Any] = {
-            "raytrain": __version__,
-            "run": run.name,
-            "task": run.identity.task,
-        }
-        about |= {"steps": steps, "synthetic_data": run.identity.synthetic, "notes": notes}
-        files = sorted(each.name for each in folder.iterdir())
-        (folder / ABOUT).write_text(json.dumps(about | {"files": files}, indent=2))
-        _verify(folder, parts.model, expected, parts.tokenizer)
+        notes = list(write(task, network, run, folder).notes)
+        describe(folder, "huggingface", run, {"steps": steps, "notes": notes})
     return notes

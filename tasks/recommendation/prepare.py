@@ -186,16 +186,18 @@ def _dense_cause(config: RecommendationConfig) -> str | None:
 
 
 def _sparse(config: RecommendationConfig, catalogue: Catalogue, batch_size: int) -> bool:
-    """Picking rows costs more than it saves where a batch names about all of them."""
+    """Picking rows costs more than it saves unless there are twice as many as a batch names."""
     model, cause = config.model, _dense_cause(config)
     if model.sparse and cause:
         raise UsageError(f"model.sparse=true is not possible: {cause} updates every row.")
     if model.sparse is not None or cause:
         return bool(model.sparse)
     if not config.sequences:
-        return catalogue.users + catalogue.items > batch_size * (2 + model.negatives)
+        return catalogue.users + catalogue.items > 2 * batch_size * (2 + model.negatives)
     targets = config.train.batch_tokens or batch_size * model.history
-    return catalogue.items > targets + model.negatives * (targets if model.loss == "bpr" else 1)
+    return catalogue.items > 2 * (
+        targets + model.negatives * (targets if model.loss == "bpr" else 1)
+    )
 
 
 def _settings(config: RecommendationConfig, sizes: dict[str, int]) -> dict[str, Any]:

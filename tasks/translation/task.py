@@ -9,8 +9,10 @@ import torch
 from torch.nn import functional
 
 from raytrain.data.rows import move_rows
+from raytrain.errors import UsageError
 from raytrain.task import (
     Assets,
+    CTranslate2Parts,
     HuggingFaceParts,
     Loss,
     NewData,
@@ -27,6 +29,7 @@ from .data.languages import SIDES
 from .data.text import OTHERS
 from .data.vocabulary import FILE, SentencePiece
 from .models.base import TiedTranslator, Translator
+from .models.converting import ctranslate2_parts
 from .models.hybrid import Hybrid
 from .models.layers import without_cudnn_attention
 from .models.pretrained import Pretrained
@@ -148,6 +151,17 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
             return None
         predictor = TranslationPredictor(model, self.config)
         return model.parts(predictor.way, predictor.decode)
+
+    def ctranslate2_parts(self, model: Translator, assets: Assets) -> CTranslate2Parts | None:
+        if isinstance(model, Pretrained):
+            return None
+        if type(model) is not Transformer:
+            raise UsageError(
+                f"CTranslate2 has no layers for model.name={self.config.model.name}. "
+                "`--format mlflow` exports any model."
+            )
+        predictor = TranslationPredictor(model, self.config)
+        return ctranslate2_parts(model, predictor.way, predictor.decode)
 
     def model_family(self) -> str:
         model = self.config.model

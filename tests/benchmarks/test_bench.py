@@ -73,7 +73,7 @@ def test_there_is_no_other_entry_point(bench):
     assert modules == {module for module, _ in bench.BENCHMARKS.values()}
 
 
-@pytest.mark.parametrize("name", ["bare_ddp", "clips", "flower_data"])
+@pytest.mark.parametrize("name", ["bare_ddp", "clips", "flower_data", "predict_run"])
 def test_the_peers_scripts_that_use_raytrain_import(name, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER / "peers/scripts")
     importlib.import_module(name)

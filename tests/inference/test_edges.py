@@ -75,8 +75,9 @@ def test_only_the_export_s_own_files_are_registered(store, run, home):
     Path("model/.env").write_text("KEY=hush")
     Path("model/data/mine.csv").write_text("private")
     raytrain("export run -o model --register mine", tracked=True)
-    [logged] = home.glob("artifacts/**/MLmodel")
-    names = {path.name for path in logged.parent.rglob("*")}
+    folder = Path(store.get_model_version_download_uri("mine", "1").removeprefix("file://"))
+    assert folder.is_relative_to(home) and (folder / "MLmodel").exists()
+    names = {path.name for path in folder.rglob("*")}
     assert {"model.safetensors", "requirements.txt", "mine.py", "serving.py"} <= names
     assert not {".env", "mine.csv"} & names
     assert Path("model/.env").exists()

@@ -1,4 +1,4 @@
-"""A FedAvg round beside Flower, on Fashion-MNIST."""
+"""A FedAvg round beside pfl and Flower, on Fashion-MNIST."""
 
 import sys
 
@@ -11,17 +11,24 @@ LAP = 10
 """Rounds that are timed together. Flower polls, so its single rounds take whole ticks."""
 
 
-def fedavg(bench: Bench) -> Comparison:
+def _peer(bench: Bench, name: str, *given: object) -> Side:
+    peer = measure(bench.work, name, python_of(name), script(f"{name}_run"), *given)
+    seconds = median_lap(peer.result["times"][LAP::LAP]) / LAP
+    return Side(seconds, peer.megabytes, f"{peer.result['accuracy']:.3f}")
+
+
+def fedavg(bench: Bench, peer: str) -> Comparison:
+    """pfl has the better of one thread and all."""
     rounds = bench.size(60, 2 * LAP)
     settings = f"task=federated federated.loss=cross_entropy {FEDAVG} train.log_every={LAP}"
     length = f"train.steps={rounds * bench.size(10, 1)} train.eval_every={rounds}"
     ours = submit(bench.work, f"{settings} {length}", f"data.path={bench.fashion_mnist}")
     data = measure(bench.work, "data", sys.executable, script("flower_data"), ours.result["path"])
-    command = python_of("flower"), script("flower_run"), data.folder, rounds
-    peer = measure(bench.work, "flower", *command)
-    theirs, own = peer.result["times"][LAP::LAP], list(times_of(ours, "train/loss").values())
+    threads = [[1], [bench.cores]] if peer == "pfl" else [[]]
+    theirs = [_peer(bench, peer, data.folder, rounds, *more) for more in threads]
+    own = list(times_of(ours, "train/loss").values())
     return Comparison(
-        Side(median_lap(theirs) / LAP, peer.megabytes, f"{peer.result['accuracy']:.3f}"),
+        min(theirs, key=lambda side: side.figure),
         Side(median_lap(own) / LAP, ours.megabytes, f"{points(ours, 'val/accuracy')[rounds]:.3f}"),
         f"validation accuracy after {rounds} rounds",
     )

@@ -6,10 +6,10 @@ import sys
 import time
 from pathlib import Path
 
-from common import RAYTRAIN, environment, measure, submit
+from common import RAYTRAIN, environment, measure, output, submit
 
-from peers.environments import script
-from peers.record import Bench, Comparison, Side, points, times_of
+from peers.environments import python_of, script
+from peers.record import Bench, Comparison, Side, median_side, points, times_of
 from peers.rows.translation import MULTI30K
 
 WORKERS = 2
@@ -26,7 +26,9 @@ def step(bench: Bench, task: str, steps: int, ray: bool, repeats: int = 1) -> Co
     """The sides take turns, since the machine's own speed drifts. Each has its median."""
     turns = [_step(bench, task, steps, ray) for _ in range(bench.size(repeats, 1))]
     peers = [each.peer for each in turns if each.peer]
-    return Comparison(_median(peers), _median([each.raytrain for each in turns]), turns[0].quality)
+    return Comparison(
+        median_side(peers), median_side([each.raytrain for each in turns]), turns[0].quality
+    )
 
 
 def _step(bench: Bench, task: str, steps: int, ray: bool) -> Comparison:
@@ -53,8 +55,22 @@ def _step(bench: Bench, task: str, steps: int, ray: bool) -> Comparison:
     )
 
 
-def _median(sides: list[Side]) -> Side:
-    return sorted(sides, key=lambda side: side.figure)[len(sides) // 2]
+def tiny_step(bench: Bench) -> Comparison:
+    """The model has 162 weights, so a step is almost all overhead. Neither side validates."""
+    steps, task = bench.size(3000, 40), bench.work / "circle"
+    output("new", task)
+    once = f"train.steps={steps} train.eval_every={steps} checkpoint.every={steps}"
+    command, theirs, own = (python_of("lightning"), script("lightning_run"), steps), [], []
+    for _ in range(bench.size(3, 1)):
+        peer = measure(bench.work, "lightning", *command, OMP_NUM_THREADS="1")
+        ours = submit(bench.work, f"{once} --workers {WORKERS}", f"task={task}.py")
+        for sides, run, times, accuracy in (
+            (theirs, peer, dict(enumerate(peer.result["times"], 1)), peer.result["accuracy"]),
+            (own, ours, times_of(ours, "train/loss"), ours.result["metrics"]["test/accuracy"]),
+        ):
+            seconds = (times[steps] - times[2 * LAP]) / (steps - 2 * LAP)
+            sides.append(Side(seconds, run.megabytes, f"{accuracy:.2f}"))
+    return Comparison(median_side(theirs), median_side(own), "held-out accuracy")
 
 
 def start(bench: Bench, workers: int, repeats: int) -> Comparison:
@@ -71,7 +87,7 @@ def start(bench: Bench, workers: int, repeats: int) -> Comparison:
         theirs.append(Side(peer.result["time"] - peer.started, peer.megabytes))
         ours = submit(bench.work, f"{job} --workers {workers}")
         own.append(Side(times_of(ours, "train/loss")[1] - ours.started, ours.megabytes))
-    return Comparison(_median(theirs), _median(own))
+    return Comparison(median_side(theirs), median_side(own))
 
 
 def help_text(bench: Bench) -> Comparison:

@@ -1,17 +1,20 @@
-"""Recommendation beside RecBole, on MovieLens-100k."""
+"""Recommendation beside RecBole and RecTools on MovieLens-100k, and implicit on Gowalla."""
 
-import json
+import sys
+from functools import cache
 
 from common import Measured, measure, submit
 
-from peers.environments import UNPICKLE, python_of, script
-from peers.record import Bench, Comparison, Side, median_lap, points, times_of
+from peers.environments import UNPICKLE, movielens, python_of, script
+from peers.record import Bench, Comparison, Side, median_lap, median_side, points, times_of
 
-SASREC_EPOCHS = 3
+SASREC_TARGET, SASREC_MOST = 0.098, 100
+ALS, ALS_STEPS = "model.l2=30 model.confidence=29", 4
+"""As implicit_run.py has it, whose `alpha` is the whole weight of an interaction."""
 
 
-def _recbole(bench: Bench, model: str, epochs: int, **settings: object) -> Measured:
-    command = python_of("recbole"), script("recbole_run"), model, epochs, json.dumps(settings)
+def _recbole(bench: Bench, model: str, epochs: int) -> Measured:
+    command = python_of("recbole"), script("recbole_run"), model, epochs
     return measure(bench.work, "recbole", *command, **UNPICKLE)
 
 
@@ -33,22 +36,56 @@ def epoch(bench: Bench, model: str, epochs: int, more: str = "") -> Comparison:
 
 
 def sasrec(bench: Bench) -> Comparison:
-    """Double raytrain's epochs until its best checkpoint is as good as RecBole's."""
-    few_users = {"user_inter_num_interval": "[0,21]"} if bench.smoke else {}
-    theirs = bench.size(SASREC_EPOCHS, 1)
-    peer = _recbole(bench, "SASRec", theirs, train_neg_sample_args=None, **few_users)
-    goal, data = peer.result, f"data.path={peer.folder / 'data'}"
-    for epochs in (1, 2, 4, 8, 16, 32):
-        settings = f"task=recommendation model.name=sasrec train.epochs={epochs}"
-        ours = submit(bench.work, settings, data)
-        scores = {split: ours.result["metrics"][f"{split}/ndcg_at_10"] for split in ("val", "test")}
-        if bench.smoke or all(score >= goal[split] for split, score in scores.items()):
-            break
-    else:
-        raise RuntimeError(f"SASRec reached {scores}, and RecBole's {goal}.")
-    seconds = ours.result["seconds"]["train"] + ours.result["seconds"]["evaluate"]
+    """Training time until a validation reaches the target. A first run finds raytrain's epoch."""
+    target, every = SASREC_TARGET * (not bench.smoke), bench.size(5, 1)
+    table = movielens() / "ml-100k.inter"
+    command = python_of("rectools"), script("rectools_run"), table, target, every, SASREC_MOST
+    peer = measure(bench.work, "rectools", *command)
+    job = "task=recommendation model.name=sasrec eval.exclude_seen=true train.patience=0"
+    length = f"train.epochs={bench.size(SASREC_MOST // 2, 1)} train.eval_every={every}ep"
+    scores = points(submit(bench.work, f"{job} {length}", f"data.path={table}"), "val/ndcg_at_10")
+    reached = [step for step, score in scores.items() if score >= target]
+    if not reached or peer.result["val"] < target:
+        raise RuntimeError(f"SASRec reached {max(scores.values())}, and RecTools' {peer.result}.")
+    once = f"train.steps={reached[0]} train.eval_every={reached[0]}"
+    ours = submit(bench.work, f"{job} {once}", f"data.path={table}")
+    own = "{val/ndcg_at_10:.3f} and {test/ndcg_at_10:.3f}".format_map(ours.result["metrics"])
     return Comparison(
-        Side(goal["times"][-1] - goal["times"][0], peer.megabytes, f"{goal['test']:.3f}"),
-        Side(seconds, ours.megabytes, f"{scores['test']:.3f}"),
-        f"test NDCG@10 after epochs {theirs} and {epochs}",
+        Side(
+            peer.result["seconds"],
+            peer.megabytes,
+            "{val:.3f} and {test:.3f}".format_map(peer.result),
+        ),
+        Side(ours.result["seconds"]["train"], ours.megabytes, own),
+        "validation and test NDCG@10",
     )
+
+
+@cache
+def _gowalla(bench: Bench) -> list[tuple[Measured, Measured]]:
+    """Both sides fit and then rank, in turns."""
+    split = measure(
+        bench.work, "data", sys.executable, script("gowalla_split"), bench.data / "gowalla"
+    )
+    command = python_of("implicit"), script("implicit_run"), split.folder / "data", ALS_STEPS
+    job = f"task=recommendation model.name=als {ALS} train.steps={ALS_STEPS} train.eval_every=99"
+    return [
+        (
+            measure(bench.work, "implicit", *command, OPENBLAS_NUM_THREADS="1"),  # as it asks
+            submit(bench.work, job, f"data.path={split.folder / 'data'}"),
+        )
+        for _ in range(bench.size(3, 1))
+    ]
+
+
+def gowalla(bench: Bench, part: str) -> Comparison:
+    """`part` is the fit, or the ranking of the test."""
+    theirs, own = [], []
+    for peer, ours in _gowalla(bench):
+        theirs.append(Side(peer.result[part], peer.megabytes, f"{peer.result['test']:.3f}"))
+        val, test = (times_of(ours, f"{split}/ndcg_at_10")[ALS_STEPS] for split in ("val", "test"))
+        seconds = ours.result["seconds"]["train"] if part == "fit" else test - val
+        own.append(
+            Side(seconds, ours.megabytes, f"{ours.result['metrics']['test/ndcg_at_10']:.3f}")
+        )
+    return Comparison(median_side(theirs), median_side(own), "test NDCG@10")

@@ -1,12 +1,14 @@
-"""The default Transformer beside Joey NMT, on Multi30k. Both start from the same weights."""
+"""The default Transformer beside Eole, CTranslate2 and Joey NMT, on Multi30k."""
 
+import sys
 from pathlib import Path
+from statistics import mean
 
 import sacrebleu
-from common import RAYTRAIN, Measured, measure, submit
+from common import RAYTRAIN, Measured, measure, output, submit
 
 from peers.environments import CACHE, UNPICKLE, python_of, script
-from peers.record import Bench, Comparison, Side, points, times_of
+from peers.record import Bench, Comparison, Side, median_side, points, times_of
 from peers.scripts.joey_settings import SPLITS, lines
 from raytrain.runs.run import RunDir
 
@@ -15,6 +17,7 @@ HOME = CACHE / "translator"
 RUN = HOME / "runs" / "multi30k"
 VOCABULARY = RUN / "assets" / "sentencepiece.model"
 RATE = 1e-4
+RECIPE = "train.batch_size=128 optim.schedule=constant optim.warmup=0 train.log_every=1"
 
 
 def trained(bench: Bench) -> Path:
@@ -35,21 +38,25 @@ def _joey(bench: Bench, mode: str, *more: object) -> Measured:
     return measure(bench.work, "joey", *command, **UNPICKLE)
 
 
+def _speed(ours: Measured, warm_up: int, validated_every: int) -> float:
+    """A step that follows a validation is left out, as is the warm-up."""
+    speeds, ends = points(ours, "perf/tokens_per_s"), times_of(ours, "train/loss")
+    seconds = {n: ends[n] - ends[n - 1] for n in ends if n > warm_up and (n - 1) % validated_every}
+    return sum(speeds[n] * seconds[n] for n in seconds) / sum(seconds.values())
+
+
 def training(bench: Bench) -> Comparison:
+    """Beside Joey NMT. Both start from the same weights."""
     steps, warm_up = bench.size(24, 3), bench.size(4, 1)
     peer = _joey(bench, "train", steps, warm_up, RATE)
-    recipe = f"train.batch_size=128 optim.lr={RATE} optim.schedule=constant optim.warmup=0"
-    length = f"train.steps={steps * bench.size(3, 1)} train.eval_every={steps} train.log_every=1"
+    length = f"train.steps={steps * bench.size(3, 1)} train.eval_every={steps}"
     ours = submit(
         bench.work,
-        f"{MULTI30K} {recipe} {length} decode.beam=1",
+        f"{MULTI30K} {RECIPE} optim.lr={RATE} {length} decode.beam=1",
         *(f"data.path={bench.data / 'multi30k'}", f"data.vocabulary={VOCABULARY}"),
         f"train.init_from={trained(bench)}",
     )
-    speeds, ends = points(ours, "perf/tokens_per_s"), times_of(ours, "train/loss")
-    # A step that follows a validation is left out, as is the warm-up.
-    seconds = {n: ends[n] - ends[n - 1] for n in ends if n > warm_up and (n - 1) % steps}
-    speed = sum(speeds[n] * seconds[n] for n in seconds) / sum(seconds.values())
+    speed = _speed(ours, warm_up, steps)
     return Comparison(
         Side(peer.result["speed"], peer.megabytes, f"{peer.result['perplexity']:.2f}"),
         Side(speed, ours.megabytes, f"{points(ours, 'val/perplexity')[steps]:.2f}"),
@@ -57,27 +64,42 @@ def training(bench: Bench) -> Comparison:
     )
 
 
-def _predict(bench: Bench, sources: list[str]) -> Measured:
-    (path := bench.work / "sources.txt").write_text("\n".join(sources) + "\n", encoding="utf-8")
-    threads = f"train.threads={bench.cores}"
-    return measure(bench.work, "raytrain", RAYTRAIN, "predict", RUN, path, threads)
+def from_scratch(bench: Bench) -> Comparison:
+    """Beside Eole. The sides take turns, and each has its median."""
+    steps, warm_up, multi30k = bench.size(60, 12), bench.size(4, 1), bench.data / "multi30k"
+    trained(bench)
+    command = python_of("eole"), script("eole_run"), multi30k, VOCABULARY, steps, warm_up
+    job = f"{MULTI30K} {RECIPE} optim.lr=1e-3 train.steps={steps} data.val=none data.test=none"
+    theirs, own = [], []
+    for _ in range(bench.size(3, 1)):
+        peer = measure(bench.work, "eole", *command)
+        theirs.append(Side(peer.result["speed"], peer.megabytes, f"{peer.result['loss']:.2f}"))
+        ours = submit(bench.work, job, f"data.path={multi30k}", f"data.vocabulary={VOCABULARY}")
+        loss = mean(list(points(ours, "train/loss").values())[-10:])
+        own.append(Side(_speed(ours, warm_up, steps), ours.megabytes, f"{loss:.2f}"))
+    return Comparison(median_side(theirs), median_side(own), f"training loss after {steps} steps")
 
 
-def beam(bench: Bench) -> Comparison:
-    count = bench.size(1000, 20)
+def beam(bench: Bench, peer: str) -> Comparison:
+    """`peer` is joey, or the type of the weights in CTranslate2."""
+    count, path = bench.size(1000, 20), bench.work / "sources.txt"
     sources, references = (
         lines(bench.data / "multi30k" / f"{SPLITS['test']}.{language}.gz")[:count]
         for language in ("en", "de")
     )
-    peer = _joey(bench, "decode", count)
-    start = min(_predict(bench, sources[:1]).seconds for _ in range(bench.size(2, 1)))
-    ours = _predict(bench, sources)
-    theirs, own = (
-        f"{sacrebleu.corpus_bleu(each, [references]).score:.1f}"
-        for each in (peer.result["hypotheses"], lines(ours.folder / "stdout"))
-    )
-    return Comparison(
-        Side(peer.result["seconds"], peer.megabytes, theirs),
-        Side(ours.seconds - start, ours.megabytes, own),
-        "test BLEU",
-    )
+    path.write_text("\n".join(sources) + "\n", encoding="utf-8")
+    trained(bench)
+    if peer == "joey":
+        theirs = _joey(bench, "decode", count)
+    else:
+        form = ["--format", "ctranslate2", *["--quantization", peer] * (peer != "float32")]
+        output("export", RUN, *form, "-o", model := bench.work / peer)
+        command = sys.executable, script("ctranslate2_run"), model, path, bench.cores
+        theirs = measure(bench.work, "ctranslate2", *command)
+    ours = measure(bench.work, "raytrain", sys.executable, script("predict_run"), RUN, path)
+
+    def side(run: Measured) -> Side:
+        bleu = sacrebleu.corpus_bleu(run.result["hypotheses"], [references]).score
+        return Side(run.result["seconds"], run.megabytes, f"{bleu:.2f}")
+
+    return Comparison(side(theirs), side(ours), "test BLEU")

@@ -293,14 +293,19 @@ def _real(name: str) -> str:
     "--output",
     metavar="DIR",
     shell_complete=files,
-    help="The model's folder.  [default: RUN-model, or RUN-huggingface]",
+    help="The model's folder.  [default: RUN-model, or RUN-FORMAT]",
 )
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["mlflow", "huggingface"]),
+    type=click.Choice(["mlflow", "huggingface", "ctranslate2"]),
     default="mlflow",
     show_default=True,
+)
+@click.option(
+    "--quantization",
+    type=click.Choice(["int8", "float16", "bfloat16"]),
+    help="ctranslate2: store the weights so.  [default: as trained]",
 )
 @click.option("--register", "name", metavar="NAME", help="Also put it in MLflow's registry.")
 @checkpoint_option
@@ -311,16 +316,18 @@ def export(
     settings: tuple[str, ...],
     output: str | None,
     form: str,
+    quantization: str | None,
     name: str | None,
     checkpoint: str,
     as_json: bool,
 ) -> None:
-    """Write a run's model for MLflow or Hugging Face.
+    """Write a run's model for MLflow, Hugging Face or CTranslate2.
 
     \b
     raytrain export vqa-7f3a -o model
     raytrain export translation-7f3a predict.beam=1 --register en-de
     raytrain export mine-7f3a --format huggingface
+    raytrain export translation-7f3a --format ctranslate2 --quantization int8
     """
     from raytrain.runs import home
     from raytrain.settings.resolve import parse_overrides
@@ -341,7 +348,7 @@ def export(
         if name is not None:
             exporting.check_name(name)
             sync.trusted_target(best_run_of(found))
-        notes = write(found, folder, form, changes, checkpoint)
+        notes = write(found, folder, form, changes, checkpoint, quantization)
         if warning := unfinished(run, checkpoint):
             echo(f"Warning: {warning}", err=True)
         uri = exporting.register(found, folder, name) if name else None
@@ -355,6 +362,11 @@ def export(
     ]
     if form == "huggingface":
         lines += [*notes, f"transformers loads it with from_pretrained({output or folder.name!r})."]
+    elif form == "ctranslate2":
+        lines += [
+            *notes,
+            "Its raytrain.json has the options that decode as this run does.",
+        ]
     else:
         lines += ["Next:", columns(commands, "  ")]
     echo("\n".join(lines), err=as_json)

@@ -15,6 +15,7 @@ from torch.optim.sgd import sgd
 from raytrain.config import OptimConfig
 from raytrain.engine.optim.torch_schedulers import Schedulers, members_of
 from raytrain.errors import UsageError, listing
+from raytrain.nn.rows import put_rows, take_rows
 from raytrain.task import AnyTask, Scheduled
 
 BUFFER, MOMENTS = "momentum_buffer", ("exp_avg", "exp_avg_sq")
@@ -125,12 +126,12 @@ class _Fused(torch.optim.Optimizer):
         if not state:
             state |= {name: torch.zeros_like(table) for name in names}
             state |= {} if self.optim.name == "sgd" else {"step": _zero_count(table)}
-        part = table.index_select(0, rows)
-        self.state[part] = state | {name: state[name].index_select(0, rows) for name in names}
+        part = take_rows(table, rows)
+        self.state[part] = state | {name: take_rows(state[name], rows) for name in names}
         self._descend([part], [gradient.values().contiguous()], group)
         moved = self.state.pop(part)
         for whole, own in ((table, part), *((state[name], moved[name]) for name in names)):
-            whole.index_copy_(0, rows, own)
+            put_rows(whole, rows, own)
 
     def _sgd(self, own: list[Tensor], gradients: list[Tensor], **shared: Any) -> None:
         buffers, momentum = [self.state[each].get(BUFFER) for each in own], self.optim.momentum

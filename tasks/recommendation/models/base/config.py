@@ -36,7 +36,7 @@ class RecommenderModel(ModelConfig):
     sparse: Annotated[bool | None, Unset] = setting(
         None,
         "Send and update only the rows of users and items that a batch touches. Absent: if the "
-        "model allows it, and has more rows than a batch names.",
+        "model allows it, and has over twice the rows that a batch names.",
     )
     negatives: Int = setting(
         1,

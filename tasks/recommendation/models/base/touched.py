@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.nn.rows import take_rows
+
 from .ragged import stable_order
 from .recommender import Batch, Recommender
 
@@ -47,7 +49,7 @@ class _Rows(torch.autograd.Function):
     def forward(context: Any, table: Tensor, rows: Tensor) -> Tensor:
         context.save_for_backward(rows)
         context.shape = table.shape
-        return table.index_select(0, rows)
+        return take_rows(table, rows)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
