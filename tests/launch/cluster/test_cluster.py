@@ -200,7 +200,7 @@ def test_a_run_grows_loses_a_node_stops_is_killed_and_is_still_the_local_run(lab
     assert [step for step, _ in points] == list(range(1, steps + 1))
     assert dict(points) == pytest.approx(curve("local"), rel=1e-9)
     assert run["info"]["status"] == "FINISHED"
-    assert {"best_checkpoint/model.safetensors", "best_checkpoint/MLmodel"} <= set(files)
+    assert {"best_checkpoint/model.safetensors", "best_checkpoint/data"} <= set(files)
     cpus = [key for key in run["data"]["metrics"] if key.endswith("/cpu_utilization_percentage")]
     assert len([key for key in cpus if key.count("/") == 2]) == 2, "one for each node"
     jobs = client.python(
