@@ -16,6 +16,7 @@ BENCHMARKS = {
     "joey": ("peers.joey", "Joey NMT's BLEU on Multi30k"),
     "growth": ("speed.growth", "time and memory at ten times the data"),
     "tables": ("speed.tables", "preparing ten million interactions, and tables of 3 GB"),
+    "catalogue": ("speed.catalogue", "a BPR step among 100,000 and a million items"),
     "loaders": ("speed.loaders", "a slow data set on 0 to 8 loader processes"),
     "planted": ("speed.planted", "`raytrain profile` on three planted causes, and its advice"),
     "dropout": ("speed.dropout", "a step with dropout seeded by example, and by micro-batch"),

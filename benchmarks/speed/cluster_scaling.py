@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.prepare import prepare
+from raytrain.nn.linear import without_onednn
 from raytrain.settings import registry
 
 RATE = 100e12
@@ -43,7 +44,7 @@ def measure(settings: dict[str, object]) -> tuple[int, float, int]:
     model, size = new_model(task, prepared.assets), task.config.train.batch_size
     seeds = np.arange(size, dtype=np.uint64)
     batch = task.open(prepared.folder, "train").batch(np.arange(size), seeds)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, without_onednn():
         task.loss(model, batch).total.backward()
     trained = (each for each in model.parameters() if each.requires_grad)
     return size, counter.get_total_flops(), sum(each.nbytes for each in trained)

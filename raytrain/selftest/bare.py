@@ -8,7 +8,7 @@ It prints its rate, the operations of an example, and the device's rate in a lar
 import json
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from raytrain.engine.loading import autocast, to_device
 from raytrain.engine.plan import Plan
 from raytrain.engine.precision import matmul_precision
 from raytrain.engine.prepare import prepare
+from raytrain.nn.linear import without_onednn
 from raytrain.nn.seeded import Draws, keys_of
 from raytrain.runs.run import RunDir
 from raytrain.system import memory
@@ -77,13 +78,9 @@ class Loop:
         self.optimizer.step()
 
     def flops(self, batch: Any) -> int:
-        """Count matrix products and convolutions. torch's counter lacks two of the CPU's ways."""
-
-        def in_place(_: Any, left: Sequence[int], right: Sequence[int], **options: Any) -> int:
-            return 2 * left[0] * left[1] * right[1]
-
-        counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place})
-        with counter, sdpa_kernel(SDPBackend.MATH):
+        """Count matrix products and convolutions. torch's counter lacks the CPU's own kernels."""
+        counter = FlopCounterMode(display=False)
+        with counter, sdpa_kernel(SDPBackend.MATH), without_onednn():
             self.backward(batch)
         return counter.get_total_flops()
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from raytrain.engine.devices import block_size
 from raytrain.nn import Dropout
+from raytrain.nn.linear import Linear
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -35,11 +36,11 @@ class NeuMF(Recommender):
         width, init = settings.width, partial(nn.init.normal_, std=0.01)
         self.users = table(catalogue.users, 2 * width, init)
         self.items = table(catalogue.items, 2 * width, init)
-        self.first_user = nn.Linear(width, settings.mlp[0])
-        self.first_item = nn.Linear(width, settings.mlp[0], bias=False)
-        self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(settings.mlp))
+        self.first_user = Linear(width, settings.mlp[0])
+        self.first_item = Linear(width, settings.mlp[0], bias=False)
+        self.layers = nn.ModuleList(Linear(*sizes) for sizes in pairwise(settings.mlp))
         self.dropout = Dropout(settings.dropout, flattened=True, fast=True)
-        self.output = nn.Linear(width + settings.mlp[-1], 1)
+        self.output = Linear(width + settings.mlp[-1], 1)
 
     @classmethod
     def objective(cls, settings: RecommenderModel) -> Objective:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.nn import Dropout
+from raytrain.nn.linear import Linear
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
@@ -22,8 +23,8 @@ class _Layer(nn.Module):
         super().__init__()
         width, hidden = settings.width, settings.hidden
         self.heads, self.dropout = settings.heads, Dropout(settings.dropout, fast=True)
-        self.inward, self.outward = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.feed = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+        self.inward, self.outward = Linear(width, 3 * width), Linear(width, width)
+        self.feed = nn.Sequential(Linear(width, hidden), nn.GELU(), Linear(hidden, width))
         self.norms = nn.ModuleList([_norm(width), _norm(width)])
 
     def forward(self, states: Tensor, future: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.nn.linear import linear
+
 from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
 from .loss import tied_cross_entropy
@@ -61,7 +63,7 @@ class TiedTranslator(Translator):
         """Return [labels, width]: what the output layer takes."""
 
     def output(self, features: Tensor) -> Tensor:
-        return functional.linear(features, self.embedding.weight)
+        return linear(features, self.embedding.weight)
 
     def logits(self, memory: Tensor, batch: Batch) -> Tensor:
         return self.output(self.features(memory, batch))

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from raytrain.nn.linear import Linear
+
 
 def without_cudnn_attention(device: torch.device) -> AbstractContextManager[object]:
     """Leave out cuDNN's attention, which torch prefers on an H100. It plans anew for each shape.
@@ -52,9 +54,9 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.heads, self.activation, self.scale = heads, activation, scale
-        self.query = nn.Linear(width, heads * head_width)
-        self.key_value = nn.Linear(width, 2 * heads * head_width)
-        self.out = nn.Linear(heads * head_width, width)
+        self.query = Linear(width, heads * head_width)
+        self.key_value = Linear(width, 2 * heads * head_width)
+        self.out = Linear(heads * head_width, width)
 
     def keys_values(self, x: Tensor) -> Tensor:
         """Return the keys and values of `x`, in the shape that a `KVCache` holds."""

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from raytrain.nn.linear import linear, outer_sum
+
 BLOCK = 1 << 20
 """Logits in a block: few enough to stay in the processor's cache."""
 
@@ -27,14 +29,14 @@ class _FusedCrossEntropy(torch.autograd.Function):
         rows = max(64, BLOCK // len(weight))
         for start in range(0, len(features), rows):
             block = slice(start, start + rows)
-            logits = features[block] @ weight.T
+            logits = linear(features[block], weight)
             top = logits.amax(1, keepdim=True)
             # The floor keeps out denormal numbers, which slow some processors a hundredfold.
             odds = logits.sub_(top).clamp_min_(-60).exp_()
             total = odds.sum(1, keepdim=True)
             losses[block] += (top + total.log())[:, 0]
-            grad_features[block] += (odds @ weight) / total
-            grad_weight.addmm_(odds.T, features[block] / total)
+            grad_features[block] += linear(odds, weight.T) / total
+            grad_weight += outer_sum(odds, features[block] / total)
         ctx.save_for_backward(grad_features, grad_weight)
         return losses.sum()
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.nn import Dropout
+from raytrain.nn.linear import Linear
 
 from ..config import TranslatorModel
 from ..data.dataset import Batch
@@ -26,9 +27,9 @@ class EncoderLayer(nn.Module):
         self.attention = Attention(width, model.heads, width // model.heads)
         self.feedforward = nn.Sequential(
             nn.LayerNorm(width),
-            nn.Linear(width, model.feedforward),
+            Linear(width, model.feedforward),
             nn.ReLU(),
-            nn.Linear(model.feedforward, width),
+            Linear(model.feedforward, width),
         )
         self.dropout = Dropout(model.dropout, fast=True)
 

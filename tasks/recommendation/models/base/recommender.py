@@ -178,7 +178,7 @@ class Recommender(nn.Module):
         """
         vectors, codes, item = self.vectors(), lookup(codes, targets.code), targets.items[:, :1]
         own = (codes * lookup(vectors, item[:, 0])).sum(1, keepdim=True)
-        others = codes @ lookup(vectors, targets.pool).T - targets.correction
+        others = linear(codes, lookup(vectors, targets.pool)) - targets.correction
         scores = torch.cat([own, others.masked_fill(item == targets.pool, -torch.inf)], 1)
         return -scores.log_softmax(1)[:, 0]
 
