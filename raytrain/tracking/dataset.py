@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -34,9 +35,14 @@ def dataset_of(run: RunDir) -> Any:
 
 def log_dataset(client: Any, found: Any, run: RunDir) -> None:
     from mlflow.entities import DatasetInput, InputTag
+    from mlflow.exceptions import MlflowException
 
     dataset = dataset_of(run)
     logged = (found.inputs and found.inputs.dataset_inputs) or ()
     if dataset.digest not in [each.dataset.digest for each in logged]:
         context = InputTag("mlflow.data.context", "training")
-        client.log_inputs(found.info.run_id, [DatasetInput(dataset, [context])])
+        log = partial(client.log_inputs, found.info.run_id, [DatasetInput(dataset, [context])])
+        try:
+            log()
+        except MlflowException:
+            log()  # an SQL store looks and then inserts, and another run may have come between

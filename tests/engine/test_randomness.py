@@ -17,7 +17,7 @@ from raytrain.runs.attempt import Heartbeat
 from raytrain.settings import registry
 from raytrain.settings.resolve import parse_overrides
 
-WITHOUT = ("bpr", "lightgcn", "ease", "pop", "resnet18", "table", *STACKED)
+WITHOUT = ("bpr", "lightgcn", "als", "itemknn", "ease", "pop", "resnet18", "table", *STACKED)
 WITH_DROPOUT = [
     name for name, line in MODELS.items() if "{hub}" not in line and name not in WITHOUT
 ]

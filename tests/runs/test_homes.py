@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import curve, folder, raytrain
 from mlflow import MlflowClient
-from record_kit import JOB, evaluated, in_mlflow
+from record_kit import JOB, as_released, evaluated, in_mlflow
 
 from raytrain.tracking.store import connect, full_uri
 
@@ -64,7 +64,7 @@ def test_a_run_of_format_1_opens_and_goes_on(name, expected):
     then, now = expected["summaries"][name], raytrain(f"show {name} --json").json
     for key in ("status", "steps", "best_step", "metrics", "examples", "mlflow_run_id"):
         assert now[key] == then[key]
-    for key, value in evaluated(name, "test").items():
+    for key, value in as_released(evaluated(name, "test")).items():
         assert value == pytest.approx(then["metrics"][key], abs=1e-4)
     raytrain(f"sync {name}")
     assert "last" not in json.loads((folder(name) / "tracking.json").read_text())

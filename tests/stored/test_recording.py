@@ -7,6 +7,7 @@ from pathlib import Path
 import harness  # noqa: F401 (it says what the fork server loads)
 import pytest
 import record
+from record_kit import as_released
 
 from raytrain.testing.commands import Commands
 
@@ -37,6 +38,7 @@ def test_the_fingerprint_and_the_splits_are_as_recorded(name, commands):
 def test_the_losses_and_scores_are_as_recorded(name, commands):
     ours, stored, setup = record.train(name, commands), STORED["runs"][name], record.setup()
     assert (ours["fingerprint"], ours["examples"]) == (stored["fingerprint"], stored["examples"])
+    ours["curves"] = as_released(ours["curves"])
     assert ours["curves"].keys() == stored["curves"].keys()
     if setup == STORED["setup"]:
         assert ours["curves"] == stored["curves"]

@@ -32,6 +32,7 @@ MODELS = {
     "hybrid": f"{PAIRS} {SMALL} model.name=hybrid",
     "t5": f"{PAIRS} model.name={{hub}}/t5 model.prefix=none",
     **{name: f"{USERS} model.name={name}" for name in ("bpr", "lightgcn", "ease", "pop")},
+    **{name: f"{USERS} model.name={name}" for name in ("als", "itemknn")},
     "neumf": f"{USERS} model.name=neumf model.mlp=16,8",
     "multivae": f"{USERS} model.name=multivae model.hidden=8 model.anneal=2 model.noise=1",
     **{name: f"{HISTORIES} model.name={name}" for name in ("gru4rec", "narm", "sasrec")},

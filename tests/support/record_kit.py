@@ -70,6 +70,11 @@ def system_curves(name="run"):
     return found
 
 
+def as_released(scores):
+    """Leave out the scores that format 1's release did not compute."""
+    return {key: scores[key] for key in scores if not {"popular", "rare"} & {*key.split("/")}}
+
+
 def evaluated(name, split):
     return raytrain(f"evaluate {name} --split {split} --json").json["metrics"]
 

@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 from harness import checkpoint, folder, raytrain, refused
 from record_kit import JOB, in_mlflow, latest_points, listener, mine
+from sqlalchemy import event
+from sqlalchemy.orm import Session
 from test_tracking import Server
 
 from raytrain.inference.predict import InferenceModel
@@ -18,6 +20,7 @@ from raytrain.inference.serving import Served
 from raytrain.runs.run import RunDir
 from raytrain.tracking import description
 from raytrain.tracking.client import local_folder
+from raytrain.tracking.dataset import log_dataset
 from raytrain.tracking.logged_model import models_of
 from raytrain.tracking.mirror import Mirror
 from raytrain.tracking.store import connect, full_uri
@@ -225,3 +228,23 @@ def test_a_task_that_cannot_predict_and_one_whose_example_fails_still_finish(sto
     raytrain(f"{JOB} --name toy", tracked=True)
     [model] = models(store, "toy")
     assert "cannot predict" in model.tags[description.TAG]
+
+
+def test_a_data_set_that_another_run_logs_at_the_same_moment_is_kept(tmp_path):
+    raytrain(f"{JOB} --name run")
+    client, run = mlflow.MlflowClient(f"sqlite:///{tmp_path}/store.db"), RunDir(folder("run"))
+    ours, other = client.create_run("0"), client.create_run("0")
+    rivals = [other]
+
+    def overtake(session, *_):
+        if rivals and any(type(each).__name__ == "SqlDataset" for each in session.new):
+            log_dataset(client, rivals.pop(), run)
+
+    event.listen(Session, "before_flush", overtake)
+    try:
+        log_dataset(client, ours, run)
+    finally:
+        event.remove(Session, "before_flush", overtake)
+    assert not rivals
+    for each in (ours, other):
+        assert len(client.get_run(each.info.run_id).inputs.dataset_inputs) == 1

@@ -51,6 +51,8 @@ class DDP(Strategy):
 
     def reduce_sparse(self, gradient: Tensor) -> Tensor:
         """The ranks exchange the rows that they have. On a GPU, counting those is a wait."""
+        if not self.group.distributed:
+            return gradient
         own = gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1)
         indices, values = (self.group.concatenate(x) for x in (own.indices()[0], own.values()))
         summed = torch.sparse_coo_tensor(indices[None], values, own.shape, check_invariants=False)

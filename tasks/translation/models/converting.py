@@ -26,7 +26,8 @@ def _norm(spec: Any, norm: nn.Module) -> None:
     spec.gamma, spec.beta = _array(norm.weight), _array(norm.bias)
 
 
-def _layer(spec: Any, layer: EncoderLayer) -> None:
+def _layer(spec: Any, layer: nn.Module) -> None:
+    assert isinstance(layer, EncoderLayer)
     _norm(spec.self_attention.layer_norm, layer.attention_norm)
     _linear(spec.self_attention.linear[0], layer.attention.query, layer.attention.key_value)
     _linear(spec.self_attention.linear[1], layer.attention.out)

@@ -10,7 +10,7 @@ from model_zoo import MODELS, STEPS, line_of
 from raytrain.settings import registry
 
 ON_TWO = [
-    *("vqa", "vqa-finetuned", "transformer", "hybrid", "bpr", "sasrec", "ease"),
+    *("vqa", "vqa-finetuned", "transformer", "hybrid", "bpr", "sasrec", "ease", "als"),
     *("episode_mem", "episode", "table"),
 ]
 
@@ -38,7 +38,7 @@ def test_a_step_and_a_checkpoint_wait_once_and_the_results_are_the_cpu_s(
         # A frozen encoder's features are float32, and so is DINOv2's resizing.
         assert results("gpu")[key] == pytest.approx(points, abs=1e-5 if "vqa-" in name else 1e-8)
 
-    if name not in ("ease", "pop"):  # one fit, which reads as it goes
+    if name not in ("als", "itemknn", "ease", "pop"):  # a fit, which reads as it goes
         in_steps = gpus.events("wait", "Trainer._step")
         assert in_steps.total() == STEPS * ranks, in_steps
     assert not gpus.events("wait", "_in_thread"), "the loader never waits"
@@ -65,6 +65,15 @@ def test_mixed_precision_waits_no_more_and_follows_fp32(name, precision, machine
     assert curve("mixed")[1] == pytest.approx(curve("full")[1], rel=0.02)
     overflows = sum(curve("mixed", "train/skipped").values())
     assert gpu.events("wait", "Trainer._step").total() == STEPS + overflows
+
+
+@pytest.mark.parametrize(("name", "more"), [("bpr", ""), ("sasrec", "model.loss=sampled_softmax")])
+def test_sparse_updates_on_two_gpus_are_the_cpu_s(name, more, machine):
+    line = f"{line_of(name)} {more} model.sparse=true train.precision=fp64"
+    on_gpu = machine(2).start(f"{line} --name gpu", ranks=2)
+    raytrain(f"{line} --name cpu")
+    assert "with a GPU" in on_gpu.wait().expect(0).out
+    torch.testing.assert_close(weights("gpu"), weights("cpu"), atol=1e-8, rtol=0)
 
 
 def test_beam_search_waits_once_for_a_token(machine):

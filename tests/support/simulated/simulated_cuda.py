@@ -42,6 +42,7 @@ WAITING = {
     aten.bincount,
     aten.equal,
     aten._unique2,
+    aten._coalesce,
     aten.is_nonzero,
     aten._linalg_check_errors,
 }
@@ -139,8 +140,9 @@ class OnGpu(Tensor):
     @staticmethod
     def __new__(cls, real: Tensor, device: torch.device):
         _allocate(real)
+        strides = (real.stride(), real.storage_offset()) if real.layout == torch.strided else ()
         self = Tensor._make_wrapper_subclass(
-            cls, real.shape, real.stride(), real.storage_offset(), dtype=real.dtype, device=device
+            cls, real.shape, *strides, dtype=real.dtype, layout=real.layout, device=device
         )
         self.real_ = real
         return self
