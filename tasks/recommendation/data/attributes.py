@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +39,8 @@ def _values(cell: Any, separator: str = r"\|") -> list[str]:
         return [value for each in cell for value in _values(each, separator)]
     if isinstance(cell, dict):
         return [f"{key}={value}" for key in cell for value in _values(cell[key], separator)]
-    parts = map(as_text, re.split(separator, as_text(cell)))
-    return [each for each in parts if each.lower() not in MISSING]
+    parts = map(as_text, re.split(separator, normalize("NFKC", as_text(cell)).casefold()))
+    return [each.rstrip(".") or each for each in parts if each not in MISSING]
 
 
 def _mapping(path: Path, encoding: str | None) -> dict[str, Any] | None:

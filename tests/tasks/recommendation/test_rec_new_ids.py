@@ -91,6 +91,7 @@ def test_new_items_do_not_change_training_and_workers_do_not_either():
 FORMS = {
     "excel.csv": CSV.replace(",", ";").replace("\n", "\r\n").encode("utf-16"),
     "long.tsv": "item\ttags\n" + "".join(f"{k}\t{x}\n" for k, v in SONGS.items() for x in v),
+    "typed.csv": CSV.replace(",jazz", ",Jazz.", 3).replace(",rock", ",\uff52ock", 2),
     "lists.json": json.dumps(SONGS, indent=1),
     "objects.json": json.dumps({k: {"tags": v} for k, v in SONGS.items()}),
     "array.json": json.dumps([{"asin": k, "tags": [v]} for k, v in SONGS.items()]),
