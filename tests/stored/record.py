@@ -44,7 +44,7 @@ RUNS = {
     "vqa": (VQA, 1),
     "translation": (TRANSLATION, 1),
     "translation-2-ranks": (TRANSLATION, 2),
-    "bpr": (f"{RECOMMENDATION} model.name=bpr train.batch_size=50", 1),
+    "bpr": (f"{RECOMMENDATION} model.name=bpr train.batch_size=50 optim.lr=0.01 model.l2=0.01", 1),
     "ease": (f"{RECOMMENDATION} model.name=ease train.steps=1", 1),
     "sasrec": (f"{RECOMMENDATION} model.name=sasrec model.dropout=0.2 train.batch_tokens=100", 1),
     "fedavg": (f"{FEDERATED} federated.algorithm=fedavg model.name=mlp", 1),

@@ -6,5 +6,10 @@ from .base.factors import Factors
 
 
 class Bpr(Factors):
-    defaults: ClassVar = {**Factors.defaults, "optim.lr": 0.01, "model.l2": 0.01}
+    defaults: ClassVar = {
+        **Factors.defaults,
+        "optim.lr": 0.005,
+        "model.l2": 0.006,
+        "train.patience": 12,
+    }
     uses = (*Factors.uses, "sparse")

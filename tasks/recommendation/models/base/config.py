@@ -56,7 +56,7 @@ class RecommenderModel(ModelConfig):
     anneal: Count = setting(200_000, "multivae: that weight grows by 1 in this many steps.")
     noise: float = setting(0.01, "multivae: scale of the code's noise. The paper's is 1.", ge=0)
     confidence: float = setting(
-        30, "als: an interaction weighs 1 + this, and others 1.", ge=0, le=1e6
+        10, "als: an interaction weighs 1 + this, and others 1.", ge=0, le=1e6
     )
     cg_steps: Int = setting(
         2, "als: steps of conjugate gradients for each row in a step.", ge=1, le=1000

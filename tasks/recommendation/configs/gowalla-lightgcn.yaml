@@ -1,0 +1,18 @@
+# LightGCN on its own split of Gowalla. Chosen on a tenth of its training rows, which validate.
+#   raytrain submit --config recommendation/gowalla-lightgcn data.path=gowalla
+task: recommendation
+model:
+  name: lightgcn
+  layers: 3
+  negatives: 4
+  l2: 0.0001
+train:
+  batch_size: 32768
+  epochs: 60
+  eval_every: 20ep
+  patience: 0
+optim:
+  lr: 0.08
+  schedule: linear
+eval:
+  k: [10, 20]
