@@ -17,6 +17,7 @@ CALLS = {
     "joey": "multi30k work --epochs 1",
     "growth": "vqa federated --sizes 10 100",
     "tables": "reviews --scale 0.01 --repeats 2",
+    "catalogue": "--workers 1",
     "loaders": "--steps 10",
     "planted": "--steps 10",
     "dropout": "neumf --seconds 1",

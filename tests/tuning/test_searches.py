@@ -4,8 +4,10 @@ import csv
 import json
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from harness import (
@@ -51,9 +53,12 @@ def frozen_at(command, name, step):
 
 def test_a_search_outlives_a_ray_that_does_not_start():
     command = start(f"{TUNE} train.steps=7 optim.lr=grid:0.01,0.02 --parallel 1")
-    [host] = command.wait_for(
-        lambda: [each for each in strays() if each.ppid() == command.pid and each.children()]
-    )
+
+    def hosts():
+        with suppress(psutil.NoSuchProcess):  # a short-lived helper may end while it is asked
+            return [each for each in strays() if each.ppid() == command.pid and each.children()]
+
+    [host] = command.wait_for(hosts)
     host.kill()  # as Ray ends it, after 30 s without a raylet
     result = command.wait().expect(0)
     assert "Ray ended unexpectedly. Starting it again." in result.err
