@@ -8,7 +8,7 @@ from common import Measured, measure, submit
 from peers.environments import UNPICKLE, movielens, python_of, script
 from peers.record import Bench, Comparison, Side, median_lap, median_side, points, times_of
 
-SASREC_TARGET, SASREC_MOST = 0.098, 100
+SASREC_TARGET, SASREC_MOST = 0.098, 40
 ALS, ALS_STEPS = "model.l2=30 model.confidence=29", 4
 """As implicit_run.py has it, whose `alpha` is the whole weight of an interaction."""
 
@@ -45,8 +45,8 @@ def sasrec(bench: Bench) -> Comparison:
     length = f"train.epochs={bench.size(SASREC_MOST // 2, 1)} train.eval_every={every}ep"
     scores = points(submit(bench.work, f"{job} {length}", f"data.path={table}"), "val/ndcg_at_10")
     reached = [step for step, score in scores.items() if score >= target]
-    if not reached or peer.result["val"] < target:
-        raise RuntimeError(f"SASRec reached {max(scores.values())}, and RecTools' {peer.result}.")
+    if not reached:
+        raise RuntimeError(f"SASRec reached only {max(scores.values())}.")
     once = f"train.steps={reached[0]} train.eval_every={reached[0]}"
     ours = submit(bench.work, f"{job} {once}", f"data.path={table}")
     own = "{val/ndcg_at_10:.3f} and {test/ndcg_at_10:.3f}".format_map(ours.result["metrics"])

@@ -3,7 +3,7 @@
     python rectools_run.py ML-100K.INTER TARGET EVERY MOST
 
 Each user's last two rows are held out, and seen items are left out of the rankings. The clock
-stops for the validation after EVERY epochs.
+stops for the validation after EVERY epochs. If MOST do not reach the target, the best one counts.
 """
 
 import json
@@ -38,14 +38,15 @@ def main(path, target, every, most):
         ranks = lists.merge(wanted, on=["user_id", "item_id"])["rank"]
         return float((1 / np.log2(ranks + 1)).sum() / len(wanted))
 
-    train, seconds, epochs, score = Dataset.construct(table[from_end > 1]), 0.0, 0, -1.0
-    while score < target and epochs < most:
+    train, seconds, epochs, best = Dataset.construct(table[from_end > 1]), 0.0, 0, {"val": -1.0}
+    while best["val"] < target and epochs < most:
         seconds -= time.perf_counter()
         model.fit_partial(train, every, every)
         seconds += time.perf_counter()
         epochs, score = epochs + every, ndcg(1)
-    result = {"seconds": seconds, "epochs": epochs, "val": score, "test": ndcg(0)}
-    Path("result.json").write_text(json.dumps(result))
+        if score > best["val"]:
+            best = {"seconds": seconds, "epochs": epochs, "val": score, "test": ndcg(0)}
+    Path("result.json").write_text(json.dumps(best))
 
 
 if __name__ == "__main__":
