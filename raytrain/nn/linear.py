@@ -4,7 +4,8 @@ torch takes MKL, which uses AVX-512 only on Intel's processors. oneDNN uses it o
 compiler makes the same call: https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_inductor/mkldnn_ir.py
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ WORTHWHILE = 1 << 22
 """Multiplications from which oneDNN repays the cost of choosing a kernel for a shape."""
 
 
-def without_onednn() -> AbstractContextManager[None]:
+@contextmanager
+def without_onednn() -> Iterator[None]:
     """For torch's counter of operations, which does not know oneDNN's."""
-    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # type: ignore[no-untyped-call, no-any-return]
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
