@@ -264,8 +264,10 @@ class TrainConfig(Section):
         resumable=True,
     )
     epochs: float = setting(10, "Length of the run in epochs.", gt=0, le=1e9, resumable=True)
-    steps: Annotated[Count | None, Unset] = setting(
-        None, "Length of the run in steps. Wins over epochs.", resumable=True
+    steps: Annotated[Annotated[Int, Field(ge=0)] | None, Unset] = setting(
+        None,
+        "Length of the run in steps. Wins over epochs. 0 scores the first weights.",
+        resumable=True,
     )
     eval_every: Period = setting("1ep", "Interval between validations.", resumable=True)
     eval_batch_size: Annotated[Count | None, Unset] = setting(

@@ -90,6 +90,35 @@ class CTranslate2Parts(NamedTuple):
     notes: Sequence[str] = ()
 
 
+Formula: TypeAlias = Literal["mean", "root", "exp", "bleu", "chrf", "chrf++"]
+BATCHES = "batches"
+"""A unit that follows `train.eval_batch_size`."""
+
+
+class Terms(NamedTuple):
+    """What each example adds to one score."""
+
+    rows: Any
+    """An array or a SciPy sparse array, with a row for each example."""
+    formula: Formula = "mean"
+    """What makes the score of the columns' sums. For `mean` they are a total and a count, or
+    several such pairs, whose ratios are averaged. `root` and `exp` are applied to that mean. The
+    others take sacreBLEU's statistics."""
+
+
+class ScoreTerms(NamedTuple):
+    """What `compare --significance` resamples."""
+
+    terms: Mapping[str, Terms]
+    """By the names that `score` gives."""
+    unit: str = "examples"
+    """What is drawn independently, in the plural, like "videos"."""
+    units: Sequence[Any] | NDArray[Any] | None = None
+    """Each row's unit, as a number or a name. None: each row is one."""
+    digest: str | None = None
+    """Of the examples, whatever the model. Runs whose digests differ are not paired."""
+
+
 class RunLength(NamedTuple):
     steps: int
     steps_per_epoch: int
@@ -292,6 +321,8 @@ class Task(ABC, Generic[C, D, M]):
 
     run_length: RunLength
     """In training, from `optimizers` on: what a scheduler must know of the run."""
+    run_secret: Callable[[], bytes]
+    """In `update`, on all ranks together: random bytes that only this run's folder keeps."""
     gatherer: Callable[[Tensor], Tensor] | None = None
     """The engine's side of `gather`."""
 
@@ -377,6 +408,20 @@ class Task(ABC, Generic[C, D, M]):
     @abstractmethod
     def score(self, data: D, predictions: pa.Table) -> Mapping[str, float]:
         """Score the predictions for the first `len(predictions)` examples, in order. Rank 0."""
+
+    def score_terms(self, data: D, predictions: pa.Table) -> ScoreTerms | None:
+        """Return what each test example adds to the scores, for intervals and tests. Rank 0.
+
+        Terms that do not add up to the score of their name are dropped. So by default each column
+        of numbers is offered, for the score that is its mean.
+        """
+        from pyarrow import types
+
+        kinds, terms = (types.is_floating, types.is_integer, types.is_boolean), {}
+        for name, column in zip(predictions.column_names, predictions.columns, strict=True):
+            if any(is_kind(column.type) for is_kind in kinds):
+                terms[name] = Terms(np.stack([np.array(column, float), np.ones(len(column))], 1))
+        return ScoreTerms(terms)
 
     def report(self, data: D, predictions: pa.Table) -> Mapping[str, bytes | pa.Table]:
         """Return files and tables, by name, that show the test predictions to a person. Rank 0."""

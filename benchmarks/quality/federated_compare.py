@@ -150,7 +150,9 @@ def options(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     runs = Runs(args.fashion_mnist, args.results)
     with scratch_home():
-        chosen = {name: climb(runs, name) for name in ALGORITHMS}
+        chosen = {
+            name: climb(runs, name) for name, rules in ALGORITHMS.items() if not rules.baseline
+        }
         results = {name: [runs(name, chosen[name][0], seed=s) for s in SEEDS] for name in chosen}
     order = sorted(results, key=lambda name: -sum(scores(results[name], "test/accuracy")))
     print("| Algorithm | Rates | Tried | Test accuracy | Worst client | Clipped | MB sent |")

@@ -8,21 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain import __version__
 from raytrain.data import corrections
 from raytrain.data.splits import SPLITS
 from raytrain.driver.ranks import holding, ranks
 from raytrain.driver.reporter import Reporter
+from raytrain.engine.evaluator import unit_terms
 from raytrain.engine.prepare import local_copies, prepare
 from raytrain.errors import UsageError
 from raytrain.inference.evaluate import SplitView, predict_view
 from raytrain.inference.model import Changes, SavedModel
 from raytrain.launch.local import LocalLauncher
-from raytrain.runs import home
+from raytrain.runs import home, terms
 from raytrain.runs.journal import by_finiteness, not_finite_text
 from raytrain.runs.run import RunDir
 from raytrain.runs.summary import summarise
+from raytrain.runs.terms import UnitTerms
 from raytrain.search.ranking import best_run_of
-from raytrain.storage import patterns, s3
+from raytrain.storage import cache, patterns, s3
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,26 @@ def view_of(run: RunDir, choice: Choice, reporter: Reporter) -> SplitView:
     """Prepare what `evaluate` scores, on another node than rank 0's."""
     saved = SavedModel.of(run, choice.changes, choice.checkpoint, weights=False)
     return _prepared(run, saved, choice, reporter)[2].view
+
+
+def terms_of_test(
+    launcher: LocalLauncher, reporter: Reporter, run: RunDir, changes: Mapping[str, Any]
+) -> UnitTerms | None:
+    """Test the run's weights again, for `compare --significance`. The cache keeps the result."""
+
+    def build(folder: Path) -> None:
+        reporter.say(f"Testing {run.name} again, for what each example adds to its scores.")
+        saved = SavedModel.of(run, changes, "best")
+        with holding(launcher.resources, saved.task, reporter):
+            view = _own(run, saved, "test", reporter).view
+            with ranks(launcher, saved, reporter, view) as group:
+                examples, table = predict_view(saved, view, group, reporter.progress)
+        if found := unit_terms(saved.task, examples, table, saved.task.score(examples, table)):
+            (folder / terms.FILE).write_bytes(found.to_bytes())
+
+    key = __version__, run.identity.id, summarise(run)["metrics"], run.code_digests(), changes
+    file = cache.entry(home.cache(), "test-terms", key, build) / terms.FILE
+    return UnitTerms.from_bytes(file.read_bytes()) if file.exists() else None
 
 
 def evaluate(

@@ -115,7 +115,7 @@ def parameter_order(run: RunDir, before: AnyTask, checkpoint: Checkpoint) -> lis
 def with_old_horizon(run: RunDir, before: AnyTask, plan: RunPlan) -> RunPlan:
     """A decay keeps its end when the run's length changes, or the rate would jump."""
     optim, old = plan.task.config.optim, counted(run, before)
-    if optim.schedule not in DECAYS or plan.batches.steps == old.steps:
+    if optim.schedule not in DECAYS or old.steps in (0, plan.batches.steps):
         return plan
     task = registry.amend(plan.task, {"optim.horizon": optim.horizon or old.horizon})
     plan = replace(plan, task=task, batches=counted(run, task))

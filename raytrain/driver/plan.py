@@ -123,7 +123,7 @@ class RunPlan:
             f"With train.ema={decay}, step 1 still has {decay**self.batches.steps:.0%} of the "
             "average when the run ends. Lower it, or train for longer."
         )
-        lagging = [stale] if decay**self.batches.steps > 0.1 else []
+        lagging = [stale] if self.batches.steps and decay**self.batches.steps > 0.1 else []
         unstored = registry.undeclared(self.task)
         return [*self.prepared.warnings, *self.placement.warnings, *idle, *lagging, *unstored]
 

@@ -78,7 +78,7 @@ def _resume(
     checkpoint, damage = resume_point(run)
     saved = TrainState.from_json(checkpoint.manifest()["progress"]) if checkpoint else TrainState()
     if steps < (taken := max(taken, saved.step)):
-        key = "train.steps" if task.config.train.steps else "train.epochs"
+        key = "train.epochs" if task.config.train.steps is None else "train.steps"
         raise UsageError(f"{key} asks for {steps:,} steps, and {taken:,} have been taken.")
     if last.state().status == "finished" and not damage:
         if saved.step >= steps:

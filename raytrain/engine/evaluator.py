@@ -24,6 +24,7 @@ from raytrain.engine.update import DivergedError
 from raytrain.errors import RaytrainError
 from raytrain.runs.journal import FINAL
 from raytrain.runs.run import EARLIER_CODE
+from raytrain.runs.terms import UnitTerms, adds_up
 from raytrain.task import AnyTask, Dataset
 
 
@@ -137,7 +138,30 @@ class Evaluator:
         if split == "test" and scores is not None and self.group.is_rank_zero:
             for name, report in task.report(data, table).items():
                 self.logger.report(name, report)
+            self._keep_terms(data, table, {k.removeprefix("test/"): x for k, x in scores.items()})
         return scores
+
+    def _keep_terms(self, data: Dataset, table: pa.Table, scores: Mapping[str, float]) -> None:
+        try:
+            terms = unit_terms(self.task, data, table, scores)
+        except Exception as error:  # noqa: BLE001 (a task's code, and not worth a finished run)
+            self.logger.warn(f"Nothing is kept for `compare --significance`: {error!r}")
+        else:
+            self.logger.keep(terms)
+
+
+def unit_terms(
+    task: AnyTask, data: Dataset, predictions: pa.Table, scores: Mapping[str, float]
+) -> UnitTerms | None:
+    """Return the task's terms for those of the scores that they add up to."""
+    if (given := task.score_terms(data, predictions)) is None:
+        return None
+    right = {
+        name: terms
+        for name, terms in given.terms.items()
+        if name in scores and adds_up(terms.rows, terms.formula, float(scores[name]))
+    }
+    return UnitTerms.of(given._replace(terms=right)) if right else None
 
 
 def predict_split(

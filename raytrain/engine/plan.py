@@ -107,7 +107,8 @@ class Plan:
             used = self.examples - self.dropped
             self._edges = range(0, used + train.batch_size, train.batch_size)
         self.per_epoch = per_epoch or len(self._edges) - 1
-        self.steps = train.steps or max(1, round(train.epochs * self.per_epoch))
+        by_epochs = max(1, round(train.epochs * self.per_epoch))
+        self.steps = by_epochs if train.steps is None else train.steps
         self.horizon = self.in_steps(config.optim.horizon or self.steps)
         self._epoch: tuple[int, Indices, Indices] | None = None
 

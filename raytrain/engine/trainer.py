@@ -71,7 +71,8 @@ class Trainer:
         }
         train = data["train"]
         self.plan = plan_for(self.config, train, run.identity.steps_per_epoch)
-        task.run_length = RunLength(self.plan.steps, self.plan.per_epoch)
+        task.run_length = RunLength(max(1, self.plan.steps), self.plan.per_epoch)
+        task.run_secret = lambda: group.broadcast(run.secret() if group.is_rank_zero else b"")
         self.logger = RunLogger(attempt, self.plan.per_epoch, enabled=group.is_rank_zero)
 
         # Build, wrap, restore. A GradientStep makes its optimizers after that, at their first use.

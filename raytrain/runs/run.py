@@ -1,5 +1,7 @@
 """A run's folder: its metadata, config, code, progress and attempts."""
 
+import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,6 +23,7 @@ FORMAT = 2
 INSTALLED = "code.installed"
 """In a run's provenance: a digest of the task's code that the run has no copy of."""
 EARLIER_CODE = "earlier-code.json"
+SECRET, SECRET_VARIABLE = "secret-seed", "RAYTRAIN_SECRET_SEED"
 FIRST_CONFIG = "attempts/0001/config.yaml"
 PARAMETER_ORDER = "parameter-order.json"
 """For a format 1 checkpoint whose code was replaced: the names that go with its optimizer state."""
@@ -158,6 +161,16 @@ class RunDir:
                 self.folder.write(f"code/{name}", code[name])
         for name in sorted(before.keys() - code.keys(), key=project.MANIFEST.__ne__):
             (self.folder / f"code/{name}").remove()
+
+    def secret(self) -> bytes:
+        """Return the seed of what nobody may predict. The first call makes it."""
+        if not self.folder.exists(SECRET):
+            given = os.environ.get(SECRET_VARIABLE)
+            made = hashlib.sha256(os.fsencode(given)).digest() if given else os.urandom(32)
+            self.folder.write(SECRET, made)
+            if self.folder.on_disk:
+                self.folder.place(SECRET).chmod(0o600)
+        return self.folder.read(SECRET)
 
     def record_config(self, config: Config) -> None:
         self.folder.write("config.yaml", dump(config).encode())

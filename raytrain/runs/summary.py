@@ -29,7 +29,7 @@ def _at(journal: bytes, step: int | None, kinds: tuple[str, ...]) -> dict[str, f
 def _final_metrics(journal: bytes, steps: int, progress: RunProgress) -> dict[str, float]:
     """The latest of training, the validation of the best checkpoint, and the test at the end."""
     scores = _at(journal, progress.best_step, ("val/",))
-    wanted = {"train/loss", *(key.replace("val/", "train/", 1) for key in scores)}
+    wanted = {"train/loss", "train/epsilon", *(key.replace("val/", "train/", 1) for key in scores)}
     trained = (each for each in _lines_with(journal, b'"train/loss"') if each["step"] <= steps)
     latest = {k: x for k, x in all_metrics_of(next(trained, {})).items() if k in wanted}
     return latest | scores | (_at(journal, progress.step, FINAL) if progress.concluded else {})

@@ -49,6 +49,7 @@ class Passes:
         self.group = Group(0, 1, torch.device(run.placement.device), Heartbeat(0, 0))
         self.plan = plan_for(task.config, data, run.batches.per_epoch)
         task.run_length = RunLength(self.plan.steps, self.plan.per_epoch)
+        task.run_secret = lambda: b"no weights of a check are kept"
         begin_training(model.to(self.group.device), task.config.train.keep_eval_mode)
         own = task.update(model, self.group)
         self.update: Update[Any] = own or GradientStep(task, model, self.group)

@@ -28,7 +28,15 @@ from raytrain.simple.huggingface import HuggingFaceConfig, HuggingFaceTask
 from raytrain.simple.predictor import MethodPredictor
 from raytrain.simple.table import IGNORED
 from raytrain.storage import cache as entries
-from raytrain.task import Assets, BadInput, HuggingFaceParts, NewData, OnProgress, Prepared
+from raytrain.task import (
+    Assets,
+    BadInput,
+    HuggingFaceParts,
+    NewData,
+    OnProgress,
+    Prepared,
+    ScoreTerms,
+)
 
 
 class Generating(Section):
@@ -194,6 +202,12 @@ class LanguageModelTask(HuggingFaceTask):
     def score(self, data: Examples, predictions: pa.Table) -> Mapping[str, float]:
         scores = super().score(data, predictions)
         return {**scores, "perplexity": math.exp(min(scores["loss"], 700))}
+
+    def score_terms(self, data: Examples, predictions: pa.Table) -> ScoreTerms | None:
+        found = super().score_terms(data, predictions)
+        assert found
+        perplexity = found.terms["loss"]._replace(formula="exp")
+        return found._replace(terms={**found.terms, "perplexity": perplexity})
 
     def huggingface_parts(self, model: nn.Module) -> HuggingFaceParts | None:
         for each in hub.models_in(model).values():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache as once
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from raytrain.data import labelled
 from raytrain.data.records import checked, plain
+from raytrain.data.terms import GROUPS, jackknife, mean_of
 from raytrain.data.typed import Record, as_table, read_rows
 from raytrain.engine.loading import to_device
 from raytrain.errors import RaytrainError, UsageError
@@ -34,6 +35,7 @@ from raytrain.task import (
     NewData,
     OnProgress,
     Prepared,
+    ScoreTerms,
     Seeds,
     Task,
 )
@@ -84,17 +86,17 @@ def _arrays(table: pa.Table) -> Columns:
 class _LazyColumns(Mapping[str, Any]):
     """Makes a column's array when it is asked for, so that those never used take no memory."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self.table, self.array = table, once(lambda name: _array(table[name]))
+    def __init__(self, names: Iterable[str], make: Callable[[str], Any]) -> None:
+        self.names, self.array = list(names), once(make)
 
     def __getitem__(self, name: str) -> Any:
         return self.array(name)
 
     def __iter__(self) -> Iterator[str]:
-        yield from self.table.column_names
+        yield from self.names
 
     def __len__(self) -> int:
-        return len(self.table.column_names)
+        return len(self.names)
 
 
 def _batch(table: pa.Table, fields: Sequence[Field], precision: str) -> Columns:
@@ -233,7 +235,8 @@ class TableTask(Task[Any, Rows, nn.Module]):
     def _columns(self, table: pa.Table) -> Columns:
         table = table.select([each.name for each in self.fields if each.kind != "bytes"])
         lazy = table.get_total_buffer_size() > EAGER_BYTES
-        return cast(Columns, _LazyColumns(table)) if lazy else _arrays(table)
+        columns = _LazyColumns(table.column_names, lambda name: _array(table[name]))
+        return cast(Columns, columns) if lazy else dict(columns)
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         data = self.config.data
@@ -299,6 +302,23 @@ class TableTask(Task[Any, Rows, nn.Module]):
             )
         share = {UNKNOWN: unknown.mean()} if unknown.any() else {}
         return {**scores, "loss": answers["loss"][~unknown].mean(), **share}
+
+    def score_terms(self, data: Rows, predictions: pa.Table) -> ScoreTerms | None:
+        """`measure` may compute anything, so it is asked again without each group of rows."""
+        answers, truth = _arrays(predictions), self._columns(data.table)
+
+        def score(rows: Indices) -> Mapping[str, float]:
+            own = {name: column[rows] for name, column in answers.items()}
+            columns = _LazyColumns(truth, lambda name: truth[name][rows])
+            return self.measure(
+                own, dict(columns) if type(truth) is dict else cast(Columns, columns)
+            )
+
+        found = jackknife(score, np.ones(len(predictions), np.int64), "groups of rows")
+        known = ~answers[UNKNOWN]
+        groups = np.arange(len(known)) % GROUPS
+        loss = mean_of(np.bincount(groups, answers["loss"] * known), np.bincount(groups, known))
+        return found._replace(terms={**found.terms, "loss": loss})
 
     def report(self, data: Rows, predictions: pa.Table) -> Mapping[str, pa.Table]:
         predictions = predictions.slice(0, REPORTED).drop_columns(UNKNOWN)

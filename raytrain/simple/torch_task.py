@@ -18,6 +18,7 @@ from torch.utils.data import ConcatDataset
 
 from raytrain.config import locations
 from raytrain.data.splits import SPLITS, held_out
+from raytrain.data.terms import mean_of
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.generators import following_torch, kept_globals, seeded
 from raytrain.engine.loading import to_device
@@ -36,6 +37,7 @@ from raytrain.simple.probe import Probe, probe
 from raytrain.storage import cache as entries
 from raytrain.storage import download, patterns
 from raytrain.task import (
+    BATCHES,
     Assets,
     Loss,
     LossWithMetrics,
@@ -43,6 +45,7 @@ from raytrain.task import (
     OnProgress,
     Predictor,
     Prepared,
+    ScoreTerms,
     Task,
 )
 
@@ -291,6 +294,15 @@ class TorchTask(Task[Any, Examples, nn.Module], StreamingTask):
         for name in (*self.metrics, self.config.train.monitor.removeprefix("val/")):
             _require_entry(name, scores, f"The metric {name!r}")
         return scores
+
+    def score_terms(self, data: Examples, predictions: pa.Table) -> ScoreTerms | None:
+        """`step` gives a batch's sums, so batches are the units."""
+        train, columns = self.config.train, predictions.column_names
+        size = train.eval_batch_size or train.batch_size
+        sums = {name: np.nan_to_num(predictions[name].to_numpy()[::size]) for name in columns[1:]}
+        names = (name.removeprefix("total/") for name in columns if name.startswith("total/"))
+        terms = {name: mean_of(sums[f"total/{name}"], sums[f"count/{name}"]) for name in names}
+        return ScoreTerms(terms, BATCHES)
 
     def report(self, data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
         return {"predictions": predictions.select(["example"]).slice(0, REPORTED)}

@@ -29,7 +29,8 @@ MAX_CLIENTS = 1_000_000
 def _canonical(name: object) -> object:
     if not isinstance(name, str):
         return name
-    return "episode_mem" if name.lower() == "episode++" else name.lower()
+    spellings = {"episode++": "episode_mem", "centralized": "centralised"}
+    return spellings.get(name.lower(), name.lower())
 
 
 AlgorithmName: TypeAlias = Literal[
@@ -45,6 +46,8 @@ AlgorithmName: TypeAlias = Literal[
     "minibatch_sgd",
     "fedadam",
     "fedyogi",
+    "local_only",
+    "centralised",
 ]
 ModelName: TypeAlias = Literal[
     "auto", "logreg", "mlp", "cnn", "resnet18", "resnet32", "resnet56", "rnn"
@@ -56,7 +59,9 @@ Concentration: TypeAlias = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 class Federation(Section):
     algorithm: Annotated[AlgorithmName, BeforeValidator(_canonical)] = setting(
-        "episode_mem", "The algorithm. episode_mem is EPISODE++, and goes by that name too."
+        "episode_mem",
+        "The algorithm. episode_mem is EPISODE++, and goes by that name too. local_only and "
+        "centralised are baselines. A private run defaults to fedavg.",
     )
     clients: ClientCount = setting(None, "Simulated clients. Absent: 8, or one for each user.")
     sampled: ClientCount = setting(None, "Clients in a round. Absent: all, up to 20.")
@@ -78,8 +83,8 @@ class Federation(Section):
         None, "dirichlet partition: concentration; lower is more skewed. Absent: 0.5."
     )
     on_empty: Literal["error", "skip"] = setting("error", "What to do with an empty client.")
-    sampling: Literal["uniform", "dirichlet", "target", "periodic"] = setting(
-        "uniform", "How a round's clients are drawn."
+    sampling: Literal["uniform", "dirichlet", "target", "periodic", "poisson"] = setting(
+        "uniform", "How a round's clients are drawn. A private run defaults to poisson."
     )
     sampling_alpha: Concentration = setting(1.0, "dirichlet and target sampling: concentration.")
     block: ClientCount = setting(
@@ -91,6 +96,16 @@ class Federation(Section):
     server_eps: float = setting(1e-3, "fedadam, fedyogi: added to the denominator.", gt=0)
     init_variates: bool = setting(
         True, "Start control variates as gradients of all clients. false: as zeros."
+    )
+    dp_epsilon: Positive = setting(
+        None, "Budget of client-level differential privacy. Absent: the run is not private."
+    )
+    dp_delta: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Unset] = setting(
+        None, "Private runs: δ. Absent: 1e-5, or less among over 10,000 clients."
+    )
+    dp_clip: float = setting(1.0, "Private runs: largest norm of a client's change.", gt=0)
+    dp_rounds: Annotated[Count | None, Unset] = setting(
+        None, "Private runs: rounds that the budget is spread over. Absent: the run's first length."
     )
     memory_mb: Int = setting(
         2048,
@@ -181,6 +196,9 @@ class ClassifierModel(ModelConfig):
     name: ModelName = setting("auto", "The model. auto follows the data.")
     width: Int = setting(
         128, "Hidden units of mlp and cnn, and of each direction of rnn.", ge=1, le=16384
+    )
+    norm: Literal["batch", "group"] = setting(
+        "batch", "ResNets: BatchNorm, or GroupNorm with two groups, as a private run defaults to."
     )
     layers: Int = setting(1, "mlp: hidden layers.", ge=1, le=64)
     dropout: float = setting(0.0, "Dropout before each linear layer.", ge=0, lt=1)

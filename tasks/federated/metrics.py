@@ -1,15 +1,21 @@
 """Losses, and the scores of a split, each computed once over all its examples."""
 
+from typing import Literal
+
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from raytrain.task import Indices
+from raytrain.data.terms import auc_terms, mean_of
+from raytrain.task import Indices, Terms
 
-from .data.dataset import UNSEEN
+from .data.dataset import UNSEEN, Examples
 from .data.partition import Clients
+
+AUC_CLASSES = 100
+"""With more, no AUC is computed: it needs each class's probability for each example."""
 
 
 def hinge(scores: Tensor, labels: Tensor) -> Tensor:
@@ -30,6 +36,61 @@ LOSSES = {"hinge": hinge, "cross_entropy": cross_entropy}
 
 def column(predictions: pa.Table, name: str) -> NDArray[np.generic]:
     return np.from_dlpack(predictions[name].combine_chunks())  # to_numpy would import pandas
+
+
+def monitors(val: Examples) -> dict[str, Literal["min", "max"]]:
+    ranked = len(val.schema.classes) <= AUC_CLASSES and len(np.unique(val.labels)) > 1
+    others = ["macro_f1", "balanced_accuracy", *["auc"] * ranked]
+    return {"accuracy": "max", "loss": "min", **dict.fromkeys(others, "max")}
+
+
+def _areas(labels: Indices, predictions: pa.Table) -> list[tuple[float, NDArray[np.float64]]]:
+    """Each class of the split against the rest."""
+    if "log_probabilities" not in predictions.column_names or len(np.unique(labels)) < 2:
+        return []
+    flat = predictions["log_probabilities"].combine_chunks().flatten()
+    estimates = np.asarray(np.from_dlpack(flat), float).reshape(len(labels), -1)
+    known = np.unique(labels[labels != UNSEEN])
+    return [auc_terms(labels == each, estimates[:, each]) for each in known]
+
+
+def class_scores(labels: Indices, predictions: pa.Table) -> dict[str, float]:
+    """As scikit-learn defines them. Labels that training lacks count as one more class."""
+    true, guessed = labels - UNSEEN, column(predictions, "output").astype(int) - UNSEEN
+    size = max(true.max(), guessed.max()) + 1
+    hits, given, said = (
+        np.bincount(x, minlength=size) for x in (true[true == guessed], true, guessed)
+    )
+    either = given + said > 0
+    scores = {
+        "macro_f1": (2 * hits[either] / (given + said)[either]).mean(),
+        "balanced_accuracy": (hits[given > 0] / given[given > 0]).mean(),
+    }
+    areas = [area for area, _ in _areas(labels, predictions)]
+    return scores | ({"auc": float(np.mean(areas))} if areas else {})
+
+
+def terms(labels: Indices, predictions: pa.Table, classes: int) -> dict[str, Terms]:
+    from scipy import sparse
+
+    guessed = column(predictions, "output").astype(int)
+    right, rows = guessed == labels, np.arange(len(labels))
+
+    def by_class(chosen: Indices, totals: NDArray[np.generic]) -> sparse.csr_array:
+        """A total and a count of 1, in the pair of columns of each row's class."""
+        columns = 2 * (chosen - UNSEEN)
+        places = np.tile(rows, 2), np.append(columns, columns + 1)
+        values = np.append(totals, np.ones(len(rows)))
+        return sparse.csr_array((values, places), (len(rows), 2 * classes + 2))
+
+    found = {
+        "accuracy": mean_of(right),
+        "loss": mean_of(column(predictions, "loss"), labels != UNSEEN),
+        "macro_f1": Terms(by_class(labels, right) + by_class(guessed, right)),
+        "balanced_accuracy": Terms(by_class(labels, right)),
+    }
+    areas = [rows for _, rows in _areas(labels, predictions)]
+    return found | ({"auc": Terms(np.hstack(areas))} if areas else {})
 
 
 def accuracy_by_mix(

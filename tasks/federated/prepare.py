@@ -14,11 +14,12 @@ from raytrain.data import unusable
 from raytrain.data.splits import SPLITS, pick_split
 from raytrain.data.summary import Summary
 from raytrain.data.usage import Usage, some
+from raytrain.engine.plan import Plan
 from raytrain.errors import UsageError, listing, quote
 from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, OwnSteps, Prepared
 
-from . import sample
+from . import metrics, private, sample
 from .config import FederatedConfig, Federation, LabelledData
 from .data import features, partition
 from .data.dataset import Examples
@@ -188,7 +189,8 @@ def _check_fit(config: FederatedConfig, schema: Schema, per_round: int) -> None:
         raise UsageError(f"data.augment is for images, and the data is {schema.kind}.")
     if config.data.vectors and schema.kind != "text":
         raise UsageError(f"data.vectors is for text, and the data is {schema.kind}.")
-    if config.model.name.startswith("resnet") and config.train.batch_size == 1:
+    batch_norm = config.model.name.startswith("resnet") and config.model.norm == "batch"
+    if batch_norm and config.train.batch_size == 1:
         raise UsageError("A ResNet's BatchNorm needs train.batch_size=2 or more.")
     if (folder := config.federated.spill_to) and not folder.is_dir():
         raise UsageError(f"federated.spill_to: there is no folder {folder}.")
@@ -254,7 +256,12 @@ def _uses(config: FederatedConfig) -> dict[str, dict[str, bool]]:
             "federated.alpha": settings.partition == "dirichlet",
             "federated.heterogeneity": settings.partition == "heterogeneity",
         },
+        "no federated.dp_epsilon": {
+            f"federated.dp_{name}": bool(settings.dp_epsilon)
+            for name in ("delta", "clip", "rounds")
+        },
         f"model.name={model}": {
+            "model.norm": model.startswith("resnet") or bool(settings.dp_epsilon),
             "model.width": model in ("mlp", "cnn", "rnn"),
             "model.layers": model == "mlp",
             **{f"model.{name}": model == "rnn" for name in recurrent},
@@ -279,35 +286,51 @@ def prepare(config: FederatedConfig, root: Path, progress: OnProgress) -> Prepar
     model = config.model.model_copy(update={"name": choose(config.model.name, train.schema)})
     config = config.model_copy(update={"federated": settings, "model": model})
     empty = _empty_clients(settings, clients)
-    sampled, steps = Sampler(config, clients).count, settings.local_steps
-    per_round = sampled * steps * config.train.batch_size
+    private.check_covered(config)
+    sampler, steps = Sampler(config, clients), settings.local_steps
+    per_round = sampler.size * steps * config.train.batch_size
+    per_epoch = max(1, round(len(clients.owners) / per_round))
     _check_fit(config, train.schema, per_round)
     weights = sum(p.numel() for p in build(model, train.schema).parameters() if p.requires_grad)
     variates = _room_for_variates(config, len(clients) * weights, root)
     filled = settings.model_dump(include={"partition", "clients", "heterogeneity", "alpha"})
+    filled["sampled"] = sampler.count
+    protocol = {"client_accuracy": BY_USER if settings.partition == "user" else BY_MIX}
+    notes = [*used.notes, *summary.notes, *_describe(config, clients, weights), *variates]
+    if settings.dp_epsilon:
+        rounds = Plan(config, len(train), per_epoch=per_epoch).steps
+        filled |= private.filled(settings, len(clients), rounds)
+        protocol["privacy"] = private.describe(settings.model_copy(update=filled), len(clients))
+        notes.append(f"Privacy: {protocol['privacy']}.")
+    if sampler.baseline == "alone":
+        notes.append(
+            f"Client {clients.numbers[sampler.draw(0)[0]]} trains alone. Each seed takes another."
+        )
+    val = Examples(folder, "val", config.data) if summary.examples["val"] else train
     return Prepared(
         folder=folder,
         fingerprint=cache.digest(
             summary.fingerprint, hashlib.sha256(clients.owners.data).hexdigest()
         ),
         examples=summary.examples,
-        metrics={"accuracy": "max", "loss": "min"},
+        metrics=metrics.monitors(val),
         assets=train.schema.to_assets(),
         skipped=summary.skipped,
         synthetic=config.data.path is None,
-        notes=[*used.notes, *summary.notes, *_describe(config, clients, weights), *variates],
+        notes=notes,
         warnings=[*used.warnings, *summary.warnings, *empty, *_unused(config)],
         settings={
             "model.name": model.name,
             **({"data.grey_range": "{},{}".format(*summary.levels)} if summary.levels else {}),
             **({"data.tokens": "characters"} if summary.characters else {}),
-            **{f"federated.{key}": value for key, value in (filled | {"sampled": sampled}).items()},
+            **{f"federated.{key}": value for key, value in filled.items()},
         },
-        protocol={"client_accuracy": BY_USER if settings.partition == "user" else BY_MIX},
+        protocol=protocol,
         own_steps=OwnSteps(
-            max(1, round(len(clients.owners) / per_round)),
-            f"of {sampled:,} clients × {steps:,} batches of {config.train.batch_size:,}",
-            most_micro_batches=sampled,
+            per_epoch,
+            f"of {'about ' * (settings.sampling == 'poisson')}{sampler.size:,} client"
+            f"{'s' * (sampler.size > 1)} × {steps:,} batches of {config.train.batch_size:,}",
+            most_micro_batches=sampler.size,
         ),
     )
 

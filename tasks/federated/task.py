@@ -8,26 +8,35 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from raytrain.data.rows import move_rows
 from raytrain.engine.group import Group
-from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
+from raytrain.storage.cache import digest
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, ScoreTerms, Task, Weights
 
 from . import metrics, report
 from .config import FederatedConfig
 from .data.dataset import UNSEEN, Batch, Examples, has_training
 from .data.encode import VECTORS
-from .data.partition import Clients
+from .data.partition import Clients, pooled
 from .data.schema import Schema
 from .data.words import FIRST
 from .models.factory import build
 from .models.text import GAIN
 from .predictor import FederatedPredictor
 from .prepare import clients_of, prepare, prepare_new
+from .training.algorithms import ALGORITHMS
 from .training.round import Round
+from .training.sampling import Sampler
 
 ROUNDS = 200
+PRIVATE = {
+    "federated.algorithm": "fedavg",
+    "federated.sampling": "poisson",
+    "model.norm": "group",
+    "train.log_every": 1,
+}
 
 
 class Federated(Task[FederatedConfig, Examples, nn.Module]):
@@ -48,7 +57,9 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**cls.defaults, "train.steps": None if "train.epochs" in given else ROUNDS}
+        length = {"train.steps": None if "train.epochs" in given else ROUNDS}
+        private = str(given.get("federated.dp_epsilon")).lower() not in ("none", "null", "")
+        return {**cls.defaults, **length, **(PRIVATE if private else {})}
 
     def prepare(self, cache: Path, progress: OnProgress) -> Prepared:
         return prepare(self.config, cache, progress)
@@ -76,22 +87,39 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
             model.get_parameter("words.weight").copy_(vectors)
 
     def update(self, model: nn.Module, group: Group) -> Round:
-        losses, data = metrics.LOSSES[self.config.federated.loss], self._train
-        return Round(self.config, model, losses, data, self.clients, group, data.folder.parent)
+        config, data, clients = self.config, self._train, self.clients
+        losses = metrics.LOSSES[config.federated.loss]
+        if ALGORITHMS[config.federated.algorithm].baseline == "pooled":
+            shards = Sampler(config, clients).count
+            clients = pooled(data.labels[: len(clients.owners)], shards, config.data.seed)
+            uniform = config.federated.model_copy(update={"sampling": "uniform"})
+            config = config.model_copy(update={"federated": uniform})
+        secret = self.run_secret() if config.federated.dp_epsilon else b""
+        return Round(config, model, losses, data, clients, group, data.folder.parent, secret)
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         return Loss(self.predict(model, batch)["loss"].sum(), (batch.labels != UNSEEN).sum())
 
-    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         scores = model(batch.inputs).double()
         losses = metrics.LOSSES[self.config.federated.loss](scores, batch.labels.clamp(min=0))
-        return {"output": scores.argmax(1), "loss": losses * (batch.labels != UNSEEN)}
+        columns = {"output": scores.argmax(1), "loss": losses * (batch.labels != UNSEEN)}
+        if scores.requires_grad or scores.shape[1] > metrics.AUC_CLASSES:
+            return columns
+        flat = scores.log_softmax(1).flatten().cpu().numpy()
+        values = pa.Array.from_buffers(pa.float64(), len(flat), [None, pa.py_buffer(flat)])
+        lists = pa.FixedSizeListArray.from_arrays(values, scores.shape[1])
+        return columns | {"log_probabilities": lists}
 
     def score(self, data: Examples, predictions: pa.Table) -> dict[str, float]:
         labels = data.labels[: len(predictions)]
         right = metrics.column(predictions, "output") == labels
         loss = metrics.column(predictions, "loss").sum() / max(1, (labels != UNSEEN).sum())
-        scores = {"accuracy": right.mean(), "loss": loss}
+        scores = {
+            "accuracy": right.mean(),
+            "loss": loss,
+            **metrics.class_scores(labels, predictions),
+        }
         if not has_training(data.folder):  # new data, which has no clients
             return scores
         if self.config.federated.partition == "user" and data.users is not None:
@@ -99,7 +127,17 @@ class Federated(Task[FederatedConfig, Examples, nn.Module]):
         else:
             accuracies = metrics.accuracy_by_mix(self.clients, labels, right)
         majority = (labels == np.bincount(self._train.labels).argmax()).mean()
+        if ALGORITHMS[self.config.federated.algorithm].baseline == "alone":
+            client = Sampler(self.config, self.clients).draw(0)[0]
+            own = metrics.accuracy_by_mix(self.clients, labels, right)[client]
+            scores |= {} if np.isnan(own) else {"client_accuracy/own": own}
         return {**scores, **metrics.client_statistics(accuracies), "baseline/majority": majority}
+
+    def score_terms(self, data: Examples, predictions: pa.Table) -> ScoreTerms:
+        """Simulated clients have no test examples of their own. Users do."""
+        terms = metrics.terms(data.labels, predictions, len(data.schema.classes))
+        unit = "examples" if data.users is None else "clients"
+        return ScoreTerms(terms, unit, data.users, digest(data.names["label"]))
 
     def report(self, data: Examples, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         synthetic = self.config.data.path is None

@@ -1,11 +1,12 @@
 """The metrics, each computed once over all examples, by RecBole's definitions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.task import Indices
+from raytrain.data.terms import auc_terms, mean_of
+from raytrain.task import Indices, Terms
 
 from .models.base.ragged import Lists, contains
 
@@ -65,6 +66,20 @@ def of_lists(
     return scores
 
 
+def _apart(
+    lists: Indices, relevant: Lists, counts: Indices, names: Sequence[str], cutoffs: Sequence[int]
+) -> Iterator[tuple[str, NDArray[np.bool_], Floats]]:
+    """Yield a score's name, the lists that count for it, and their values."""
+    trained = np.sort(counts[counts > 0])[::-1]
+    popular = counts[relevant.item] >= trained[max(1, int(HEAD * len(trained))) - 1]
+    for group, own in (("popular", relevant.where(popular)), ("rare", relevant.where(~popular))):
+        found, sizes = hits(lists, own)[own.sizes > 0], own.sizes[own.sizes > 0]
+        for k in cutoffs if len(sizes) else ():
+            terms = _accuracy(found[:, :k], sizes, k)
+            for name in (each for each in APART if each in names):
+                yield f"{group}/{name}_at_{k}", own.sizes > 0, terms[name]
+
+
 def by_popularity(
     lists: Indices, relevant: Lists, counts: Indices, names: Sequence[str], cutoffs: Sequence[int]
 ) -> dict[str, float]:
@@ -72,23 +87,43 @@ def by_popularity(
 
     Each is a mean over the lists that have such an item. Equally frequent items stay together.
     """
-    trained = np.sort(counts[counts > 0])[::-1]
-    popular = counts[relevant.item] >= trained[max(1, int(HEAD * len(trained))) - 1]
-    scores: dict[str, float] = {}
-    for group, own in (("popular", relevant.where(popular)), ("rare", relevant.where(~popular))):
-        found, sizes = hits(lists, own)[own.sizes > 0], own.sizes[own.sizes > 0]
-        for k in cutoffs if len(sizes) else ():
-            terms = _accuracy(found[:, :k], sizes, k)
-            scores |= {f"{group}/{n}_at_{k}": float(terms[n].mean()) for n in APART if n in names}
-    return scores
+    found = _apart(lists, relevant, counts, names, cutoffs)
+    return {name: float(values.mean()) for name, _, values in found}
+
+
+def list_terms(
+    lists: Indices, relevant: Lists, counts: Indices, names: Sequence[str], cutoffs: Sequence[int]
+) -> dict[str, Terms]:
+    """Coverage and the Gini index describe all lists together, and have no terms."""
+    found, terms = hits(lists, relevant), dict[str, Terms]()
+    for k in cutoffs:
+        values = _accuracy(found[:, :k], relevant.sizes, k) | _diversity(lists[:, :k], counts)
+        terms |= {f"{n}_at_{k}": mean_of(values[n]) for n in names if n not in ("coverage", "gini")}
+    for name, counted, own in _apart(lists, relevant, counts, names, cutoffs):
+        totals = np.zeros(len(lists))
+        totals[counted] = own
+        terms[name] = mean_of(totals, counted)
+    return terms
 
 
 def auc(labels: Floats, estimates: Floats) -> float:
     """The chance that a row with label 1 is above one with label 0. A tie counts half."""
-    _, group, sizes = np.unique(estimates, return_inverse=True, return_counts=True)
-    ranks, ones = (sizes.cumsum() - (sizes - 1) / 2)[group], labels > 0.5
-    count = int(ones.sum())
-    return float((ranks[ones].sum() - count * (count + 1) / 2) / (count * (len(labels) - count)))
+    return auc_terms(labels > 0.5, estimates)[0]
+
+
+def _log_losses(labels: Floats, estimates: Floats) -> Floats:
+    clipped = estimates.clip(1e-15, 1 - 1e-15)
+    return np.asarray(-labels * np.log(clipped) - (1 - labels) * np.log1p(-clipped))
+
+
+def label_terms(labels: Floats, estimates: Floats, binary: bool) -> dict[str, Terms]:
+    errors = estimates - labels
+    terms = {"rmse": mean_of(errors**2, formula="root"), "mae": mean_of(abs(errors))}
+    if binary:
+        terms["log_loss"] = mean_of(_log_losses(labels, estimates))
+        if 0 < (labels > 0.5).sum() < len(labels):
+            terms["auc"] = Terms(auc_terms(labels > 0.5, estimates)[1])
+    return terms
 
 
 def of_labels(labels: Floats, estimates: Floats, binary: bool) -> dict[str, float]:
@@ -97,7 +132,5 @@ def of_labels(labels: Floats, estimates: Floats, binary: bool) -> dict[str, floa
     if binary:
         if 0 < (labels > 0.5).sum() < len(labels):
             scores["auc"] = auc(labels, estimates)
-        clipped = estimates.clip(1e-15, 1 - 1e-15)
-        likelihoods = labels * np.log(clipped) + (1 - labels) * np.log1p(-clipped)
-        scores["log_loss"] = -float(likelihoods.mean())
+        scores["log_loss"] = float(_log_losses(labels, estimates).mean())
     return scores | {"rmse": float(np.sqrt((errors**2).mean())), "mae": float(abs(errors).mean())}

@@ -10,7 +10,7 @@ from raytrain.data.rows import move_rows
 from raytrain.data.splits import SPLITS
 from raytrain.engine.group import Group
 from raytrain.engine.update import Update
-from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, ScoreTerms, Task, Weights
 
 from . import models, report
 from .config import RecommendationConfig
@@ -107,6 +107,9 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         if (key := (data.part, len(predictions))) not in self._baselines:
             self._baselines[key] = evaluate.baseline(data, len(predictions))
         return evaluate.score(data, predictions) | self._baselines[key]
+
+    def score_terms(self, data: Examples, predictions: pa.Table) -> ScoreTerms:
+        return evaluate.score_terms(data, predictions)
 
     def report(self, data: Examples, predictions: pa.Table) -> Mapping[str, pa.Table]:
         return {"predictions": report.prediction_table(data, predictions)}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from raytrain.config import (
     Config,
@@ -27,6 +27,10 @@ def _language(name: str | None) -> str | None:
     return name
 
 
+def _joined(names: object) -> object:
+    return ",".join(map(str, names)) if isinstance(names, list | tuple) else names
+
+
 Language = Annotated[str | None, AfterValidator(_language)]
 
 
@@ -40,7 +44,9 @@ class ParallelData(FileData):
     val_set: str | None = setting(
         None, "Part of the name of the validation files, where several sets could be meant."
     )
-    test_set: str | None = setting(None, "The same for the test files, like newstest2014.")
+    test_set: Annotated[str | None, BeforeValidator(_joined)] = setting(
+        None, "The same for the test files. Several, like tst2014,tst2015, are also scored apart."
+    )
     held_out: Count = setting(3000, "Most source sentences that a missing split takes.")
     encoding: Encoding = setting(None, "Encoding of the text. Absent: as found.")
     max_length: Int = setting(
@@ -158,9 +164,10 @@ class Predicting(Section):
 
 
 class Scoring(Section):
-    tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = setting(
-        "auto", "sacreBLEU's tokeniser. auto follows each language's script."
+    tokenizer: Literal["auto", "13a", "intl", "zh", "ja-mecab", "ko-mecab", "char", "none"] = (
+        setting("auto", "sacreBLEU's tokeniser. auto follows each language's script.")
     )
+    ter: bool = setting(True, "Give the test a TER. On long paragraphs that is slow.")
     lowercase: bool = setting(False, "Score without case.")
 
 

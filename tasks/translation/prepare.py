@@ -21,7 +21,7 @@ from .config import PRESETS, ParallelData, TranslationConfig
 from .data import checks
 from .data.dataset import FACTS, Pairs, facts_in
 from .data.encode import Writer
-from .data.languages import SIDES, script
+from .data.languages import SIDES, code, english_name, script
 from .data.locate import Corpus, files_used, locate, locate_scored
 from .data.splits import Splits, assign_splits
 from .data.text import ProblemCounts, Text
@@ -132,7 +132,7 @@ def _encoded(text: Text, config: TranslationConfig, root: Path, progress: OnProg
         vocabulary = fetched.name, model.prefix, model.codes, data.source, data.target
     elif data.vocabulary:
         vocabulary = cache.file_digest(data.vocabulary)
-    key = (VERSION, text.digest, vocabulary, data.model_dump(include=DECIDING))
+    key = (VERSION, text.digest, vocabulary, data.model_dump(include=DECIDING), text.test_sets)
     return cache.entry(root, "translation-pieces", key, build)
 
 
@@ -142,7 +142,9 @@ def _readings(corpus: Corpus, facts: dict[str, Any]) -> list[str]:
     for part in (part for parts in corpus.parts.values() for part in parts):
         if len(part.files) == 1:
             files.setdefault(part.reading, []).append(part.name)
+    sets = ", ".join(f"{name} ({size:,})" for name, size in facts.get("test_sets", {}).items())
     return [
+        *[f"Test sets, scored apart and together: {sets}."] * bool(sets),
         *(f"Read {some(names, 4)}: {how}" for how, names in files.items()),
         *(
             f"The {split} split has {count} references"
@@ -171,6 +173,12 @@ def _notes(
         *notes,
         f"A pair: {source} {one}, {target} {other}",
         *facts["notes"],
+        *(
+            f"Papers score {english_name(language)} with score.tokenizer={tokenizer}."
+            for tokenizer, language in metrics.MECAB.items()
+            if config.score.tokenizer == "auto"
+            and language in map(code, [target, source][: 1 + data.both_directions])
+        ),
         f"Vocabulary: {facts['pieces']:,} pieces, {pieces}.",
     ]
 
@@ -278,7 +286,7 @@ def prepare_new(
         (folder / FACTS).write_text(json.dumps(facts))
 
     marks = config.model.prefix, config.model.codes, data.source, data.target
-    key = VERSION, text.digest, cache.asset_digests(assets), marks, data.max_length
+    key = VERSION, text.digest, cache.asset_digests(assets), marks, data.max_length, text.test_sets
     folder = cache.entry(root, "translation-new", key, build)
     facts = facts_in(folder)
     ways = metrics.directions(config, facts["scripts"])

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from raytrain.data.rows import move_rows
 from raytrain.errors import UsageError
+from raytrain.storage.cache import digest
 from raytrain.task import (
     Assets,
     CTranslate2Parts,
@@ -18,6 +19,7 @@ from raytrain.task import (
     NewData,
     OnProgress,
     Prepared,
+    ScoreTerms,
     Task,
     Weights,
 )
@@ -48,7 +50,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
     adjustable = (
         *("data.encoding", "data.columns", "data.val_set", "data.test_set"),
         *("decode.beam", "decode.length_penalty", "decode.max_ratio"),
-        *("score.tokenizer", "score.lowercase"),
+        *("score.tokenizer", "score.lowercase", "score.ter"),
     )
     defaults: ClassVar[Mapping[str, Any]] = {
         "train.batch_size": 64,
@@ -59,6 +61,9 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
         "optim.schedule": "linear",
         "optim.warmup": "0.5ep",
     }
+
+    _scored: tuple[pa.Table, metrics.Statistics] | None = None
+    """The last predictions that were scored, since the test's are asked about twice."""
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -128,20 +133,32 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
                 own += more.split("\t")[1:]
         return references
 
+    def _statistics(self, data: Pairs, predictions: pa.Table) -> metrics.Statistics:
+        if not self._scored or self._scored[0] is not predictions:
+            columns = predictions.to_pydict()
+            found = metrics.Statistics(
+                metrics.directions(self.config, data.facts["scripts"]),
+                columns["hypothesis"],
+                self._references(data, len(predictions)),
+                *(columns["loss"], columns["tokens"], data.split == "test", data.sets),
+            )
+            self._scored = predictions, found
+        return self._scored[1]
+
     def score(self, data: Pairs, predictions: pa.Table) -> dict[str, float]:
-        columns = predictions.to_pydict()
-        return metrics.score(
-            metrics.directions(self.config, data.facts["scripts"]),
-            columns["hypothesis"],
-            self._references(data, len(predictions)),
-            columns["loss"],
-            columns["tokens"],
-        )
+        return self._statistics(data, predictions).scores()
+
+    def score_terms(self, data: Pairs, predictions: pa.Table) -> ScoreTerms:
+        """A pair's two directions are drawn together."""
+        terms, count = self._statistics(data, predictions).terms(), len(predictions)
+        pairs = [example // data.ways for example in range(count)]
+        return ScoreTerms(terms, "sentences", pairs, digest(self._references(data, count)))
 
     def report(self, data: Pairs, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         ways, count = metrics.directions(self.config, data.facts["scripts"]), len(predictions)
         sources, references = self._texts(data, 0, count), self._references(data, count)
-        return report.files(ways, sources, references, predictions["hypothesis"].to_pylist())
+        hypotheses = predictions["hypothesis"].to_pylist()
+        return report.files(ways, sources, references, hypotheses, data.sets)
 
     def predictor(self, model: Translator, assets: Assets) -> TranslationPredictor:
         return TranslationPredictor(model, self.config)

@@ -92,6 +92,9 @@ class VideoData(FileData):
         ge=4,
         le=4096,
     )
+    normalize_answers: bool = setting(
+        True, "Open answers lose articles and punctuation, and small numbers become digits."
+    )
     answers: Count = setting(1000, "Commonest training answers that the open head can give.")
     frames: Literal["normal", "blank", "shuffled"] = setting(
         "normal", "An ablation: hide the picture, or the order of frames."

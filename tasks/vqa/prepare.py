@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,21 @@ from typing import Any
 import torch
 
 from raytrain.data.splits import complete_splits
+from raytrain.data.usage import some
 from raytrain.engine.devices import choose
+from raytrain.errors import quote
 from raytrain.storage import cache
 from raytrain.task import Assets, NewData, OnProgress, Prepared
 
 from .config import VideoData, VqaConfig
+from .data.accuracy import normalised
 from .data.dataset import LINKS, input_rows
 from .data.encode import VERSION, build_vocabulary, write_splits
 from .data.filters import Usable, filter_questions
 from .data.heads import choose_head, fit_to_head
 from .data.questions import Question, Splits, no_choices
 from .data.sources import Source, read_new, read_source
-from .data.vocabulary import FILE, TIME_UNIT, Vocabulary, words
+from .data.vocabulary import FILE, TIME_UNIT, Head, Vocabulary, commonest, words
 from .metrics import MONITORS
 from .models.features import text_features, video_features, video_statistics
 from .models.pretrained import Encoders, prepare_encoders
@@ -41,6 +45,24 @@ def _split(usable: Usable, source: Source, data: VideoData) -> tuple[Splits, lis
     return complete_splits(good, content, data, "videos or images")
 
 
+def _normalised(splits: Splits, head: Head, data: VideoData, notes: list[str]) -> Splits:
+    """Give open answers their standard form. The fingerprint is of the answers as read."""
+    if head != "open" or not data.normalize_answers:
+        return splits
+    given = dict.fromkeys(
+        a for own in splits.values() for q in own for a in q.answers or [q.answer]
+    )
+    if changed := [f"{quote(a)} is {quote(normalised(a))}" for a in given if normalised(a) != a]:
+        notes.append(f"Answers are normalised (data.normalize_answers): {some(changed, 3)}.")
+
+    def rewritten(question: Question) -> Question:
+        several = tuple(map(normalised, question.answers))
+        answer = commonest(several, 1)[0] if several else normalised(question.answer)
+        return replace(question, answer=answer, answers=several)
+
+    return {name: [*map(rewritten, own)] for name, own in splits.items()}
+
+
 def _encoded(
     splits: Splits, usable: Usable, digest: str, assets: Assets, data: VideoData, root: Path
 ) -> dict[str, Any]:
@@ -49,7 +71,8 @@ def _encoded(
     texts = cache.asset_digests(
         {k: assets[k] for k in assets if k == FILE or k.startswith("text.")}
     )
-    key = (VERSION, digest, usable.frames.folder.name, names, data.max_words, sorted(texts.items()))
+    reading = data.max_words, data.normalize_answers
+    key = (VERSION, digest, usable.frames.folder.name, names, reading, sorted(texts.items()))
     build = partial(write_splits, splits, assets, usable.number, data.max_words)
     questions = cache.entry(root, "vqa-questions", key, build)
     return {"questions": questions.name, "frames": usable.frames.folder.name}
@@ -108,6 +131,7 @@ def prepare(
     usable = filter_questions(given, data, root, progress)
     splits, held = _split(usable, source, data)
     fingerprint, frames = usable.digest(head, splits), usable.frames
+    splits = _normalised(splits, head, data, notes)
     still = frames.all_still([usable.number(each) for each in splits["train"]])
     vocabulary = build_vocabulary(splits["train"], head, still, data, "text" not in encoders.facts)
     assets = {**vocabulary.to_assets(), **encoders.assets()}
@@ -152,7 +176,10 @@ def prepare_new(
         raise no_choices(path)
     notes = [f"Data: {source.name}, in {path}.", *source.notes]
     usable = filter_questions(fit_to_head(source, head, notes), data, root, progress)
-    splits = usable.splits
-    links = _encoded(splits, usable, usable.digest(head, splits), assets, data, root)
+    digest, splits = (
+        usable.digest(head, usable.splits),
+        _normalised(usable.splits, head, data, notes),
+    )
+    links = _encoded(splits, usable, digest, assets, data, root)
     warnings = [*source.warnings, *usable.warnings]
     return NewData(_linked(root, links), len(splits["test"]), usable.skipped, notes, warnings)

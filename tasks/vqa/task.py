@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from raytrain.data.rows import Names, move_rows
-from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, Task, Weights
+from raytrain.task import Assets, Loss, NewData, OnProgress, Prepared, ScoreTerms, Task, Weights
 
 from . import metrics, report
 from .config import VqaConfig
@@ -30,7 +30,11 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
     """Answer questions about videos and images, with LRCE."""
 
     settings = VqaConfig
-    unrecorded: ClassVar = {"data.spread_one_clip": False, "data.segments": False}
+    unrecorded: ClassVar = {
+        "data.spread_one_clip": False,
+        "data.segments": False,
+        "data.normalize_answers": False,
+    }
     mixed_precision = True
     # Compiled whole, the fusion would be unrolled into a copy of each layer for each clip.
     compiled_methods = ("video.forward", "text.forward", "fusion.layers.*.forward")
@@ -97,6 +101,9 @@ class VideoQA(Task[VqaConfig, Questions, Lrce]):
 
     def score(self, data: Questions, predictions: pa.Table) -> dict[str, float]:
         return metrics.score(data, predictions)
+
+    def score_terms(self, data: Questions, predictions: pa.Table) -> ScoreTerms:
+        return metrics.score_terms(data, predictions)
 
     def report(self, data: Questions, predictions: pa.Table) -> dict[str, bytes | pa.Table]:
         table = report.prediction_table(data, predictions)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import urllib.error
@@ -72,7 +73,9 @@ def system_curves(name="run"):
 
 def as_released(scores):
     """Leave out the scores that format 1's release did not compute."""
-    return {key: scores[key] for key in scores if not {"popular", "rare"} & {*key.split("/")}}
+    later = r"/(popular|rare|token_f1|macro_f1|balanced_accuracy|chrfpp|ter)(\b|_)"
+    later += "|/auc$" * any(key.endswith("/macro_f1") for key in scores)
+    return {key: scores[key] for key in scores if not re.search(later, key)}
 
 
 def evaluated(name, split):

@@ -49,7 +49,7 @@ checkpoint_option = click.option(
 )
 
 
-def _launcher(workers: int | None) -> closing[LocalLauncher]:
+def launcher_for(workers: int | None) -> closing[LocalLauncher]:
     """Under torchrun, only rank 0 comes back from here."""
     from raytrain.driver.ranks import inference_launcher
 
@@ -154,7 +154,7 @@ def evaluate(
     found = home.find(run)
     with (
         stdout_reserved(as_json),
-        nullcontext() if log_stream.inside() else _launcher(workers) as launcher,
+        nullcontext() if log_stream.inside() else launcher_for(workers) as launcher,
         Display(stderr=True) as display,
     ):
         from raytrain.driver import evaluate as driver
@@ -268,7 +268,7 @@ def predict(
             on_cluster.predict(query(terminal), source, workers or 1, users, display, file)
         return 0
     with (
-        _launcher(workers) as launcher,
+        launcher_for(workers) as launcher,
         _output(output) as file,
         regular_file(source) as path,
         Display(stderr=True) as display,

@@ -2,12 +2,14 @@
 
 import json
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from raytrain.cli import completion
 from raytrain.cli import options as shared
+from raytrain.cli.commands.model import launcher_for
 from raytrain.cli.commands.runs import correct_record
 from raytrain.cli.commands.train import report
 from raytrain.cli.display.output import (
@@ -19,6 +21,10 @@ from raytrain.cli.display.output import (
     written,
 )
 from raytrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from raytrain.runs.run import RunDir
+    from raytrain.runs.terms import UnitTerms
 
 COUNT = click.IntRange(1, 10_000)
 FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex", ".json": "json", ".txt": "table"}
@@ -101,6 +107,15 @@ def tune(
     return report(*ended, as_json)
 
 
+def _test_again(run: "RunDir", changes: Mapping[str, Any]) -> "UnitTerms | None":
+    from raytrain.cli.display.progress import Display
+
+    with stdout_reserved(True), launcher_for(None) as launcher, Display(stderr=True) as display:
+        from raytrain.driver.evaluate import terms_of_test
+
+        return terms_of_test(launcher, display, run, changes)
+
+
 @shared.anywhere
 @click.command(short_help="Tabulate runs or searches, side by side.")
 @click.argument(
@@ -109,6 +124,15 @@ def tune(
 @click.option("--metric", "asked", multiple=True, help="A score to show.  [default: the monitor]")
 @click.option("--rows", metavar="KEY", help="One row for each value: its best on validation.")
 @click.option("--columns", "across", metavar="KEY", help="With --rows: a column for each value.")
+@click.option(
+    "--significance", is_flag=True, help="Intervals of the test scores, and a paired test."
+)
+@click.option(
+    "--baseline",
+    metavar="RUN",
+    shell_complete=completion.run_names,
+    help="What --significance tests against.  [default: the first row]",
+)
 @click.option(
     "--format",
     "form",
@@ -140,11 +164,14 @@ def compare(
     plot: str | None,
     output: str | None,
     as_json: bool,
+    significance: bool = False,
+    baseline: str | None = None,
 ) -> None:
     """Tabulate runs or searches: the settings that differ, and mean ± deviation over seeds.
 
     \b
     raytrain compare first second --plot curves.png
+    raytrain compare first second --significance
     raytrain compare sweep --rows federated.algorithm --columns federated.heterogeneity -o table.tex
     """
     from raytrain.runs import home
@@ -155,15 +182,23 @@ def compare(
         raise UsageError(f"--json and --format {form} ask for different things.")
     if across and not rows:
         raise UsageError("--columns needs --rows.")
+    if baseline and not significance:
+        raise UsageError("--baseline needs --significance.")
     if plot and (picture := plot.rpartition(".")[2].lower()) not in PICTURES:
         raise UsageError(f"--plot needs a file that ends in .{', .'.join(PICTURES)}.")
     ending = os.path.splitext(output or "")[1].lower()  # noqa: PTH122 (any text that is typed)
     form = "json" if as_json else form or FORMATS.get(ending, "table")
     correct_record()
-    comparison = Comparison([home.find(name) for name in names])
+    against = home.find(baseline) if baseline else None
+    comparison = Comparison([*map(home.find, names), *filter(None, [against])])
     metrics, keys = comparison.metrics(asked), comparison.choose(rows, across) if rows else []
+    shown = [comparison.common(metrics)] if across else metrics
+    if significance:
+        from raytrain.search.report.significance import assess
+
+        assess(comparison, shown, comparison.baselines(against, keys), _test_again)
     header, cells = (
-        comparison.crossed(keys[0], keys[1], metrics) if across else comparison.table(metrics)
+        comparison.crossed(keys[0], keys[1], shown) if across else comparison.table(shown)
     )
     if form == "json":
         text = json.dumps(comparison.as_json(), indent=2) + "\n"

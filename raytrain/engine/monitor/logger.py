@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from raytrain.runs import terms
 from raytrain.runs.attempt import Attempt
 from raytrain.runs.journal import Journal, Level, note
 
@@ -38,6 +39,11 @@ class RunLogger:
 
     def warn(self, text: str | None) -> None:
         self.note(text, "warning")
+
+    def keep(self, found: terms.UnitTerms | None) -> None:
+        if found:
+            self.attempt.check_current()
+            self.attempt.run.write(terms.FILE, found.to_bytes())
 
     def report(self, name: str, report: bytes | pa.Table) -> None:
         """Write a file as it is, or a table as NAME.table.json in the layout that MLflow shows."""

@@ -1,7 +1,7 @@
 """Comparing runs: those that differ only in their seed are one row."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from raytrain.runs.summary import summarise
 from raytrain.search.ranking import score_of, spread
 from raytrain.search.record import trials_of
 from raytrain.search.report.plots import Curves
-from raytrain.search.report.tables import Cell, Score
+from raytrain.search.report.tables import Cell, Score, Uncertainty
 from raytrain.search.space import listed, shown
 from raytrain.settings import registry
 from raytrain.settings.resolve import dump, parse_yaml
@@ -169,7 +169,9 @@ class Comparison:
             self.warnings.append(f"These scores are not finite:{listing(broken)}")
         if len({each.run.identity.fingerprint for each in entries}) > 1:
             self.warnings.append("The runs' data, or its splits, are not all the same.")
-        if len({str(each.summary["protocol"]) for each in entries}) > 1:
+        ways = {pair for each in entries for pair in each.summary["protocol"].items()}
+        ways = {(name, way) for name, way in ways if name != "privacy"}  # which is of the training
+        if len(ways) > len(dict(ways)):
             self.warnings.append(
                 "The runs are not all scored the same way: `show` has each protocol."
             )
@@ -186,6 +188,8 @@ class Comparison:
         self.differing = [key for key in self.keys if self._differs(key)]
         scored = (e.summary[kind] for e in entries for kind in ("metrics", "not_finite"))
         self.known = list(dict.fromkeys(key for scores in scored for key in scores))
+        self.uncertainty: dict[tuple[str, str], Uncertainty] = {}
+        """By a group's name and a metric, once `significance.assess` has found it."""
 
     def _differs(self, key: str) -> bool:
         """Between tasks, a setting that one of them does not have is no difference."""
@@ -210,15 +214,48 @@ class Comparison:
             chosen += [each for each in meant if each in self.known]
         return list(dict.fromkeys(chosen)) or self.known[:1]
 
+    def baselines(self, run: RunDir | None, keys: Sequence[str]) -> Callable[[Group], Group | None]:
+        """Return what a group is tested against: the row of `run`, or else the first row.
+
+        Where two settings are crossed, it is that row's cell in the group's own column.
+        """
+        rows = [g for g in self.groups if run and run.folder in (e.run.folder for e in g.entries)]
+        if run and not rows:
+            names = listing([group.name for group in self.groups])
+            raise UsageError(f"--baseline {run.name} is in no row. The rows are:{names}")
+        first = (rows or self.groups)[0]
+        if len(keys) < 2:
+            return lambda _: first
+        row = (each for each in self.groups if each.setting(keys[0]) == first.setting(keys[0]))
+        cells = {each.setting(keys[1]): each for each in row}
+        return lambda group: cells.get(group.setting(keys[1]))
+
+    def _marked(self, group: Group, metric: str, means: Sequence[float]) -> Cell:
+        cell, found = _cell(group, metric, means), self.uncertainty.get((group.name, metric))
+        if not found or isinstance(cell, str):
+            return cell
+        return cell._replace(
+            interval=found.interval, significant=found.gain.significant if found.gain else None
+        )
+
+    def _gain(self, group: Group, metric: str) -> list[Cell]:
+        found = self.uncertainty.get((group.name, metric))
+        if not (gain := found and found.gain):
+            return ["", ""]
+        return [Score(gain.difference, None, interval=gain.interval), f"{gain.p:.4f}"]
+
     def table(self, metrics: Sequence[str]) -> Table:
         """One row for each group."""
         rows: list[list[Cell]] = []
         means = {metric: _means(metric, self.groups) for metric in metrics}
+        tested = {metric for (_, metric), found in self.uncertainty.items() if found.gain}
         for group in self.groups:
-            settings = map(group.setting, self.differing)
-            cells = (_cell(group, metric, means[metric]) for metric in metrics)
-            rows.append([group.name, *settings, str(len(group.entries)), *cells])
-        return ["run", *self.differing, "seeds", *metrics], rows
+            rows.append([group.name, *map(group.setting, self.differing), str(len(group.entries))])
+            for metric in metrics:
+                rows[-1].append(self._marked(group, metric, means[metric]))
+                rows[-1] += self._gain(group, metric) if metric in tested else []
+        names = ([m, f"{m} gain", f"{m} p"] if m in tested else [m] for m in metrics)
+        return ["run", *self.differing, "seeds", *(name for own in names for name in own)], rows
 
     def _key(self, asked: str, option: str) -> str:
         ends = [key for key in self.differing if key.endswith(f".{asked}")]
@@ -256,14 +293,19 @@ class Comparison:
             self.warnings.append(f"The cells have from {seeds[0]} to {seeds[-1]} seeds.")
         return keys
 
-    def crossed(self, rows: str, columns: str, metrics: Sequence[str]) -> Table:
-        """One metric of the chosen groups, by two settings: the last that all of them have."""
+    def common(self, metrics: Sequence[str]) -> str:
+        """Return the last of the metrics that all groups have."""
         common = [name for name in metrics if all(group.score(name) for group in self.groups)]
         metric = (common or metrics)[-1]
         if metric != metrics[-1]:
             self.warnings.append(
                 f"Not all have {metrics[-1]}. `tune --test-all` tests every trial."
             )
+        return metric
+
+    def crossed(self, rows: str, columns: str, metrics: Sequence[str]) -> Table:
+        """The `common` metric of the chosen groups, by two settings."""
+        metric = self.common(metrics)
         cells = {(group.setting(rows), group.setting(columns)): group for group in self.groups}
         downs, acrosses = (
             sorted(dict.fromkeys(at[n] for at in cells), key=_natural) for n in (0, 1)
@@ -271,10 +313,17 @@ class Comparison:
 
         def cell(down: str, across: str) -> Cell:
             rivals = _means(metric, [each for at, each in cells.items() if at[1] == across])
-            return _cell(cells[down, across], metric, rivals) if (down, across) in cells else ""
+            return (
+                self._marked(cells[down, across], metric, rivals) if (down, across) in cells else ""
+            )
 
         header = [f"{metric}, by {rows}", *(f"{columns}={across}" for across in acrosses)]
         return header, [[down, *(cell(down, across) for across in acrosses)] for down in downs]
+
+    def _facts(self, group: Group, metric: str) -> dict[str, Any]:
+        if not (found := self.uncertainty.get((group.name, metric))):
+            return {}
+        return {"interval": found.interval, "gain": found.gain and found.gain._asdict()}
 
     def as_json(self) -> list[dict[str, Any]]:
         return [
@@ -283,7 +332,7 @@ class Comparison:
                 "seeds": [int(entry.settings["seed"]) for entry in group.entries],
                 "settings": {key: group.entries[0].settings.get(key) for key in self.differing},
                 "metrics": {
-                    name: {"mean": score.mean, "std": score.std}
+                    name: {"mean": score.mean, "std": score.std, **self._facts(group, name)}
                     for name in self.known
                     if (score := group.score(name))
                 },

@@ -16,10 +16,44 @@ _LATEX = {
 }
 
 
+MARK = "†"
+Interval = tuple[float, float]
+
+
+class Gain(NamedTuple):
+    """A score less its baseline's."""
+
+    baseline: str
+    difference: float
+    interval: Interval
+    p: float
+    p_uncorrected: float
+    significant: bool
+
+
+class Uncertainty(NamedTuple):
+    interval: Interval
+    gain: Gain | None
+
+
 class Score(NamedTuple):
     mean: float
     std: float | None
     best: bool = False
+    interval: Interval | None = None
+    significant: bool | None = None
+
+    def bounds(self, digits: int) -> str:
+        return " [{:.{n}f}, {:.{n}f}]".format(*self.interval, n=digits) if self.interval else ""
+
+    def suffix(self, digits: int) -> str:
+        return self.bounds(digits) + MARK * bool(self.significant)
+
+    def fields(self) -> dict[str, object]:
+        """For CSV, by what follows the column's name."""
+        fields: dict[str, object] = {"": self.mean, " std": self.std}
+        fields |= zip((" low", " high"), self.interval or (), strict=False)
+        return fields | ({} if self.significant is None else {" significant": self.significant})
 
     def text(self, digits: int, between: str = " ± ") -> str:
         parts = (self.mean,) if self.std is None else (self.mean, self.std)
@@ -39,31 +73,33 @@ def _inert(cell: object) -> object:
 
 
 def as_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """A column of scores becomes two, the means and the deviations, with all their digits."""
-    scored = {n for row in rows for n, cell in enumerate(row) if isinstance(cell, Score)}
+    """A column of scores becomes one for each of their fields, with all their digits."""
+    fields = [
+        [c.fields() if isinstance(c, Score) else {"": _inert(c)} for c in row] for row in rows
+    ]
+    ends = [max((row[n] for row in fields), key=len, default=[""]) for n in range(len(header))]
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    names = ([name, f"{name} std"] if n in scored else [name] for n, name in enumerate(header))
-    writer.writerow(_inert(name) for both in names for name in both)
-    for row in rows:
-        cells: list[object] = []
-        for n, cell in enumerate(row):
-            cells += (
-                cell[:2] if isinstance(cell, Score) else [_inert(cell), ""][: 1 + (n in scored)]
-            )
-        writer.writerow(cells)
+    writer.writerow(_inert(name + end) for n, name in enumerate(header) for end in ends[n])
+    writer.writerows(
+        [cell.get(end) for n, cell in enumerate(row) for end in ends[n]] for row in fields
+    )
     return file.getvalue()
 
 
 def as_plain(header: Sequence[str], rows: Rows, digits: int) -> list[list[str]]:
     lines: Rows = [header, *rows]
-    return [[c.text(digits) if isinstance(c, Score) else one_line(c) for c in row] for row in lines]
+    return [
+        [c.text(digits) + c.suffix(digits) if isinstance(c, Score) else one_line(c) for c in row]
+        for row in lines
+    ]
 
 
 def as_markdown(header: Sequence[str], rows: Rows, digits: int) -> str:
     def text(cell: Cell) -> str:
         if isinstance(cell, Score):
-            return f"**{cell.text(digits)}**" if cell.best else cell.text(digits)
+            body = cell.text(digits)
+            return (f"**{body}**" if cell.best else body) + cell.suffix(digits)
         # Within a word, an underscore means nothing to Markdown.
         special = r"[\\`*\[\]<>|&$~!#@:]|(?<![^\W_])_|_(?![^\W_])"
         return re.sub(special, r"\\\g<0>", one_line(cell))
@@ -76,7 +112,9 @@ def as_latex(header: Sequence[str], rows: Rows, digits: int) -> str:
     def text(cell: Cell) -> str:
         if isinstance(cell, Score):
             body = cell.text(digits, r" \pm ")
-            return rf"$\mathbf{{{body}}}$" if cell.best else f"${body}$"
+            body = rf"\mathbf{{{body}}}" if cell.best else body
+            bounds = cell.bounds(digits).replace(" [", r"\ [")
+            return f"${body}{bounds}" + r"^\dagger" * bool(cell.significant) + "$"
         return "".join(_LATEX.get(sign, sign) for sign in one_line(cell)).replace("--", "-{}-")
 
     head, *body = (" & ".join(map(text, row)) + r" \\" for row in (header, *rows))

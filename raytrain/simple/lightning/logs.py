@@ -161,19 +161,24 @@ def _metric_score(name: str, batches: Sequence[States], metrics: Mapping[str, An
             metrics[path].reset()
 
 
-def packed(record: Mapping[str, tuple[str, Any]]) -> bytes:
-    """A batch's record has, by name, a reduction or "metric", and what that takes."""
+Record = Mapping[str, tuple[str, Any]]
+"""A batch's, by name: a reduction or "metric", and what that takes."""
+
+
+def packed(record: Record) -> bytes:
     torch.save(record, buffer := io.BytesIO())
     return buffer.getvalue()
 
 
-def scores(
-    records: Iterable[bytes], metrics: Mapping[str, Any], device: torch.device
-) -> Iterator[tuple[str, float]]:
+def unpacked(records: Iterable[bytes], device: torch.device) -> list[Record]:
+    return [torch.load(io.BytesIO(each), device) for each in records if each]
+
+
+def scores(records: Iterable[Record], metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     """Reduce the records of all batches, in their order."""
     kinds, found = dict[str, str](), defaultdict[str, list[Any]](list)
     for record in records:
-        for name, (kind, value) in torch.load(io.BytesIO(record), device).items():
+        for name, (kind, value) in record.items():
             kinds[name] = kind
             found[name].append(value)
     for name, values in found.items():

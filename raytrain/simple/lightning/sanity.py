@@ -99,7 +99,9 @@ class SanityCheck:
             steps.train(trainer, placed.batch, size, ())
         else:
             record = steps.evaluate(trainer, stage, placed.batch, range(size), ())
-            names = dict(logs.scores([record], trainer.metrics, trainer.model.device))
+            names = dict(
+                logs.scores(logs.unpacked([record], trainer.model.device), trainer.metrics)
+            )
         logged = logs.renamed(trainer.logged)
         if stage == "val":
             self.scores = {name: _mode(name, logged.get(name)) for name in [*names, *logged]}

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 import torch
 from filelock import FileLock
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from raytrain.config import locations
 from raytrain.data.splits import SPLITS
+from raytrain.data.terms import jackknife
 from raytrain.engine.checkpoint.init import new_model
 from raytrain.engine.generators import following_torch, kept_globals, seeded
 from raytrain.engine.group import Group
@@ -34,7 +36,17 @@ from raytrain.simple.lightning.sanity import NEEDS_DATA, Findings, SanityCheck
 from raytrain.simple.lightning.trainer import PROGRESS, CountedStep, StandIn
 from raytrain.simple.means import sums_of
 from raytrain.simple.torch_task import INPUT, Modes, TorchTask
-from raytrain.task import Assets, Loss, NewData, OnProgress, Predictor, Prepared
+from raytrain.task import (
+    BATCHES,
+    Assets,
+    Indices,
+    Loss,
+    NewData,
+    OnProgress,
+    Predictor,
+    Prepared,
+    ScoreTerms,
+)
 
 FINDINGS = "lightning.json"
 
@@ -297,8 +309,8 @@ class LightningTask(TorchTask):
         return {"example": batch.numbers, "logged": [record, *[b""] * (size - 1)]}
 
     def score(self, data: Examples, predictions: pa.Table) -> Mapping[str, float]:
-        records = filter(None, predictions["logged"].to_pylist())
-        scores = dict(logs.scores(records, self._scored.trainer.metrics, self._scored.device))
+        records = logs.unpacked(predictions["logged"].to_pylist(), self._scored.device)
+        scores = dict(logs.scores(records, self._scored.trainer.metrics))
         name = (self.config.train.monitor or "loss").removeprefix("val/")
         if self._scored.trainer.validating and name not in scores:
             raise UsageError(
@@ -306,6 +318,15 @@ class LightningTask(TorchTask):
                 f"It logged: {', '.join(scores) or 'nothing'}."
             )
         return scores
+
+    def score_terms(self, data: Examples, predictions: pa.Table) -> ScoreTerms | None:
+        records = logs.unpacked(predictions["logged"].to_pylist(), self._scored.device)
+        size = self.config.train.eval_batch_size or self.config.train.batch_size
+
+        def score(batches: Indices) -> Mapping[str, float]:
+            return dict(logs.scores((records[n] for n in batches), self._scored.trainer.metrics))
+
+        return jackknife(score, np.bincount(np.arange(len(predictions)) // size), BATCHES)
 
     def predictor(self, model: nn.Module, assets: Assets) -> Predictor[Any]:
         if self._findings.form is None and type(self).answers is LightningTask.answers:

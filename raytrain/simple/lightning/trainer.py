@@ -108,7 +108,7 @@ class StandIn:
 
     global_step = property(lambda self: self._progress()[0])
     current_epoch = property(lambda self: self._progress()[1])
-    estimated_stepping_batches = property(lambda self: self.plan.steps)
+    estimated_stepping_batches = property(lambda self: max(1, self.plan.steps))
     num_training_batches = property(lambda self: self.plan.per_epoch)
     max_epochs = property(lambda self: math.ceil(self.plan.steps / self.plan.per_epoch))
     max_steps = property(lambda self: self.task.config.train.steps or -1)

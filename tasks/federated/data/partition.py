@@ -68,6 +68,11 @@ class Clients:
         return LabelShares(client, label, counts / self.sizes[client])
 
 
+def pooled(labels: Indices, count: int, seed: int) -> Clients:
+    """Equal random shards. A batch from each of them is a batch from all examples."""
+    return Clients(shuffled(derive_seed(seed, "pooled"), len(labels)) % count, labels)
+
+
 def _classes(labels: Indices, seed: int) -> list[Indices]:
     """Return each class's examples, shuffled."""
     order = shuffled(derive_seed(seed, "partition"), len(labels))

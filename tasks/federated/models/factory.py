@@ -7,7 +7,7 @@ from raytrain.data.corrections import CorrectedError
 from ..config import ClassifierModel, ModelName
 from ..data.schema import Kind, Schema
 from .dense import Dense
-from .images import cifar_resnet, cnn, resnet18
+from .images import cifar_resnet, cnn, resnet18, with_group_norm
 from .text import RnnClassifier
 
 MODELS_FOR: dict[Kind, tuple[ModelName, ...]] = {
@@ -40,8 +40,12 @@ def build(config: ClassifierModel, schema: Schema) -> nn.Module:
         return RnnClassifier(schema, config)
     if name == "cnn":
         return cnn(schema, config.width, config.dropout)
-    if name == "resnet18":
-        return resnet18(schema, config.dropout)
-    if name in ("resnet32", "resnet56"):
-        return cifar_resnet(schema, 5 if name == "resnet32" else 9, config.dropout)
+    if name.startswith("resnet"):
+        depth = {"resnet32": 5, "resnet56": 9}.get(name)
+        model = (
+            cifar_resnet(schema, depth, config.dropout)
+            if depth
+            else resnet18(schema, config.dropout)
+        )
+        return with_group_norm(model) if config.norm == "group" else model
     return Dense(schema, [config.width] * config.layers if name == "mlp" else [], config.dropout)

@@ -33,6 +33,15 @@ def cnn(schema: Schema, width: int, dropout: float) -> ImageClassifier:
     return ImageClassifier(schema, body, width, dropout)
 
 
+def with_group_norm(model: nn.Module) -> nn.Module:
+    """Two groups, as Hsieh et al. (2020) have it for clients whose data differ."""
+    for parent in [*model.modules()]:
+        for name, child in parent.named_children():
+            if isinstance(child, nn.BatchNorm2d):
+                setattr(parent, name, nn.GroupNorm(2, child.num_features))
+    return model
+
+
 def _conv_bn(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequential:
     convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(after))

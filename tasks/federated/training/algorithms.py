@@ -23,6 +23,12 @@ class Algorithm:
     clips: Literal["step", "round"] | None = None
     """Whose norm decides: each step's direction, or the mean control variate for a whole round."""
     server: Literal["adam", "yogi"] | None = None
+    baseline: Literal["alone", "pooled"] | None = None
+    """No federation: one client trains by itself, or all examples are in one place."""
+
+    @property
+    def can_be_private(self) -> bool:
+        return self.steps == "local" and self.drift in (None, "proximal") and not self.baseline
 
 
 ALGORITHMS: Mapping[AlgorithmName, Algorithm] = {
@@ -38,6 +44,8 @@ ALGORITHMS: Mapping[AlgorithmName, Algorithm] = {
     "minibatch_sgd": Algorithm(steps="once"),
     "fedadam": Algorithm(server="adam"),
     "fedyogi": Algorithm(server="yogi"),
+    "local_only": Algorithm(baseline="alone"),
+    "centralised": Algorithm(steps="every_batch", baseline="pooled"),
 }
 
 

@@ -54,6 +54,7 @@ class Assigner:
         self.group = group
         weighting = config.federated.weighting
         adaptive = ALGORITHMS[config.federated.algorithm].server is not None
+        adaptive = adaptive and not config.federated.dp_epsilon
         by_examples = weighting == "examples" or (weighting == "auto" and adaptive)
         self.masses = clients.sizes.astype(np.float64) if by_examples else np.ones(len(clients))
         """Each client's weight in an average. They are whole numbers, so their sums are exact."""
@@ -73,7 +74,7 @@ class Assigner:
         group = self.group
         parts = max(group.size, self.config.train.micro_batches or 1)
         fitting = max(1, STACK_VALUES[group.device.type] // self.gradients.weights.size)
-        size = group.size * min(fitting, -(-len(chosen) // parts))
+        size = group.size * min(fitting, -(-len(chosen) // parts) or 1)
         for start in range(0, len(chosen), size):
             clients = chosen[start : start + size]
             own = clients[group.rank :: group.size]

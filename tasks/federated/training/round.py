@@ -17,14 +17,15 @@ from ..data.partition import Clients
 from .algorithms import ALGORITHMS, Descent
 from .assignment import Assigner, ClientChunk
 from .gradients import Losses, gradients_of
+from .privacy import GaussianMechanism
 from .sampling import Sampler
 from .server import AdaptiveServer
 from .variates import Fresh, Remembered
 
 REMEDY = "Try a lower optim.lr, or an algorithm that clips and a lower federated.clip."
-LOCAL, GLOBAL, CLIPPED, TALLY = slice(0, 2), slice(2, 4), 4, 5
+LOCAL, GLOBAL, CLIPPED, CUT, TALLY = slice(0, 2), slice(2, 4), 4, 5, 6
 """A tally holds loss and right answers of all batches, the same of those that met the server's
-weights, and the number of clipped steps."""
+weights, the number of clipped steps, and that of changes that were clipped for privacy."""
 
 
 class Exchange(NamedTuple):
@@ -47,14 +48,20 @@ class Round(Update[list[Exchange]]):
         clients: Clients,
         group: Group,
         scratch: Path,
+        secret: bytes = b"",
     ) -> None:
+        """A private run needs the `secret`."""
         self.config = config
         self.group = group
         self.rules = rules = ALGORITHMS[config.federated.algorithm]
         by_example = config.train.dropout_seed == "example"
         self.gradients = gradients_of(model, losses, group, config.train.precision, by_example)
         self.assigner = Assigner(config, data, clients, self.gradients, group)
-        self.sampler = Sampler(config, clients)
+        self.sampler = Sampler(config, clients, secret)
+        self.privacy = None
+        if config.federated.dp_epsilon:
+            assert secret
+            self.privacy = GaussianMechanism(config.federated, len(clients), secret)
         self.descend = Descent(config)
         self.exchanges = config.federated.local_steps if rules.steps == "every_batch" else 1
         self.batches = config.federated.local_steps // self.exchanges
@@ -89,7 +96,8 @@ class Round(Update[list[Exchange]]):
             *figures, is_finite = torch.cat([tally, finite[None]]).tolist()
         if not is_finite:
             raise DivergedError("loss or the model", step, REMEDY)
-        return self._outcome(step, figures)
+        clients = sum(len(chunk.clients) for each in work for chunk in each.chunks)
+        return self._outcome(step, figures, clients // self.exchanges)
 
     def _exchange(self, step: int, work: Exchange, rate: float) -> Tensor:
         """Update the model. Returns the tally of all ranks."""
@@ -104,6 +112,9 @@ class Round(Update[list[Exchange]]):
                 sent = self._train(chunk, weights, rows, rate, round_norm, tally)
             else:
                 sent = self._measure(chunk, weights, rows, tally)
+            if self.privacy:
+                sent, cut = self.privacy.clipped(sent - weights)
+                tally[CUT] += cut
             results += self.assigner.weigh(chunk.own, sent)
             moved += self.assigner.weigh(chunk.own, rows)
         with self.group.waiting():
@@ -111,8 +122,12 @@ class Round(Update[list[Exchange]]):
         if isinstance(self.variates, Remembered):
             self.variates.settle()
         mass = float(sum(self.assigner.masses[chunk.clients].sum() for chunk in work.chunks))
-        self.gradients.weights.write(self._serve(step, weights, results / mass, rate, tally))
-        self.gradients.statistics.write(moved / mass)
+        if self.privacy:
+            mean = weights + self.privacy.mean(results, step)
+            self.gradients.weights.write(self._serve(step, weights, mean, rate, tally))
+        elif mass:  # Poisson sampling may find nobody
+            self.gradients.weights.write(self._serve(step, weights, results / mass, rate, tally))
+            self.gradients.statistics.write(moved / mass)
         return sums[-TALLY:]
 
     def _open_variates(
@@ -181,21 +196,26 @@ class Round(Update[list[Exchange]]):
             return weights
         return self.server.step(weights, mean - weights, step) if self.server else mean
 
-    def _outcome(self, step: int, tally: list[float]) -> Outcome:
+    def _outcome(self, step: int, tally: list[float], clients: int) -> Outcome:
         local, steps = self.rules.steps == "local", self.config.federated.local_steps
-        examples = self.sampler.count * steps * self.config.train.batch_size
+        examples = clients * steps * self.config.train.batch_size
         at_server = examples // steps if local else examples
         means = {
             "accuracy": (tally[LOCAL][1], examples),
             "global_loss": (tally[GLOBAL][0], at_server),
             "global_accuracy": (tally[GLOBAL][1], at_server),
-            "clipped": (tally[CLIPPED], self.sampler.count * steps if local else self.exchanges),
+            "clipped": (tally[CLIPPED], clients * steps if local else self.exchanges),
         }
         levels = {"bytes_sent": float(self._bytes_sent(step))}
+        if self.privacy:
+            levels["epsilon"] = self.privacy.budget.spent(step)
+            means["dp_clipped"] = tally[CUT], clients
         return Outcome(examples, tally[LOCAL][0], examples, levels=levels, means=means)
 
     def _bytes_sent(self, rounds: int) -> int:
         """Count what a server and its clients would have sent, both ways, without compression."""
+        if self.rules.baseline:
+            return 0
         weights = self.gradients.weights
         model = weights.size + self.gradients.statistics.size
         each_way = model + (weights.size if self.variates else 0)

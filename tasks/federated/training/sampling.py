@@ -3,12 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain.engine.plan import derive_seed, stream
+from raytrain.engine.plan import derive_seed, shuffled, stream
 from raytrain.errors import UsageError
 from raytrain.task import Indices
 
 from ..config import FederatedConfig
 from ..data.partition import Clients, log_dirichlet, uniform
+from .algorithms import ALGORITHMS
+from .privacy import secret_uniform
 
 USUAL_COUNT = 20
 SHARPNESS = 5.0
@@ -33,13 +35,16 @@ def _log_odds_of_target(clients: Clients, mixture: NDArray[np.float64]) -> NDArr
 class Sampler:
     """Draws without replacement. Raises UsageError if the settings do not fit the clients."""
 
-    def __init__(self, config: FederatedConfig, clients: Clients) -> None:
+    def __init__(self, config: FederatedConfig, clients: Clients, secret: bytes = b"") -> None:
+        """A private run gives its `secret`: who took part must not be known."""
+        self.secret = secret
         self.settings = settings = config.federated
         self.seed = config.seed
         self.total = len(clients)
         periodic = settings.sampling == "periodic"
         pool = settings.block if periodic and settings.block else self.total
         self.count = settings.sampled or min(pool, USUAL_COUNT)
+        self.baseline = ALGORITHMS[settings.algorithm].baseline
         self.block = settings.block or self.count
         if self.count > self.total:
             raise UsageError(
@@ -51,6 +56,8 @@ class Sampler:
                 f"federated.block={self.block} must divide the {self.total:,} clients, and be at "
                 f"least federated.sampled={self.count}."
             )
+        self.size = 1 if self.baseline == "alone" else self.count
+        """Clients in a round, or their expected number."""
         self.log_odds: NDArray[np.float64] | None = None
         if settings.sampling in ("dirichlet", "target"):
             seed = derive_seed(self.seed, "odds")
@@ -60,7 +67,14 @@ class Sampler:
 
     def draw(self, number: int) -> Indices:
         """Return the clients of round `number`, which counts from 0, in rising order."""
+        if self.baseline == "alone":  # so many seeds in a row give each client one turn
+            return shuffled(derive_seed("alone"), self.total)[[self.seed % self.total]]
+        if self.baseline == "pooled":
+            return np.arange(self.count)
         seed = derive_seed(self.seed, "clients", number)
+        if self.settings.sampling == "poisson":
+            drawn = secret_uniform(self.secret or str(seed).encode(), "clients", number, self.total)
+            return np.flatnonzero(drawn < self.count / self.total)
         if self.log_odds is not None:
             # The first to arrive at exponential times are a draw of one client after another.
             times = np.log(-np.log(uniform(seed, self.total))) - self.log_odds

@@ -3,16 +3,17 @@
 task: recommendation
 model:
   name: lightgcn
+  width: 128
   layers: 3
-  negatives: 4
+  negatives: 8
   l2: 0.0001
 train:
   batch_size: 32768
-  epochs: 60
+  epochs: 80
   eval_every: 20ep
   patience: 0
 optim:
-  lr: 0.08
+  lr: 0.05
   schedule: linear
 eval:
   k: [10, 20]

@@ -1,5 +1,6 @@
 """Predicting for held-out examples, and scoring that beside the popularity baseline."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from raytrain.data.terms import mean_of
 from raytrain.engine.loading import to_device
-from raytrain.task import Indices
+from raytrain.task import Indices, ScoreTerms
 
 from .. import metrics
 from ..data.dataset import Examples, Ranges, make_query
@@ -116,3 +118,17 @@ def score(data: Examples, predictions: pa.Table) -> dict[str, float]:
     if "loss" in predictions.column_names:
         scores["loss"] = predictions["loss"].to_numpy().sum() / (ranges.end - ranges.first).sum()
     return scores
+
+
+def score_terms(data: Examples, predictions: pa.Table) -> ScoreTerms:
+    catalogue, evaluation, ranges = data.catalogue, data.config.eval, data.ranges
+    if catalogue.label is not None:
+        labels, estimates = catalogue.label[ranges.first], predictions["estimate"].to_numpy()
+        terms = metrics.label_terms(labels.astype(float), estimates, catalogue.binary)
+    else:
+        given = ranked_items(predictions), data.relevant(ranges), catalogue.counts
+        terms = metrics.list_terms(*given, evaluation.metrics, evaluation.k)
+    if "loss" in predictions.column_names:
+        terms["loss"] = mean_of(predictions["loss"].to_numpy(), ranges.end - ranges.first)
+    held = np.concatenate([ranges.user, catalogue.item[ranges.first]]).astype(np.int64)
+    return ScoreTerms(terms, "users", ranges.user, hashlib.sha256(held.data).hexdigest())

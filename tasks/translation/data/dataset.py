@@ -106,6 +106,8 @@ class Pairs(Dataset):
     def __init__(self, folder: Path, split: str, both_directions: bool) -> None:
         self.folder, self.split, self.ways = folder, split, 1 + both_directions
         self.facts = facts_in(folder)
+        self.sets: dict[str, int] = self.facts.get("test_sets", {}) if split == "test" else {}
+        """The pairs of each of several test sets, in order."""
         self.marks = SpecialTokens(**self.facts["marks"])
         whole = pa.memory_map(str(folder / f"{split}.arrow")).read_buffer()
         self.table = pa.ipc.open_file(whole).read_all()

@@ -66,6 +66,7 @@ class Writer:
             "marks": asdict(self.vocabulary.marks),
             "unknown": self.unknown / max(1, self.pieces),
             "sizes": self.sizes,
+            "test_sets": self.text.test_sets,
             "references": self.references,
             "tally": asdict(self.tally),
         }

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.data.files import MAX_DEPTH, are_shards, in_folder, matching, named_files, set_name
@@ -29,6 +29,8 @@ class Corpus:
     """By split. One that has no files is absent."""
     unused: list[str]
     """The names of other sets."""
+    test_sets: Mapping[str, int] = field(default_factory=dict)
+    """If `data.test_set` names several: how many of the test's parts each has, in order."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,29 @@ def _called(part: str, sets: Sets) -> list[str]:
     return _best(names, sets)
 
 
+def _asked(key: str, given: str, sets: Sets, path: Path) -> dict[str, str]:
+    """Return the sets that a setting names, by what their scores are called."""
+    several = key == "test_set" and not _called(given, sets)
+    parts = [each.strip() for each in given.split(",")] if several else [given]
+    found: dict[str, str] = {}
+    for part in parts:
+        if len(names := _called(part, sets)) != 1:
+            raise UsageError(
+                f"data.{key}={quote(part)} must match one set in {path}, and matches "
+                f"{len(names)}. The sets are:{listing(list(sets), 30)}"
+            )
+        label = re.sub(r"\W+", "_", part).lower()
+        if label in found or names[0] in found.values():
+            raise UsageError(f"data.{key} names {names[0]} twice, or two sets alike.")
+        found[label] = names[0]
+    return found
+
+
+def _test_sets(data: ParallelData, sets: Sets, path: Path) -> dict[str, int]:
+    asked = _asked("test_set", data.test_set, sets, path) if data.test_set else {}
+    return {label: len(sets[name].parts) for label, name in asked.items() if len(asked) > 1}
+
+
 def _best(names: list[str], sets: Sets) -> list[str]:
     """Prefer whole sets, aligned files to tables, and the direction that is asked for."""
     names = [name for name in names if not sets[name].lack] or names
@@ -144,15 +169,11 @@ def _assign(sets: Sets, needed: list[str], data: ParallelData, path: Path) -> di
     chosen: dict[str, list[str]] = {}
     for split, part in {"val": data.val_set, "test": data.test_set}.items():
         if part and split in needed:
-            chosen[split] = _called(part, sets)
-            if len(chosen[split]) != 1:
-                raise UsageError(
-                    f"data.{split}_set={quote(part)} must match one set in {path}, and matches "
-                    f"{len(chosen[split])}. The sets are:{listing(list(sets), 30)}"
-                )
-    if len(chosen) == 2 and chosen["val"] == chosen["test"]:
+            chosen[split] = [*_asked(f"{split}_set", part, sets, path).values()]
+    if len(chosen) == 2 and chosen["val"][0] in chosen["test"]:
         raise UsageError(f"data.val_set and data.test_set both name {chosen['val'][0]}.")
-    free = _without_strays({n: s for n, s in sets.items() if [n] not in chosen.values()})
+    taken = {name for names in chosen.values() for name in names}
+    free = _without_strays({n: s for n, s in sets.items() if n not in taken})
     for split in ("val", "test"):
         if split in chosen or split not in needed or (split == "test" and data.test == "none"):
             continue
@@ -164,6 +185,8 @@ def _assign(sets: Sets, needed: list[str], data: ParallelData, path: Path) -> di
                 f"{path} has {len(found)} sets named like a {split} split:{listing(found)}\n"
                 f"Pick one with data.{split}_set=NAME, or join several with data.{split}_files. "
                 "The others are not trained on."
+                + " data.test_set=ONE,OTHER scores several apart."
+                * (split == "test")
             )
         chosen[split] = found
     if "train" in needed:
@@ -185,9 +208,13 @@ def _opened(sets: Sequence[PairSet], remedy: str = "") -> list[Part]:
 def locate_scored(path: Path, split: str, data: ParallelData) -> Corpus:
     """Return new pairs as a test: the only set at `path`, or its set of this split."""
     sets = _Search(patterns.folder_of(path), data).sets(path)
-    names = list(sets)
+    names, wanted = list(sets), {"val": data.val_set, "test": data.test_set}.get(split)
+    listed = (wanted or "").split(",")
+    if split == "test" and wanted and listed[1:] and all(_called(e.strip(), sets) for e in listed):
+        names = [*_asked("test_set", wanted, sets, path).values()]
+        parts, unused = _opened([sets[n] for n in names]), [n for n in sets if n not in names]
+        return Corpus(parts[0].languages, {"test": parts}, unused, _test_sets(data, sets, path))
     if len(names) > 1:
-        wanted = {"val": data.val_set, "test": data.test_set}.get(split)
         names = (wanted and _called(wanted, sets)) or _named_like(split, _without_strays(sets))
     if not names or not (patterns.is_pattern(path) or _is_one(names, sets)):
         raise UsageError(
@@ -221,7 +248,8 @@ def locate(path: Path, data: ParallelData) -> Corpus:
         if not data.source and languages != SIDES:  # so that every file is read the same way
             return locate(path, data.model_copy(update={"source": source, "target": target}))
     used = {name for names in chosen.values() for name in names}
-    return Corpus(languages, parts, [name for name in sets if name not in used])
+    apart = _test_sets(data, sets, path) if chosen.get("test") and data.test != "none" else {}
+    return Corpus(languages, parts, [name for name in sets if name not in used], apart)
 
 
 def files_used(corpus: Corpus, path: Path, data: ParallelData, new: bool = False) -> Usage:

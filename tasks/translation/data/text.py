@@ -23,7 +23,7 @@ from .formats.part import Part
 from .languages import SIDES
 from .locate import Corpus
 
-VERSION = 3
+VERSION = 4
 ROWS = 4096
 OTHERS = "others"
 """The column of the references after the first, each after a tab."""
@@ -130,8 +130,17 @@ def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> Non
     disk.require_room(
         folder.parent, sum(file.stat().st_size for file in set(lines)), "The corpus's cache"
     )
+    by_part = [0] * len(corpus.parts.get("test", ()))
+
+    def read(split: str, parts: Sequence[Part]) -> Iterator[tuple[str, ...]]:
+        for number, part in enumerate(parts):
+            for pair in _usable(part, split, tally):
+                if split == "test":
+                    by_part[number] += 1
+                yield pair
+
     for split, parts in corpus.parts.items():
-        pairs = (pair for part in parts for pair in _usable(part, split, tally))
+        pairs = read(split, parts)
         sizes[split] = 0
         content.update(f"\0{split}".encode())
         with (
@@ -148,7 +157,12 @@ def _write(corpus: Corpus, seed: int, progress: OnProgress, folder: Path) -> Non
                 content.update("".join("\t".join(row) + "\n" for row in rows).encode())
                 sizes[split] += len(rows)
                 progress("Reading pairs", sum(sizes.values()), 0)
-    facts = {"digest": content.hexdigest()[:16], "sizes": sizes, "tally": asdict(tally)}
+    facts: dict[str, object] = {
+        "digest": content.hexdigest()[:16],
+        "sizes": sizes,
+        "tally": asdict(tally),
+    }
+    facts["test_parts"] = by_part
     facts["warnings"] = [w for own in corpus.parts.values() for p in own for w in p.warnings()]
     (folder / "text.json").write_text(json.dumps(facts))
 
@@ -173,6 +187,9 @@ class Text:
         self.digest: str = facts["digest"]
         self.sizes: dict[str, int] = facts["sizes"]
         self.warnings: list[str] = facts["warnings"]
+        by_part = iter(facts["test_parts"])
+        self.test_sets = {name: sum(islice(by_part, n)) for name, n in corpus.test_sets.items()}
+        """The pairs of each, if there are several."""
         self.tally = ProblemCounts(**facts["tally"])
 
     def keys(self, split: str) -> Keys:

@@ -1,9 +1,11 @@
-"""VQA's soft accuracy (Antol et al. 2015), for questions that several people have answered."""
+"""Comparing answers: VQA's normalisation and soft accuracy (Antol et al. 2015), and token F1."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+
+from .vocabulary import plain, tokens
 
 ENOUGH = 3
 """An answer that so many people gave is wholly right."""
@@ -34,8 +36,23 @@ def standard(answer: str) -> str:
     return " ".join(kept) or answer
 
 
+def normalised(answer: str) -> str:
+    """The `standard` form, unless that would lose a minus sign, or the shape of a box or range."""
+    return (
+        answer
+        if re.search(r"^-\.?\d|^[\[(]?-?[\d.]+( ?[-/]|, )[-\d., ]+[\])]?$", answer)
+        else standard(answer)
+    )
+
+
 def accuracy(guess: str, answers: Sequence[str], loosely: bool = True) -> float:
     """Several answers are compared `loosely`, in their `standard` form."""
     if loosely and len(answers) > 1:
         guess, answers = standard(guess), [*map(standard, answers)]
     return soft_scores(answers).get(guess, 0.0)
+
+
+def token_f1(guess: str, answers: Sequence[str]) -> float:
+    """The overlap of words with the best of the answers, as in SQuAD (Rajpurkar et al. 2016)."""
+    said, *given = (Counter(tokens(normalised(plain(each)))) for each in (guess, *answers))
+    return max(2 * (said & own).total() / max(1, said.total() + own.total()) for own in given)

@@ -39,6 +39,11 @@ def words(text: str) -> list[str]:
     return _WORD.findall(plain(text))
 
 
+def tokens(answer: str) -> list[str]:
+    """Unlike `words`, this keeps 2.5 whole."""
+    return re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+", answer)
+
+
 def commonest(items: Iterable[str], limit: int) -> list[str]:
     """Return the distinct items, commonest first. Ties go by first appearance."""
     return [item for item, _ in Counter(items).most_common(limit)]

@@ -25,6 +25,8 @@ from raytrain.tasks.federated.training.gradients import InTurn, Together
 from raytrain.tasks.federated.training.round import Round
 from raytrain.tasks.federated.training.variates import Remembered
 
+FEDERATED = [name for name, rules in ALGORITHMS.items() if not rules.baseline]
+
 
 class Rows(Dataset):
     def __init__(self, inputs, labels, owners):
@@ -202,7 +204,7 @@ def follow_paper(name, line, model, data, **options):
     return update, {bool(each) for each in paper.clipped}
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FEDERATED)
 def test_stacked_clients_follow_the_paper(name, dense, data):
     update, decisions = follow_paper(
         name, "", dense, data, by_examples=name in ("fedadam", "fedyogi")
@@ -211,7 +213,7 @@ def test_stacked_clients_follow_the_paper(name, dense, data):
     assert decisions == ({True, False} if ALGORITHMS[name].clips else {False})
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FEDERATED)
 def test_clients_in_turn_follow_it_with_the_other_weighting(name, dense, data):
     by_examples = name not in ("fedadam", "fedyogi")
     line = f"federated.weighting={'examples' if by_examples else 'equal'} train.micro_batches=2"

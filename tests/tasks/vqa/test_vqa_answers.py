@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vqa_kit import ALL, draw_clips, prepare, split, table
 
-from raytrain.tasks.vqa.data.accuracy import accuracy
+from raytrain.tasks.vqa.data.accuracy import accuracy, token_f1
 
 GIVEN = [["no"] * 8 + ["Yes"] * 2, ["yes"] * 9 + ["no"]]
 SETTINGS = f"data.path=q.csv {ALL} model.width=16"
@@ -83,3 +83,28 @@ def test_an_answer_outside_the_list_leaves_its_share_to_the_others():
     answered([["a"] * 9, ["rare"] * 3 + ["a"], ["odd", "strange"]])
     batch = split(f"{SETTINGS} data.answers=1").batch(np.arange(3), None)
     assert (batch.labels.tolist(), batch.targets.tolist()) == ([0, 0, -100], [[1], [1], [0]])
+
+
+def test_token_f1_by_hand():
+    assert token_f1("left lung", ["The left lower lung."]) == pytest.approx(0.8)
+    assert token_f1("two dogs", ["cats", "2 big dogs", "dogs"]) == pytest.approx(0.8)
+    assert token_f1("very very big", ["very big"]) == pytest.approx(0.8)
+    assert token_f1("红色", ["红"]) == pytest.approx(2 / 3)
+    assert token_f1("2.5 cm", ["5.2 cm"]) == 0.5
+    assert token_f1("-3", ["3"]) == token_f1("1/2", ["1-2"]) == 0
+    assert token_f1("yes", ["no"]) == 0
+
+
+def test_single_answers_are_normalised_unless_the_run_is_older():
+    answered(["Two.", "2", "the red car", "Red car!", "a"])
+    task, prepared = prepare(SETTINGS)
+    data = task.open(prepared.folder, "train")
+    assert data.vocabulary.answers == ["2", "red car", "a"]
+    assert any("'two.' is '2'" in note for note in prepared.notes)
+    scores = task.score(data, pa.table({"output": [0, 0, 1, 0, 0], "loss": [0.0] * 5}))
+    assert (scores["accuracy"], scores["token_f1"]) == (0.6, 0.6)
+
+    assert task.unrecorded["data.normalize_answers"] is False
+    task, earlier = prepare(f"{SETTINGS} data.normalize_answers=false")
+    assert earlier.fingerprint == prepared.fingerprint
+    assert len(task.open(earlier.folder, "train").vocabulary.answers) == 5
