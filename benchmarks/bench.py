@@ -25,7 +25,6 @@ BENCHMARKS = {
     "starts": ("speed.starts", "two workers' start beside Lightning, in a search, after a kill"),
     "search": ("speed.search", "the cost and the gain of `raytrain tune`"),
     "federated-rounds": ("speed.federated_rounds", "a round among 100 and 10,000 clients"),
-    "cluster-scaling": ("speed.cluster_scaling", "an estimate of the speed-up on 8 to 64 GPUs"),
     "vqa": ("quality.vqa", "VQA accuracy, with ablations"),
     "vqa-full-size": ("quality.vqa_full_size", "one step of the full-size LRCE"),
     "multi30k": ("quality.multi30k", "BLEU under Multi30k's published protocol"),

@@ -12,8 +12,8 @@ COMMON = (
 """The one validation is at the end, so no checkpoint is chosen."""
 JOBS = {
     "open": "federated.algorithm=fedavg federated.sampling=poisson",
-    "epsilon-8": "federated.dp_epsilon=8",
-    "epsilon-2": "federated.dp_epsilon=2",
+    "epsilon-8": "federated.dp_epsilon=8 federated.dp_clip=0.1",
+    "epsilon-2": "federated.dp_epsilon=2 federated.dp_clip=0.1",
     "centralised": "federated.algorithm=centralised",
     "local-only": "federated.algorithm=local_only",
 }

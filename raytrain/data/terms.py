@@ -46,10 +46,10 @@ def jackknife(
     """
     numbers = np.arange(len(sizes))
     groups = numbers % GROUPS
-    own, whole = np.bincount(groups, sizes), score(numbers)
+    own = np.bincount(groups, sizes)
     without = [score(numbers[groups != each]) for each in range(len(own))] if len(own) > 1 else []
     terms = {}
-    for name, value in whole.items():
+    for name, value in score(numbers).items():
         rest = np.array([float(each.get(name, math.nan)) for each in without] or [value])
         totals = own.sum() * float(value) - (own.sum() - own) * rest
         if np.isfinite(totals).all():

@@ -26,7 +26,6 @@ CALLS = {
     "starts": "trial recovery --repeats 1 --task vqa",
     "search": "bare bpr --movielens ml-100k",
     "federated-rounds": "--fashion-mnist idx",
-    "cluster-scaling": "",
     "vqa": "--frozen --vqa-rad rad --msvd msvd --seeds 1",
     "vqa-full-size": "msvd --weights swin.pth",
     "multi30k": "train.epochs=1 --recipe published",

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 import torch
 from fed_kit import Training, prepare
-from harness import curve, folder, raytrain, refused, weights
+from harness import curve, folder, raytrain, reach, refused, saved_steps, start, weights
 from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
-from record_kit import kill_after
 from scipy import special
 
 from raytrain.errors import UsageError
@@ -120,7 +119,10 @@ def test_a_given_seed_is_the_same_on_three_workers_and_through_a_kill():
     job = f"{JOB} train.precision=fp64 train.steps=150 optim.lr=0.01 checkpoint.every=7"
     whole = raytrain(f"{job} --name whole --json", RAYTRAIN_SECRET_SEED="abc").json
     raytrain(f"{job} --name three", ranks=3, RAYTRAIN_SECRET_SEED="abc")
-    kill_after(f"{job} --name killed", 10, "killed", RAYTRAIN_SECRET_SEED="abc")
+    command = start(f"{job} --name killed", RAYTRAIN_SECRET_SEED="abc")
+    reach(command, "killed", 10)
+    command.kill()
+    assert max(saved_steps("killed")) < 150
     raytrain("resume killed")
     for other in ("three", "killed"):
         torch.testing.assert_close(weights(other), weights("whole"), atol=1e-10, rtol=0)

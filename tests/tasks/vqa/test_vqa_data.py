@@ -342,7 +342,7 @@ def test_a_tgif_folder_needs_its_subset_and_leaves_total_alone():
     with pytest.raises(UsageError, match=r"frameqa, count questions.*data\.subset"):
         prepare("data.path=.")
     vocabulary = split("data.path=. data.subset=frameqa").vocabulary
-    assert (vocabulary.words, vocabulary.answers) == (["what"], ["train_frameqa"])
+    assert (vocabulary.words, vocabulary.answers) == (["what"], ["train frameqa"])
 
 
 @pytest.mark.parametrize(

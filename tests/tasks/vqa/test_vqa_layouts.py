@@ -293,7 +293,12 @@ def test_a_column_that_holds_something_else_is_named_with_its_setting(role, cell
     write("q.csv", [{**each, role: cell} for each in rows()])
     with pytest.raises(UsageError, match=rf"'{role}' holds {kind}.*data\.{role}={role}"):
         prepare("data.path=q.csv")
-    assert split(f"data.path=q.csv data.{role}={role}").table[role][0].as_py() == cell
+    assert (
+        split(f"data.path=q.csv data.{role}={role} data.normalize_answers=false")
+        .table[role][0]
+        .as_py()
+        == cell
+    )
 
 
 def test_embedded_masks_are_no_answers():
