@@ -93,8 +93,9 @@ class Run:
         folder: File,
         settings: Mapping[str, Any] | None = None,
         *,
-        format: Literal["mlflow", "huggingface"] = "mlflow",
+        format: Literal["mlflow", "huggingface", "ctranslate2"] = "mlflow",
         checkpoint: str | int = "best",
+        quantization: str | None = None,
     ) -> Path:
         """Write the model as `raytrain export` does, and return the folder's full path."""
         from raytrain.driver.export import export
@@ -102,7 +103,9 @@ class Run:
         if "://" in os.fspath(folder):
             raise UsageError("An export is written to a folder on this machine.")
         target = Path(os.path.realpath(os.path.expanduser(folder)))
-        for note in export(self._stored, target, format, _dotted(settings), checkpoint):
+        for note in export(
+            self._stored, target, format, _dotted(settings), checkpoint, quantization
+        ):
             Printer(quiet=False).say(note)
         return target
 

@@ -1,6 +1,7 @@
 """Finding and naming the runs in the storage."""
 
 import itertools
+import os
 import re
 import secrets
 from contextlib import suppress
@@ -83,9 +84,10 @@ def find(reference: str) -> RunDir:
         return RunDir(runs.path / matches[0])
     if matches:
         raise UsageError(f"{quote(reference)} starts the name of several runs:{listing(matches)}")
+    cluster = "To open a run of the cluster here, name the cluster's storage with --storage."
     raise UsageError(
         f"There is no run {quote(reference)} in {runs.path}.{suggest(reference, names)} "
-        "`raytrain runs` lists them."
+        + (cluster if os.environ.get("RAYTRAIN_ADDRESS") else "`raytrain runs` lists them.")
     )
 
 

@@ -221,6 +221,13 @@ def _own_steps(kind: type[Recommender]) -> OwnSteps | None:
     return OwnSteps(1, "over all interactions" if kind.iterative else "of a closed-form fit")
 
 
+def _examples_note(config: RecommendationConfig) -> str:
+    trained, scored = example_of(TRAIN, config), example_of(TEST, config)
+    if trained == scored:
+        return f"An example is {trained}."
+    return f"An example is {trained} in training, and {scored} in validation and the test."
+
+
 def prepare(
     config: RecommendationConfig,
     home: Path,
@@ -257,8 +264,7 @@ def prepare(
             *summary.notes,
             f"Interactions, split {summary.protocol['split']}: {', '.join(rows)}.",
             *([f"Evaluation, {_given(catalogue)}."] if mode == "given" else []),
-            f"An example is {example_of(TRAIN, config)} in training, and "
-            f"{example_of(TEST, config)} in validation and the test.",
+            _examples_note(config),
         ],
         warnings=[*summary.warnings, *_data_warnings(config, catalogue), *_unused(config)],
         settings=settings | {"model.sparse": wanted and (sparse or bool(config.model.sparse))},

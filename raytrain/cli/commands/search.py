@@ -131,7 +131,7 @@ def _test_again(run: "RunDir", changes: Mapping[str, Any]) -> "UnitTerms | None"
     "--baseline",
     metavar="RUN",
     shell_complete=completion.run_names,
-    help="What --significance tests against.  [default: the first row]",
+    help="What --significance tests against.  [default: the first tested row]",
 )
 @click.option(
     "--format",

@@ -110,7 +110,8 @@ def summary_text(summary: Mapping[str, Any], reference: str) -> str:
     """Describe a run, and the commands that a user may want next."""
     seconds, best = summary["seconds"], summary["best_step"]
     workers = f"{summary['workers']} worker{'s' if summary['workers'] > 1 else ''}"
-    lines = [f"{summary['run']} {summary['status']}: {summary['steps']:,} steps on {workers}"]
+    taken = f"{summary['steps']:,} step{'s' * (summary['steps'] != 1)}"
+    lines = [f"{summary['run']} {summary['status']}: {taken} on {workers}"]
     if best is not None:
         lines[0] += f", best at step {best:,}"
     if steps := summary["averaged_steps"]:

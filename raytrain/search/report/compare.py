@@ -215,7 +215,7 @@ class Comparison:
         return list(dict.fromkeys(chosen)) or self.known[:1]
 
     def baselines(self, run: RunDir | None, keys: Sequence[str]) -> Callable[[Group], Group | None]:
-        """Return what a group is tested against: the row of `run`, or else the first row.
+        """Return what a group is tested against: the row of `run`, or else the first tested.
 
         Where two settings are crossed, it is that row's cell in the group's own column.
         """
@@ -223,7 +223,8 @@ class Comparison:
         if run and not rows:
             names = listing([group.name for group in self.groups])
             raise UsageError(f"--baseline {run.name} is in no row. The rows are:{names}")
-        first = (rows or self.groups)[0]
+        tests = [name for name in self.known if name.startswith("test/")]
+        first = (rows or [g for g in self.groups if any(map(g.score, tests))] or self.groups)[0]
         if len(keys) < 2:
             return lambda _: first
         row = (each for each in self.groups if each.setting(keys[0]) == first.setting(keys[0]))

@@ -11,7 +11,7 @@ from raytrain.task import Indices, Loss
 
 from .base.catalogue import Catalogue
 from .base.config import RecommenderModel
-from .base.ragged import Lists, stable_order
+from .base.ragged import Lists
 from .base.recommender import ClosedForm, Query
 
 PAIRS = 1 << 22
@@ -33,12 +33,15 @@ class ItemKnn(ClosedForm):
 
     def _nearest(self, items: Indices, together: Any, norms: Any) -> tuple[Any, Any]:
         """From these items' counts of shared users. Of equally near items, the first stays."""
-        together.sort_indices()
         row, other = np.arange(len(items)).repeat(np.diff(together.indptr)), together.indices
         cosines = together.data / (norms[items[row]] * norms[other] + self.settings.shrink)
         cosines[items[row] == other] = 0
-        order = stable_order(row, ~cosines.view(np.uint64))  # positive floats sort as their bits
-        best = Lists(len(items), row, order).padded(self.weights.shape[1])
+        count, edges, least = self.weights.shape[1], together.indptr, np.zeros(len(items))
+        for long in np.flatnonzero(np.diff(edges) > count).tolist():  # sorting all would be slow
+            least[long] = np.partition(cosines[edges[long] : edges[long + 1]], -count)[-count]
+        near = np.flatnonzero(cosines >= least[row])
+        order = near[np.lexsort((other[near], -cosines[near], row[near]))]
+        best = Lists(len(items), row[order], order).padded(count)
         return np.append(other, 0)[best], np.append(cosines, 0)[best]
 
     def fit_step(self, group: Group) -> Loss:
