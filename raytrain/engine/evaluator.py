@@ -44,6 +44,8 @@ class Evaluator:
         self.task, self.group = checkpointer.task, checkpointer.group
         self.logger, self.config = checkpointer.logger, self.task.config
         self.metrics, self.state, self.interrupted = metrics, metrics.state, interrupted
+        self._tested: pa.Table | None = None
+        """On rank 0: the test's predictions."""
 
     def due(self, last_step: int) -> bool:
         step = self.state.step
@@ -107,6 +109,8 @@ class Evaluator:
             if (scores := self._score(split, label)) is None:
                 return False
             self.logger.log(self.state.step, scores)
+            if self._tested is not None:
+                self._keep_terms(self._tested, scores)
         if self.logger.journal:
             self.logger.journal.conclude(self.state.step, FINAL if test else FINAL[:1])
             self.logger.flush()
@@ -138,12 +142,13 @@ class Evaluator:
         if split == "test" and scores is not None and self.group.is_rank_zero:
             for name, report in task.report(data, table).items():
                 self.logger.report(name, report)
-            self._keep_terms(data, table, {k.removeprefix("test/"): x for k, x in scores.items()})
+            self._tested = table
         return scores
 
-    def _keep_terms(self, data: Dataset, table: pa.Table, scores: Mapping[str, float]) -> None:
+    def _keep_terms(self, table: pa.Table, scores: Mapping[str, float]) -> None:
+        named = {key.removeprefix("test/"): score for key, score in scores.items()}
         try:
-            terms = unit_terms(self.task, data, table, scores)
+            terms = unit_terms(self.task, self.data["test"], table, named)
         except Exception as error:  # noqa: BLE001 (a task's code, and not worth a finished run)
             self.logger.warn(f"Nothing is kept for `compare --significance`: {error!r}")
         else:

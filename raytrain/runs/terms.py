@@ -41,7 +41,7 @@ def _sacrebleu(sums: Floats, formula: Formula) -> Floats:
 
     metric = BLEU() if formula == "bleu" else CHRF(word_order=2 * (formula == "chrf++"))
     width = {"bleu": 10, "chrf": 18, "chrf++": 24}[formula]
-    rows = sums.round(6).reshape(-1, width).tolist()
+    rows: list[Any] = sums.round(6).reshape(-1, width).tolist()
     scores = [metric._compute_score_from_stats(row).score for row in rows]
     return np.asarray(np.reshape(scores, (len(sums), -1)).mean(1))
 

@@ -200,3 +200,24 @@ def test_users_own_tasks_are_compared_or_told_what_they_lack():
 
     raytrain("submit task=toy train.steps=1 --name toy")
     refused("compare toy --significance", "score_terms")
+
+
+@pytest.mark.slow
+def test_a_tasks_own_terms_count_and_an_error_in_them_does_not_cost_the_run():
+    method = """
+    def score_terms(self, data, predictions):
+        import numpy as np
+        from raytrain.task import ScoreTerms, Terms
+        if self.config.seed:
+            raise KeyError("speaker")
+        rows = np.array([[each, 1] for each in predictions["loss"].to_pylist()])
+        terms = {"loss": Terms(rows), "accuracy": Terms(rows)}
+        return ScoreTerms(terms, "speakers", [n % 7 for n in range(len(rows))])
+"""
+    mine(more=method)
+    raytrain("submit task=mine.py train.steps=2 --name good")
+    kept = terms.stored(home.find("good"))
+    assert (kept.unit, kept.units, [*kept.sums]) == ("speakers", 7, ["loss"])
+    result = raytrain("submit task=mine.py train.steps=2 seed=1 --json")
+    assert result.json["status"] == "finished"
+    assert "Nothing is kept for `compare --significance`: KeyError('speaker')" in result.err
