@@ -21,6 +21,7 @@ from unittest import mock
 
 from raytrain.launch.claims import SHARE
 from raytrain.runs.journal import Journal
+from raytrain.runs.run import SECRET_VARIABLE
 
 FORKS = multiprocessing.get_context("forkserver")
 PRELOAD = ("raytrain.cli.main", "raytrain.testing.commands", "raytrain.testing.preload")
@@ -202,6 +203,7 @@ class Commands:
         environment = {key: value for key, value in os.environ.items() if key not in ELSEWHERE}
         environment["RAYTRAIN_HOME"] = str(self.home)
         environment[SHARE] = "1"  # these small runs go side by side, and some wait to be killed
+        environment[SECRET_VARIABLE] = "test"  # or no two private runs could be compared
         command.fork(line, environment, self.cwd, self._port(), ranks, **options)
         return command
 

@@ -221,3 +221,13 @@ def test_a_tasks_own_terms_count_and_an_error_in_them_does_not_cost_the_run():
     result = raytrain("submit task=mine.py train.steps=2 seed=1 --json")
     assert result.json["status"] == "finished"
     assert "Nothing is kept for `compare --significance`: KeyError('speaker')" in result.err
+
+
+@pytest.mark.slow
+def test_a_lightning_modules_logged_scores_are_resampled():
+    raytrain("new lit --kind lightning")
+    for steps in (0, 30):
+        raytrain(f"submit task=lit.py train.steps={steps} train.eval_batch_size=4 --name l{steps}")
+    result = raytrain("compare l0 l30 --significance --json")
+    assert "again" not in result.err
+    assert result.json[1]["metrics"]["test/loss"]["gain"]["significant"]

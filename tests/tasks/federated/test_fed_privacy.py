@@ -150,3 +150,8 @@ def test_the_secret_is_each_runs_own_and_reaches_neither_mlflow_nor_an_export(st
     assert not weights("fork")["head.bias"].equal(weights("one")["head.bias"])
     refused("fork one --step 6 federated.dp_epsilon=8", "ε is counted from round 1")
     refused("fork one --step 6 federated.sampled=5", "ε is counted from round 1")
+
+
+@pytest.mark.slow
+def test_check_holds_a_private_run_to_the_promises():
+    assert raytrain(f"check task=federated {SMALL} --json").json["ok"]
