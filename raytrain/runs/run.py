@@ -23,7 +23,7 @@ FORMAT = 2
 INSTALLED = "code.installed"
 """In a run's provenance: a digest of the task's code that the run has no copy of."""
 EARLIER_CODE = "earlier-code.json"
-SECRET, SECRET_VARIABLE = "secret-seed", "RAYTRAIN_SECRET_SEED"
+SECRET, SECRET_VARIABLE = "secret.seed", "RAYTRAIN_SECRET_SEED"
 FIRST_CONFIG = "attempts/0001/config.yaml"
 PARAMETER_ORDER = "parameter-order.json"
 """For a format 1 checkpoint whose code was replaced: the names that go with its optimizer state."""

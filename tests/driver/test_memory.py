@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import Quiet, curve, folder, needs, raytrain, results
+from harness import Quiet, curve, folder, needs, raytrain, results, saved_steps
 from record_kit import in_mlflow
 
 from raytrain.config import values
@@ -185,8 +185,9 @@ def test_under_torchrun_all_ranks_restart_when_one_is_out_of_memory(rank, strate
 def test_under_torchrun_a_killed_rank_leaves_the_new_number_for_a_resume():
     line = f"{AUTO} {EVAL}=2 train.batch_size=5"  # only rank 0, the command, gets three examples
     raytrain(line, ranks=2, status=-9, HUNGRY="kill")
+    saved = saved_steps("run")[-1]  # the kill may come before step 2 is written in the background
     assert "killed by the kernel" in raytrain("resume run", ranks=2, HUNGRY="kill").out
-    assert changes() == [(2, MICRO, 4)]
+    assert changes() == [(saved, MICRO, 4)]
 
 
 def test_the_command_outlives_one_worker_that_the_kernel_kills():

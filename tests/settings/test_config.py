@@ -70,7 +70,7 @@ def test_every_setting_has_help_and_survives_a_dump(task):
         ("train.batch_size=big", "train.batch_size='big': expected a valid integer"),
         ("train.batch_size=0", "greater than or equal to 1"),
         ("train.batch_size=2.5", "train.batch_size='2.5'"),
-        ("train.steps=0", "train.steps='0'"),
+        ("train.steps=-1", "train.steps='-1'"),
         ("train.steps=1e99", "train.steps="),
         ("optim.lr=nan", "optim.lr='nan'"),
         ("optim.lr=", "optim.lr=None"),

@@ -121,4 +121,4 @@ class SystemSampler(threading.Thread):
         """Take a last sample, so that even the shortest run has one."""
         self._over.set()
         if self.is_alive():
-            self.join(1.0)
+            self.join(5.0)  # a busy machine may need seconds, and a hung driver never answers

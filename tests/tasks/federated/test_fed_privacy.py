@@ -136,7 +136,7 @@ def test_the_secret_is_each_runs_own_and_reaches_neither_mlflow_nor_an_export(st
     job = f"{JOB} train.steps=6 federated.dp_rounds=12"
     first = raytrain(f"{job} --name one --json", tracked=True).json["metrics"]["train/epsilon"]
     raytrain("export one -o model")
-    secret = folder("one") / "secret-seed"
+    secret = folder("one") / "secret.seed"
     assert secret.stat().st_mode & 0o077 == 0
     files = [*Path(os.environ["RAYTRAIN_HOME"]).rglob("*"), *Path("model").rglob("*")]
     spellings = secret.read_bytes(), secret.read_bytes().hex().encode()
