@@ -75,11 +75,8 @@ def score(data: Questions, predictions: pa.Table) -> dict[str, float]:
 
 def score_terms(data: Questions, predictions: pa.Table) -> ScoreTerms:
     """The questions about one video are drawn together, whichever segments they are about."""
-    truth, predicted, head = (
-        data.table.to_pydict(),
-        answers(data, predictions),
-        data.vocabulary.head,
-    )
+    truth, predicted = data.table.to_pydict(), answers(data, predictions)
+    head = data.vocabulary.head
     labels, types = np.array(truth["label"]), np.array(truth["type"])
     right = np.array(accuracies(data, predicted))
     terms = {"accuracy": mean_of(right), "loss": mean_of(predictions["loss"], labels != IGNORED)}

@@ -176,10 +176,8 @@ def prepare_new(
         raise no_choices(path)
     notes = [f"Data: {source.name}, in {path}.", *source.notes]
     usable = filter_questions(fit_to_head(source, head, notes), data, root, progress)
-    digest, splits = (
-        usable.digest(head, usable.splits),
-        _normalised(usable.splits, head, data, notes),
-    )
+    digest = usable.digest(head, usable.splits)
+    splits = _normalised(usable.splits, head, data, notes)
     links = _encoded(splits, usable, digest, assets, data, root)
     warnings = [*source.warnings, *usable.warnings]
     return NewData(_linked(root, links), len(splits["test"]), usable.skipped, notes, warnings)

@@ -90,16 +90,14 @@ def _systems(
     return {k: System([rows[counted] for _, rows in own], every[0][0]) for k, own in whole.items()}
 
 
-def _notes(
-    baselines: Sequence[Group], groups: Sequence[Group], terms: UnitTerms, tests: int
-) -> Iterator[str]:
+def _notes(gains: Sequence[Gain], groups: Sequence[Group], terms: UnitTerms) -> Iterator[str]:
     yield (
         f"In brackets are {1 - LEVEL:.0%} bootstrap intervals, from {resampling.RESAMPLES:,} "
         f"resamples of the test's {terms.units:,} {terms.unit}."
     )
-    if tests:
+    if tests := len(gains):
         yield (
-            f"{MARK} differs from {' or '.join(dict.fromkeys(e.name for e in baselines))} at "
+            f"{MARK} differs from {' or '.join(dict.fromkeys(e.baseline for e in gains))} at "
             f"p < {LEVEL}, by a paired randomisation test of {resampling.TRIALS:,} trials"
             + (f", with Holm's correction for {tests:,} tests." if tests > 1 else ".")
         )
@@ -127,7 +125,7 @@ def assess(
     found = _terms(entries, metrics, evaluate)
     _require_same_test(entries, found)
     changed = [x for e in entries for x in _differences(found[e.summary["path"]], e, metrics, 1e-3)]
-    intervals, gains, baselines, lacking = {}, {}, [], []
+    intervals, gains, lacking = {}, {}, []
     for metric in metrics:
         systems = _systems(groups, metric, found)
         lacking += [metric] * (not systems)
@@ -140,7 +138,6 @@ def assess(
                 gains[group.name, metric] = Gain(
                     baseline.name, gain, system.gain_interval(other), p, p, False
                 )
-                baselines.append(baseline)
     if not intervals:
         known = next(iter(found.values())).sums
         raise UsageError(
@@ -150,7 +147,7 @@ def assess(
     for (key, own), p in zip(gains.items(), holm([e.p for e in gains.values()]), strict=True):
         gains[key] = own._replace(p=p, significant=p < LEVEL)
     comparison.uncertainty = {key: Uncertainty(at, gains.get(key)) for key, at in intervals.items()}
-    comparison.warnings += _notes(baselines, groups, next(iter(found.values())), len(gains))
+    comparison.warnings += _notes([*gains.values()], groups, next(iter(found.values())))
     if len(groups) > 1 and not gains:
         comparison.warnings.append("The baseline has no test score. Choose one with --baseline.")
     if lacking:

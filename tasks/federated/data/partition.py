@@ -8,16 +8,20 @@ from numpy.typing import NDArray
 
 from raytrain.engine.plan import derive_seed, shuffled, stream
 from raytrain.errors import UsageError
-from raytrain.task import Indices
+from raytrain.task import Indices, Seeds
 
 from ..config import MAX_CLIENTS, Federation
 
 CLIENTS, HETEROGENEITY, ALPHA = 8, 0.7, 0.5
 
 
+def as_uniform(words: Seeds) -> NDArray[np.float64]:
+    """Turn random words into numbers strictly between 0 and 1."""
+    return ((words >> np.uint64(12)) + 0.5) / 2.0**52
+
+
 def uniform(seed: int, count: int) -> NDArray[np.float64]:
-    """Return numbers strictly between 0 and 1."""
-    return ((stream(seed, 0, count) >> np.uint64(12)) + 0.5) / 2.0**52
+    return as_uniform(stream(seed, 0, count))
 
 
 def log_dirichlet(seed: int, alpha: float, count: int) -> NDArray[np.float64]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from raytrain.errors import UsageError
 
 from ..config import Federation
+from ..data.partition import as_uniform
 
 USUAL_DELTA = 1e-5
 ORDERS = [*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 256, 512, 1024]
@@ -30,7 +31,7 @@ def usual_delta(clients: int) -> float:
 def secret_uniform(secret: bytes, purpose: str, number: int, count: int) -> NDArray[np.float64]:
     """Numbers strictly between 0 and 1, from a cryptographic stream."""
     drawn = hashlib.shake_256(secret + f"{purpose} {number}".encode()).digest(8 * count)
-    return np.asarray(((np.frombuffer(drawn, "<u8") >> np.uint64(12)) + 0.5) / 2.0**52)
+    return as_uniform(np.frombuffer(drawn, "<u8"))
 
 
 @lru_cache
