@@ -55,4 +55,8 @@ class Dropout(nn.Dropout, SeededLayer):
             factors = kept.mul_(_scalar(scale, input.dtype))
             return input.mul_(factors) if self.inplace else input * factors
         kept = draws >= least
-        return (input.mul_(kept) if self.inplace else input * kept).mul_(scale)
+        if self.inplace or torch.compiler.is_compiling():
+            return (input.mul_(kept) if self.inplace else input * kept).mul_(scale)
+        # Both products in one kernel, and likewise in the backward pass.
+        result: Tensor = torch.ops.aten.native_dropout_backward.default(input, kept, scale)
+        return result
