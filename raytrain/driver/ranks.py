@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from raytrain.driver.launchers import torchrun_launcher
 from raytrain.driver.reporter import Reporter
+from raytrain.engine.devices import note_fault
 from raytrain.engine.group import Group, RankInfo
 from raytrain.engine.job import PREPARING
 from raytrain.engine.monitor.failures import lost_contact
@@ -108,6 +109,7 @@ def ranks(
         group.broadcast(None)
         failed = False
     except RuntimeError as error:
+        note_fault(error)
         if not _is_bystander(group, error):
             raise
         told = f"Another rank failed, or hung for longer than train.timeout: {error}"

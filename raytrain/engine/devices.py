@@ -1,5 +1,6 @@
 """This machine's GPUs: which of them torch can use, whether one still works, and block sizes."""
 
+import ctypes
 import os
 import re
 import warnings
@@ -14,6 +15,8 @@ CPU = torch.device("cpu")
 DRIVER = Path("/proc/driver/nvidia/gpus")
 AMPERE = (8, 0)
 """The first compute capability with bf16 and TF32."""
+_IN_CUDA = re.compile(r"(CUDA|HIP) error|\[CUDA\]|CU[A-Z]+_STATUS_", re.IGNORECASE)
+"""The words of torch, Triton, NCCL and CUDA's libraries."""
 BYTES_PER_NUMBER = 256
 """Of a GPU's memory, for each number in a block. In float32, a block is a 64th of the memory."""
 
@@ -122,6 +125,20 @@ def fault_of(device: torch.device) -> str | None:
         except RuntimeError as error:
             return None if out_of_memory(error) else first_line(error)
     return None
+
+
+def note_fault(error: BaseException) -> None:
+    """If the GPU has a fault, add that to the error's notes, and never free the error.
+
+    Its frames hold batches in pinned memory. Freeing that records an event, and CUDA's refusal
+    within a destructor aborts the process:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/aten/src/ATen/core/CachingHostAllocator.h#L387
+    """
+    suspect = _IN_CUDA.search(str(error)) and not out_of_memory(error)
+    if suspect and torch.cuda.is_available() and (fault := fault_of(torch.device("cuda"))):
+        if fault not in str(error):
+            error.add_note(f"The GPU itself reports: {fault}")
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))  # a global would be freed at the exit
 
 
 def block_size(device: torch.device, on_cpu: int) -> int:

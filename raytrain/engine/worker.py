@@ -131,6 +131,7 @@ def run_worker(
             trainer.update.release()
             dist.destroy_process_group()
     except BaseException as error:  # noqa: BLE001 (the process boundary: the driver reports it)
+        devices.note_fault(error)
         if out_of_memory(error):
             heartbeat.short_in = _stage(error, heartbeat, rank_info.device, trainer)
         heartbeat.reason = explain(error, rank_info.rank, heartbeat.step)
@@ -144,7 +145,7 @@ def run_worker(
                 if isinstance(error, DivergedError):
                     trainer.group.broadcast(None)
         heartbeat.outcome = "hardware" if hardware_fault(error) else "lost" if lost else "failed"
-        thread.publish()  # freeing the error's tensors may abort a process whose GPU is broken
+        thread.publish()  # at once, since a process whose GPU is broken may abort
     sampler.close()
     thread.close()
     return heartbeat

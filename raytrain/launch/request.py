@@ -100,6 +100,9 @@ def run_rank(rank: int, call: Callable[[], Any]) -> LaunchResult:
     try:
         value = call()
     except Exception as error:  # noqa: BLE001 (the process boundary: the command reports it)
+        from raytrain.engine.devices import note_fault
+
+        note_fault(error)
         reason, status = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}", 1
         if isinstance(error, RaytrainError):
             reason, status = str(error), error.exit_status

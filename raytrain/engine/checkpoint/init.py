@@ -26,7 +26,9 @@ OUTLINE = Layout([range(1024)], 0)
 
 
 def new_model(task: AnyTask, assets: Assets) -> nn.Module:
-    torch.manual_seed(derive_seed(task.config.seed, "weights"))
+    torch.default_generator.manual_seed(seed := derive_seed(task.config.seed, "weights"))
+    with suppress(RuntimeError):  # after a CUDA fault, a model is still built for the CPU
+        torch.cuda.manual_seed_all(seed)
     model: nn.Module = task.build_model(assets)
     return model.double() if task.config.train.precision == "fp64" else model
 

@@ -63,6 +63,10 @@ def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def _with_notes(error: BaseException) -> str:
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
 def _lacking(error: BaseException | None) -> Literal["gpu", "host"] | None:
     """Return whose memory ran out, in this error or in one that it was raised from."""
     if error is None or isinstance(error, RaytrainError):
@@ -99,7 +103,7 @@ def stage_of(error: BaseException, phase: Phase, device: torch.device) -> Stage:
 
 def hardware_fault(error: BaseException) -> bool:
     """Whether the GPU is at fault, and not the code, so that a new process might get further."""
-    return isinstance(error, RuntimeError) and bool(HARDWARE.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(HARDWARE.search(_with_notes(error)))
 
 
 def lost_contact(error: BaseException) -> bool:
@@ -114,7 +118,8 @@ def lost_contact(error: BaseException) -> bool:
 
 
 def _remedy(error: BaseException) -> str | None:
-    found = next((text for words, text in REMEDIES.items() if words.search(str(error))), None)
+    said = _with_notes(error)
+    found = next((text for words, text in REMEDIES.items() if words.search(said)), None)
     if not found and type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         return "torch.compile failed. Resume with train.compile=false to train without it."
     return found

@@ -171,6 +171,17 @@ def _same_memory(target, source):
     return bare and target.real_.data_ptr() == source.data_ptr()
 
 
+def _raise_any_fault():
+    if fault := _process.broken or os.environ.get("SIMULATED_FAULT"):
+        raise torch.AcceleratorError(f"CUDA error: {fault}")
+
+
+def _free_pinned():
+    """torch records an event when it frees pinned memory that a copy used, in a destructor."""
+    if _process.broken:
+        os.abort()
+
+
 def run(func, args, kwargs):
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     gpus = {each.device for each in tensors if isinstance(each, OnGpu)}
@@ -184,9 +195,9 @@ def run(func, args, kwargs):
         if "empty" in op.__name__ and out.layout == torch.strided:
             keep = _process.pinned.add if kwargs.get("pin_memory") else _process.pinned.discard
             keep(out.data_ptr())
+            out.pinned = kwargs.get("pin_memory")
         return out
-    if fault := _process.broken or os.environ.get("SIMULATED_FAULT"):
-        raise torch.AcceleratorError(f"CUDA error: {fault}")
+    _raise_any_fault()
     hosts = [each for each in tensors if not isinstance(each, OnGpu) and each.ndim]
     if op in INDEXING and isinstance(args[0], OnGpu):  # CUDA takes indices from the host
         indices = [each for each in args[1] if each is not None]
@@ -208,6 +219,8 @@ def run(func, args, kwargs):
         if isinstance(source, Tensor) and source.device.type != target.type and source.numel():
             if not (kwargs.get("non_blocking") or args[2:] == (True,)):
                 note("wait", f"copy to {target.type}")
+            elif source.is_cpu and vars(source).get("pinned"):
+                weakref.finalize(source, _free_pinned).atexit = False
             elif op is aten.copy_ and target.type == "cpu":
                 if args[0].data_ptr() in _process.pinned:
                     return _copy_later(*args[:2])
@@ -323,6 +336,11 @@ def _keeping_ties(to):
     return call
 
 
+def _set_generator(*_):
+    if _process.broken:
+        _raise_any_fault()
+
+
 def _set_device(device) -> None:
     enter()  # this thread may be older than the import of torch
     _local.index = torch.device(device).index or 0
@@ -347,8 +365,9 @@ def install(guard) -> None:
     cuda.is_current_stream_capturing = lambda: False
     cuda.current_device = lambda: current().index
     cuda.set_device = _set_device
-    cuda.manual_seed = cuda.manual_seed_all = lambda seed: None  # draws come from the CPU's
-    cuda.get_rng_state, cuda.set_rng_state = lambda *a: None, lambda *a: None
+    # Draws come from the CPU's generator. Setting a GPU's fails after a fault.
+    cuda.manual_seed = cuda.manual_seed_all = cuda.set_rng_state = _set_generator
+    cuda.get_rng_state = lambda *a: None
     cuda.max_memory_allocated, cuda.Event = lambda *a: 0, Event
     cuda.device_memory_used = lambda device: (1 + device.index) * 10**9
     cuda.utilization, cuda.power_draw = lambda device: 90 + device.index, lambda device: 250_000
