@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SERVERS := $(VENV)/servers
 
-.PHONY: install demo docs bench test test-fast test-long test-oldest test-newest lint wheel-check
+.PHONY: install demo docs bench test test-fast test-gpu test-long test-oldest test-newest lint wheel-check
 
 install: $(READY)
 
@@ -35,6 +35,9 @@ test-long: $(READY) $(SERVERS)
 
 test-fast: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal --fast
+
+test-gpu: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 12 --dist worksteal --gpu -m 'gpu or real_gpu'
 
 # The promises at either end of the version ranges. They download several GB, so CI leaves them out.
 test-oldest test-newest: test-%:

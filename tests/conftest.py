@@ -19,6 +19,7 @@ from raytrain.testing.commands import ELSEWHERE
 from raytrain.tracking.store import QUIET, connect, full_uri
 
 SUPPORT = str(Path(__file__).parent / "support")
+GIVEN = dict(os.environ)
 sys.path.insert(0, SUPPORT)
 os.environ.update(QUIET, PYTHONPATH=SUPPORT, GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same tests on any machine; gpu/ simulates its own
@@ -45,12 +46,17 @@ gc.set_threshold(200_000, 50, 50)  # collecting garbage is a third of the time o
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="Leave out slow tests, and forbid Ray.")
+    parser.addoption("--gpu", action="store_true", help="Take real GPUs for the simulated ones.")
 
 
 def pytest_configure(config):
     if config.getoption("fast"):
         os.environ["PYTHONPATH"] = f"{SUPPORT}/no_ray{os.pathsep}{SUPPORT}"
         runpy.run_path(f"{SUPPORT}/no_ray/sitecustomize.py")
+    if config.getoption("gpu") and "REAL_GPUS" not in GIVEN:  # else it is a worker of pytest's
+        os.environ["REAL_GPUS"] = GIVEN.get("CUDA_VISIBLE_DEVICES", "0")
+    if config.getoption("gpu") and (path := GIVEN.get("PYTHONPATH")):  # a GPU kit installs there
+        os.environ["PYTHONPATH"] = f"{SUPPORT}{os.pathsep}{path}"
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
@@ -59,9 +65,10 @@ def pytest_collection_modifyitems(config, items):
 
     for item in filter(is_slow, items):
         item.add_marker("slow")
-    if config.getoption("fast"):
-        config.hook.pytest_deselected(items=[e for e in items if e.get_closest_marker("slow")])
-        items[:] = [each for each in items if not each.get_closest_marker("slow")]
+    for marker, wanted in ("slow", not config.option.fast), ("real_gpu", config.option.gpu):
+        if not wanted:
+            config.hook.pytest_deselected(items=[e for e in items if e.get_closest_marker(marker)])
+            items[:] = [each for each in items if not each.get_closest_marker(marker)]
 
 
 def pytest_collection_finish():
@@ -136,11 +143,13 @@ def guard(shared_folder):
 
 
 @pytest.fixture
-def machine(guard):
-    """Call it with a number of simulated GPUs."""
-    from gpu_kit import Machine
+def machine(request):
+    """Call it with a number of GPUs. They are simulated, unless pytest has --gpu."""
+    from gpu_kit import Machine, RealMachine
 
-    return partial(Machine, guard)
+    if request.config.option.gpu:
+        return RealMachine
+    return partial(Machine, request.getfixturevalue("guard"))
 
 
 @pytest.fixture(scope="module")

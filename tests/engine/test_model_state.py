@@ -95,7 +95,8 @@ def test_buffers_that_change_are_averaged_and_resume_exactly():
     assert weights("alone")["late"].any()
 
 
-def test_and_so_on_a_simulated_gpu_with_one_wait_a_step(machine):
+@pytest.mark.gpu
+def test_and_so_on_a_gpu_with_one_wait_a_step(machine):
     source = STATISTICS.replace("if self.calls > 3 and mean[0] > 0:", "if False:")
     line, gpu = f"{own_network(source)} train.precision=fp64 train.micro_batches=3", machine(1)
     raytrain(f"{line} --name cpu")

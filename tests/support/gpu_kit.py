@@ -1,10 +1,11 @@
-"""Running commands on simulated GPUs (simulated/). None of this is a test on a real GPU."""
+"""Running commands on simulated GPUs (simulated/), or with `pytest --gpu` on real ones."""
 
 import json
 import os
 import shutil
 import subprocess
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -15,6 +16,9 @@ import torch
 from filelock import FileLock
 
 SIMULATED = Path(__file__).parent / "simulated"
+ALONE = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+ALONE |= {"WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1, "RANK": 0, "LOCAL_RANK": 0}
+"""As under torchrun, so that a single rank has a process group over NCCL."""
 SERVER = forkserver.ForkServer()
 """The simulation must come before torch, so its commands have a fork server of their own."""
 SERVER.set_forkserver_preload(["preloaded"])
@@ -36,6 +40,8 @@ def build_guard(folder):
 
 class Machine:
     """A machine with some simulated GPUs."""
+
+    real = False
 
     def __init__(self, guard, gpus=1, **settings):
         self.log = Path(os.environ["TEST_OUTPUT"], "simulated.jsonl")
@@ -81,6 +87,22 @@ class Machine:
             for each in map(json.loads, lines)
             if each["kind"] == kind and any(call.startswith(within) for call in each["calls"])
         )
+
+
+class RealMachine(Machine):
+    """This machine. Ranks for which it has no GPU share one, and so do the tests."""
+
+    real = True
+
+    def __init__(self, gpus=1):
+        self.log = Path(os.environ["TEST_OUTPUT"], "waits.jsonl")
+        visible = os.environ["REAL_GPUS"].split(",")[:gpus]
+        self.environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible), "RAYTRAIN_SHARE_GPUS": "1"}
+        if gpus == 1:  # gloo waits for a shared GPU, in threads of its own
+            self.environment["WAITS_LOG"] = str(self.log)
+
+    def forking(self):
+        return nullcontext()
 
 
 @cache

@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+from gpu_kit import ALONE
 from harness import assert_same_bits, folder, raytrain
 from serving import served
 
 FAULTY = """
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -24,6 +26,13 @@ class Faulty(Toy):
                 Path("failed").write_text(str(os.getpid()))
                 os.environ["SIMULATED_FAULT"] = "uncorrectable ECC error encountered"
         return super().loss(model, batch)
+
+    def predict(self, model, batch):
+        if os.environ.get("IN_PREDICT"):
+            with suppress(RuntimeError):
+                batch["x"][batch["index"] + 99].tolist()
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_INTERNAL_ERROR")  # as an H100 has said
+        return super().predict(model, batch)
 """
 SEARCH = "tune task=faulty.py train.steps=7 optim.lr=grid:0.02,0.01,0.03 --name s --json"
 LOOKUP = """
@@ -63,6 +72,23 @@ def attempts(name):
     return len(list(folder(name).glob("attempts/*")))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("group", [{}, ALONE], ids=["alone", "nccl"])
+@pytest.mark.parametrize("where", ["step", "validation"])
+def test_a_device_side_assert_ends_a_run_with_its_own_message(where, group, machine):
+    line, more = "submit task=faulty.py --name run", {}
+    if where == "validation":
+        line, more = f"{line} optim.lr=0.01", {"IN_PREDICT": 1}
+    assert "CUDA_LAUNCH_BLOCKING=1" in machine(1).raytrain(line, status=1, **group, **more).err
+    assert "device-side assert" in raytrain("show run --json").json["reason"]
+
+
+@pytest.mark.gpu
+def test_and_so_it_ends_an_evaluation(machine):
+    raytrain("submit task=faulty.py train.steps=1 --name run")
+    assert "device-side assert" in machine(1).raytrain("evaluate run", status=1, IN_PREDICT=1).err
+
+
 @pytest.mark.ray
 def test_a_trial_that_indexes_out_of_range_fails_alone(machine):
     result = machine(1).raytrain(f"{SEARCH} train.restarts=0")
@@ -97,6 +123,7 @@ def test_workers_are_replaced_after_an_ecc_error_and_an_assert_is_no_death(machi
     assert "died" not in err
 
 
+@pytest.mark.gpu
 def test_a_bad_row_of_a_file_costs_no_other_its_answer(machine):
     line = "submit task=lookup.py data.val=none data.test=none train.steps=2"
     raytrain(f"{line} train.eval_batch_size=2 --name run")

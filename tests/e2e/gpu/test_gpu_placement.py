@@ -80,6 +80,7 @@ def test_the_default_precision_follows_the_gpu(capability, line, precision, told
     assert [told in each for each in lines] == [True] * bool(told)
 
 
+@pytest.mark.gpu
 def test_a_run_keeps_its_precision_on_other_hardware(machine):
     raytrain(f"submit task={VQA} train.steps=1 --name run")
     assert "bf16" not in machine(1).raytrain("resume run train.steps=2").out

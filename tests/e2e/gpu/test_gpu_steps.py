@@ -1,4 +1,4 @@
-"""Every task and model on simulated GPUs: the CPU's results, with the host's waits counted."""
+"""Every task and model on GPUs: the CPU's results, with the host's waits counted."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from model_zoo import MODELS, STEPS, line_of
 
 from raytrain.settings import registry
 
+FITS = ("als", "itemknn", "ease", "pop")
 ON_TWO = [
     *("vqa", "vqa-finetuned", "transformer", "hybrid", "bpr", "sasrec", "ease", "als"),
     *("episode_mem", "episode", "table"),
@@ -23,6 +24,7 @@ def test_every_task_and_recommender_is_here():
         assert {MODELS[name].split()[0] for name in names} >= set(registry.built_in())
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "ranks"), [*((name, 1) for name in MODELS), *((name, 2) for name in ON_TWO)]
 )
@@ -34,11 +36,18 @@ def test_a_step_and_a_checkpoint_wait_once_and_the_results_are_the_cpu_s(
     on_gpu = gpus.start(f"{line} --name gpu", ranks=ranks)
     raytrain(f"{line} --name cpu")
     assert "with a GPU" in on_gpu.wait().expect(0).out
+    # A frozen encoder's features are float32, and so is DINOv2's resizing. Other kernels show in
+    # T5's float32 norms too, and in which of two equally good items ranks first.
+    close = {"abs": 1e-5 if "vqa-" in name else 1e-8, "rel": 1e-6 * gpus.real}
     for key, points in results("cpu").items():
-        # A frozen encoder's features are float32, and so is DINOv2's resizing.
-        assert results("gpu")[key] == pytest.approx(points, abs=1e-5 if "vqa-" in name else 1e-8)
+        if not (gpus.real and name in FITS and "_at_" in key):
+            assert results("gpu")[key] == pytest.approx(points, **close), key
+    if name in FITS:
+        torch.testing.assert_close(weights("gpu"), weights("cpu"), atol=1e-8, rtol=0)
 
-    if name not in ("als", "itemknn", "ease", "pop"):  # a fit, which reads as it goes
+    if gpus.real and ranks > 1:
+        return
+    if name not in FITS:  # which read as they go
         in_steps = gpus.events("wait", "Trainer._step")
         assert in_steps.total() == STEPS * ranks, in_steps
     assert not gpus.events("wait", "_in_thread"), "the loader never waits"
@@ -49,6 +58,7 @@ def test_a_step_and_a_checkpoint_wait_once_and_the_results_are_the_cpu_s(
     assert not [each for each in gpus.events("hazard") if "bmm" not in each]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
@@ -67,6 +77,7 @@ def test_mixed_precision_waits_no_more_and_follows_fp32(name, precision, machine
     assert gpu.events("wait", "Trainer._step").total() == STEPS + overflows
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("name", "more"), [("bpr", ""), ("sasrec", "model.loss=sampled_softmax")])
 def test_sparse_updates_on_two_gpus_are_the_cpu_s(name, more, machine):
     line = f"{line_of(name)} {more} model.sparse=true train.precision=fp64"
@@ -76,6 +87,7 @@ def test_sparse_updates_on_two_gpus_are_the_cpu_s(name, more, machine):
     torch.testing.assert_close(weights("gpu"), weights("cpu"), atol=1e-8, rtol=0)
 
 
+@pytest.mark.gpu
 def test_beam_search_waits_once_for_a_token(machine):
     gpu = machine(1)
     gpu.raytrain(f"{line_of('transformer')} data.val=none train.eval_batch_size=99 --name run")
@@ -86,6 +98,7 @@ def test_beam_search_waits_once_for_a_token(machine):
     assert predictions("run")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_a_step_that_overflows_is_skipped_on_the_device_as_on_the_host(optimizer, machine):
     line = "submit task=toy train.precision=fp16 train.batch_size=400 data.sizes=400,4,4 "
@@ -99,6 +112,7 @@ def test_a_step_that_overflows_is_skipped_on_the_device_as_on_the_host(optimizer
     torch.testing.assert_close(weights("gpu"), weights("cpu"), atol=2e-3, rtol=0)
 
 
+@pytest.mark.gpu
 def test_a_loss_that_is_not_finite_changes_no_weight(machine):
     line = "submit task=toy checkpoint.every=1 --name run"
     assert "not finite at step 3" in machine(1).raytrain(line, status=1, TOY_FAULT="nan:0:3").err
@@ -107,6 +121,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight(machine):
     assert "model is not finite at step 1" in machine(1).raytrain(line, status=1).err
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["toy", "episode_mem"])
 def test_a_kill_on_two_gpus_changes_no_bit(name, machine):
     line = "submit task=toy model.batch_norm=true" if name == "toy" else line_of(name)
@@ -122,6 +137,7 @@ def test_a_kill_on_two_gpus_changes_no_bit(name, machine):
     assert_same_bits("unbroken", "run")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("memory", ["", "federated.memory_mb=0"])
 def test_control_variates_go_from_a_gpu_to_a_cpu_and_back(memory, machine):
     line, gpu = f"{line_of('episode_mem')} train.precision=fp64", machine(1)
@@ -144,6 +160,7 @@ class Own(Toy):
 """
 
 
+@pytest.mark.gpu
 def test_a_task_s_own_optimizers_go_from_a_cpu_to_a_gpu(machine):
     Path("own.py").write_text(OWN_OPTIMIZERS)
     line = "submit task=own.py train.precision=fp64 model.dropout=0"
@@ -227,6 +244,7 @@ class Awkward(Toy):
 """
 
 
+@pytest.mark.gpu
 def test_any_batch_reaches_the_gpu_and_a_task_s_state_comes_back_where_it_was(machine):
     Path("awkward.py").write_text(AWKWARD)
     raytrain("submit task=awkward.py train.steps=2 data.sizes=20,20,20 --name run")
@@ -263,6 +281,7 @@ def _submit_and_look(precision):
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_only_tf32_allows_tf32_and_the_caller_s_torch_stays_as_it_was(precision, machine):
     Path("flags.py").write_text(FLAGS)
