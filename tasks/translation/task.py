@@ -96,7 +96,7 @@ class Translation(Task[TranslationConfig, Pairs, Translator]):
             model.load_weights(folder.with_name(facts_in(folder)["pretrained"]))
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
-        with without_cudnn_attention(batch.source.device):
+        with without_cudnn_attention(batch.source.device, batch.target.shape[1]):
             return Loss(model.loss(batch, self.config.model.label_smoothing), len(batch.labels))
 
     def predict(self, model: Translator, batch: Batch) -> dict[str, Any]:

@@ -36,6 +36,9 @@ def test_only_cudnn_attention_is_left_out():
     with without_cudnn_attention(torch.device("cuda")):
         assert not cuda.cudnn_sdp_enabled()
         assert all(enabled() for enabled in others)
+    for longest, flash in ((64, False), (65, True)):
+        with without_cudnn_attention(torch.device("cuda"), longest):
+            assert [enabled() for enabled in others] == [flash, True, True]
 
 
 @pytest.mark.parametrize("option", ["allow_is_bidirectional_skip", "allow_is_causal_skip"])

@@ -10,13 +10,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytrain.nn.linear import Linear
 
+SHORT = 64
+"""Positions in a tile of the memory-efficient attention. FlashAttention's have 128."""
 
-def without_cudnn_attention(device: torch.device) -> AbstractContextManager[object]:
+
+def without_cudnn_attention(
+    device: torch.device, longest: int | None = None
+) -> AbstractContextManager[object]:
     """Leave out cuDNN's attention, which torch prefers on an H100. It plans anew for each shape.
 
     https://github.com/pytorch/pytorch/pull/155958
+    Where the `longest` target is short, FlashAttention is left out too: it would be mostly padding.
     """
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    others = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    if longest is None or longest > SHORT:
+        others.append(SDPBackend.FLASH_ATTENTION)
     return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
 
 
