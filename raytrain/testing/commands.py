@@ -97,6 +97,7 @@ def _rank(
 
     for user in () if tracked or argv[0] != "raytrain" else ("driver.supervisor", "tracking.sync"):
         mock.patch(f"raytrain.{user}.Writer", NoWriter).start()
+        mock.patch("raytrain.tracking.writer._new_process", NoWriter).start()
     if halt_at:
         mock.patch.object(Journal, "write", slowly).start()
     if most_scored:

@@ -5,12 +5,15 @@ inside the command, and so that a call that hangs can be left behind.
 """
 
 import os
+import queue
 import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from raytrain.runs.home import reference_to
@@ -43,6 +46,27 @@ UPLOAD_BYTES = 2_000_000
 LOCAL_GRACE_S = 300.0
 QUICK_S = 5.0
 LOG = "logs/tracking.log"
+_early: list[ManagedProcess] = []
+
+
+def _new_process(log: Path) -> ManagedProcess:
+    """It imports MLflow, and then waits for its orders."""
+    return ManagedProcess(__name__, [], os.environ | QUIET, log, cwd=Path("/"))
+
+
+@contextmanager
+def writer_started(wanted: bool = True) -> Iterator[None]:
+    """Start a coming `Writer`'s subprocess while the command imports torch, on another core.
+
+    Beside the first steps, its imports would slow threads that fill the cores several times over.
+    """
+    if wanted and os.environ.get("RANK", "0") == "0" and optional.installed("mlflow"):
+        _early.append(_new_process(Path(os.devnull)))
+    try:
+        yield
+    finally:
+        while _early:
+            _early.pop().close()
 
 
 class Writer:
@@ -71,16 +95,15 @@ class Writer:
             "MLFLOW_TRACKING_URI": (uri or "") if sending else "",
             "RAYTRAIN_HOME": str(home()),
         }
-        wanted = {"tensorboard": tensorboard, "quick": quick, "unsent": not sending}
-        self._arguments = [str(run.folder.path), *filter(wanted.get, wanted)]
+        self._options = {"tensorboard": tensorboard, "quick": quick, "sending": sending}
         self._log = Log(LOG, run.folder)
         home().mkdir(parents=True, exist_ok=True)
         self._start()
 
     def _start(self) -> None:
-        self.process = ManagedProcess(
-            __name__, self._arguments, self._environment, self._log.path, cwd=home()
-        )
+        (log := self._log.path).parent.mkdir(parents=True, exist_ok=True)
+        self.process = _early.pop() if _early else _new_process(log)
+        self.process.send((str(self.run.folder.path), log, self._environment, self._options))
 
     def _listen(self) -> None:
         gone = not self.process.alive
@@ -129,11 +152,11 @@ class Writer:
 
 
 class _Subprocess:
-    def __init__(self, run: RunDir, quick: bool) -> None:
-        self.run, self.quick = run, quick
+    def __init__(
+        self, run: RunDir, quick: bool, finishing: threading.Event, reply: Callable[[object], None]
+    ) -> None:
+        self.run, self.quick, self.finishing, self._reply = run, quick, finishing, reply
         self.uri = named_uri()
-        self.finishing = threading.Event()
-        self._reply = attach(lambda line: self.finishing.set())
         grace_s = LOCAL_GRACE_S if sqlite_file(full_uri(self.uri)) else REMOTE_GRACE_S
         self.grace_s = QUICK_S if quick else grace_s
         self.last_error: str | None = None
@@ -176,11 +199,7 @@ class _Subprocess:
             os.nice(5)
         thread = threading.Thread(target=self.mirror, daemon=True)
         if sending and optional.installed("mlflow"):
-            import mlflow  # its slow import must not count as the server's delay
-
-            if sqlite_file(full_uri(self.uri)):
-                import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
-
+            _import_mlflow(not sqlite_file(full_uri(self.uri)))  # which is no delay of a server's
             thread.start()
         board = TensorBoardWriter(self.run) if tensorboard else None
         while not self.finishing.wait(PERIOD_S):
@@ -197,7 +216,25 @@ class _Subprocess:
         os._exit(0)
 
 
+def _import_mlflow(for_server: bool) -> None:
+    import_module("mlflow" if for_server else "mlflow.store.tracking.sqlalchemy_store")
+
+
+def _main() -> None:
+    orders: queue.SimpleQueue[tuple[str, Path, Mapping[str, str], Mapping[str, bool]]]
+    orders, finishing = queue.SimpleQueue(), threading.Event()
+    reply = attach(lambda each: finishing.set() if each == "finish" else orders.put(each))
+    if orders.empty() and optional.installed("mlflow"):
+        _import_mlflow(os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"))
+    folder, log, environment, options = orders.get()
+    os.environ.update(environment)
+    os.chdir(home())
+    with log.open("ab") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    process = _Subprocess(RunDir(s3.parse(folder)), options["quick"], finishing, reply)
+    process.main(options["tensorboard"], options["sending"])
+
+
 if __name__ == "__main__":
-    options = sys.argv[2:]
-    process = _Subprocess(RunDir(s3.parse(sys.argv[1])), "quick" in options)
-    process.main("tensorboard" in options, "unsent" not in options)
+    _main()

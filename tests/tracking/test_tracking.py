@@ -135,6 +135,21 @@ def test_the_next_command_corrects_a_killed_run(store):
     assert_mirrored(store, "run", "KILLED")
 
 
+def test_the_writer_starts_beside_the_imports_and_ends_with_a_refused_command(home):
+    Path("slow.py").write_text(
+        "import os, time\nopen('importing', 'w')\n"
+        "while os.path.exists('importing'):\n    time.sleep(0.02)\n"
+    )
+    command = start_installed("submit task=slow.py")
+    command.wait_for(Path("importing").exists)
+    [writer] = psutil.Process(command.pid).children()
+    assert writer.cmdline()[-1] == "raytrain.tracking.writer"
+    Path("importing").unlink()
+    command.wait().expect(2)
+    assert not writer.is_running()
+    assert not (home / "mlflow.db").exists()
+
+
 def test_sending_again_adds_no_run_and_no_point(store):
     raytrain(f"{JOB} --name run", tracked=True)
     (folder("run") / "tracking.json").unlink()  # as if killed before it could note what it sent

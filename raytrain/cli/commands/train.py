@@ -71,12 +71,14 @@ def submit(
     from raytrain.launch.ray.connection import head_start
     from raytrain.settings.files import read_configs
     from raytrain.settings.resolve import parse_overrides
+    from raytrain.tracking.writer import writer_started
 
     given, tagged = read_configs(files) | parse_overrides(settings), read_tags(tags)
     with (
         stdout_reserved(as_json),
         Display(stderr=as_json) as display,
         head_start(None if dry_run else workers),
+        writer_started(not dry_run),
     ):
         from raytrain.driver import submit as driver
         from raytrain.driver.plan import Labels
@@ -118,6 +120,7 @@ def resume(
     from raytrain.launch.ray.connection import head_start
     from raytrain.runs import home
     from raytrain.settings.resolve import parse_overrides
+    from raytrain.tracking.writer import writer_started
 
     found, changes = home.find(run), parse_overrides(settings)
     if found.identity.kind == "search":
@@ -130,7 +133,12 @@ def resume(
     if trials or seconds:
         raise UsageError(f"--trials and --time are for a search, and {found.name} is a run.")
     likely = workers or (last := found.state()).elastic or last.workers
-    with stdout_reserved(as_json), Display(stderr=as_json) as display, head_start(likely):
+    with (
+        stdout_reserved(as_json),
+        Display(stderr=as_json) as display,
+        head_start(likely),
+        writer_started(),
+    ):
         from raytrain.driver import resume as driver
 
         result = driver.resume(found, changes, workers, display, started)
@@ -212,10 +220,16 @@ def _derive(
     from raytrain.launch.ray.connection import head_start
     from raytrain.runs import home
     from raytrain.settings.resolve import parse_overrides
+    from raytrain.tracking.writer import writer_started
 
     found, changes, tagged = home.find(run), parse_overrides(settings), read_tags(tags)
     likely = workers or (last := found.state()).elastic or last.workers
-    with stdout_reserved(as_json), Display(stderr=as_json) as display, head_start(likely):
+    with (
+        stdout_reserved(as_json),
+        Display(stderr=as_json) as display,
+        head_start(likely),
+        writer_started(),
+    ):
         from raytrain.driver.plan import Labels
 
         ended = start(found, changes, workers, Labels(name, experiment, tagged), display, started)
