@@ -1,11 +1,14 @@
 """Faster large matrix products on a CPU. On any other device these are torch's own.
 
-torch takes MKL, which uses AVX-512 only on Intel's processors. oneDNN uses it on all, and torch's
-compiler makes the same call: https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_inductor/mkldnn_ir.py
+torch takes MKL, which is the faster on Intel's processors, and uses AVX-512 on no others. oneDNN
+uses it on all, and torch's compiler makes the same call:
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_inductor/mkldnn_ir.py
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +17,13 @@ from torch.nn import functional
 
 WORTHWHILE = 1 << 22
 """Multiplications from which oneDNN repays the cost of choosing a kernel for a shape."""
+
+
+@cache
+def _mkl_is_faster() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        return "GenuineIntel" in file.read(200) and torch.backends.mkl.is_available()
+    return False
 
 
 @contextmanager
@@ -51,6 +61,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         torch.compiler.is_compiling()
         or not (inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32)
         or inputs.numel() * len(weight) < WORTHWHILE
+        or _mkl_is_faster()
         or torch.is_autocast_enabled("cpu")
         or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     ):

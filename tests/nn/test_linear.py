@@ -8,6 +8,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from raytrain.nn.linear import WORTHWHILE, Linear, linear, without_onednn
 
 
+@pytest.fixture(autouse=True)
+def on_any_processor(monkeypatch):
+    monkeypatch.setattr("raytrain.nn.linear._mkl_is_faster", lambda: False)
+
+
 def results(product, tensors):
     own = [each.detach().requires_grad_() for each in tensors]
     result = product(*own)
