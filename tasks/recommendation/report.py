@@ -19,7 +19,7 @@ def prediction_table(data: Examples, predictions: pa.Table) -> pa.Table:
     ranges, ids = data.ranges.take(slice(len(predictions))), catalogue.item_ids
 
     def names(items: Any) -> str:
-        shown = ", ".join(ids[item] for item in items[:SHOWN] if item >= 0)
+        shown = ", ".join([ids[item] for item in items[:SHOWN].tolist() if item >= 0])
         return f"{shown}, …" if len(items) > SHOWN else shown
 
     table: dict[str, Any] = {

@@ -25,13 +25,11 @@ def _length(data: Examples) -> int:
 
 
 def _costs(data: Examples, ranges: Ranges) -> Indices:
-    """Roughly the most numbers that each example needs at once, but for the model's own."""
+    """Roughly the most numbers that each example needs at once, whatever the model."""
     config, catalogue = data.config, data.catalogue
     targets = ranges.end - ranges.first
     losses = targets * (1 + data.negatives) * config.model.width
     costs = np.maximum(losses, ranges.end - catalogue.start(CONTEXT)[ranges.user])
-    if not (data.sampled or config.labelled) or data.kind.objective(config.model) == "softmax":
-        costs = np.maximum(costs, catalogue.items)
     return np.asarray(np.maximum(costs, _length(data) + 4 * targets * data.sampled))
 
 
@@ -59,6 +57,10 @@ def predict(model: Recommender, data: Examples, ranges: Ranges) -> dict[str, Any
     history = ranges.first - data.catalogue.start(CONTEXT)[ranges.user]
     longest = min(int(history.max()), data.config.model.history)
     own = model.encoding_floats(int(history.max()) if model.reads == "set" else longest)
+    if model.objective(data.config.model) == "softmax":
+        own = max(own, data.catalogue.items)
+    elif not (data.sampled or data.config.labelled):
+        own = max(own, ranking.floats_of_rank_all(model, _length(data)))
     with torch.autocast(model.device.type, enabled=False):  # 16 bits would tie many scores
         parts = [
             _predict_chunk(model, data, ranges.take(chunk))

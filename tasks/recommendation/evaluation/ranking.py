@@ -1,5 +1,7 @@
 """Top-k ranking of items. Of equal scores, the item that the data has first wins."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,9 +12,12 @@ from raytrain.task import Indices
 
 from ..models.base.ragged import Lists, contains, spans
 from ..models.base.recommender import Recommender
+from . import tiles
 
 BUDGET = 1 << 22
 """Numbers in the largest tensor of one chunk on a CPU, unless a single query needs more."""
+TILED_FROM = 1000
+"""Items in the catalogue, for each that is listed."""
 DENSE_FROM = 1 / 16
 """Share of the items from which it is faster to score all than to look each one up."""
 
@@ -40,8 +45,30 @@ def top_without(scores: Tensor, excluded: Lists, k: int) -> tuple[Tensor, Tensor
     return top(scores, k)
 
 
+def _group_size(model: Recommender, k: int) -> int | None:
+    """Items in a group, where that repays: for dot products with a large catalogue, on a CPU."""
+    items = model.catalogue.items
+    if type(model).score_all is not Recommender.score_all or model.device.type != "cpu":
+        return None
+    size = 1 << round(math.log2(max(1, items / k / 4)) / 2)
+    return min(size, tiles.ITEMS) if items >= TILED_FROM * k else None
+
+
+def floats_of_rank_all(model: Recommender, k: int) -> int:
+    """Roughly how many numbers `rank_all` holds at once for a query."""
+    size, items = _group_size(model, k), model.catalogue.items
+    return items // size + 4 * k * size if size else items
+
+
 def rank_all(model: Recommender, codes: Tensor, excluded: Lists, k: int) -> tuple[Tensor, Tensor]:
-    return top_without(model.score_all(codes), excluded, k)
+    """The k best items lie in the k groups whose best items are best, so only those are kept."""
+    if not (size := _group_size(model, k)):
+        return top_without(model.score_all(codes), excluded, k)
+    codes, vectors = codes.detach(), model.vectors().detach()
+    groups = top(tiles.group_maxima(codes, vectors, excluded, size), k)[1].sort().values
+    scores, items = tiles.members(codes, vectors, excluded, size, groups)
+    values, columns = top(scores, k)
+    return values, items.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -1)
 
 
 def rank_among(model: Recommender, codes: Tensor, candidates: Lists, k: int) -> Tensor:

@@ -37,7 +37,7 @@ class Als(ClosedForm):
         ours = row % group.size == group.rank
         count = len(range(group.rank, len(own), group.size))
         sets = Lists(count, row[ours] // group.size, column[ours]).as_sets()
-        return Pattern(sets, len(fixed), fixed)
+        return Pattern(sets.item, sets.sizes, len(fixed), fixed)
 
     def fit_step(self, group: Group) -> Loss:
         """The loss is the whole objective, for each interaction."""

@@ -7,7 +7,7 @@ from rec_kit import SMALL, Job, refuses, write_histories
 from sklearn import metrics as sklearn
 
 from raytrain.tasks.recommendation import metrics
-from raytrain.tasks.recommendation.evaluation import ranking
+from raytrain.tasks.recommendation.evaluation import ranking, tiles
 from raytrain.tasks.recommendation.models.base.ragged import Lists
 
 ACCURACY = ("recall", "precision", "mrr", "ndcg", "map", "hit")
@@ -82,6 +82,33 @@ def test_ties_go_to_the_first_item_and_masked_items_are_never_listed(width, leve
     order = np.argsort(-scores, 1, kind="stable")[:, :5]
     expected = np.where(np.take_along_axis(scores, order, 1) > -np.inf, order, -1)
     assert ranking.top(torch.from_numpy(scores), 5)[1].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("k", [1, 4, 500])
+@pytest.mark.parametrize("levels", [1, 2, 30])
+def test_ranking_in_tiles_gives_the_same_lists_and_ties(levels, k, monkeypatch):
+    model, generator = Job("model.width=3").model, np.random.default_rng(levels)
+    items = model.catalogue.items
+    with torch.no_grad():  # whole numbers, so that no rounding decides
+        model.items.copy_(torch.randint(levels, model.items.shape))
+    codes = torch.randint(-2, 3, (45, 3)).float()
+    shares = np.linspace(0, 1, 45)
+    excluded = Lists.of([np.flatnonzero(generator.random(items) <= each) for each in shares])
+    plain = ranking.rank_all(model, codes, excluded, k)
+    assert ranking.floats_of_rank_all(model, k) == items
+    monkeypatch.setattr(ranking, "TILED_FROM", 0)
+    monkeypatch.setattr(tiles, "ITEMS", 64)
+    monkeypatch.setattr(tiles, "QUERIES", 16)
+    assert ranking.floats_of_rank_all(model, k) != items
+    torch.testing.assert_close(ranking.rank_all(model, codes, excluded, k), plain, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["bpr", "lightgcn", "pop", "neumf", "sasrec"])
+def test_and_so_for_each_kind_of_model(name, monkeypatch):
+    job = Job(f"model.name={name} data.sample_users=30 train.precision=fp64 train.steps=1").train()
+    lists = job.lists()
+    monkeypatch.setattr(ranking, "TILED_FROM", 0)
+    assert job.lists() == lists
 
 
 def test_each_phase_hides_the_earlier_items_but_never_its_own():

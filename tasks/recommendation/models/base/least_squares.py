@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from raytrain.errors import UsageError
 from raytrain.nn.linear import linear
+from raytrain.task import Indices
 
 from .ragged import Lists
 
@@ -20,14 +21,15 @@ from .ragged import Lists
 class Pattern:
     """Which columns each row has met, as a sparse matrix on a device."""
 
-    def __init__(self, sets: Lists, columns: int, like: Tensor) -> None:
-        self.column, sizes = (torch.from_numpy(x).to(like.device) for x in (sets.item, sets.sizes))
+    def __init__(self, column: Indices, lengths: Indices, columns: int, like: Tensor) -> None:
+        """`column` has those of one row after another."""
+        self.column, sizes = (torch.from_numpy(x).to(like.device) for x in (column, lengths))
         self.edges = functional.pad(sizes.cumsum(0), (1, 0))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
             self.matrix = torch.sparse_csr_tensor(
                 *(self.edges, self.column, like.new_zeros(len(self.column))),
-                (sets.count, columns),
+                (len(sizes), columns),
                 check_invariants=False,
             )
 
@@ -102,6 +104,6 @@ def solve(sets: Lists, fixed: Whitened, confidence: float) -> Tensor:
     vectors = fixed.vectors
     start, pattern = (
         vectors.new_zeros(sets.count, vectors.shape[1]),
-        Pattern(sets, len(vectors), vectors),
+        Pattern(sets.item, sets.sizes, len(vectors), vectors),
     )
     return linear(improve(start, pattern, vectors, confidence, vectors.shape[1])[0], fixed.back)
