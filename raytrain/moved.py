@@ -56,7 +56,8 @@ tasks.translation>.data batches=dataset data=dataset encode holdout=splits langu
 tasks.translation>.data requests text vocabulary formats
 tasks.translation.formats>tasks.translation.data.formats aligned part tmx
 tasks.translation.formats>tasks.translation.data.formats delimited=legacy records=table
-tasks.translation>.models search=beam_search hub=pretrained models.output=loss
+tasks.translation>.models search=beam_search hub=pretrained
+tasks.translation.models>nn output=cross_entropy
 tasks.vqa>.data columns data=dataset encode frames heads locate media questions
 tasks.vqa>.data sampling=media sources tokens usable=filters vocabulary words=vocabulary
 tasks.vqa>.models backbones encoders features fetch=pretrained fusion model=lrce pretrained swin

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.nn.cross_entropy import tied_cross_entropy
 from raytrain.nn.linear import linear
 
 from ..data.dataset import Batch
 from ..data.vocabulary import Vocabulary
-from .loss import tied_cross_entropy
 
 
 class Decoder(ABC):

@@ -10,7 +10,7 @@ from raytrain.engine.update import DivergedError
 from raytrain.tasks.recommendation import task as module
 from raytrain.tasks.recommendation.data.negatives import NegativeSampler
 from raytrain.tasks.recommendation.models import neumf
-from raytrain.tasks.recommendation.models.base import dots
+from raytrain.tasks.recommendation.models.base import dots, sequential
 from raytrain.tasks.recommendation.models.base.ragged import Lists, stable_order
 from raytrain.tasks.recommendation.updates import NumberedStep, PairwiseStep
 
@@ -95,3 +95,17 @@ def test_the_packed_sort_is_numpys_stable_one_even_where_its_words_tie(size):
         assert (stable_order(keys) == np.argsort(keys, kind="stable")).all()
         for minor in (alike.astype(np.uint64), draw.integers(0, 2**64, size, np.uint64)):
             assert (stable_order(keys, minor) == np.lexsort([minor, keys])).all()
+
+
+@pytest.mark.parametrize("name", ["sasrec", "gru4rec"])
+def test_the_fused_softmax_trains_as_the_plain_one(name, monkeypatch):
+    line = f"model.name={name} data.sample_users=30 train.precision=fp64 train.steps=3"
+    plain, calls, fuse = Job(line).train(), [], sequential.tied_cross_entropy
+    monkeypatch.setattr(sequential, "BLOCK_OF_LOGITS", 0)
+    monkeypatch.setattr(sequential, "tied_cross_entropy", lambda *a: calls.append(1) or fuse(*a))
+    fused = Job(line).train()
+    assert len(calls) == 3
+    assert fused.outcome.loss_total == pytest.approx(plain.outcome.loss_total, rel=1e-12)
+    torch.testing.assert_close(
+        fused.model.state_dict(), plain.model.state_dict(), atol=1e-8, rtol=0
+    )

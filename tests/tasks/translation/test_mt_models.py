@@ -12,7 +12,6 @@ from raytrain.settings import registry
 from raytrain.tasks.translation import metrics
 from raytrain.tasks.translation.data.dataset import Sentences, make_batch
 from raytrain.tasks.translation.data.vocabulary import SpecialTokens, Vocabulary
-from raytrain.tasks.translation.models import loss
 from raytrain.tasks.translation.models.beam_search import beam_search
 from raytrain.tasks.translation.models.hybrid import Hybrid
 from raytrain.tasks.translation.models.transformer import Transformer
@@ -108,20 +107,6 @@ def test_padding_changes_no_loss(model):
     alone = [log_probabilities(model, [s], [t])[0] for s, t in zip(SOURCES, targets, strict=True)]
     assert log_probabilities(model, SOURCES, targets) == pytest.approx(alone, abs=1e-10)
     assert model.loss(batch_of(SOURCES, targets), 0).item() == pytest.approx(-sum(alone), abs=1e-10)
-
-
-@pytest.mark.parametrize("smoothing", [0, 0.1])
-def test_the_blockwise_loss_is_torch_s_cross_entropy(smoothing, monkeypatch):
-    monkeypatch.setattr(loss, "BLOCK", 1)
-    torch.manual_seed(0)
-    inputs = [torch.randn(rows, 6, dtype=torch.float64, requires_grad=True) for rows in (150, 11)]
-    labels = torch.randint(11, (150,))
-    ours = loss.tied_cross_entropy(*inputs, labels, smoothing)
-    theirs = functional.cross_entropy(
-        functional.linear(*inputs), labels, reduction="sum", label_smoothing=smoothing
-    )
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(3 * each, inputs) for each in (ours, theirs)))
 
 
 def test_the_default_model_has_the_published_size():

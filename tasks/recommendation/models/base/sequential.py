@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.nn.cross_entropy import BLOCK as BLOCK_OF_LOGITS
+from raytrain.nn.cross_entropy import tied_cross_entropy
+
 from .catalogue import Catalogue
 from .config import RecommenderModel
 from .recommender import Batch, Objective, Query, Recommender, lookup, table
@@ -89,10 +92,18 @@ class Sequential(Recommender):
             return scores.masked_fill(~self.item_trained, -torch.inf)
         return scores
 
+    def _fuses_softmax(self, targets: int) -> bool:
+        """Attributes, or a subclass, may change the scores. The compiler fuses by itself."""
+        plain = self.catalogue.attributes is None and type(self).score_all is Sequential.score_all
+        eager = self.settings.loss == "softmax" and not torch.compiler.is_compiling()
+        return plain and eager and targets * self.catalogue.items > BLOCK_OF_LOGITS
+
     def loss(self, batch: Batch) -> Tensor:
         """In training, a target's code is that of a place in `query.history`."""
         states, real = self._all_states(batch.query)
         codes = lookup(states, real[batch.targets.code])
+        if self._fuses_softmax(len(codes)):
+            return tied_cross_entropy(codes, self.vectors(), batch.targets.items[:, 0], 0.0)
         own = torch.arange(len(codes), device=codes.device)
         return self.losses(codes, batch.targets._replace(code=own)).sum()
 
