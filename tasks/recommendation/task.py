@@ -60,6 +60,8 @@ class Recommendation(Task[RecommendationConfig, Examples, Recommender]):
         defaults = {**cls.defaults, **kind.defaults}
         if given.get("model.loss") == "sampled_softmax":
             defaults |= {"model.negatives": 1024}
+        if given.get("optim.name", "adamw") != "adamw":  # others' decay has another scale
+            defaults |= {"optim.weight_decay": 0}
         if "train.batch_size" in given:
             defaults |= {"train.batch_tokens": None, "train.fit_batch": False}
         return defaults

@@ -36,6 +36,7 @@ TRANSLATION = (
     "decode.beam=2 decode.max_ratio=0.1 optim.schedule=cosine optim.warmup=2 optim.lr=0.01"
 )
 RECOMMENDATION = "task=recommendation data.sample_users=20 model.width=8"
+SASREC = "model.name=sasrec model.dropout=0.2 optim.warmup=0"
 FEDERATED = (
     "task=federated data.sample_examples=200 model.width=16 train.batch_size=6 "
     "federated.clients=5 federated.sampled=3 federated.local_steps=2"
@@ -46,7 +47,7 @@ RUNS = {
     "translation-2-ranks": (TRANSLATION, 2),
     "bpr": (f"{RECOMMENDATION} model.name=bpr train.batch_size=50 optim.lr=0.01 model.l2=0.01", 1),
     "ease": (f"{RECOMMENDATION} model.name=ease train.steps=1", 1),
-    "sasrec": (f"{RECOMMENDATION} model.name=sasrec model.dropout=0.2 train.batch_tokens=100", 1),
+    "sasrec": (f"{RECOMMENDATION} {SASREC} train.batch_tokens=100", 1),
     "fedavg": (f"{FEDERATED} federated.algorithm=fedavg model.name=mlp", 1),
     "scaffold": (f"{FEDERATED} federated.algorithm=scaffold model.name=cnn model.dropout=0.1", 1),
     "episode_mem-2-ranks": (f"{FEDERATED} federated.algorithm=episode_mem model.name=mlp", 2),

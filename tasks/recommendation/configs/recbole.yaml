@@ -8,6 +8,8 @@ data:
 model:
   negatives: 1
   l2: 0
+  noise: 0.01
+  anneal: 200000
 train:
   batch_size: 2048
   epochs: 300

@@ -21,6 +21,8 @@ class MultiVae(Recommender):
         "train.batch_size": 256,
         "model.hidden": 600,
         "model.dropout": 0.5,
+        "model.noise": 1.0,
+        "model.anneal": 2000,
     }
     uses = ("width", "hidden", "dropout", "kl", "anneal", "noise")
 

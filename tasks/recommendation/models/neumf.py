@@ -25,6 +25,8 @@ class NeuMF(Recommender):
 
     defaults: ClassVar = {
         "optim.lr": 2e-3,
+        "optim.weight_decay": 0.5,
+        "model.negatives": 4,
         "model.dropout": 0.1,
         "train.patience": 5,
     }

@@ -41,8 +41,9 @@ class SasRec(Sequential):
     defaults: ClassVar = {
         **Sequential.defaults,
         "optim.lr": 3e-3,
+        "optim.warmup": 100,  # without it, post-norm layers may learn nothing but popularity
         "model.hidden": 256,
-        "model.dropout": 0.2,
+        "model.dropout": 0.35,
     }
     uses = (*Sequential.uses, "hidden", "layers", "heads", "sparse")
 

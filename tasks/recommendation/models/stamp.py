@@ -15,7 +15,7 @@ from .base.sequential import Sequential, additive_attention
 
 
 class Stamp(Sequential):
-    defaults: ClassVar = {**Sequential.defaults, "optim.lr": 3e-3}
+    defaults: ClassVar = {**Sequential.defaults, "optim.lr": 3e-3, "model.dropout": 0.5}
     uses = (*Sequential.uses, "sparse")
 
     def __init__(self, settings: RecommenderModel, catalogue: Catalogue) -> None:

@@ -159,3 +159,24 @@ def test_a_bad_request_is_answered_in_its_place(content, fragment):
     first, bad, last = trained("pop").answers(content)
     assert (first["user"], last["user"]) == ("7", "8")
     assert fragment in bad["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        ("neumf", {"model.negatives": 1, "model.dropout": 0.1, "optim.weight_decay": 0}),
+        ("multivae", {"model.noise": 0.01, "model.anneal": 200_000, "model.dropout": 0.5}),
+    ],
+)
+def test_recbole_s_config_undoes_the_defaults_that_differ(name, theirs):
+    line = f"submit --config recommendation/recbole model.name={name} --dry-run --json"
+    config = raytrain(line).json["config"]
+    assert {key: config[key.split(".")[0]][key.split(".")[1]] for key in theirs} == theirs
+
+
+def test_neumf_s_weight_decay_is_for_adamw_alone():
+    decays = [
+        Job(f"model.name=neumf {more}").task.config.optim.weight_decay
+        for more in ("", "optim.name=sgd")
+    ]
+    assert decays == [0.5, 0]
