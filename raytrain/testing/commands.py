@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,9 @@ _POLLING = threading.Lock()
 
 def start_server() -> None:
     """Start the server's imports now, beside the caller's."""
+    # It removes the semaphores of runs that were killed on purpose, and would call those leaked.
+    with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore"):
+        resource_tracker.ensure_running()
     FORKS.set_forkserver_preload(list(PRELOAD))
     forkserver.ensure_running()
 

@@ -1,5 +1,7 @@
 """selftest finds a broken promise, names it, and continues. test_without_ray.py runs all of it."""
 
+import subprocess
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -96,3 +98,19 @@ def test_the_checks_follow_the_machine(gpus, quick, precisions, compiled, monkey
     assert len(planned) - compiled - len(sharded) == 4 * (1 if quick else len(precisions)) - refused
     for each in planned:
         registry.configure({"task": each.task, "train.precision": each.precision})
+
+
+KILLED = """
+import multiprocessing, os
+from raytrain.testing import commands
+
+commands.PRELOAD = ()
+commands.start_server()
+lock = multiprocessing.get_context("forkserver").Lock()
+os._exit(0)
+"""
+
+
+def test_a_killed_run_s_semaphores_are_removed_without_a_warning():
+    done = subprocess.run([sys.executable, "-c", KILLED], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
