@@ -14,6 +14,7 @@ BENCHMARKS = {
     "peers": ("peers.compare", "speed beside each field's fastest and best-known tools"),
     "recbole": ("peers.recbole", "RecBole's split of MovieLens-100k, and its scores"),
     "joey": ("peers.joey", "Joey NMT's BLEU on Multi30k"),
+    "gpu": ("speed.gpu", "steps beside a bare loop, and whole runs, on one GPU"),
     "growth": ("speed.growth", "time and memory at ten times the data"),
     "tables": ("speed.tables", "preparing ten million interactions, and tables of 3 GB"),
     "catalogue": ("speed.catalogue", "a BPR step among 100,000 and a million items"),

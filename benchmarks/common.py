@@ -87,9 +87,8 @@ def scratch_home() -> Iterator[Path]:
 def output(*arguments: object, **variables: str) -> str:
     """Run raytrain to its end and return what it printed. A failure ends the benchmark."""
     words = list(map(str, arguments))
-    done = subprocess.run(
-        [RAYTRAIN, *words], env=os.environ | variables, capture_output=True, text=True
-    )
+    command = [sys.executable, "-P", "-m", "raytrain", *words]  # pip's --target has no script here
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"raytrain {' '.join(words)} exited {done.returncode}:\n{done.stderr}")
     return done.stdout

@@ -15,6 +15,7 @@ CALLS = {
     "peers": "bpr beam --update --data data --fashion-mnist idx",
     "recbole": "work --install-only",
     "joey": "multi30k work --epochs 1",
+    "gpu": "runs --data data",
     "growth": "vqa federated --sizes 10 100",
     "tables": "reviews --scale 0.01 --repeats 2",
     "catalogue": "--workers 1",

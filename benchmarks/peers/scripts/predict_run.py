@@ -11,10 +11,12 @@ from pathlib import Path
 from raytrain.inference.model import SavedModel
 from raytrain.inference.predict import InferenceModel
 from raytrain.runs.run import RunDir
+from raytrain.system import memory
 
 
 def main(run, path):
     model, seconds = InferenceModel(SavedModel.of(RunDir(run))), []
+    memory.tune_for_training()  # as the command does
     for _ in range(3):
         begun = time.perf_counter()
         texts = [each["translation"] for each in model.answers(path)]
