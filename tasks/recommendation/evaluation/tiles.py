@@ -28,14 +28,16 @@ def group_maxima(codes: Tensor, vectors: Tensor, excluded: Lists, size: int) -> 
         np.split(places, np.bincount(number, minlength=len(blocks) * len(tiles)).cumsum())
     )
 
-    def maxima(items: Tensor, queries: Tensor) -> Tensor:
-        scores = linear(items, queries)
-        scores.numpy().put(next(hidden), -np.inf)
-        if lacking := -len(items) % size:
-            scores = functional.pad(scores, (0, 0, 0, lacking), value=-torch.inf)
-        return scores.view(-1, size, len(queries)).amax(1)
-
-    return torch.cat([torch.cat([maxima(each, own) for each in tiles]).T for own in blocks])
+    maxima = codes.new_empty(-(-len(vectors) // size), len(codes))
+    for queries, own in zip(blocks, maxima.split(QUERIES, 1), strict=True):
+        for items, best in zip(tiles, own.split(ITEMS // size), strict=True):
+            scores = linear(items, queries)
+            scores.numpy().put(next(hidden), -np.inf)
+            if lacking := -len(items) % size:
+                scores = functional.pad(scores, (0, 0, 0, lacking), value=-torch.inf)
+            torch.amax(scores.view(-1, size, len(queries)), 1, out=best)
+            del scores  # so that the next tile gets the same memory, which the cache holds
+    return maxima.T.contiguous()
 
 
 def members(
