@@ -56,7 +56,7 @@ def test_a_failed_row_loses_no_other_and_can_be_run_again(bench, monkeypatch):
     assert main(["beam", "--update"]) == 0
     page = bench.PAGE.read_text()
     assert (
-        page.count("| 0.125 ")
+        page.partition("<!-- end of make bench -->")[0].count("| 0.125 ")
         == len(bench.ROWS)
         == len(json.loads(bench.LATEST.read_text())["rows"])
     )
