@@ -98,9 +98,9 @@ def _rank(
         time.sleep(0.02 if step < (halt_at or 0) else PATIENCE_S)
         write(journal, step, *rest)
 
-    for user in () if tracked or argv[0] != "raytrain" else ("driver.supervisor", "tracking.sync"):
-        mock.patch(f"raytrain.{user}.Writer", NoWriter).start()
-        mock.patch("raytrain.tracking.writer._new_process", NoWriter).start()
+    starters = "driver.supervisor.Writer", "tracking.sync.Writer", "tracking.writer._new_process"
+    for name in () if tracked or argv[0] != "raytrain" else starters:
+        mock.patch(f"raytrain.{name}", NoWriter).start()
     if halt_at:
         mock.patch.object(Journal, "write", slowly).start()
     if most_scored:

@@ -199,7 +199,7 @@ class _Subprocess:
             os.nice(5)
         thread = threading.Thread(target=self.mirror, daemon=True)
         if sending and optional.installed("mlflow"):
-            _import_mlflow(not sqlite_file(full_uri(self.uri)))  # which is no delay of a server's
+            _import_mlflow()
             thread.start()
         board = TensorBoardWriter(self.run) if tensorboard else None
         while not self.finishing.wait(PERIOD_S):
@@ -216,8 +216,10 @@ class _Subprocess:
         os._exit(0)
 
 
-def _import_mlflow(for_server: bool) -> None:
-    import_module("mlflow" if for_server else "mlflow.store.tracking.sqlalchemy_store")
+def _import_mlflow() -> None:
+    """Ahead of its use, so that the slow import does not count as a server's delay."""
+    local = sqlite_file(full_uri(named_uri()))
+    import_module("mlflow.store.tracking.sqlalchemy_store" if local else "mlflow")
 
 
 def _main() -> None:
@@ -225,7 +227,7 @@ def _main() -> None:
     orders, finishing = queue.SimpleQueue(), threading.Event()
     reply = attach(lambda each: finishing.set() if each == "finish" else orders.put(each))
     if orders.empty() and optional.installed("mlflow"):
-        _import_mlflow(os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"))
+        _import_mlflow()
     folder, log, environment, options = orders.get()
     os.environ.update(environment)
     os.chdir(home())
